@@ -1,0 +1,81 @@
+"""The internal form of a prompt. Every dialect translates to it, and only it is rendered.
+
+Values may share lists and dicts with the caller's body, so nothing here may be mutated.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Notice(NamedTuple):
+    """One entry of a reply's `warnings`: something that was changed or could not be shown."""
+
+    code: str
+    message: str
+
+
+class Media(NamedTuple):
+    """Stands where an image, a sound, a video or a file was. Its data is never read."""
+
+    kind: str
+    param: str
+
+
+class ToolCall(NamedTuple):
+    id: str | None
+    name: str
+    arguments: Any  # As sent: JSON text, possibly broken, or a value that is already parsed.
+
+
+class Message(NamedTuple):
+    role: str
+    content: str | tuple[str | Media, ...] | None  # A tuple when it was sent as parts.
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    extra: Mapping[str, Any] | None = None  # Other keys that were sent, such as `tools`.
+
+
+class ToolChoice(NamedTuple):
+    mode: Literal["auto", "none", "required", "named"] = "auto"
+    name: str | None = None
+
+
+class Truncation(NamedTuple):
+    keep: int  # -1: as many tokens as the context allows.
+    side: Literal["left", "right"] | None = None  # The side that is cut. None: the server's.
+
+
+@dataclass(slots=True, kw_only=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Json] = ()  # OpenAI chat form, with the caller's keys in the caller's order.
+    tool_choice: ToolChoice = ToolChoice()
+    documents: Sequence[Json] | None = None
+    response_format: Json | None = None  # OpenAI chat form.
+    add_generation_prompt: bool | None = None  # None: yes, unless continuing a message.
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    thinking: bool | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_special_tokens: bool = False
+    truncation: Truncation | None = None
+    cache_salt: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Completion:
+    """A prompt that needs no template: text, or the caller's own token IDs."""
+
+    prompt: str | Sequence[int]
+    add_special_tokens: bool = True
+    truncation: Truncation | None = None
+    cache_salt: str | None = None
+
+
+Prompt: TypeAlias = Conversation | Completion

@@ -1,0 +1,58 @@
+"""Every error that a user is meant to read.
+
+SetupError                  start-up failed; one line and a non-zero exit
+ServeError                  one request failed; carries its HTTP status
+  RenderError               400, the caller's fault
+    LimitError              413
+  NotFound                  404
+  FingerprintMismatch       409
+  Overloaded                429
+  Unavailable               503
+"""
+
+
+class SetupError(Exception):
+    """A model, file, flag or port cannot be used. The message says which and why."""
+
+
+class ServeError(Exception):
+    status = 500
+    retry_after_s: int | None = None
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        """`param` is the path of the field at fault, such as `messages[2].content`."""
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+class RenderError(ServeError, ValueError):
+    """The request cannot be served as it stands."""
+
+    status = 400
+
+
+class LimitError(RenderError):
+    """The request passes a size limit. The message names the flag that sets it."""
+
+    status = 413
+
+
+class NotFound(ServeError):
+    status = 404
+
+
+class FingerprintMismatch(ServeError):
+    """The token IDs come from a renderer that this worker does not match."""
+
+    status = 409
+
+
+class Overloaded(ServeError):
+    status = 429
+    retry_after_s = 1
+
+
+class Unavailable(ServeError):
+    status = 503
+    retry_after_s = 1

@@ -1,0 +1,59 @@
+"""What the renderer returns."""
+
+import datetime
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from render_serve.protocol.conversation import Notice
+
+# An array, because building a list of 40,000 ints costs more than a cached render.
+TokenIds: TypeAlias = npt.NDArray[np.uint32]
+
+
+class Feature(StrEnum):
+    """Traits of a request on which other engines' renderers are known to disagree."""
+
+    TEXT = "text"  # Every request has it.
+    CHAT = "chat"
+    COMPLETION = "completion"
+    PARTS = "parts"
+    DEVELOPER = "developer"
+    LATE_SYSTEM = "late_system"
+    TOOLS = "tools"
+    TOOL_HISTORY = "tool_history"
+    REASONING = "reasoning"
+    CONTROL_TEXT = "control_text"
+    PREFILL = "prefill"
+    DOCUMENTS = "documents"
+    TEMPLATE_KWARGS = "template_kwargs"
+    TRUNCATION = "truncation"
+    MEDIA = "media"
+
+
+class RenderStats(NamedTuple):
+    template_s: float = 0.0
+    encode_s: float = 0.0
+    cached_tokens: int = 0
+
+
+@dataclass(kw_only=True, eq=False)
+class Rendered:
+    ids: TokenIds
+    text: str | None  # None for a prompt that arrived as token IDs.
+    fingerprint: str | None  # None when the IDs are not exact, and so must not be forwarded.
+    date: datetime.date
+    warnings: tuple[Notice, ...] = ()
+    features: frozenset[Feature] = frozenset()
+    escaped: bool = False  # Whether control-token text was kept as text.
+    uncounted_tokens: int = 0  # Trailing tokens that the format leaves out of usage.
+    stats: RenderStats = RenderStats()
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        ids: list[int] = self.ids.tolist()
+        return ids
