@@ -1,0 +1,1 @@
+"""Paged attention and MoE behind one interface."""

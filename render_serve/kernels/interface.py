@@ -1,0 +1,138 @@
+"""The operations that a model is built from. Every back end gives the reference's results.
+
+Shapes: T tokens in the step, S sequences, H hidden size, E experts, I expert width.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """Where one step's tokens stand. Sequences lie end to end; prefill and decode may mix.
+
+    Tensors are contiguous int32 on the kernels' device. A padding token, as used to fill a CUDA
+    graph, has slot -1 and a sequence of its own with context length 0.
+    """
+
+    positions: Tensor  # [T]
+    slots: Tensor  # [T], block * block_size + offset
+    query_starts: Tensor  # [S + 1]
+    context_lens: Tensor  # [S], this step's tokens included
+    block_tables: Tensor  # [S, blocks]
+    max_query_len: int
+    max_context_len: int  # An upper bound.
+
+
+class KVCache(NamedTuple):
+    """One layer's pages. The layout belongs to the back end that allocated them."""
+
+    keys: Tensor
+    values: Tensor
+    block_size: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Linear:
+    """A weight in the layout of the back end that packed it."""
+
+    weight: Tensor
+    bias: Tensor | None
+    in_features: int
+    out_features: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Experts:
+    """Gated MLPs, in the layout of the back end that packed them."""
+
+    gate_up: Tensor  # [E, 2I, H] before packing, gate rows first
+    down: Tensor  # [E, H, I] before packing
+    gate_up_bias: Tensor | None = None  # [E, 2I]
+    down_bias: Tensor | None = None  # [E, H]
+    # Set for gpt-oss: gate * sigmoid(1.702 * gate) * (up + 1), with both inputs clamped.
+    swiglu_limit: float | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Routing:
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True
+    bias: Tensor | None = None  # [E]; steers which experts are chosen, not their weights.
+
+
+class Kernels(ABC):
+    """Activations pass from one operation to the next in whatever dtype the back end returns."""
+
+    name: str
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    @abstractmethod
+    def pack_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Takes a [out, in] weight of any dtype and device."""
+
+    @abstractmethod
+    def pack_experts(self, experts: Experts) -> Experts: ...
+
+    @abstractmethod
+    def new_cache(self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
+        """Takes two elements of `dtype` for each slot, head and channel."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Normalises the last axis. `weight` is float32."""
+
+    @abstractmethod
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
+    ) -> Tensor:
+        """Adds `scale * x` to the float32 `residual` in place and returns its norm."""
+
+    @abstractmethod
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        """[T, 2I], gate first, to silu(gate) * up."""
+
+    @abstractmethod
+    def rope_and_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch
+    ) -> Tensor:
+        """Rotates `q` and `k`, writes `k` and `v` to their slots and returns the rotated `q`.
+
+        Inputs are [T, heads, head_dim] and may be strided over T. `cos_sin` is float32
+        [positions, head_dim], cosines first. Channel i pairs with i + head_dim / 2.
+        """
+
+    @abstractmethod
+    def attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention over the pages, shaped like `q`.
+
+        A token sees the last `window` positions, its own included. `sinks` is a float32 logit
+        for each head that takes part in the softmax and has no value.
+        """
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
+        """[T, E] to float32 weights and int32 experts, both [T, top_k]. Padding gets expert -1."""
+
+    @abstractmethod
+    def moe(self, x: Tensor, experts: Experts, weights: Tensor, chosen: Tensor) -> Tensor:
+        """The weighted sum of each token's chosen experts, [T, H]."""
