@@ -1,0 +1,4 @@
+from render_serve.cli.main import main
+
+if __name__ == "__main__":
+    main()

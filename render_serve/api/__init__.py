@@ -1,0 +1,1 @@
+"""HTTP routes and server plumbing, shared by the render service, the router and the worker."""

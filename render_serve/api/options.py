@@ -1,0 +1,37 @@
+"""Settings that all three servers share."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from render_serve.protocol.options import byte_size, option, positive_int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = option("127.0.0.1", "The address to listen on.")
+    port: int = option(8000, "The port to listen on; 0 takes a free one.")
+    served_model_name: tuple[str, ...] = option(
+        (), "The model's name in the API, in place of MODEL. Repeat it for aliases."
+    )
+    api_key: str | None = option(None, "Require this key, as a Bearer token or in x-api-key.")
+    admin_key: str | None = option(None, "Require this key for cache control.")
+    ssl_certfile: str | None = option(None, "Serve TLS with this certificate chain.")
+    ssl_keyfile: str | None = option(None, "The certificate's private key.")
+    ssl_ca_certs: str | None = option(None, "Require client certificates signed by these CAs.")
+    max_body_size: int = option(
+        32 << 20, "The largest request body.", parse=byte_size, metavar="SIZE"
+    )
+    max_json_depth: int = option(128, "The deepest nesting in a body.", parse=positive_int)
+    max_messages: int = option(20_000, "Messages or prompts in a request.", parse=positive_int)
+    max_tools: int = option(2048, "Tools in a request.", parse=positive_int)
+    max_n: int = option(128, "Sequences that one request may generate.", parse=positive_int)
+    max_requests: int = option(4096, "Requests in flight at once.", parse=positive_int)
+    client_timeout: float = option(
+        30.0, "Seconds that a client may take to send a request, or to accept more of a reply."
+    )
+    drain_timeout: float = option(30.0, "Seconds that open streams get to finish after SIGTERM.")
+    log_level: Literal["debug", "info", "warning", "error"] = option("info", "What to log.")
+    log_format: Literal["auto", "text", "json"] = option(
+        "auto", "'auto' is text on a terminal and JSON elsewhere."
+    )
+    access_log: bool = option(False, "Log every request, not only those that fail.")

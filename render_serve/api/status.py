@@ -1,0 +1,63 @@
+"""Routes that describe the process: health, identity and models."""
+
+import time
+
+from fastapi import APIRouter, Response
+
+from render_serve.api.bodies import json_response
+from render_serve.api.service import Service
+from render_serve.protocol.engine import Health
+
+
+def status_routes(service: Service) -> APIRouter:
+    routes = APIRouter(tags=["status"])
+    started = int(time.time())
+    engine, text = service.engine, service.text
+
+    def health() -> Health:
+        return Health(alive=True, ready=True) if engine is None else engine.health()
+
+    def verdict(good: bool, detail: str) -> Response:
+        if good:
+            return json_response({"status": "ok"})
+        return json_response({"status": "unavailable", "detail": detail}, 503, {"retry-after": "1"})
+
+    @routes.get("/health")
+    async def liveness() -> Response:
+        """503 when the process should be restarted."""
+        state = health()
+        return verdict(state.alive, state.detail)
+
+    @routes.get("/ready")
+    async def readiness() -> Response:
+        """503 when the process should get no traffic."""
+        state = health()
+        return verdict(state.alive and state.ready, state.detail)
+
+    @routes.get("/server_info")
+    async def server_info() -> Response:
+        """The role, the model and the render fingerprint."""
+        info: dict[str, object] = {
+            "role": service.role,
+            "model": service.model_names[0],
+            "model_names": list(service.model_names),
+            "render_fingerprint": service.manifest.to_json(),
+        }
+        if text is not None:
+            info["tool_call_parser"] = text.replies.tool_call_parser
+            info["reasoning_parser"] = text.replies.reasoning_parser
+        return json_response({**info, **(engine.describe() if engine else {})})
+
+    @routes.get("/v1/models")
+    async def models() -> Response:
+        card = {
+            "object": "model",
+            "created": started,
+            "owned_by": "render-serve",
+            "max_model_len": text.renderer.max_model_len if text else None,
+        }
+        return json_response(
+            {"object": "list", "data": [{"id": name, **card} for name in service.model_names]}
+        )
+
+    return routes

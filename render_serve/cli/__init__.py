@@ -1,0 +1,1 @@
+"""Argument parsing, wiring and process supervision."""

@@ -1,0 +1,1 @@
+"""The scheduler, the paged KV cache, models and sampling."""

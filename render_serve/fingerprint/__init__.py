@@ -1,0 +1,1 @@
+"""Manifests, digests, differences and KV block hashes, as pure functions."""

@@ -1,0 +1,1 @@
+"""Translations between each API's bodies and the internal form."""

@@ -1,0 +1,53 @@
+"""The interface of an encoder, and the choice between the plain and the tuned one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from render_serve.protocol.rendered import TokenIds
+from render_serve.render.options import RenderOptions
+
+
+class Encoded(NamedTuple):
+    ids: TokenIds
+    cached_tokens: int = 0
+
+
+class Encoder(Protocol):
+    def encode(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = False,
+        literal: Sequence[tuple[int, int]] = (),
+        cache_salt: str | None = None,
+    ) -> Encoded:
+        """The IDs that `tokenizers` gives for `text`. Safe to call from several threads.
+
+        `literal` holds sorted, disjoint character ranges. An added token that overlaps one is
+        not recognised: its characters are encoded as ordinary text, with the text around them.
+        """
+
+
+class PlainEncoder:
+    def __init__(self, backend: Tokenizer) -> None:
+        self._backend = backend
+
+    def encode(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = False,
+        literal: Sequence[tuple[int, int]] = (),
+        cache_salt: str | None = None,
+    ) -> Encoded:
+        if literal:
+            raise NotImplementedError("literal ranges")
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return Encoded(np.array(encoding.ids, dtype=np.uint32))
+
+
+def make_encoder(backend: Tokenizer, options: RenderOptions) -> Encoder:
+    return PlainEncoder(backend)

@@ -1,0 +1,1 @@
+"""Generated token IDs to text, reasoning and tool calls."""

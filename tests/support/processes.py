@@ -1,0 +1,74 @@
+"""Runs our commands as real processes on loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+import httpx
+
+from tests.support.data import ROOT
+
+COMMAND = [sys.executable, "-m", "render_serve"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run(*args, env=None, **options):
+    """Runs a command to its end."""
+    options = {"capture_output": True, "text": True, "timeout": 200, "cwd": ROOT, **options}
+    return subprocess.run([*COMMAND, *map(str, args)], env=os.environ | (env or {}), **options)
+
+
+class Server:
+    """Starts at once, so that several can load together. Entering it waits for `/health`."""
+
+    def __init__(self, *args, port=None, env=None):
+        self.port = port or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*COMMAND, *map(str, args), "--port", str(self.port)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            cwd=ROOT,
+            env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
+            start_new_session=True,
+        )
+
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
+
+    def wait(self, path="/health", timeout=200):
+        deadline = time.monotonic() + timeout
+        with httpx.Client() as client:
+            while time.monotonic() < deadline and self.process.poll() is None:
+                with contextlib.suppress(httpx.TransportError):
+                    if client.get(self.url + path).status_code == 200:
+                        return self
+                time.sleep(0.1)
+        log = self.log()
+        self.stop()
+        raise AssertionError(f"the server did not answer {path}:\n{log}")
+
+    def stop(self):
+        """Kills the process and its children."""
+        if not self._log.closed:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            self._log.close()
+
+    def __enter__(self):
+        return self.wait()
+
+    def __exit__(self, *_):
+        self.stop()
