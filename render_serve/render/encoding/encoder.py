@@ -7,6 +7,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from render_serve.protocol.rendered import TokenIds
+from render_serve.render.encoding.added_tokens import Gap
+from render_serve.render.encoding.stages import Ranges, Stages, clip
 from render_serve.render.options import RenderOptions
 
 
@@ -34,6 +36,7 @@ class Encoder(Protocol):
 class PlainEncoder:
     def __init__(self, backend: Tokenizer) -> None:
         self._backend = backend
+        self._stages = Stages(backend)
 
     def encode(
         self,
@@ -44,9 +47,20 @@ class PlainEncoder:
         cache_salt: str | None = None,
     ) -> Encoded:
         if literal:
-            raise NotImplementedError("literal ranges")
+            return Encoded(self._encode_around(text, literal, add_special_tokens))
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return Encoded(np.array(encoding.ids, dtype=np.uint32))
+
+    def _encode_around(self, text: str, literal: Ranges, add_special_tokens: bool) -> TokenIds:
+        body: list[int] = []
+        for part in self._stages.split(text, literal):
+            if isinstance(part, Gap):
+                gap = text[part.start : part.stop]
+                body += self._stages.encode_gap(gap, part.start == 0, clip(literal, part))
+            else:
+                body.append(part)
+        frame = self._stages.frame(add_special_tokens)
+        return np.array([i for at in frame for i in (body if at is None else [at])], np.uint32)
 
 
 def make_encoder(backend: Tokenizer, options: RenderOptions) -> Encoder:

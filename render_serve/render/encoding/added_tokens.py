@@ -1,0 +1,96 @@
+"""Finds added tokens in text by the rules of `tokenizers`."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from tokenizers import AddedToken, Tokenizer
+from tokenizers.models import WordLevel
+
+# Unicode's White_Space. Python's own idea of a space also takes in U+001C to U+001F.
+SPACES = (
+    "\t\n\v\f\r \x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
+    "\u2028\u2029\u202f\u205f\u3000"
+)
+_SPACE_RUN = re.compile(f"[{SPACES}]*")
+
+
+class Rule(NamedTuple):
+    token_id: int
+    lstrip: bool
+    rstrip: bool
+    single_word: bool
+
+
+class Gap(NamedTuple):
+    """A stretch of ordinary text, which is never empty."""
+
+    start: int
+    stop: int
+
+
+def token_finder(tokens: Iterable[AddedToken]) -> Tokenizer:
+    """A tokenizer that knows only `tokens`. Every stretch between them is token 0."""
+    finder = Tokenizer(WordLevel({"": 0}, unk_token=""))
+    finder.add_tokens(list(tokens))
+    return finder
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_word_character(character: str) -> bool:
+    # Asked of the library, whose Unicode tables and definition are not Python's.
+    finder = token_finder([AddedToken("ab", single_word=True)])
+    return 1 not in finder.encode("ab" + character).ids
+
+
+def _longest_of(words: list[str]) -> str:
+    """A regular expression in the shape of a trie, from sorted and distinct words."""
+    first, last = words[0], words[-1]
+    shared = next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), None)
+    shared = len(first) if shared is None else shared
+    if len(words) == 1:
+        return re.escape(first)
+    rests = (word[shared:] for word in words if len(word) > shared)
+    branches = [_longest_of(list(group)) for _, group in itertools.groupby(rests, lambda w: w[0])]
+    optional = "?" if len(first) == shared else ""
+    return f"{re.escape(first[:shared])}(?:{'|'.join(branches)}){optional}"
+
+
+class AddedTokens:
+    """One set of added tokens. Matches are leftmost, then longest, and never overlap."""
+
+    def __init__(self, rules: Mapping[str, Rule]) -> None:
+        self.rules = {text: rule for text, rule in rules.items() if text}
+        self.pattern = re.compile(f"({_longest_of(sorted(self.rules))})" if self.rules else "(?!)")
+
+    def split(
+        self, text: str, is_literal: Callable[[int, int], bool] | None = None
+    ) -> Iterator[int | Gap]:
+        """Token IDs and the gaps between them.
+
+        `is_literal` is asked once about each token's span, in order, and may turn it down.
+        """
+        done = 0
+        for match in self.pattern.finditer(text):
+            start, stop = match.span()
+            rule = self.rules[match[0]]
+            if rule.single_word and (
+                (start > 0 and _is_word_character(text[start - 1]))
+                or (stop < len(text) and _is_word_character(text[stop]))
+            ):
+                continue
+            if is_literal is not None and is_literal(start, stop):
+                continue
+            if rule.lstrip and done < start:
+                start = done + len(text[done:start].rstrip(SPACES))
+            if rule.rstrip:
+                spaces = _SPACE_RUN.match(text, max(stop, done))
+                stop = spaces.end() if spaces else stop
+            if done < start:
+                yield Gap(done, start)
+            yield rule.token_id
+            done = stop
+        if done < len(text):
+            yield Gap(done, len(text))

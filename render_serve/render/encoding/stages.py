@@ -1,0 +1,138 @@
+"""A tokenizer's pipeline taken apart, so that a part of a text can be encoded by itself.
+
+`tokenizers` first cuts the text at the added tokens that are not normalised. It then treats
+each gap alone: it normalises it, cuts it at the other added tokens, and encodes what is left.
+A gap's IDs therefore depend only on its text and, for Metaspace, on whether it comes first.
+"""
+
+import bisect
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+from tokenizers import AddedToken, Tokenizer
+from tokenizers.models import WordLevel
+
+from render_serve.render.encoding.added_tokens import AddedTokens, Gap, Rule, token_finder
+
+Ranges: TypeAlias = Sequence[tuple[int, int]]
+Step: TypeAlias = dict[str, Any]
+
+_BODY = 0xFFFF_FFFF
+
+
+def overlaps(ranges: Ranges, start: int, stop: int) -> bool:
+    at = bisect.bisect_right(ranges, start, key=lambda span: span[1])
+    return at < len(ranges) and ranges[at][0] < stop
+
+
+def clip(ranges: Ranges, gap: Gap) -> Ranges:
+    """The ranges that touch `gap`, counted from its start."""
+    low = bisect.bisect_right(ranges, gap.start, key=lambda span: span[1])
+    high = bisect.bisect_left(ranges, gap.stop, key=lambda span: span[0])
+    return [(start - gap.start, stop - gap.start) for start, stop in ranges[low:high]]
+
+
+def _flatten(step: Step | None) -> list[Step]:
+    if step is None:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
+    inner = step.get("normalizers", step.get("pretokenizers"))
+    return [leaf for child in inner for leaf in _flatten(child)]
+
+
+class Stages:
+    def __init__(self, backend: Tokenizer) -> None:
+        self.backend = backend
+        # The same pipeline around a one-word model: cheap to serialise and to copy.
+        shell = Tokenizer(WordLevel({"": _BODY}, unk_token=""))
+        shell.post_processor = backend.post_processor
+        self._frames = [shell.encode("a", add_special_tokens=add).ids for add in (False, True)]
+        shell = token_finder([])
+        shell.normalizer, shell.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        layout = json.loads(shell.to_str())
+        self.normalizers = _flatten(layout["normalizer"])
+        self.pre_tokenizers = _flatten(layout["pre_tokenizer"])
+        later = [
+            {**step, "prepend_scheme": "never"} if step.get("prepend_scheme") == "first" else step
+            for step in self.pre_tokenizers
+        ]
+        self.first_gap_differs = later != self.pre_tokenizers
+        layout["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": later}
+        pre_tokenizers = Tokenizer.from_str(json.dumps(layout)).pre_tokenizer, shell.pre_tokenizer
+        self._bare = [self._assemble(backend.normalizer, step) for step in pre_tokenizers]
+        self._bare_normalized = [self._assemble(None, step) for step in pre_tokenizers]
+
+        added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
+        rules: list[dict[str, Rule]] = [{}, {}]
+        for token_id, token in sorted(added.items()):
+            text = self._normalize(token.content) if token.normalized else token.content
+            rule = Rule(token_id, token.lstrip, token.rstrip, token.single_word)
+            rules[token.normalized].setdefault(text, rule)
+        self.raw_tokens, self.normalized_tokens = map(AddedTokens, rules)
+        self._finder = token_finder([])
+        self._finder.normalizer = backend.normalizer
+        self._finder.add_tokens([token for token in added.values() if token.normalized])
+        self._special = {i: token.content for i, token in added.items() if token.special}
+
+    def frame(self, add_special_tokens: bool) -> list[int | None]:
+        """What the post-processor makes of a text, with None in the place of its IDs."""
+        return [None if i == _BODY else i for i in self._frames[add_special_tokens]]
+
+    def split(self, text: str, literal: Ranges) -> Iterator[int | Gap]:
+        if not literal:
+            return self.raw_tokens.split(text)
+        return self.raw_tokens.split(text, lambda start, stop: overlaps(literal, start, stop))
+
+    def encode_gap(self, text: str, first: bool, literal: Ranges = ()) -> list[int]:
+        """The IDs of a gap from `split`. `first` says that it starts the whole text."""
+        ids = self._encode_gap(text, first, literal)
+        return self._spell_out(ids, text) if literal else ids
+
+    def encode_bare(self, texts: list[str], first: bool) -> list[list[int]]:
+        """The IDs of gaps that hold no added token of either kind."""
+        return [encoding.ids for encoding in self._bare[first].encode_batch_fast(texts)]
+
+    def _encode_gap(self, text: str, first: bool, literal: Ranges) -> list[int]:
+        normalized = self._normalize(text) if self.normalized_tokens.rules else ""
+        if not self.normalized_tokens.pattern.search(normalized):
+            return self.encode_bare([text], first)[0]
+        found = self._finder.encode(text)
+        spans = (span for i, span in zip(found.ids, found.offsets, strict=True) if i)
+
+        def is_literal(start: int, stop: int) -> bool:
+            start, stop = next(spans, (0, 0))
+            stripped = text[start:stop].strip() or text[start:stop]
+            start = text.index(stripped, start)
+            return overlaps(literal, start, start + len(stripped))
+
+        ids: list[int] = []
+        for part in self.normalized_tokens.split(normalized, is_literal if literal else None):
+            if isinstance(part, Gap):
+                tokenizer = self._bare_normalized[first and part.start == 0]
+                ids += tokenizer.encode_batch_fast([normalized[part.start : part.stop]])[0].ids
+            else:
+                ids.append(~part if literal else part)
+        return ids
+
+    def _spell_out(self, ids: list[int], text: str) -> list[int]:
+        """A Unigram model has its special tokens as pieces, and would bring them back."""
+        spelled: list[int] = []
+        for token_id in ids:
+            content = self._special.get(token_id, "")
+            if len(content) > 1 and content in text:
+                halves = (content[:1], content[1:])
+                spelled += [t.id for half in halves for t in self.backend.model.tokenize(half)]
+            else:
+                spelled.append(~token_id if token_id < 0 else token_id)
+        return spelled
+
+    def _normalize(self, text: str) -> str:
+        normalizer = self.backend.normalizer
+        return text if normalizer is None else str(normalizer.normalize_str(text))
+
+    def _assemble(self, normalizer: Any, pre_tokenizer: Any) -> Tokenizer:
+        tokenizer = Tokenizer(self.backend.model)  # Shares the model's memory.
+        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
+        return tokenizer
