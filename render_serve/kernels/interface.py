@@ -4,7 +4,8 @@ Shapes: T tokens in the step, S sequences, H hidden size, E experts, I expert wi
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -66,8 +67,14 @@ class Routing:
     bias: Tensor | None = None  # [E]; steers which experts are chosen, not their weights.
 
 
+Forward = Callable[[Tensor, Batch, Sequence[KVCache]], Tensor]
+
+
 class Kernels(ABC):
-    """Activations pass from one operation to the next in whatever dtype the back end returns."""
+    """Activations pass from one operation to the next in whatever dtype the back end returns.
+
+    The methods that are not abstract suit a back end that leaves a `Linear`'s rows in place.
+    """
 
     name: str
 
@@ -80,7 +87,8 @@ class Kernels(ABC):
         """Takes a [out, in] weight of any dtype and device."""
 
     @abstractmethod
-    def pack_experts(self, experts: Experts) -> Experts: ...
+    def pack_experts(self, experts: Experts) -> Experts:
+        """The expert stays the first axis of every tensor."""
 
     @abstractmethod
     def new_cache(self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
@@ -136,3 +144,40 @@ class Kernels(ABC):
     @abstractmethod
     def moe(self, x: Tensor, experts: Experts, weights: Tensor, chosen: Tensor) -> Tensor:
         """The weighted sum of each token's chosen experts, [T, H]."""
+
+    def pack_gated(self, gate_up: Tensor, bias: Tensor | None = None) -> Linear:
+        """Packs a [2I, H] weight, gate rows first, for `gated_linear`."""
+        return self.pack_linear(gate_up, bias)
+
+    def gated_linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return self.swiglu(self.linear(x, layer))
+
+    def embed(self, token_ids: Tensor, table: Linear, scale: float = 1.0) -> Tensor:
+        """Rows of a packed weight, scaled, in float32. A tied output layer needs no second copy."""
+        rows = table.weight.index_select(0, token_ids).float()
+        return rows if scale == 1.0 else rows * scale
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Uninitialised memory for something large and long-lived."""
+        return torch.empty(shape, device=self.device, dtype=dtype)
+
+    def stack_experts(self, count: int, read: Callable[[int], Experts]) -> Experts:
+        """Packs experts read one at a time (E = 1), so that a layer is never held twice."""
+        stacked: dict[str, Tensor] = {}
+        for index in range(count):
+            one = self.pack_experts(read(index))
+            for name in ("gate_up", "down", "gate_up_bias", "down_bias"):
+                if (tensor := getattr(one, name)) is not None:
+                    if index == 0:
+                        stacked[name] = self.allocate((count, *tensor.shape[1:]), tensor.dtype)
+                    stacked[name][index] = tensor[0]
+            one = replace(one, **stacked)  # type: ignore[arg-type]
+        return one
+
+    def fuse(self, forward: Forward) -> Forward:
+        """Returns `forward` or a faster equivalent.
+
+        `forward` may only call these kernels and take views of their results that keep the token
+        axis, and must make the same calls for every batch.
+        """
+        return forward

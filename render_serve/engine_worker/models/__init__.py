@@ -1,0 +1,1 @@
+"""Decoder-only transformers, built from the kernel interface."""

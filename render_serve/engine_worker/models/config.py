@@ -1,0 +1,177 @@
+"""Reads config.json, in the spellings of transformers 4 and 5, into one checked form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from render_serve.engine_worker.models.families import FAMILIES, Family
+from render_serve.engine_worker.models.rope import Rope, read_rope
+from render_serve.protocol.errors import SetupError
+
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class MoeConfig:
+    num_experts: int
+    top_k: int
+    width: int
+    renormalize: bool
+    bias: bool
+    swiglu_limit: float | None
+    layers: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelConfig:
+    architecture: str
+    family: Family
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: tuple[int, ...]
+    norm_eps: float
+    rope: Rope
+    windows: tuple[int | None, ...]  # One for each layer.
+    moe: MoeConfig | None
+    tied_embeddings: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    attention_scale: float
+    embedding_scale: float
+    residual_scale: float
+    logit_scale: float
+
+
+def parse_config(config: Settings, generation: Settings | None = None) -> ModelConfig:
+    """Raises `SetupError`, naming the cause, for a model that would not be computed exactly."""
+    architecture = _architecture(config)
+    family = FAMILIES[architecture]
+    settings = {**family.defaults, **config, **family.fixed}
+    _refuse_unsupported(settings, family)
+    hidden, heads = _count(settings, "hidden_size"), _count(settings, "num_attention_heads")
+    kv_heads = _count(settings, "num_key_value_heads", heads)
+    head_dim = _count(settings, "head_dim", hidden // heads)
+    if heads % kv_heads or head_dim % 2:
+        raise SetupError(
+            f"config.json has {heads} query heads and {kv_heads} KV heads of size {head_dim}: "
+            "the KV heads must divide the query heads, and the size must be even"
+        )
+    layers = _count(settings, "num_hidden_layers")
+    rope = read_rope(settings, head_dim, _count(settings, "max_position_embeddings", 2048))
+    bias = bool(settings.get("attention_bias"))
+    return ModelConfig(
+        architecture=architecture,
+        family=family,
+        num_layers=layers,
+        hidden_size=hidden,
+        intermediate_size=_count(settings, "intermediate_size"),
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=head_dim,
+        vocab_size=_count(settings, "vocab_size"),
+        max_model_len=rope.positions,
+        eos_token_ids=_eos_token_ids(config, generation or {}),
+        norm_eps=_factor(settings, "rms_norm_eps", 1e-6),
+        rope=rope,
+        windows=_windows(settings, family, layers),
+        moe=_moe(settings, layers) if family.moe else None,
+        tied_embeddings=bool(settings.get("tie_word_embeddings")),
+        qkv_bias=bias,
+        output_bias=settings.get("output_bias", bias),
+        mlp_bias=bool(settings.get("mlp_bias")),
+        attention_scale=_factor(settings, "attention_multiplier", head_dim**-0.5),
+        embedding_scale=_factor(settings, "embedding_multiplier", 1.0),
+        residual_scale=_factor(settings, "residual_multiplier", 1.0),
+        logit_scale=1 / _factor(settings, "logits_scaling", 1.0),
+    )
+
+
+def _architecture(config: Settings) -> str:
+    by_type = {family.model_type: name for name, family in FAMILIES.items()}
+    model_type = str(config.get("model_type", "(not named)"))
+    names = config.get("architectures") or [by_type.get(model_type, model_type)]
+    name = str(names[0] if isinstance(names, list) else names)
+    if name not in FAMILIES:
+        raise SetupError(
+            f"the worker does not support the architecture {name}. It supports "
+            f"{', '.join(FAMILIES)}. Serve other models with vLLM or SGLang behind the router"
+        )
+    return name
+
+
+def _refuse_unsupported(settings: Settings, family: Family) -> None:
+    if quantization := settings.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        if (method, family.model_type) != ("mxfp4", "gpt_oss"):
+            raise SetupError(
+                f"the worker does not support the quantisation {method or quantization}. "
+                "It reads unquantised weights, and MXFP4 for gpt-oss"
+            )
+    if "quantization" in settings:
+        raise SetupError("the worker does not support MLX quantisation")
+    for key, allowed in (("hidden_act", ("silu", "swish")), ("swiglu_alpha", (1.702,))):
+        if settings.get(key, allowed[0]) not in allowed:
+            raise SetupError(f"the worker does not support {key} {settings[key]}")
+
+
+def _count(settings: Settings, key: str, default: int | None = None) -> int:
+    value = default if settings.get(key) is None else settings[key]
+    if type(value) is not int or value < 1:
+        raise SetupError(f"config.json needs a positive whole number for {key}, not {value!r}")
+    return value
+
+
+def _factor(settings: Settings, key: str, default: float) -> float:
+    value = default if settings.get(key) is None else settings[key]
+    if type(value) not in (int, float) or not value > 0:
+        raise SetupError(f"config.json needs a positive number for {key}, not {value!r}")
+    return float(value)
+
+
+def _eos_token_ids(*sources: Settings) -> tuple[int, ...]:
+    found: list[int] = []
+    for source in sources:
+        value = source.get("eos_token_id")
+        found += [id_ for id_ in (value if isinstance(value, list) else [value]) if id_ is not None]
+    if any(type(id_) is not int for id_ in found):
+        raise SetupError(f"the model's eos_token_id must hold whole numbers, not {found!r}")
+    return tuple(dict.fromkeys(found))
+
+
+def _windows(settings: Settings, family: Family, layers: int) -> tuple[int | None, ...]:
+    used = family.sliding != "none" and settings.get("use_sliding_window", True)
+    window = _count(settings, "sliding_window") if used and settings.get("sliding_window") else None
+    if kinds := settings.get("layer_types"):
+        if len(kinds) != layers:
+            raise SetupError(f"config.json has {len(kinds)} layer_types for {layers} layers")
+        if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+            raise SetupError(f"the worker does not support the layer type {min(unknown)}")
+        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    first = settings.get("max_window_layers", 28) if window and family.sliding == "late" else 0
+    sliding = range(first, layers, 2 if family.sliding == "even" else 1)
+    return tuple(window if layer in sliding else None for layer in range(layers))
+
+
+def _moe(settings: Settings, layers: int) -> MoeConfig:
+    experts = _count(settings, "num_local_experts", settings.get("num_experts"))
+    top_k = _count(settings, "num_experts_per_tok", settings.get("experts_per_token"))
+    if top_k > experts:
+        raise SetupError(f"config.json picks {top_k} experts for each token out of {experts}")
+    step = _count(settings, "decoder_sparse_step", 1)
+    return MoeConfig(
+        num_experts=experts,
+        top_k=top_k,
+        width=_count(settings, "moe_intermediate_size", settings.get("intermediate_size")),
+        renormalize=bool(settings.get("norm_topk_prob")),
+        bias=bool(settings.get("expert_bias")),
+        swiglu_limit=settings.get("swiglu_limit"),
+        layers=frozenset(range(step - 1, layers, step))
+        - set(settings.get("mlp_only_layers") or ()),
+    )

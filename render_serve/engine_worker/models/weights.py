@@ -1,0 +1,119 @@
+"""Where a model's tensors come from: safetensors files, or a random generator."""
+
+import json
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from render_serve.protocol.errors import SetupError
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from error
+    if not isinstance(value, dict):
+        raise SetupError(f"{path} does not hold a JSON object")
+    return value
+
+
+class Weights(ABC):
+    @abstractmethod
+    def read(self, name: str, *shape: int, packed: bool = False) -> Tensor:
+        """A floating-point tensor, or bytes if `packed`. Raises `SetupError` on any mismatch."""
+
+    def read_row(self, name: str, index: int, *shape: int, packed: bool = False) -> Tensor:
+        """One entry along the first axis of a tensor that has `shape`."""
+        return self.read(name, *shape, packed=packed)[index]
+
+    @abstractmethod
+    def first(self, *names: str) -> str:
+        """Of several spellings, the one that is stored. Without any, the first."""
+
+
+class Checkpoint(Weights):
+    """Maps a file anew for each tensor, so that its pages leave memory when the tensor does."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Path] = {}
+        for path in self._shards():
+            with self._open(path) as file:
+                self._files.update(dict.fromkeys(file.keys(), path))
+        self._unread = set(self._files)
+
+    def _shards(self) -> list[Path]:
+        index = self._folder / "model.safetensors.index.json"
+        if (single := self._folder / "model.safetensors").exists():
+            return [single]
+        if index.exists():
+            shards = read_json(index).get("weight_map")
+            if not isinstance(shards, dict):
+                raise SetupError(f"{index} has no weight_map")
+            return [self._folder / name for name in sorted(set(map(str, shards.values())))]
+        if paths := sorted(self._folder.glob("model*.safetensors")):
+            return paths
+        raise SetupError(
+            f"{self._folder} has no model*.safetensors files. The worker reads no other format"
+        )
+
+    @staticmethod
+    def _open(path: Path) -> Any:
+        try:
+            return safe_open(path, "pt")
+        except (OSError, SafetensorError) as error:
+            raise SetupError(f"cannot read the weights in {path}: {error}") from error
+
+    def first(self, *names: str) -> str:
+        return next((name for name in names if name in self._files), names[0])
+
+    def read(self, name: str, *shape: int, packed: bool = False) -> Tensor:
+        if name not in self._files:
+            raise SetupError(f"the weights in {self._folder} lack the tensor {name}")
+        with self._open(self._files[name]) as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.dtype not in ((torch.uint8,) if packed else _FLOATS):
+            raise SetupError(f"the worker does not support {name} stored as {tensor.dtype}")
+        if tensor.shape != shape:
+            raise SetupError(
+                f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}"
+            )
+        self._unread.discard(name)
+        return tensor
+
+    def unread(self) -> list[str]:
+        return sorted(self._unread)
+
+
+class RandomWeights(Weights):
+    """Keeps activations near unit size. Large tensors repeat a pattern, which is quick to make."""
+
+    _PERIOD = 1_000_003  # A prime, so that no two rows of a matrix line up.
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def first(self, *names: str) -> str:
+        return names[0]
+
+    def read(self, name: str, *shape: int, packed: bool = False) -> Tensor:
+        count = torch.Size(shape).numel()
+        noise = torch.randn(min(count, self._PERIOD), generator=self._generator)
+        if len(shape) > 1:
+            noise *= shape[-1] ** -0.5
+        else:
+            noise = noise * 0.1 + ("norm" in name)
+        noise = noise.to(self._device, self._dtype)
+        return noise.repeat(-(-count // len(noise)))[:count].view(shape)
+
+    def read_row(self, name: str, index: int, *shape: int, packed: bool = False) -> Tensor:
+        return self.read(name, *shape[1:])
