@@ -1,0 +1,1 @@
+"""One adapter for each engine: what it can do, and how to ask it for tokens."""

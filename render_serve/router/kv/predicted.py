@@ -1,0 +1,69 @@
+"""What a worker is expected to hold, going by the prompts that were sent to it."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from render_serve.router.kv.keys import marked_tokens
+
+
+def _span(position: int) -> int:
+    return marked_tokens(position + 1) - marked_tokens(position)
+
+
+class Predictions:
+    """Marks are held while their request runs, and may be remembered for a time after it.
+
+    A mark never outlasts the marks before it, so a binary search finds the longest prefix.
+    """
+
+    def __init__(self) -> None:
+        self._holds: dict[int, int] = {}  # Running requests, plus one if it is remembered.
+        self._recent: OrderedDict[int, tuple[float, int]] = OrderedDict()  # Time and position.
+        self.remembered_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._holds)
+
+    def overlap(self, marks: Sequence[int]) -> int:
+        """In tokens."""
+        holds = self._holds
+        if not marks or marks[0] not in holds:
+            return 0
+        return marked_tokens(bisect_left(marks, True, key=lambda mark: mark not in holds))
+
+    def hold(self, marks: Sequence[int]) -> None:
+        holds = self._holds
+        for mark in marks:
+            holds[mark] = holds.get(mark, 0) + 1
+
+    def release(self, marks: Sequence[int]) -> None:
+        for mark in marks:
+            self._drop(mark)
+
+    def remember(self, marks: Sequence[int], now: float) -> None:
+        recent, holds = self._recent, self._holds
+        for position in reversed(range(len(marks))):
+            mark = marks[position]
+            if recent.pop(mark, None) is None:
+                holds[mark] = holds.get(mark, 0) + 1
+                self.remembered_tokens += _span(position)
+            recent[mark] = (now, position)
+
+    def forget(self, before: float, max_marks: int = 0, max_tokens: int | None = None) -> None:
+        """Forgets the oldest marks, until the rest are no older and no more than this."""
+        recent = self._recent
+        while recent:
+            mark, (time, position) = next(iter(recent.items()))
+            fits = max_tokens is None or self.remembered_tokens <= max_tokens
+            if time >= before and len(recent) <= max_marks and fits:
+                return
+            del recent[mark]
+            self.remembered_tokens -= _span(position)
+            self._drop(mark)
+
+    def _drop(self, mark: int) -> None:
+        if self._holds[mark] == 1:
+            del self._holds[mark]
+        else:
+            self._holds[mark] -= 1
