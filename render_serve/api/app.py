@@ -2,10 +2,13 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
 
 from render_serve.api.errors import error_response
+from render_serve.api.guard import Guard
 from render_serve.api.routes.table import dialect_routes
 from render_serve.api.service import Service
 from render_serve.api.status import status_routes
@@ -13,6 +16,8 @@ from render_serve.protocol.errors import ServeError
 
 
 def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> FastAPI:
+    """The application's lifespan starts and stops the service's engine."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         if service.engine is None:
@@ -24,11 +29,27 @@ def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> Fast
         finally:
             await service.engine.stop()
 
-    app = FastAPI(title="render-serve", lifespan=lifespan)
+    # FastAPI's two documentation pages load scripts from a CDN.
+    app = FastAPI(
+        title="render-serve",
+        version=version("render-serve"),
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+    )
+    app.add_middleware(Guard, options=service.options)
 
-    @app.exception_handler(ServeError)
-    async def refuse(request: Request, error: ServeError) -> Response:
-        return error_response(request.scope["path"], error)
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, cause: HTTPException) -> Response:
+        path = request.scope["path"]
+        error = ServeError(
+            f"this {service.role} does not serve {request.method} {path}; "
+            "/openapi.json lists its routes"
+        )
+        error.status = cause.status_code
+        response = error_response(path, error)
+        response.headers.update(cause.headers or {})
+        return response
 
     for routes in (*dialect_routes(service), *extra_routes, status_routes(service)):
         app.include_router(routes)

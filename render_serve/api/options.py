@@ -3,18 +3,38 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from render_serve.protocol.options import byte_size, option, positive_int
+from render_serve.protocol.options import byte_size, option, positive_int, seconds
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise ValueError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _key(text: str) -> str:
+    # A key read from a file often ends in a newline, which no header could carry.
+    if not text.strip():
+        raise ValueError("the key is empty")
+    return text.strip()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on.")
-    port: int = option(8000, "The port to listen on; 0 takes a free one.")
+    port: int = option(8000, "The port to listen on; 0 takes a free one.", parse=_port)
     served_model_name: tuple[str, ...] = option(
         (), "The model's name in the API, in place of MODEL. Repeat it for aliases."
     )
-    api_key: str | None = option(None, "Require this key, as a Bearer token or in x-api-key.")
-    admin_key: str | None = option(None, "Require this key for cache control.")
+    api_key: str | None = option(
+        None, "Require this key, as a Bearer token or in x-api-key.", parse=_key, metavar="KEY"
+    )
+    admin_key: str | None = option(
+        None,
+        "Require this key for cache control. It opens every other route too.",
+        parse=_key,
+        metavar="KEY",
+    )
     ssl_certfile: str | None = option(None, "Serve TLS with this certificate chain.")
     ssl_keyfile: str | None = option(None, "The certificate's private key.")
     ssl_ca_certs: str | None = option(None, "Require client certificates signed by these CAs.")
@@ -27,9 +47,17 @@ class ServerOptions:
     max_n: int = option(128, "Sequences that one request may generate.", parse=positive_int)
     max_requests: int = option(4096, "Requests in flight at once.", parse=positive_int)
     client_timeout: float = option(
-        30.0, "Seconds that a client may take to send a request, or to accept more of a reply."
+        30.0,
+        "Seconds that a client may take to send a request, or to accept more of a reply.",
+        parse=seconds,
+        metavar="SECONDS",
     )
-    drain_timeout: float = option(30.0, "Seconds that open streams get to finish after SIGTERM.")
+    drain_timeout: float = option(
+        30.0,
+        "Seconds that open streams get to finish after SIGTERM.",
+        parse=seconds,
+        metavar="SECONDS",
+    )
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "What to log.")
     log_format: Literal["auto", "text", "json"] = option(
         "auto", "'auto' is text on a terminal and JSON elsewhere."

@@ -1,30 +1,120 @@
-"""Binds the port and runs the application."""
+"""Runs a service on a socket until it is told to stop."""
 
+import contextlib
+import gc
 import logging
+import math
+import resource
+import signal
 import socket
+import ssl
 from collections.abc import Sequence
 
 import uvicorn
-from fastapi import APIRouter
+import uvloop
+from fastapi import APIRouter, FastAPI
 
 from render_serve.api.app import create_app
+from render_serve.api.connection import Connection
+from render_serve.api.listener import bind, listen, local_url
+from render_serve.api.logs import configure_logging
 from render_serve.api.options import ServerOptions
 from render_serve.api.service import Service
 from render_serve.protocol.errors import SetupError
 
+logger = logging.getLogger(__name__)
 
-def prepare(options: ServerOptions) -> socket.socket:
-    """Sets up logging and takes the port. Call it first, so that a busy port fails fast."""
-    logging.basicConfig(level=options.log_level.upper())
+# Longer than the 90 s after which Go clients drop idle connections. If the server closes first,
+# a request that is just being sent is lost.
+_KEEP_ALIVE_S = 95
+
+
+def prepare(options: ServerOptions, listener: socket.socket | None = None) -> socket.socket:
+    """Sets up logging and takes the port. Call it first, so that bad settings fail fast.
+
+    A supervisor passes the `listener` that it has bound already.
+    """
+    configure_logging(options)
+    _check_tls(options)
+    return listener or bind(options.host, options.port)
+
+
+def _check_tls(options: ServerOptions) -> None:
+    if options.ssl_certfile is None:
+        if options.ssl_keyfile or options.ssl_ca_certs:
+            raise SetupError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile")
+        return
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    what = f"the certificate {options.ssl_certfile} and its key"
     try:
-        return socket.create_server((options.host, options.port), backlog=4096)
+        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
+        if options.ssl_ca_certs:
+            what = options.ssl_ca_certs
+            context.load_verify_locations(options.ssl_ca_certs)
     except OSError as error:
-        raise SetupError(f"cannot listen on {options.host}:{options.port}: {error}") from error
+        raise SetupError(f"cannot load {what}: {error.strerror}") from error
 
 
 def serve(
     service: Service, listener: socket.socket, extra_routes: Sequence[APIRouter] = ()
 ) -> None:
     """Starts the engine, serves until SIGTERM or SIGINT, drains, and stops the engine."""
-    config = uvicorn.Config(create_app(service, extra_routes), access_log=False)
-    uvicorn.Server(config).run([listener])
+    app = create_app(service, extra_routes)
+    server = uvicorn.Server(_config(app, service.options))
+    _tune_process()
+
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
+    # Uvicorn raises the signal again once it has drained. This makes that a clean exit.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+
+    async def run() -> None:
+        # Entered here and not by Uvicorn, which would turn a SetupError into a traceback.
+        async with app.router.lifespan_context(app):
+            listen(listener, service.options)
+            logger.info(
+                "%s for %s is ready at %s",
+                service.role,
+                service.model_names[0],
+                local_url(listener, service.options),
+                extra={"fields": {"fingerprint": service.manifest.digest[:12]}},
+            )
+            await server.serve([listener])
+
+    uvloop.run(run())
+
+
+def _config(app: FastAPI, options: ServerOptions) -> uvicorn.Config:
+    class TimedConnection(Connection):
+        timeout_s = options.client_timeout
+
+    return uvicorn.Config(
+        app,
+        http=TimedConnection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=math.ceil(options.drain_timeout),
+        ssl_certfile=options.ssl_certfile,
+        ssl_keyfile=options.ssl_keyfile,
+        ssl_ca_certs=options.ssl_ca_certs,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if options.ssl_ca_certs else ssl.CERT_NONE,
+    )
+
+
+def _tune_process() -> None:
+    # A stream holds two sockets on a router, and the usual soft limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(hard, 1 << 16)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    # What exists now lives for ever, and one parsed body would otherwise start several collections.
+    gc.freeze()
+    gc.set_threshold(20_000)

@@ -1,17 +1,19 @@
 """Routes that describe the process: health, identity and models."""
 
 import time
+from importlib.metadata import version
 
 from fastapi import APIRouter, Response
 
 from render_serve.api.bodies import json_response
+from render_serve.api.metrics import exposition
 from render_serve.api.service import Service
 from render_serve.protocol.engine import Health
 
 
 def status_routes(service: Service) -> APIRouter:
     routes = APIRouter(tags=["status"])
-    started = int(time.time())
+    started, release = int(time.time()), version("render-serve")
     engine, text = service.engine, service.text
 
     def health() -> Health:
@@ -39,6 +41,7 @@ def status_routes(service: Service) -> APIRouter:
         """The role, the model and the render fingerprint."""
         info: dict[str, object] = {
             "role": service.role,
+            "version": release,
             "model": service.model_names[0],
             "model_names": list(service.model_names),
             "render_fingerprint": service.manifest.to_json(),
@@ -59,5 +62,10 @@ def status_routes(service: Service) -> APIRouter:
         return json_response(
             {"object": "list", "data": [{"id": name, **card} for name in service.model_names]}
         )
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        return Response(exposition(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     return routes

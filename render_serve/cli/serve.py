@@ -1,26 +1,48 @@
 """`render-serve MODEL`: the render service."""
 
+import os
+import socket
+import tempfile
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import click
 
 from render_serve.api.options import ServerOptions
 from render_serve.cli.flags import flags, gather
+from render_serve.protocol.options import option, positive_int
 from render_serve.render.options import RenderOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleOptions:
+    api_server_count: int = option(
+        1, "Server processes. Each uses one core and has its own cache.", parse=positive_int
+    )
 
 
 @click.command("serve")
 @click.argument("model")
-@flags(ServerOptions, RenderOptions)
+@flags(ServerOptions, ScaleOptions, RenderOptions)
 def command(model: str, **values: Any) -> None:
     """Run the render service: no weights, no torch, no GPU."""
+    options, render = gather(ServerOptions, values), gather(RenderOptions, values)
+    if (count := gather(ScaleOptions, values).api_server_count) == 1:
+        _serve(model, options, render)
+    else:
+        _serve_many(model, options, render, count)
+
+
+def _serve(
+    model: str, options: ServerOptions, render: RenderOptions, listener: socket.socket | None = None
+) -> None:
     from render_serve.api.server import prepare, serve
     from render_serve.api.service import Service
     from render_serve.cli.wiring import load_text_side, model_names
 
-    options = gather(ServerOptions, values)
-    listener = prepare(options)
-    text = load_text_side(model, gather(RenderOptions, values))
+    listener = prepare(options, listener)
+    text = load_text_side(model, render)
     service = Service(
         role="renderer",
         model_names=model_names(model, options),
@@ -29,3 +51,31 @@ def command(model: str, **values: Any) -> None:
         text=text,
     )
     serve(service, listener)
+
+
+def _serve_many(model: str, options: ServerOptions, render: RenderOptions, count: int) -> None:
+    from render_serve.api.listener import bind
+    from render_serve.api.logs import configure_logging
+    from render_serve.cli.supervisor import Child, Supervisor
+    from render_serve.render.model_files import locate
+
+    configure_logging(options)
+    with (
+        bind(options.host, options.port) as listener,
+        tempfile.TemporaryDirectory(prefix="render-serve-metrics-") as metrics,
+    ):
+        locate(model, render.revision)  # One download, not one for each process.
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics
+        run = partial(_serve, model, options, render, listener)
+        children = [Child(f"server-{index}", run) for index in range(count)]
+
+        def is_listening() -> bool:
+            return bool(listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+
+        Supervisor([children], options.drain_timeout, _forget_gauges).run(is_listening)
+
+
+def _forget_gauges(pid: int) -> None:
+    from prometheus_client.multiprocess import mark_process_dead
+
+    mark_process_dead(pid)  # type: ignore[no-untyped-call]

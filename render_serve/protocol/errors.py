@@ -4,6 +4,8 @@ SetupError                  start-up failed; one line and a non-zero exit
 ServeError                  one request failed; carries its HTTP status
   RenderError               400, the caller's fault
     LimitError              413
+  Unauthorized              401
+  Forbidden                 403
   NotFound                  404
   FingerprintMismatch       409
   Overloaded                429
@@ -36,6 +38,14 @@ class LimitError(RenderError):
     """The request passes a size limit. The message names the flag that sets it."""
 
     status = 413
+
+
+class Unauthorized(ServeError):
+    status = 401
+
+
+class Forbidden(ServeError):
+    status = 403
 
 
 class NotFound(ServeError):

@@ -47,3 +47,9 @@ def positive_int(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise ValueError(f"{text!r} is not a whole number of at least 1")
     return int(text)
+
+
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text.strip()) or float(text) == 0:
+        raise ValueError(f"{text!r} is not a number of seconds above 0")
+    return float(text)

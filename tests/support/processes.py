@@ -10,6 +10,7 @@ import tempfile
 import time
 
 import httpx
+import psutil
 
 from tests.support.data import ROOT
 
@@ -62,6 +63,9 @@ class Server:
     def stop(self):
         """Kills the process and its children."""
         if not self._log.closed:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(self.process.pid).children(recursive=True):
+                    child.kill()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
@@ -72,3 +76,24 @@ class Server:
 
     def __exit__(self, *_):
         self.stop()
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def children_of(pid):
+    """A supervisor's servers, oldest first."""
+    found = [p for p in psutil.Process(pid).children() if "spawn_main" in " ".join(p.cmdline())]
+    return [p.pid for p in sorted(found, key=lambda p: (p.create_time(), p.pid))]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
