@@ -1,14 +1,26 @@
 """Finds a model's files, in a folder or on the hub, and reads the small ones."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import SetupError
 
-RENDER_FILES = ("*config.json", "tokenizer*", "special_tokens_map.json", "*.jinja")
+RENDER_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
 
 
 @dataclass(frozen=True)
@@ -23,15 +35,16 @@ class ModelFiles:
 
 def locate(model: str, revision: str | None, patterns: Sequence[str] = RENDER_FILES) -> Path:
     """The folder that holds `model`, after downloading the files that match `patterns`."""
-    if Path(model).is_dir():
-        return Path(model)
-    from huggingface_hub import snapshot_download
+    path = os.path.expanduser(model)
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.isfile(path):
+        raise SetupError(f"{model} is a file: give the model's folder or its hub name")
+    if model.startswith(("/", ".", "~")):
+        raise SetupError(f"there is no folder {model}")
+    from render_serve.render.hub import fetch  # The hub client takes a while to import.
 
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise SetupError(f"{model!r} is neither a folder nor a hub model: {cause}") from error
+    return fetch(model, revision, patterns)
 
 
 def read_json(path: Path) -> Json:
@@ -50,12 +63,62 @@ def read_json(path: Path) -> Json:
 def load_model_files(model: str, revision: str | None = None) -> ModelFiles:
     folder = locate(model, revision)
     tokenizer_config = read_json(folder / "tokenizer_config.json")
-    template = tokenizer_config.get("chat_template")
     return ModelFiles(
         name=model,
         folder=folder,
         config=read_json(folder / "config.json"),
         generation_config=read_json(folder / "generation_config.json"),
         tokenizer_config=tokenizer_config,
-        templates={"default": template} if isinstance(template, str) else {},
+        templates=_templates(folder, tokenizer_config),
     )
+
+
+def choose_templates(own: Mapping[str, str], override: str | None) -> Mapping[str, str]:
+    """The model's templates, or the one that `--chat-template` gives as a file, name or text."""
+    if override is None:
+        return own
+    path = os.path.expanduser(override)
+    if override in own:
+        return {"default": own[override]}
+    if os.path.exists(path):
+        if not path.endswith(".json"):
+            return {"default": _read_text(Path(path))}
+        if templates := _named(read_json(Path(path)).get("chat_template"), Path(path)):
+            return templates
+        raise SetupError(f"{override} has no chat_template key")
+    if "{{" not in override and "{%" not in override:
+        names = f", one of the model's ({', '.join(own)})" if len(own) > 1 else ""
+        raise SetupError(f"--chat-template {override!r} is not a file{names} or Jinja text")
+    return {"default": override}
+
+
+def _templates(folder: Path, tokenizer_config: Json) -> Mapping[str, str]:
+    """Jinja files come first, as in transformers. chat_template.json is a processor's copy."""
+    paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (folder / "chat_template.jinja").is_file():
+        paths = {"default": folder / "chat_template.jinja", **paths}
+    if paths:
+        return {name: _read_text(path) for name, path in paths.items()}
+    if inline := _named(tokenizer_config.get("chat_template"), folder / "tokenizer_config.json"):
+        return inline
+    legacy = folder / "chat_template.json"
+    return _named(read_json(legacy).get("chat_template"), legacy)
+
+
+def _named(value: Any, path: Path) -> dict[str, str]:
+    if not value:
+        return {}
+    if isinstance(value, str):
+        return {"default": value}
+    if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
+        value = {entry.get("name"): entry.get("template") for entry in value}
+    if isinstance(value, dict) and all(isinstance(s, str) for s in (*value, *value.values())):
+        return value
+    raise SetupError(f"chat_template in {path} is neither text nor a list of named templates")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")  # An editor's BOM must not reach the prompt.
+    except (OSError, UnicodeDecodeError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from error

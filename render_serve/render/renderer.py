@@ -3,7 +3,6 @@
 import datetime
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,13 +11,15 @@ from render_serve.protocol.conversation import Completion, Conversation, Json, P
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import Rendered
 from render_serve.render.dialects.chat import read_chat
-from render_serve.render.encoding.encoder import make_encoder
+from render_serve.render.encoding.encoder import Encoder, make_encoder
 from render_serve.render.formats.registry import find_extension
 from render_serve.render.identity import build_manifest
-from render_serve.render.model_files import ModelFiles, load_model_files
+from render_serve.render.model_defaults import context_length, eos_token_ids, sampling_defaults
+from render_serve.render.model_files import ModelFiles, choose_templates, load_model_files
 from render_serve.render.options import RenderOptions
 from render_serve.render.templates.template import ChatTemplate
 from render_serve.render.tokenizer import load_tokenizer
+from render_serve.render.transformers_loader import HostedTokenizer
 
 
 def utc_today() -> datetime.date:
@@ -37,20 +38,20 @@ class Renderer:
         self.files = files
         self.options = options
         self._today = today
-        self.tokenizer = load_tokenizer(files)
-        self.encoder = make_encoder(self.tokenizer.backend, options)
-        self.extension = find_extension("auto", files.config)
-        sources = files.templates
-        if (override := options.chat_template) is not None:
-            text = Path(override).read_text() if os.path.isfile(override) else override
-            sources = {"default": text}
+        self.tokenizer = load_tokenizer(files, options)
+        pipeline = self.tokenizer.pipeline
+        self.encoder: Encoder = (
+            pipeline if isinstance(pipeline, HostedTokenizer) else make_encoder(pipeline, options)
+        )
+        self.extension = find_extension(options.prompt_format, files.config)
+        sources = choose_templates(files.templates, options.chat_template)
         self.templates = {name: ChatTemplate(source) for name, source in sources.items()}
         limit = options.max_model_len
-        self.max_model_len: int | None = None
-        if limit != "none":
-            self.max_model_len = (
-                files.config.get("max_position_embeddings") if limit == "auto" else limit
-            )
+        self.max_model_len = (
+            None if limit == "none" else context_length(files) if limit == "auto" else limit
+        )
+        self.sampling_defaults = sampling_defaults(files)
+        self.eos_token_ids = eos_token_ids(files, self.tokenizer)
         self._digest: str | None = None
         self.fingerprint = build_manifest(self)
         self._digest = self.fingerprint.digest
@@ -58,7 +59,7 @@ class Renderer:
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> Self:
         """Loads a hub model or a folder. Keywords mirror the flags. Raises `SetupError`."""
-        settings = RenderOptions(**options)
+        settings = RenderOptions.from_keywords(options)
         return cls(load_model_files(os.fspath(model), settings.revision), settings)
 
     def render(self, request: Json) -> Rendered:

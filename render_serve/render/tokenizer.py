@@ -1,34 +1,133 @@
 """Builds a model's tokenizer from its files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
+from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import SetupError
-from render_serve.render.model_files import ModelFiles
+from render_serve.render.model_files import ModelFiles, locate, read_json
+from render_serve.render.options import RenderOptions
+from render_serve.render.transformers_loader import HostedTokenizer
+
+_VOCABULARY_FILES = ("*.model", "*.tiktoken", "vocab*", "merges.txt", "tekken.json")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 @dataclass(frozen=True)
 class ModelTokenizer:
-    backend: Tokenizer  # The effective pipeline. It is shared between threads: never change it.
+    """Shared between threads: never change any part of it."""
+
+    pipeline: Tokenizer | HostedTokenizer
     special_tokens: Mapping[str, str]  # Template variables, such as `bos_token`.
-    vocab_size: int
+    added_tokens: Mapping[int, AddedToken]
+    vocab_size: int  # One more than the largest ID.
+
+    @property
+    def backend(self) -> Tokenizer | None:
+        """The effective pipeline, or None for a tokenizer that exists only as Python code."""
+        return self.pipeline if isinstance(self.pipeline, Tokenizer) else None
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        return self.pipeline.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+
+    def token_to_id(self, token: str) -> int | None:
+        return self.pipeline.token_to_id(token)
+
+    def id_to_token(self, token_id: int) -> str | None:
+        return self.pipeline.id_to_token(token_id)
 
 
-def load_tokenizer(files: ModelFiles) -> ModelTokenizer:
+def load_tokenizer(files: ModelFiles, options: RenderOptions) -> ModelTokenizer:
     path = files.folder / "tokenizer.json"
-    if not path.is_file():
-        raise SetupError(f"{files.name} has no tokenizer.json")
-    backend = Tokenizer.from_file(str(path))
+    if options.tokenizer_loader == "file" and path.is_file():
+        return _from_file(path, files.tokenizer_config)
+    return _from_transformers(files, options)
+
+
+def _from_file(path: Path, config: Json) -> ModelTokenizer:
+    try:
+        backend = Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise SetupError(f"cannot read {path}: {error}") from error
+    if "added_tokens_decoder" not in config:
+        config = {**config, **read_json(path.with_name("special_tokens_map.json"))}
+    try:
+        named = dict(_named_tokens(config))
+        _add_stated_tokens(backend, config, path)
+        _add_special_tokens(backend, [*named.values(), *_extra_tokens(config)])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise SetupError(f"a token in {path.parent} is declared wrongly: {error!r}") from error
+    return _wrap(backend, named)
+
+
+def _content(token: Any) -> str:
+    return str(token["content"] if isinstance(token, dict) else token)
+
+
+def _named_tokens(config: Json) -> Iterator[tuple[str, str]]:
+    for name, value in config.items():
+        if name.endswith("_token") and isinstance(value, str | dict):
+            yield name, _content(value)
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        yield from ((name, _content(value)) for name, value in extra.items())
+
+
+def _extra_tokens(config: Json) -> list[str]:
+    tokens = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    return [_content(token) for token in tokens] if isinstance(tokens, list) else []
+
+
+def _add_stated_tokens(backend: Tokenizer, config: Json, path: Path) -> None:
+    """Fine-tunes often declare their new tokens beside tokenizer.json and not in it."""
+    stated = config.get("added_tokens_decoder")
+    if stated is None:
+        legacy = read_json(path.with_name("added_tokens.json"))
+        stated = {i: {"content": t} for t, i in legacy.items() if backend.token_to_id(t) is None}
+    present = backend.get_added_tokens_decoder()
+    wanted = {
+        int(i): AddedToken(entry["content"], **{k: entry[k] for k in _TOKEN_FLAGS if k in entry})
+        for i, entry in stated.items()
+    }
+    changed = {i: token for i, token in sorted(wanted.items()) if present.get(i) != token}
+    if changed:
+        backend.add_tokens(list(changed.values()))
+    for token_id, token in changed.items():
+        if (found := backend.token_to_id(token.content)) != token_id:
+            raise SetupError(
+                f"the files in {path.parent} disagree: {token.content!r} is declared as ID "
+                f"{token_id}, but tokenizer.json makes it {found}"
+            )
+
+
+def _add_special_tokens(backend: Tokenizer, tokens: Sequence[str]) -> None:
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    if missing := [token for token in dict.fromkeys(tokens) if token and token not in present]:
+        backend.add_special_tokens(missing)
+
+
+def _from_transformers(files: ModelFiles, options: RenderOptions) -> ModelTokenizer:
+    if not (files.folder / "tokenizer.json").is_file() or options.trust_remote_code:
+        code = ("*.py",) if options.trust_remote_code else ()
+        locate(files.name, options.revision, (*_VOCABULARY_FILES, *code))
+        names = ("tokenizer.json", *_VOCABULARY_FILES, *code)
+        has_code = "auto_map" in files.tokenizer_config
+        if not has_code and not any(any(files.folder.glob(name)) for name in names):
+            raise SetupError(f"{files.name} has no tokenizer.json and no other tokenizer file")
+    hosted = HostedTokenizer(files.name, files.folder, options.trust_remote_code)
+    facts = hosted.describe()
+    if facts.serialised is not None:
+        hosted.close()
+        return _wrap(Tokenizer.from_str(facts.serialised), facts.special_tokens)
+    return ModelTokenizer(hosted, facts.special_tokens, facts.added_tokens, facts.vocab_size)
+
+
+def _wrap(backend: Tokenizer, special_tokens: Mapping[str, str]) -> ModelTokenizer:
     backend.no_truncation()
     backend.no_padding()
-    special_tokens = {
-        name: value["content"] if isinstance(value, dict) else value
-        for name, value in files.tokenizer_config.items()
-        if name.endswith("_token") and isinstance(value, str | dict)
-    }
-    return ModelTokenizer(backend, special_tokens, backend.get_vocab_size())
+    added = backend.get_added_tokens_decoder()
+    size = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+    return ModelTokenizer(backend, special_tokens, added, size)

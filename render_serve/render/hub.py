@@ -1,0 +1,85 @@
+"""Fetches a model's files from the hub, or finds them in its cache."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from huggingface_hub import HfApi, ModelInfo, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from render_serve.protocol.errors import SetupError
+
+logger = logging.getLogger(__name__)
+
+PATIENCE_S = 1.5  # How long a start waits for the hub when the files are already here.
+
+
+def fetch(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    cached = _cached(model, revision, patterns)
+    if cached is not None:
+        if cached.name == revision:
+            return cached
+        latest = _latest(model, revision)
+        if latest is None:
+            logger.info("the hub did not answer; using the cached files of %s", model)
+            return cached
+        wanted = [
+            file.rfilename
+            for file in latest.siblings or ()
+            if any(fnmatchcase(file.rfilename, pattern) for pattern in patterns)
+        ]
+        if latest.sha == cached.name and all((cached / name).exists() for name in wanted):
+            return cached
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
+    except Exception as error:  # The hub client lets its HTTP library's errors through.
+        raise SetupError(_explain(model, revision, error)) from error
+
+
+def _cached(model: str, revision: str | None, patterns: Sequence[str]) -> Path | None:
+    try:
+        folder = snapshot_download(
+            model, revision=revision, allow_patterns=list(patterns), local_files_only=True
+        )
+    except (OSError, ValueError):
+        return None
+    return Path(folder)
+
+
+def _latest(model: str, revision: str | None) -> ModelInfo | None:
+    answers: list[ModelInfo] = []
+
+    def ask() -> None:
+        try:
+            answers.append(HfApi().model_info(model, revision=revision, timeout=PATIENCE_S))
+        except Exception:  # Whatever went wrong, the cached files will do.
+            logger.debug("cannot ask the hub about %s", model, exc_info=True)
+
+    # A thread, because the client's timeout covers neither name resolution nor its retries.
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(PATIENCE_S)
+    return answers[0] if answers else None
+
+
+def _explain(model: str, revision: str | None, error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    if isinstance(error, HFValidationError):
+        return f"{model!r} is neither a folder nor a hub name such as owner/model"
+    if isinstance(error, GatedRepoError):
+        return f"{model} is gated: accept its terms on the hub and set HF_TOKEN"
+    if isinstance(error, RevisionNotFoundError):
+        return f"{model} has no revision {revision!r}"
+    if isinstance(error, RepositoryNotFoundError):
+        return f"{model!r} is neither a folder nor a hub model (a private one needs HF_TOKEN)"
+    if isinstance(error, LocalEntryNotFoundError):
+        return f"{model!r} is neither a folder nor cached, and the hub did not supply it: {cause}"
+    return f"cannot download {model!r}: {cause}"
