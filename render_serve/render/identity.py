@@ -1,18 +1,107 @@
 """Works out a renderer's fingerprint."""
 
-from typing import TYPE_CHECKING
+import copy
+import dataclasses
+import sys
+import unicodedata
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from render_serve.fingerprint.manifest import Manifest, hash_value
+import jinja2
+import tokenizers
+
+from render_serve.fingerprint.canonical import hash_value, json_text
+from render_serve.fingerprint.manifest import Facts, Manifest
+from render_serve.fingerprint.pipeline import encoding_facts, vocabulary_facts
+from render_serve.fingerprint.samples import Samples
+from render_serve.fingerprint.templates import identify_template
+from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render.options import RenderOptions
+from render_serve.render.probes.fixed import FIXED_PROBES, PROBE_DATE
+from render_serve.render.probes.running import body_ids, piece_reader
 
 if TYPE_CHECKING:
     from render_serve.render.renderer import Renderer
 
+# These count by what they load, so two ways to load the same thing give one digest.
+COUNTED_BY_EFFECT = {"chat_template": "templates"}
+# Any other counts only when it is set, so that a new option leaves existing digests alone.
+_ALWAYS_LISTED = ("control_tokens",)
+
 
 def build_manifest(renderer: "Renderer") -> Manifest:
     """Called last while a renderer is built: all of it works but `fingerprint`."""
-    templates = {name: template.source for name, template in renderer.templates.items()}
+    backend, extension = renderer.tokenizer.backend, renderer.extension
+    encoding = encoding_facts(backend)
+    templates = {name: identify_template(t.source) for name, t in renderer.templates.items()}
+    ids, stopped = _run_probes(renderer)
     parts = {
-        "encoding": hash_value(renderer.tokenizer.backend.to_str()),
-        "templates": hash_value(templates),
+        "vocabulary": vocabulary_facts(backend),
+        "encoding": encoding.facts,
+        "templates": {name: template.hash for name, template in templates.items()},
+        "variables": _json_facts(renderer.tokenizer.special_tokens),
+        "options": option_facts(renderer.options),
+        "extension": {"name": extension.name, "version": str(extension.version)},
+        "behaviour": {
+            probe.name: hash_value(ids[probe.name]) if probe.name in ids else "refused"
+            for probe in FIXED_PROBES
+        },
     }
-    return Manifest(parts)
+    random = [name for name, template in templates.items() if not template.repeatable]
+    gap = encoding.gap or stopped or (f"the template {random[0]!r} is random" if random else None)
+    piece = piece_reader(renderer)
+    pieces = {i: piece(i) for i in sorted({i for sample in ids.values() for i in sample})}
+    return Manifest(parts, gap is None, _info(renderer, gap), Samples(ids, pieces))
+
+
+def option_facts(options: RenderOptions) -> dict[str, str]:
+    facts = {}
+    for field in dataclasses.fields(options):
+        shapes_prompt = field.metadata.get("shapes_prompt")
+        if shapes_prompt is None:
+            raise TypeError(f"the renderer option {field.name} does not declare shapes_prompt")
+        value = getattr(options, field.name)
+        listed = value != field.default or field.name in _ALWAYS_LISTED
+        if shapes_prompt and listed and field.name not in COUNTED_BY_EFFECT:
+            plain = isinstance(value, bool | list | tuple | dict)
+            facts[field.name] = json_text(value, sort_keys=False) if plain else str(value)
+    return facts
+
+
+def _json_facts(variables: Mapping[str, Any]) -> Facts:
+    # The order of the variables means nothing. The order inside a value does: `tojson` shows it.
+    return {name: json_text(variables[name], sort_keys=False) for name in sorted(variables)}
+
+
+def _run_probes(renderer: "Renderer") -> tuple[dict[str, list[int]], str | None]:
+    """The IDs of the probes that render, and what limit stopped a probe, if any did."""
+    # A pinned date is an option, and is counted there. The probes keep their own.
+    unpinned = copy.copy(renderer)
+    unpinned.options = dataclasses.replace(renderer.options, date=None)
+    ids = {}
+    for probe in FIXED_PROBES:
+        try:
+            ids[probe.name] = body_ids(unpinned, probe.path, probe.body, PROBE_DATE)
+        except LimitError as error:
+            return ids, f"the probe {probe.name!r} met a limit: {error.message}"
+        except RenderError:
+            continue
+    return ids, None
+
+
+def _info(renderer: "Renderer", gap: str | None) -> Facts:
+    from importlib.metadata import version
+
+    folder, options = renderer.files.folder, renderer.options
+    info = {
+        "model": renderer.files.name,
+        "commit": folder.name if folder.parent.name == "snapshots" else None,
+        "chat_template": None if options.chat_template is None else "given",
+        "incomplete": gap,
+        "version.render-serve": version("render-serve"),
+        "version.tokenizers": tokenizers.__version__,
+        "version.jinja2": jinja2.__version__,
+        "version.unicode": unicodedata.unidata_version,
+        "version.transformers": getattr(sys.modules.get("transformers"), "__version__", None),
+    }
+    return {name: value for name, value in info.items() if value is not None}

@@ -1,0 +1,166 @@
+"""Says how two fingerprints differ, and which flags would make them agree."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from render_serve.fingerprint.canonical import json_text
+from render_serve.fingerprint.manifest import Facts, Manifest
+
+_FACTS_SHOWN = 6
+_LONGEST_VALUE = 100
+
+
+class Change(NamedTuple):
+    fact: str
+    ours: str | None  # None: that side has no such fact.
+    theirs: str | None
+
+
+class PartDifference(NamedTuple):
+    name: str
+    changes: tuple[Change, ...]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    parts: tuple[PartDifference, ...]
+    flags: tuple[str, ...]  # For their command line: "--date 2025-01-31" or "drop --date".
+    notes: tuple[str, ...]  # Causes that no flag mends.
+    incomplete: tuple[str | None, str | None]  # Why ours, and why theirs, matches nothing.
+
+    @property
+    def equal(self) -> bool:
+        return not self.parts and not any(self.incomplete)
+
+    def findings(self, names: tuple[str, str]) -> list[str]:
+        """What differs, without the advice. Safe for a log or a terminal."""
+        lines = [
+            f"{name}: the fingerprint is incomplete and matches nothing: {reason}"
+            for name, reason in zip(names, self.incomplete, strict=True)
+            if reason
+        ]
+        for part in self.parts:
+            lines += _describe(part, names)
+        return [printable(line) for line in (*lines, *self.notes)]
+
+    def lines(self, names: tuple[str, str] = ("ours", "theirs")) -> list[str]:
+        advice = [printable(f"to agree, on {names[1]}: {', '.join(self.flags)}")]
+        return self.findings(names) + (advice if self.flags else [])
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+
+def explain(ours: Manifest, theirs: Manifest) -> Explanation:
+    """Its flags are for `theirs`. Swap the arguments to get those for `ours`."""
+    parts = []
+    for name in {**ours.parts, **theirs.parts}:
+        if ours.hashes.get(name) != theirs.hashes.get(name):
+            a, b = ours.parts.get(name, {}), theirs.parts.get(name, {})
+            changes = (Change(fact, a.get(fact), b.get(fact)) for fact in {**a, **b})
+            parts.append(PartDifference(name, tuple(c for c in changes if c.ours != c.theirs)))
+    changed = {part.name: part.changes for part in parts}
+    flags = tuple(_flags(changed, ours, theirs))
+    return Explanation(
+        tuple(parts),
+        flags,
+        tuple(_notes(changed, flags, ours.info, theirs.info)),
+        (_incomplete(ours), _incomplete(theirs)),
+    )
+
+
+def printable(text: str) -> str:
+    """Text from a file or a server, made unable to break a line or drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def abridge(value: str | None) -> str:
+    if value is None:
+        return "(not set)"
+    if re.fullmatch(r"[0-9a-f]{64}", value):
+        return value[:12]
+    return value if len(value) <= _LONGEST_VALUE else value[: _LONGEST_VALUE - 3] + "..."
+
+
+def _incomplete(manifest: Manifest) -> str | None:
+    return None if manifest.complete else manifest.info.get("incomplete") or "no reason is given"
+
+
+def _describe(part: PartDifference, names: tuple[str, str]) -> list[str]:
+    shown, more = part.changes[:_FACTS_SHOWN], len(part.changes) - _FACTS_SHOWN
+    rest = f"and {more} more" if more > 0 else ""
+    if part.name == "behaviour":
+        return [f"behaviour differs on: {', '.join(c.fact for c in shown)} {rest}".rstrip()]
+    lines = [f"{part.name}:"]
+    for fact, ours, theirs in shown:
+        sides = [f"{names[0]} {abridge(ours)}", f"{names[1]} {abridge(theirs)}"]
+        if sum(map(len, sides)) < 70:
+            lines.append(f"  {fact}: {', '.join(sides)}")
+        else:
+            lines += [f"  {fact}:", *(f"    {side}" for side in sides)]
+    return [*lines, f"  {rest}"] if rest else lines
+
+
+def _set(name: str, value: str | None) -> str:
+    flag = name.replace("_", "-")
+    if value is None or value == "false":
+        return f"drop --{flag}"
+    return f"--{flag}" if value == "true" else f"--{flag} {shlex.quote(value)}"
+
+
+def _flags(
+    changed: dict[str, tuple[Change, ...]], ours: Manifest, theirs: Manifest
+) -> Iterator[str]:
+    def differs(key: str) -> bool:
+        return ours.info.get(key) != theirs.info.get(key)
+
+    options = {change.fact: change.ours for change in changed.get("options", ())}
+    from_files = changed.keys() & {"vocabulary", "encoding", "templates", "variables"}
+    if from_files and not differs("model") and differs("commit") and "commit" in ours.info:
+        yield _set("revision", ours.info["commit"])
+    # A match profile brings its own loader.
+    if from_files - {"templates"} and differs("tokenizer_loader") and "match" not in options:
+        yield _set("tokenizer_loader", ours.info.get("tokenizer_loader"))
+    if "templates" in changed:
+        if "chat_template" in theirs.info and "chat_template" not in ours.info:
+            yield "drop --chat-template"
+        else:
+            yield "--chat-template FILE (the other side's template)"
+    if "kwargs" in changed:
+        yield _set("default_chat_template_kwargs", _kwargs_text(ours.parts.get("kwargs", {})))
+    for name, value in options.items():
+        yield _set(name, value)
+    for change in changed.get("extension", ()):
+        if change.fact == "name":
+            yield _set("prompt_format", change.ours)
+
+
+def _kwargs_text(facts: Facts) -> str | None:
+    try:
+        values: dict[str, Any] = {name: json.loads(text) for name, text in facts.items()}
+    except (ValueError, RecursionError):
+        return "JSON"
+    return json_text(values, sort_keys=False) if values else None
+
+
+def _notes(
+    changed: dict[str, tuple[Change, ...]], flags: tuple[str, ...], ours: Facts, theirs: Facts
+) -> Iterator[str]:
+    explained = any("--revision" in flag or "--tokenizer-loader" in flag for flag in flags)
+    if "vocabulary" in changed and not explained:
+        yield "IDs mean other tokens on the two sides: load the same model files on both"
+    elif changed.keys() & {"encoding", "variables"} and not flags:
+        yield "the tokenizer files differ: load the same model files on both sides"
+    versions = [
+        f"{key.removeprefix('version.')} {value} against {theirs.get(key, 'none')}"
+        for key, value in ours.items()
+        if key.startswith("version.") and theirs.get(key) != value
+    ]
+    by_code = "rules" in changed or [c.fact for c in changed.get("extension", ())] == ["version"]
+    if by_code or changed.keys() == {"behaviour"}:
+        detail = f" ({', '.join(versions)})" if versions else ""
+        yield f"the code that renders differs: install the same versions on both sides{detail}"

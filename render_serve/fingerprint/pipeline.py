@@ -1,0 +1,126 @@
+"""The vocabulary and encoding parts: what a loaded tokenizer does, however its file is written."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import orjson
+from tokenizers import Tokenizer
+
+from render_serve.fingerprint.canonical import hash_value, json_text
+from render_serve.fingerprint.manifest import Facts
+
+_ADDED_TOKEN_FLAGS = ("lstrip", "normalized", "rstrip", "single_word", "special")
+_LONGEST_FACT = 1000
+
+
+class _Serialised(msgspec.Struct):
+    # Left as bytes: as objects, the merges of a large model would take 50 MB.
+    model: dict[str, msgspec.Raw]
+    normalizer: dict[str, Any] | None
+    pre_tokenizer: dict[str, Any] | None
+    post_processor: dict[str, Any] | None
+
+
+class Encoding(NamedTuple):
+    facts: Facts
+    gap: str | None = None  # Why these facts do not settle the IDs.
+
+
+def vocabulary_facts(backend: Tokenizer) -> Facts:
+    model = backend.model
+    added = {(i, token.content) for i, token in backend.get_added_tokens_decoder().items()}
+    size = backend.get_vocab_size(with_added_tokens=False)
+    entries: Iterable[tuple[int, str]]
+    # The usual layout has no gaps, and can be read in order without building a dictionary.
+    if None not in map(model.id_to_token, range(size)) and all(
+        model.id_to_token(i) == text for i, text in added if i < size
+    ):
+        later = sorted(entry for entry in added if entry[0] >= size)
+        entries = chain(enumerate(map(model.id_to_token, range(size))), later)
+        count = size + len(later)
+    else:
+        own = backend.get_vocab(with_added_tokens=False)
+        entries = sorted(added | {(i, text) for text, i in own.items()})
+        count = len(entries)
+    return {"size": str(count), "tokens": _hash_array(iter(entries))}
+
+
+def encoding_facts(backend: Tokenizer) -> Encoding:
+    try:
+        text = backend.to_str()
+    except Exception as error:  # noqa: BLE001  tokenizers raises nothing narrower.
+        return Encoding({}, f"the tokenizer cannot be serialised ({error})")
+    serialised = msgspec.json.decode(text, type=_Serialised)
+    raw = serialised.model
+    settings = {
+        name: value
+        for name in raw.keys() - {"vocab", "merges"}
+        if (value := msgspec.json.decode(raw[name])) or (name == "unk_id" and value is not None)
+    }
+    added = [
+        [i, token.content, [flag for flag in _ADDED_TOKEN_FLAGS if getattr(token, flag)]]
+        for i, token in sorted(backend.get_added_tokens_decoder().items())
+    ]
+    facts = {
+        "model": _fact({**settings, "size": backend.get_vocab_size(with_added_tokens=False)}),
+        "normalizer": _fact(_steps(serialised.normalizer)),
+        "pre_tokenizer": _fact(_steps(serialised.pre_tokenizer)),
+        "post_processor": _fact(_wrapping(_steps(serialised.post_processor))),
+        "added_tokens": hash_value(added),
+    }
+    if "merges" in raw:
+        # tokenizers writes them by rank, as pairs, in what is already canonical JSON.
+        facts["merges"] = hashlib.sha256(raw["merges"]).hexdigest()
+    if settings.get("type") == "Unigram":
+        scored = msgspec.json.decode(raw["vocab"], type=list[tuple[msgspec.Raw, float]])
+        scores = np.array([score for _, score in scored], dtype="<f8")
+        facts["scores"] = hashlib.sha256(scores.tobytes()).hexdigest()
+    if backend.encode_special_tokens:
+        facts["split_special_tokens"] = "true"
+    random = settings.get("dropout") or getattr(backend.model, "alpha", None)
+    return Encoding(facts, "the tokenizer splits words at random" if random else None)
+
+
+def _hash_array(items: Iterator[Any]) -> str:
+    """`hash_value(list(items))`, in bounded memory."""
+    state, separator = hashlib.sha256(b"["), b""
+    while chunk := list(islice(items, 4096)):
+        state.update(separator + orjson.dumps(chunk)[1:-1])
+        separator = b","
+    state.update(b"]")
+    return state.hexdigest()
+
+
+def _fact(value: Any) -> str:
+    text = json_text(value)
+    return text if len(text.encode()) <= _LONGEST_FACT else hash_value(value)
+
+
+def _steps(node: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """A component as a flat list, without the setting that only moves offsets."""
+    if node is None:
+        return []
+    if node["type"] == "Sequence":
+        (children,) = (value for value in node.values() if isinstance(value, list))
+        return [step for child in children for step in _steps(child)]
+    return [{name: value for name, value in node.items() if name != "trim_offsets"}]
+
+
+def _wrapping(steps: Sequence[dict[str, Any]]) -> list[Any]:
+    """What the post-processor makes of one sequence, which is written as "$"."""
+    result: list[Any] = ["$"]
+    for step in steps:
+        if step["type"] in ("BertProcessing", "RobertaProcessing"):
+            result = [step["cls"][1], *result, step["sep"][1]]
+        elif step["type"] == "TemplateProcessing":
+            inner, result = result, []
+            for item in step["single"]:
+                token = item.get("SpecialToken")
+                result += step["special_tokens"][token["id"]]["ids"] if token else inner
+        elif step["type"] != "ByteLevel":
+            result = [{**step, "input": result}]
+    return result

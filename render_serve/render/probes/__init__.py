@@ -1,0 +1,1 @@
+"""Requests whose IDs show how a renderer behaves."""

@@ -1,0 +1,111 @@
+"""The probes for comparing two renderers. No digest depends on them, so they may grow."""
+
+import random
+from collections.abc import Sequence
+
+from render_serve.protocol.rendered import Feature
+from render_serve.render.probes.fixed import (
+    AGAIN,
+    ANSWER,
+    ASK,
+    COLD,
+    FIXED_PROBES,
+    OSLO,
+    SYSTEM,
+    WEATHER,
+)
+from render_serve.render.probes.probe import COMPLETIONS, Probe, call, chat, parts, text, turn
+
+# Pre-tokenizers disagree where one class of character meets another.
+_FRAGMENTS = (
+    *("word", "Word", "WORD", "s", "T", "re", "LL", "é", "ß", "я", "語", "ก", "😀"),
+    *("1", "23", "4567", "'", "’", '"', ".", ",", "-", "_", "/", "<", "{", "==", "\\"),
+    *(" ", " ", "  ", "    ", "\t", "\n", "\n\n", "\r\n"),
+)
+_BARE = {"type": "function", "function": {"name": "stop"}}
+_NUMBER = {"type": "number", "description": "A share.", "default": 1.0, "minimum": 1e-07}
+_STRICT = {
+    "type": "function",
+    "function": {
+        "name": "scale",
+        "description": "Scales it.",
+        "strict": True,
+        "parameters": {"type": "object", "properties": {"by": _NUMBER}},
+    },
+}
+_MARKERS_TRIED = 12
+
+
+def _mixed(seed: int) -> Probe:
+    return text(f"mixed-{seed}", "".join(random.Random(seed).choices(_FRAGMENTS, k=200)))
+
+
+def _calling(name: str, arguments: str) -> Probe:
+    asked = turn("assistant", "", tool_calls=[call("callOsloA", arguments)])
+    return chat(name, Feature.TOOL_HISTORY, ASK, asked, COLD, tools=[WEATHER])
+
+
+def _thought(name: str, key: str) -> Probe:
+    # Many templates show reasoning only after the last user turn.
+    answer = {**ANSWER, key: "It is winter."}
+    return chat(name, Feature.REASONING, ASK, answer, add_generation_prompt=False)
+
+
+_WIDER = (
+    *(_mixed(seed) for seed in (1, 2, 3)),
+    text("runs", f"a{' ' * 70}b{'=' * 90}c{'9' * 20}d" + "\n" * 20 + "ha" * 40),
+    chat("named", Feature.CHAT, {**ASK, "name": "sam"}),
+    chat("repeated-role", Feature.CHAT, ASK, AGAIN),
+    chat("empty-answer", Feature.CHAT, ASK, turn("assistant", ""), AGAIN),
+    chat(
+        "parts-in-every-role",
+        Feature.PARTS,
+        turn("system", parts("Be brief.", "Be kind.")),
+        turn("user", parts("Hello.", "", "Again.")),
+        turn("assistant", parts("Hi.", "Welcome.")),
+        turn("user", parts("Thanks.")),
+    ),
+    chat("developer-first", Feature.DEVELOPER, turn("developer", "Be brief."), ASK),
+    chat("two-systems", Feature.LATE_SYSTEM, SYSTEM, turn("system", "Be kind."), ASK),
+    chat("tools-bare", Feature.TOOLS, ASK, tools=[_BARE]),
+    chat("tools-strict", Feature.TOOLS, ASK, tools=[_STRICT]),
+    chat("tools-not-chosen", Feature.TOOLS, ASK, tools=[WEATHER], tool_choice="none"),
+    _calling("empty-arguments", ""),
+    _calling("escaped-arguments", '{ "city" : "Z\\u00fcrich\\n\\"<old>\\"" }'),
+    chat(
+        "named-result",
+        Feature.TOOL_HISTORY,
+        ASK,
+        turn("assistant", "", tool_calls=[OSLO]),
+        {**COLD, "name": "get_weather"},
+        tools=[WEATHER],
+    ),
+    _thought("last-reasoning", "reasoning"),
+    _thought("last-reasoning-content", "reasoning_content"),
+    chat("low-effort", Feature.REASONING, ASK, reasoning_effort="low"),
+    chat("trailing-answer", Feature.PREFILL, ASK, ANSWER),
+    chat("thinking-on", Feature.TEMPLATE_KWARGS, ASK, chat_template_kwargs={"thinking": True}),
+    chat("cut-right", Feature.TRUNCATION, ASK, truncate_prompt_tokens=9, truncation_side="right"),
+    Probe(
+        "cut-completion",
+        Feature.TRUNCATION,
+        COMPLETIONS,
+        {"prompt": "one two three four five six", "truncate_prompt_tokens": 3},
+    ),
+)
+
+
+def comparison_probes(special_tokens: Sequence[str] = ()) -> list[Probe]:
+    """Those that any engine can be asked, grouped by feature. Pass the model's special tokens."""
+    probes = [probe for probe in (*FIXED_PROBES, *_WIDER) if probe.feature is not None]
+    if special_tokens:
+        half = _MARKERS_TRIED // 2
+        markers = dict.fromkeys([*special_tokens[:half], *special_tokens[-half:]])
+        said = "".join(f"a{marker}b {marker} " for marker in markers)
+        probes += [
+            chat("own-control-text", Feature.CONTROL_TEXT, turn("user", said)),
+            # A completion has no user turn to protect: its special tokens are meant.
+            Probe("own-special-tokens", Feature.COMPLETION, COMPLETIONS, {"prompt": said}),
+        ]
+    order: list[Feature | None] = list(Feature)
+    return sorted(probes, key=lambda probe: order.index(probe.feature))
