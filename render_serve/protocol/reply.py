@@ -1,7 +1,10 @@
 """The internal form of a reply, as a stream. Every dialect writes its own events from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
+
+from render_serve.protocol.engine import FinishReason, PositionLogprobs
 
 
 @dataclass(slots=True)
@@ -32,3 +35,26 @@ class ArgumentsDelta:
 
 
 ReplyEvent: TypeAlias = ContentDelta | ReasoningDelta | CallStart | ArgumentsDelta
+
+
+@dataclass(slots=True)
+class Step:
+    """What one sequence added to the reply: one delta's worth, or all of them joined."""
+
+    index: int  # Of the choice.
+    events: list[ReplyEvent]
+    token_ids: Sequence[int]
+    logprobs: Sequence[PositionLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None  # The caller's stop token or stop string.
+    prompt_logprobs: Sequence[PositionLogprobs | None] | None = None
+
+
+@dataclass(slots=True)
+class Usage:
+    """Running totals over all sequences of a call. A prompt counts once, whatever `n` is."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int | None = None  # None until an engine reports it.
+    reasoning_tokens: int = 0

@@ -1,41 +1,70 @@
 """Reads OpenAI chat completion requests."""
 
-from typing import Any
+from typing import Literal
 
 from render_serve.protocol.call import Call
-from render_serve.protocol.conversation import Conversation, Json, Media, Message, ToolCall
-from render_serve.protocol.errors import RenderError
+from render_serve.protocol.conversation import Conversation, Json, ToolChoice
+from render_serve.render.dialects.chat_messages import check_tools, read_messages
+from render_serve.render.dialects.fields import DEFAULT_RULES, Fields, Rules, check_count, refuse
+from render_serve.render.dialects.options import (
+    read_call,
+    read_conversation,
+    read_response_format,
+)
+from render_serve.render.dialects.sampling import MAX_LOGPROBS
+
+CHOICE_MODES: tuple[Literal["auto", "none", "required"], ...] = ("auto", "none", "required")
 
 
-def read_chat(body: Json) -> Call:
-    messages = body.get("messages")
-    if not isinstance(messages, list) or not messages:
-        raise RenderError("messages must be a list that is not empty", param="messages")
-    conversation = Conversation(
-        messages=[_message(message, f"messages[{i}]") for i, message in enumerate(messages)],
-        tools=body.get("tools") or (),
-        documents=body.get("documents"),
-        add_generation_prompt=body.get("add_generation_prompt"),
-        continue_final_message=bool(body.get("continue_final_message")),
-        reasoning_effort=body.get("reasoning_effort"),
-        chat_template=body.get("chat_template"),
-        chat_template_kwargs=body.get("chat_template_kwargs") or {},
-        cache_salt=body.get("cache_salt"),
-    )
-    return Call(prompts=[conversation], model=body.get("model"), stream=bool(body.get("stream")))
+def read_chat(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
+    return read_chat_fields(Fields(json), rules)
 
 
-def _message(message: Any, param: str) -> Message:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise RenderError(f"{param} must be an object with a role", param=param)
-    content = message.get("content")
-    if isinstance(content, list):
-        content = tuple(part.get("text", Media(part["type"], param)) for part in content)
-    calls = tuple(
-        ToolCall(call.get("id"), call["function"]["name"], call["function"].get("arguments"))
-        for call in message.get("tool_calls") or ()
-    )
-    reasoning = message.get("reasoning") or message.get("reasoning_content")
-    return Message(
-        message["role"], content, calls, reasoning, message.get("tool_call_id"), message.get("name")
-    )
+def read_chat_fields(body: Fields, rules: Rules) -> Call:
+    body.unsupported("audio", "web_search_options")
+    body.unsupported("functions", "function_call", why="use tools and tool_choice")
+    why = "send token IDs to /v1/completions or /inference/v1/generate"
+    body.unsupported("prompt_token_ids", "input_ids", why=why)
+    body.child("kv_transfer_params").unsupported("prompt_token_ids", why=why)
+    if body.optional("modalities", list) not in (None, [], ["text"]):
+        refuse(body.param("modalities"), 'is not supported unless it is ["text"]')
+    limits = {key: body.integer(key, 1) for key in ("max_completion_tokens", "max_tokens")}
+    limit_key = "max_completion_tokens" if limits["max_completion_tokens"] else "max_tokens"
+    sampling = {"max_tokens": limits[limit_key], "logprobs": _logprobs(body)}
+    call = read_call(body, [read_chat_conversation(body, rules)], rules, sampling, [])
+    call.max_tokens_param = limit_key
+    return call
+
+
+def read_chat_conversation(body: Fields, rules: Rules, key: str = "messages") -> Conversation:
+    items, param = body.required(key, list), body.param(key)
+    if not items:
+        refuse(param, "must not be empty")
+    check_count(param, len(items), rules.max_messages, "--max-messages")
+    messages = read_messages(items, param)
+    conversation = read_conversation(body, messages, read_tools(body, rules), read_choice(body))
+    conversation.response_format = read_response_format(body)
+    return conversation
+
+
+def read_tools(body: Fields, rules: Rules) -> list[Json]:
+    tools, param = body.optional("tools", list) or [], body.param("tools")
+    check_count(param, len(tools), rules.max_tools, "--max-tools")
+    return check_tools(tools, param)
+
+
+def read_choice(body: Fields) -> ToolChoice:
+    if not isinstance(body.json.get("tool_choice"), dict):
+        return ToolChoice(body.one_of("tool_choice", CHOICE_MODES) or "auto")
+    choice = body.child("tool_choice")
+    choice.one_of("type", ("function",))
+    return ToolChoice("named", choice.child("function").name("name"))
+
+
+def _logprobs(body: Fields) -> int | None:
+    count = body.integer("top_logprobs", 0, MAX_LOGPROBS)
+    if body.flag("logprobs"):
+        return count or 0
+    if count:
+        refuse(body.param("top_logprobs"), "needs logprobs to be true")
+    return None

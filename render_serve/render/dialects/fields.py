@@ -1,0 +1,149 @@
+"""Typed access to a request's JSON. Null is absent, and every refusal names the field's path."""
+
+import math
+import sys
+from collections.abc import Collection
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from render_serve.protocol.conversation import Json
+from render_serve.protocol.errors import LimitError, RenderError
+
+T = TypeVar("T")
+
+INT32_MAX = 2**31 - 1
+INT64_MAX = 2**63 - 1
+
+_KINDS = {
+    str: "a string",
+    bool: "a boolean",
+    int: "a number",
+    float: "a number",
+    list: "an array",
+    dict: "an object",
+    type(None): "null",
+}
+
+
+class Rules(NamedTuple):
+    """What a server's flags change in the reading of a request."""
+
+    max_messages: int = sys.maxsize
+    max_tools: int = sys.maxsize
+    max_n: int = sys.maxsize
+    match_vllm: bool = False
+
+
+DEFAULT_RULES = Rules()
+
+
+def refuse(param: str, complaint: str) -> NoReturn:
+    raise RenderError(f"{param} {complaint}", param=param)
+
+
+def wrong_type(param: str, expected: str, value: Any) -> NoReturn:
+    if value is None:
+        refuse(param, f"is required, and must be {expected}")
+    refuse(param, f"must be {expected}, not {_KINDS.get(type(value), type(value).__name__)}")
+
+
+def check_count(param: str, count: int, limit: int, flag: str) -> None:
+    if count > limit:
+        raise LimitError(f"{param} asks for {count}; the limit is {limit} ({flag})", param=param)
+
+
+def quoted(text: str) -> str:
+    """The caller's text, short enough for a message."""
+    return repr(text if len(text) <= 80 else text[:77] + "...")
+
+
+class Fields:
+    """One JSON object and its path in the body."""
+
+    __slots__ = ("json", "path")
+
+    def __init__(self, value: Any, path: str = "") -> None:
+        if not isinstance(value, dict):
+            wrong_type(path or "the request", "an object", value)
+        self.json: Json = value
+        self.path = path
+
+    def param(self, key: str) -> str:
+        return f"{self.path}.{key}" if self.path else key
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        value = self.json.get(key)
+        if value is None or isinstance(value, kind):
+            return value
+        wrong_type(self.param(key), _KINDS[kind], value)
+
+    def required(self, key: str, kind: type[T]) -> T:
+        value = self.json.get(key)
+        if isinstance(value, kind):
+            return value
+        wrong_type(self.param(key), _KINDS[kind], value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.json.get(key)
+        if value is None:
+            return default
+        if isinstance(value, bool):
+            return value
+        wrong_type(self.param(key), "a boolean", value)
+
+    def name(self, key: str) -> str:
+        return self.required(key, str) or refuse(self.param(key), "must not be empty")
+
+    def short_text(self, key: str, limit: int) -> str | None:
+        value = self.optional(key, str)
+        if value is not None and not 0 < len(value) <= limit:
+            refuse(self.param(key), f"must have between 1 and {limit} characters")
+        return value
+
+    def one_of(self, key: str, choices: Collection[T]) -> T | None:
+        value = self.optional(key, str)
+        if value is None:
+            return None
+        for choice in choices:
+            if choice == value:
+                return choice
+        names = ", ".join(map(repr, choices))
+        refuse(self.param(key), f"must be one of {names}, not {quoted(value)}")
+
+    def integer(self, key: str, low: int, high: int = INT32_MAX) -> int | None:
+        value = self.json.get(key)
+        return None if value is None else whole_number(value, self.param(key), low, high)
+
+    def number(self, key: str, low: float, high: float) -> float | None:
+        value = self.json.get(key)
+        if value is None:
+            return None
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            wrong_type(self.param(key), "a number", value)
+        if not low <= value <= high:  # Also false for NaN.
+            refuse(self.param(key), f"must be between {low:g} and {high:g}")
+        return float(value)
+
+    def child(self, key: str) -> "Fields":
+        """The object at `key`; an empty one if it is absent."""
+        value = self.json.get(key)
+        return Fields({} if value is None else value, self.param(key))
+
+    def children(self, key: str) -> list["Fields"]:
+        """The objects in the array at `key`; none if it is absent."""
+        param = self.param(key)
+        items = self.optional(key, list) or ()
+        return [Fields(item, f"{param}[{i}]") for i, item in enumerate(items)]
+
+    def unsupported(self, *keys: str, why: str = "") -> None:
+        """Refuses the first of `keys` that asks for something. False and empty values do not."""
+        for key in keys:
+            if self.json.get(key):
+                refuse(self.param(key), f"is not supported{why and ': '}{why}")
+
+
+def whole_number(value: Any, param: str, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        wrong_type(param, "a whole number", value)
+    if not low <= value <= high or value != math.floor(value):
+        refuse(param, f"must be a whole number between {low} and {high}")
+    return int(value)

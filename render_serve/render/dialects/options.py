@@ -1,0 +1,184 @@
+"""The request fields that mean the same in every dialect."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from render_serve.protocol.call import Call, ReplyOptions
+from render_serve.protocol.conversation import (
+    Conversation,
+    Json,
+    Message,
+    Notice,
+    Prompt,
+    ToolChoice,
+    Truncation,
+)
+from render_serve.render.dialects.fields import (
+    INT64_MAX,
+    Fields,
+    Rules,
+    check_count,
+    quoted,
+    refuse,
+)
+from render_serve.render.dialects.sampling import read_foreign_sampling, read_sampling, read_stop
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
+_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+
+
+def read_call(
+    body: Fields,
+    prompts: Sequence[Prompt],
+    rules: Rules,
+    sampling: Json,
+    warnings: list[Notice],
+    *,
+    stop_key: str = "stop",
+) -> Call:
+    """`sampling` holds the fields that the dialect spells in its own way; None is unset."""
+    body.unsupported("use_beam_search", "prompt_embeds")
+    body.unsupported(*_GUIDED, why="use structured_outputs")
+    n = body.integer("n", 1) or 1
+    if n > 1:
+        check_count("n", n * len(prompts), max(rules.max_n, len(prompts)), "--max-n")
+    if body.integer("best_of", 1) not in (None, n):
+        refuse(body.param("best_of"), "is not supported unless it equals n")
+    if body.flag("return_token_offsets"):
+        warnings.append(Notice("no_token_offsets", "return_token_offsets is not supported"))
+    foreign = read_foreign_sampling(body)
+    if extra_args := body.optional("vllm_xargs", dict):
+        foreign["extra_args"] = extra_args
+    return Call(
+        prompts=prompts,
+        model=body.optional("model", str),
+        request_id=body.short_text("request_id", 256),
+        sampling=read_sampling(body) | {k: v for k, v in sampling.items() if v is not None},
+        foreign_sampling=foreign,
+        n=n,
+        stop=read_stop(body, stop_key),
+        stream=body.flag("stream"),
+        priority=read_priority(body),
+        reply=read_reply_options(body, body),
+        warnings=warnings,
+    )
+
+
+def read_reply_options(body: Fields, text_options: Fields) -> ReplyOptions:
+    """A token request keeps the options about text in `sampling_params`; others, in the body."""
+    stream_options = body.child("stream_options")
+    return ReplyOptions(
+        include_usage=stream_options.flag("include_usage"),
+        continuous_usage=stream_options.flag("continuous_usage_stats"),
+        include_reasoning=body.flag("include_reasoning", True),
+        parallel_tool_calls=body.flag("parallel_tool_calls", True),
+        skip_special_tokens=text_options.flag("skip_special_tokens", True),
+        include_stop_str_in_output=text_options.flag("include_stop_str_in_output"),
+        echo=body.flag("echo"),
+        return_token_ids=body.flag("return_token_ids"),
+        return_prompt_text=body.flag("return_prompt_text"),
+        tokens_as_ids=body.flag("return_tokens_as_token_ids"),
+    )
+
+
+def read_priority(body: Fields) -> int:
+    return body.integer("priority", -INT64_MAX - 1, INT64_MAX) or 0
+
+
+def read_cache_salt(body: Fields) -> str | None:
+    return body.short_text("cache_salt", 1024)
+
+
+def read_truncation(body: Fields) -> Truncation | None:
+    keep = body.integer("truncate_prompt_tokens", -1)
+    side = body.one_of("truncation_side", _SIDES)
+    if keep == 0:
+        refuse(body.param("truncate_prompt_tokens"), "must be -1 or at least 1")
+    return None if keep is None else Truncation(keep, side)
+
+
+def read_conversation(
+    body: Fields, messages: Sequence[Message], tools: Sequence[Json], choice: ToolChoice
+) -> Conversation:
+    """Adds the template's options, which every chat dialect accepts under vLLM's names."""
+    _check_choice(choice, tools, messages, body.param("tool_choice"))
+    documents = body.optional("documents", list)
+    if documents:
+        body.children("documents")
+    return Conversation(
+        messages=messages,
+        tools=tools,
+        tool_choice=choice,
+        documents=documents,
+        add_generation_prompt=body.optional("add_generation_prompt", bool),
+        continue_final_message=body.flag("continue_final_message"),
+        reasoning_effort=body.one_of("reasoning_effort", EFFORTS),
+        thinking=_thinking(body),
+        chat_template=body.optional("chat_template", str),
+        chat_template_kwargs=body.optional("chat_template_kwargs", dict) or {},
+        add_special_tokens=body.flag("add_special_tokens"),
+        truncation=read_truncation(body),
+        cache_salt=read_cache_salt(body),
+    )
+
+
+def read_response_format(body: Fields) -> Json | None:
+    if body.json.get("response_format") is None:
+        return None
+    fields = body.child("response_format")
+    fields.required("type", str)
+    kind = fields.one_of("type", ("text", "json_object", "json_schema"))
+    if kind == "json_schema":
+        fields.required("json_schema", dict)
+        fields.child("json_schema").required("schema", dict)
+    return None if kind == "text" else fields.json
+
+
+def function_tool(name: str, source: Fields, parameters: Any) -> Json:
+    """A tool in chat form, from another dialect's. It gains no key that was not sent."""
+    function = {
+        "name": name,
+        "description": source.optional("description", str),
+        "parameters": parameters,
+        "strict": source.optional("strict", bool),
+        "defer_loading": source.optional("defer_loading", bool),
+    }
+    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+
+
+def skipped(code: str, what: str, kinds: Sequence[str]) -> list[Notice]:
+    """One warning for all that was left out, however much that was."""
+    if not kinds:
+        return []
+    names = ", ".join(map(quoted, list(dict.fromkeys(kinds))[:16]))
+    return [Notice(code, f"left out {what}: {names}")]
+
+
+def _thinking(body: Fields) -> bool | None:
+    enabled = body.optional("enable_thinking", bool)
+    thinking = body.json.get("thinking")
+    if thinking is None:
+        return enabled
+    if not isinstance(thinking, bool):
+        # Any other type, such as "adaptive", leaves the choice to the model.
+        kind = body.child("thinking").required("type", str)
+        if kind not in ("enabled", "disabled"):
+            return enabled
+        thinking = kind == "enabled"
+    if enabled not in (None, thinking):
+        refuse(body.param("enable_thinking"), "contradicts thinking")
+    return thinking
+
+
+def _check_choice(
+    choice: ToolChoice, tools: Sequence[Json], messages: Sequence[Message], param: str
+) -> None:
+    if choice.mode in ("auto", "none"):
+        return
+    if any(message.extra and message.extra.get("tools") for message in messages):
+        return  # Some formats take tools from messages, and check the choice themselves.
+    if not tools:
+        refuse(param, "asks for a tool call, but the request has no tools")
+    if choice.name is not None and all(t["function"]["name"] != choice.name for t in tools):
+        refuse(param, f"names {quoted(choice.name)}, which is not among the tools")

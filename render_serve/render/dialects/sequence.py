@@ -1,0 +1,110 @@
+"""Turns one sequence's token deltas into the steps of a reply."""
+
+from collections.abc import Collection, Sequence
+from itertools import chain
+
+from render_serve.protocol.call import ReplyOptions
+from render_serve.protocol.engine import TokenDelta
+from render_serve.protocol.reply import CallStart, ReasoningDelta, ReplyEvent, Step, Usage
+from render_serve.render.output.reader import ReplyReader
+
+
+class SequenceReader:
+    """Once a step has a `finish_reason`, abort the sequence: the engine may not know it ended."""
+
+    def __init__(
+        self,
+        index: int,
+        reader: ReplyReader | None,
+        options: ReplyOptions,
+        usage: Usage,
+        *,
+        stop_token_ids: Collection[int] = (),
+        counts_cache: bool = True,
+    ) -> None:
+        """Without a `reader`, steps hold token IDs only.
+
+        `stop_token_ids` are the caller's own; any other stop token is just the end of the turn.
+        Of the sequences that share a prompt, only one counts its cached tokens.
+        """
+        self._index = index
+        self._reader = reader
+        self._options = options
+        self._usage = usage
+        self._stop_token_ids = stop_token_ids
+        self._counts_cache = counts_cache
+        self._cached_tokens = 0
+        self._filters = not (options.include_reasoning and options.parallel_tool_calls)
+        self._before_answer = True
+        self._reasoning_tokens = 0
+        self._second_call = False
+
+    def read(self, delta: TokenDelta, *, stopped: bool | None = None) -> Step:
+        """`stopped` says whether the last token is a stop token; by default, as engines promise."""
+        ids, finish, stop_token, logprobs, cached, prompt_logprobs = delta
+        usage, reader = self._usage, self._reader
+        if cached is not None and self._counts_cache:
+            cached = min(cached, usage.prompt_tokens or cached)
+            usage.cached_tokens = (usage.cached_tokens or 0) + cached - self._cached_tokens
+            self._cached_tokens = cached
+        if self._options.prompt_only:
+            return Step(self._index, [], (), None, finish and "length", None, prompt_logprobs)
+        stop_reason: int | str | None = stop_token if stop_token in self._stop_token_ids else None
+        events: list[ReplyEvent] = []
+        if reader is not None:
+            before = reader.tokens_read
+            events = self._feed(reader, ids, finish == "stop" if stopped is None else stopped)
+            if finish is not None or reader.stop_string is not None:
+                events += reader.finish()
+            if reader.stop_string is not None:
+                finish, stop_reason = "stop", reader.stop_string
+                ids = ids[: reader.tokens_read - before]
+                logprobs = logprobs and logprobs[: len(ids)]
+            if self._filters:
+                events = self._filter(events)
+                if self._second_call:
+                    finish, stop_reason = "stop", None
+        usage.completion_tokens += len(ids)
+        return Step(self._index, events, ids, logprobs, finish, stop_reason, prompt_logprobs)
+
+    def _feed(self, reader: ReplyReader, ids: Sequence[int], stopped: bool) -> list[ReplyEvent]:
+        # Token by token until the answer starts, so that the count ignores how deltas were cut.
+        events: list[ReplyEvent] = []
+        fed = 0
+        while self._before_answer and fed < len(ids) and reader.stop_string is None:
+            fed += 1
+            new = reader.feed(ids[fed - 1 : fed], stopped=stopped and fed == len(ids))
+            for event in new:
+                if isinstance(event, ReasoningDelta):
+                    self._usage.reasoning_tokens += reader.tokens_read - self._reasoning_tokens
+                    self._reasoning_tokens = reader.tokens_read
+                else:
+                    self._before_answer = False
+            events += new
+        if fed < len(ids) and reader.stop_string is None:
+            events += reader.feed(ids[fed:] if fed else ids, stopped=stopped)
+        return events
+
+    def _filter(self, events: list[ReplyEvent]) -> list[ReplyEvent]:
+        kept = []
+        for event in events:
+            if isinstance(event, CallStart) and event.index and not self._options.parallel_tool_calls:
+                self._second_call = True
+                break
+            if self._options.include_reasoning or not isinstance(event, ReasoningDelta):
+                kept.append(event)
+        return kept
+
+
+def join_steps(steps: Sequence[Step]) -> Step:
+    """All the steps of one sequence as one."""
+    logprobs = [step.logprobs for step in steps if step.logprobs is not None]
+    return Step(
+        steps[0].index,
+        list(chain.from_iterable(step.events for step in steps)),
+        list(chain.from_iterable(step.token_ids for step in steps)),
+        list(chain.from_iterable(logprobs)) if logprobs else None,
+        steps[-1].finish_reason,
+        steps[-1].stop_reason,
+        steps[0].prompt_logprobs,
+    )

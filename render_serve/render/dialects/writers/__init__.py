@@ -1,0 +1,1 @@
+"""Writes replies, whole or as server-sent events, in each dialect."""

@@ -1,0 +1,118 @@
+"""What every dialect's writer is given, and what it must do."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import orjson
+
+from render_serve.protocol.call import Call
+from render_serve.protocol.conversation import Json, Notice
+from render_serve.protocol.rendered import TokenIds
+from render_serve.protocol.reply import (
+    CallStart,
+    ContentDelta,
+    ReasoningDelta,
+    ReplyEvent,
+    Step,
+    Usage,
+)
+from render_serve.render.dialects.logprobs import TokenNames
+
+DONE = b"data: [DONE]\n\n"
+
+
+@dataclass(slots=True, kw_only=True)
+class Reply:
+    """What is known of a reply before its first token."""
+
+    id: str
+    model: str
+    created: int
+    call: Call
+    names: TokenNames
+    usage: Usage = field(default_factory=Usage)  # Kept up to date while the reply is written.
+    request: Json = field(default_factory=dict)  # The caller's body, which Responses echoes.
+    prompt_ids: Sequence[TokenIds] = ()
+    prompt_texts: Sequence[str] = ()  # Only for `echo` and `return_prompt_text`.
+    warnings: Sequence[Notice] = ()
+
+    def with_warnings(self, body: Json) -> Json:
+        if self.warnings:
+            body["warnings"] = write_warnings(self.warnings)
+        return body
+
+
+class Writer(Protocol):
+    """Call `whole` once; or `open`, then `step` for each step, then `close` or `fail`."""
+
+    def whole(self, steps: Sequence[Step]) -> Json:
+        """`steps` holds one joined step for each choice, in order."""
+
+    def open(self) -> bytes: ...
+
+    def step(self, step: Step) -> bytes: ...
+
+    def close(self) -> bytes: ...
+
+    def fail(self, error: Json) -> bytes:
+        """`error` is the body that the dialect would have answered with."""
+
+
+class WholeCall(NamedTuple):
+    id: str | None
+    name: str
+    arguments: str
+
+
+class WholeMessage(NamedTuple):
+    content: str
+    reasoning: str
+    calls: list[WholeCall]
+
+
+def gather_message(events: Sequence[ReplyEvent]) -> WholeMessage:
+    content, reasoning = [], []
+    calls: dict[int, tuple[CallStart, list[str]]] = {}
+    for event in events:
+        if isinstance(event, ContentDelta):
+            content.append(event.text)
+        elif isinstance(event, ReasoningDelta):
+            reasoning.append(event.text)
+        elif isinstance(event, CallStart):
+            calls[event.index] = (event, [])
+        else:
+            calls[event.index][1].append(event.text)
+    whole = [WholeCall(start.id, start.name, "".join(texts)) for start, texts in calls.values()]
+    return WholeMessage("".join(content), "".join(reasoning), whole)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def data_event(value: Json) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def named_event(value: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (value["type"].encode(), orjson.dumps(value))
+
+
+def write_warnings(warnings: Sequence[Notice]) -> list[Json]:
+    return [{"code": code, "message": message} for code, message in dict.fromkeys(warnings)]
+
+
+def write_usage(usage: Usage) -> Json:
+    """Usage as chat, completions and vLLM's token route write it."""
+    body: Json = {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
+    if usage.cached_tokens is not None:
+        body["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+    if usage.reasoning_tokens:
+        body["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+    return body

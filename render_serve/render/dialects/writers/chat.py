@@ -1,0 +1,104 @@
+"""Writes OpenAI chat completions."""
+
+from collections.abc import Sequence
+
+from render_serve.protocol.conversation import Conversation, Json
+from render_serve.protocol.reply import CallStart, ContentDelta, ReasoningDelta, ReplyEvent, Step
+from render_serve.render.dialects.logprobs import write_prompt_logprobs
+from render_serve.render.dialects.writers.base import Reply, gather_message, new_id, write_usage
+from render_serve.render.dialects.writers.chunks import ChunkWriter, Progress
+
+
+def write_message(events: Sequence[ReplyEvent]) -> Json:
+    content, reasoning, calls = gather_message(events)
+    message: Json = {"role": "assistant", "content": (content or None) if calls else content}
+    if reasoning:  # Clients are split between the two names.
+        message["reasoning"] = message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = [_call(*call) for call in calls]
+    return message
+
+
+def finish_reason(step: Step, called: bool) -> str | None:
+    """A call that a limit or a stop string cut short is not reported as one to run."""
+    complete = step.finish_reason == "stop" and not isinstance(step.stop_reason, str)
+    return "tool_calls" if called and complete else step.finish_reason
+
+
+class ChatWriter(ChunkWriter):
+    def __init__(self, reply: Reply) -> None:
+        head = {"id": reply.id, "object": "chat.completion.chunk", "created": reply.created}
+        super().__init__(reply, {**head, "model": reply.model})
+        self._options = reply.call.reply
+
+    def whole(self, steps: Sequence[Step]) -> Json:
+        choices = []
+        for step in steps:
+            message = write_message([*self._echo(), *step.events])
+            choices.append(self._choice(step, "message", message, "tool_calls" in message))
+        body = {**self.head, "object": "chat.completion", "choices": choices}
+        body["usage"] = write_usage(self.reply.usage)
+        return self.reply.with_warnings(self._with_prompt(body, steps[0]))
+
+    def chunk(self, step: Step, progress: Progress) -> Json | None:
+        delta: Json = {}
+        events = step.events
+        if not progress.started:
+            delta = {"role": "assistant", "content": ""}
+            events = [*self._echo(), *events]
+        for event in events:
+            if isinstance(event, ContentDelta):
+                delta["content"] = delta.get("content", "") + event.text
+            elif isinstance(event, ReasoningDelta):
+                text = delta.get("reasoning", "") + event.text
+                delta["reasoning"] = delta["reasoning_content"] = text
+            elif isinstance(event, CallStart):
+                progress.called = True
+                call = {"index": event.index, **_call(event.id, event.name, "")}
+                delta.setdefault("tool_calls", []).append(call)
+            elif "tool_calls" in delta:
+                delta["tool_calls"][-1]["function"]["arguments"] += event.text
+            else:
+                delta["tool_calls"] = [{"index": event.index, "function": {"arguments": event.text}}]
+        if not (delta or step.finish_reason or step.logprobs or self._options.return_token_ids):
+            return None
+        chunk = {**self.head, "choices": [self._choice(step, "delta", delta, progress.called)]}
+        if not progress.started and step.index == 0:
+            return self._with_prompt(chunk, step)
+        return chunk
+
+    def _choice(self, step: Step, key: str, message: Json, called: bool) -> Json:
+        choice: Json = {"index": step.index, key: message, "logprobs": None, "finish_reason": None}
+        if step.logprobs is not None:
+            choice["logprobs"] = {"content": self.reply.names.chat(step.logprobs)}
+        if step.finish_reason is not None:
+            choice["finish_reason"] = finish_reason(step, called)
+            choice["stop_reason"] = step.stop_reason
+        if self._options.return_token_ids:
+            choice["token_ids"] = step.token_ids
+        return choice
+
+    def _with_prompt(self, body: Json, step: Step) -> Json:
+        reply = self.reply
+        if self._options.return_token_ids and reply.prompt_ids:
+            body["prompt_token_ids"] = reply.prompt_ids[0]
+        if self._options.return_prompt_text and reply.prompt_texts:
+            body["prompt_text"] = reply.prompt_texts[0]
+        if step.prompt_logprobs is not None:
+            body["prompt_logprobs"] = write_prompt_logprobs(step.prompt_logprobs, reply.names.name)
+        return body
+
+    def _echo(self) -> list[ReplyEvent]:
+        """With `echo`, a reply starts with the assistant's message that it continues."""
+        if not self._options.echo or not isinstance(self.reply.call.prompts[0], Conversation):
+            return []
+        role, content, *_ = self.reply.call.prompts[0].messages[-1]
+        if role != "assistant" or not content:
+            return []
+        parts = (content,) if isinstance(content, str) else content
+        return [ContentDelta("\n".join(part for part in parts if isinstance(part, str)))]
+
+
+def _call(call_id: str | None, name: str, arguments: str) -> Json:
+    function = {"name": name, "arguments": arguments}
+    return {"id": call_id or new_id("call_"), "type": "function", "function": function}
