@@ -42,6 +42,7 @@ class EngineInfo(TypedDict):
     num_blocks: int
     max_num_seqs: int
     kernels: str
+    weights: str  # Equal on workers with the same checkpoint and dtype.
     kv_events: KvEventsInfo | None
 
 

@@ -1,0 +1,214 @@
+"""Hands out KV blocks, and keeps full ones as a prefix cache.
+
+Cached blocks form a tree. Whoever holds a block also holds its ancestors and releases them last,
+so the least recently used block is always a leaf and eviction never strands a descendant.
+"""
+
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from render_serve.fingerprint.blocks import block_hashes, root_hash
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class CachedBlock:
+    block: int
+    hash: int
+    tokens: bytes  # Native uint32.
+    salt: str | None
+    parent: "CachedBlock | None" = field(repr=False)
+    children: "set[CachedBlock]" = field(default_factory=set, repr=False)
+
+
+class CacheEvent(NamedTuple):
+    stored: bool  # False: removed.
+    entry: CachedBlock
+
+
+@dataclass(slots=True, eq=False)
+class BlockTable:
+    """One sequence's claim on the pool. Its owner appends to `tokens`; the pool does the rest."""
+
+    tokens: "array[int]"  # Type code "I".
+    salt: str | None = None
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    hashes: list[int] = field(default_factory=list)  # Of the full blocks seen so far.
+    shared: int = 0  # How many leading blocks are in the cache.
+
+
+Prefix: TypeAlias = list[CachedBlock]
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int, block_size: int, caching: bool = True) -> None:
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self._caching = caching
+        self._holders = [0] * num_blocks
+        # A stack, so that a lightly used cache touches little memory.
+        self._empty = list(reversed(range(num_blocks)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached and not held, oldest first.
+        self._by_hash: dict[int, CachedBlock] = {}
+        self._by_block: dict[int, CachedBlock] = {}
+        self.events: list[CacheEvent] | None = None  # Set it to a list to record changes.
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def cached(self) -> list[CachedBlock]:
+        """The whole cache, parents first."""
+        return list(self._by_hash.values())
+
+    def match(self, table: BlockTable, limit: int) -> Prefix:
+        """The cached blocks that hold the table's first tokens, `limit` tokens at most."""
+        prefix: Prefix = []
+        for index, digest in enumerate(self._hashes(table)[: limit // self.block_size]):
+            entry = self._by_hash.get(digest)
+            if entry is None or not self._holds(
+                entry, table, index, prefix[-1] if prefix else None
+            ):
+                break
+            prefix.append(entry)
+        return prefix
+
+    def cost(self, table: BlockTable, prefix: Prefix) -> int:
+        """How far `available` falls if an empty table acquires `prefix` and then grows."""
+        held = sum(self._holders[entry.block] > 0 for entry in prefix)
+        return -(-len(table.tokens) // self.block_size) - held
+
+    def acquire(self, table: BlockTable, prefix: Prefix) -> None:
+        """Starts an empty table with a prefix that was just matched."""
+        for entry in prefix:
+            self._hold(entry.block)
+            table.blocks.append(entry.block)
+        table.shared = len(prefix)
+
+    def grow(self, table: BlockTable) -> bool:
+        """Gives the table room for all its tokens, or returns False and changes nothing."""
+        missing = -(-len(table.tokens) // self.block_size) - len(table.blocks)
+        if missing > 0 and missing > self.available:
+            return False
+        for _ in range(missing):
+            if not self._empty:
+                self._evict(self._by_block[next(iter(self._idle))])
+            block = self._empty.pop()
+            self._holders[block] = 1
+            table.blocks.append(block)
+        return True
+
+    def share(self, table: BlockTable, length: int, *, computed: bool) -> None:
+        """Caches the full blocks among the table's first `length` tokens.
+
+        Where the cache has one already, the table swaps its copy for that one, but only once it
+        is `computed`: nobody may write to a block that others read.
+        """
+        if not self._caching or length // self.block_size <= table.shared:
+            return
+        hashes = self._hashes(table)
+        parent = self._by_block[table.blocks[table.shared - 1]] if table.shared else None
+        for index in range(table.shared, length // self.block_size):
+            own = table.blocks[index]
+            entry = self._by_hash.get(hashes[index])
+            if entry is None:
+                tokens = self._tokens(table, index)
+                entry = CachedBlock(own, hashes[index], tokens, table.salt, parent)
+                self._store(entry)
+            elif computed and self._holds(entry, table, index, parent):
+                self._hold(entry.block)
+                self._drop(own)
+                table.blocks[index] = entry.block
+            else:
+                return
+            parent = entry
+            table.shared = index + 1
+
+    def release(self, table: BlockTable) -> None:
+        for block in reversed(table.blocks):
+            self._drop(block)
+        del table.blocks[:]
+        table.shared = 0
+
+    def truncate(self, table: BlockTable, keep: int) -> int:
+        """Evicts what follows the table's first `keep` tokens, except blocks in use.
+
+        Continuations of the evicted blocks go too. Returns the number of blocks freed.
+        """
+        first = keep // self.block_size
+        subtree = self.match(table, len(table.tokens))[first : first + 1]
+        for entry in subtree:
+            subtree.extend(entry.children)
+        idle = [entry for entry in reversed(subtree) if entry.block in self._idle]
+        for entry in idle:
+            self._evict(entry)
+        return len(idle)
+
+    def faults(self, tables: Iterable[BlockTable]) -> Iterator[str]:
+        """Checks the pool's integrity, given every table that holds blocks."""
+        held = Counter(block for table in tables for block in table.blocks)
+        if self._holders != [held[block] for block in range(self.num_blocks)]:
+            yield "holder counts differ from the tables"
+        if sorted([*held, *self._empty, *self._idle]) != list(range(self.num_blocks)):
+            yield "a block is lost, or is in two states"
+        if self._by_block.keys() - held.keys() != self._idle.keys():
+            yield "the idle blocks are not the cached blocks that nobody holds"
+        if set(self._by_block.values()) != set(self._by_hash.values()):
+            yield "the two indexes differ"
+        if any(count > 1 and block not in self._by_block for block, count in held.items()):
+            yield "a writable block is shared"
+        for entry in self._by_hash.values():
+            if entry.parent and self._by_hash.get(entry.parent.hash) is not entry.parent:
+                yield f"block {entry.block} outlived its parent"
+
+    def _hashes(self, table: BlockTable) -> list[int]:
+        start = len(table.hashes) * self.block_size
+        if self._caching and len(table.tokens) - start >= self.block_size:
+            parent = table.hashes[-1] if table.hashes else root_hash(table.salt)
+            fresh = np.frombuffer(table.tokens[start:], np.uint32)
+            table.hashes += block_hashes(fresh, self.block_size, parent)
+        return table.hashes
+
+    def _tokens(self, table: BlockTable, index: int) -> bytes:
+        return table.tokens[index * self.block_size : (index + 1) * self.block_size].tobytes()
+
+    def _holds(
+        self, entry: CachedBlock, table: BlockTable, index: int, parent: CachedBlock | None
+    ) -> bool:
+        """Confirms a hash hit. The parent was confirmed before, so this covers the whole prefix."""
+        return (
+            entry.parent is parent
+            and entry.salt == table.salt
+            and entry.tokens == self._tokens(table, index)
+        )
+
+    def _hold(self, block: int) -> None:
+        self._holders[block] += 1
+        self._idle.pop(block, None)
+
+    def _drop(self, block: int) -> None:
+        self._holders[block] -= 1
+        if self._holders[block] == 0:
+            if block in self._by_block:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+
+    def _store(self, entry: CachedBlock) -> None:
+        self._by_hash[entry.hash] = self._by_block[entry.block] = entry
+        if entry.parent:
+            entry.parent.children.add(entry)
+        if self.events is not None:
+            self.events.append(CacheEvent(True, entry))
+
+    def _evict(self, entry: CachedBlock) -> None:
+        del self._by_hash[entry.hash], self._by_block[entry.block], self._idle[entry.block]
+        self._empty.append(entry.block)
+        if entry.parent:
+            entry.parent.children.remove(entry)
+        if self.events is not None:
+            self.events.append(CacheEvent(False, entry))

@@ -1,0 +1,189 @@
+"""The engine: sequences go in, and each `step` gives the tokens of one forward pass."""
+
+from array import array
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from render_serve.engine_worker.core.admission import check_request
+from render_serve.engine_worker.core.batching import lay_out, to_device
+from render_serve.engine_worker.core.block_pool import BlockPool, BlockTable
+from render_serve.engine_worker.core.graphs import DecodeGraphs, cuda_capture
+from render_serve.engine_worker.core.job import Job
+from render_serve.engine_worker.core.scheduler import Chunk, Scheduler
+from render_serve.engine_worker.core.sizing import count_blocks, new_caches
+from render_serve.engine_worker.models.model import Model
+from render_serve.engine_worker.options import EngineOptions
+from render_serve.engine_worker.sampling.grammar import GrammarCompiler
+from render_serve.engine_worker.sampling.sampler import sample, score
+from render_serve.engine_worker.sampling.state import SamplingState
+from render_serve.protocol.engine import FinishReason, PositionLogprobs, TokenDelta, TokenRequest
+from render_serve.protocol.errors import RenderError, ServeError
+from render_serve.protocol.rendered import TokenIds
+
+# Prompt logprobs are computed this many logits at a time, to bound their memory.
+_SCORED_LOGITS = 1 << 23
+
+
+class Vocabulary(NamedTuple):
+    """What the tokenizer adds to the model's configuration."""
+
+    read: Callable[[], str]  # The text of tokenizer.json, asked for at the first grammar.
+    eos_token_ids: tuple[int, ...] = ()
+
+
+class Output(NamedTuple):
+    job: Job
+    result: TokenDelta | ServeError  # An error, like a finish reason, ends the job.
+
+
+class Engine:
+    """Belongs to one thread, except for `prepare`."""
+
+    def __init__(
+        self, model: Model, options: EngineOptions, vocabulary: Vocabulary | None = None
+    ) -> None:
+        """Allocates the KV cache. Without `vocabulary` it refuses grammars. Raises `SetupError`."""
+        self.model = model
+        size = model.config.vocab_size
+        ends = (*model.config.eos_token_ids, *(vocabulary.eos_token_ids if vocabulary else ()))
+        self._eos_token_ids = [token for token in dict.fromkeys(ends) if 0 <= token < size]
+        self.grammars = vocabulary and GrammarCompiler(vocabulary.read, size, self._eos_token_ids)
+        on_gpu = model.kernels.device.type == "cuda"
+        tokens = options.max_num_batched_tokens or (8192 if on_gpu else 512)
+        seqs = min(options.max_num_seqs or (256 if on_gpu else 64), tokens)
+        with torch.inference_mode():
+            blocks = count_blocks(model, options, tokens, seqs)
+            self.caches = new_caches(model, blocks, options.block_size)
+            # A sequence that is alone must always fit, or preemption could never end.
+            self.max_model_len = min(model.config.max_model_len, blocks * options.block_size)
+            self.graphs: DecodeGraphs | None = None
+            if on_gpu and model.kernels.name == "triton" and not options.enforce_eager:
+                capture = cuda_capture()
+                self.graphs = DecodeGraphs(model, self.caches, seqs, self.max_model_len, capture)
+        self.pool = BlockPool(blocks, options.block_size, options.enable_prefix_caching)
+        self.scheduler = Scheduler(self.pool, seqs, tokens)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def prepare(self, request: TokenRequest) -> Job:
+        """Checks a request and compiles its grammar, on any thread. Raises `RenderError`."""
+        config, params, prompt = self.model.config, request.sampling, request.token_ids
+        check_request(request, config.vocab_size, self.max_model_len)
+        grammar = None
+        if params.structured_outputs is not None:
+            if self.grammars is None:
+                raise RenderError(
+                    "this worker has no tokenizer, so it cannot constrain its output",
+                    param="structured_outputs",
+                )
+            grammar = self.grammars.compile(params.structured_outputs)
+        sampling = SamplingState(params, prompt, self._eos_token_ids, grammar)
+        if grammar and grammar.error:
+            raise RenderError(
+                "the resumed tokens do not follow the output constraint", param="resumed_tokens"
+            )
+        wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
+        return Job(
+            request,
+            _table(prompt, request.cache_salt),
+            sampling,
+            prompt_len=len(prompt),
+            max_len=min(len(prompt) + wanted, self.max_model_len),
+            prompt_logprobs=[] if params.prompt_logprobs is None else [None],
+        )
+
+    def add(self, request: TokenRequest | Job) -> Job:
+        """Queues a request, or the job that `prepare` made of one."""
+        job = request if isinstance(request, Job) else self.prepare(request)
+        self.scheduler.add(job)
+        return job
+
+    def abort(self, job: Job) -> None:
+        """The job gives no more output. It may have ended already."""
+        self.scheduler.remove(job)
+
+    def truncate(self, token_ids: TokenIds, keep: int, cache_salt: str | None = None) -> int:
+        """Frees this prompt's idle blocks past its first `keep` tokens, and says how many."""
+        return self.pool.truncate(_table(token_ids, cache_salt), keep)
+
+    @torch.inference_mode()
+    def step(self) -> list[Output]:
+        """Runs one forward pass. A step that only advances prompts has no output."""
+        chunks = self.scheduler.plan()
+        if not chunks:
+            return []
+        hidden = self._forward(chunks)
+        # A GPU is still at work here, so this bookkeeping costs no time there.
+        self.scheduler.complete(chunks)
+        jobs, rows, row = [], [], 0
+        for job, start, end in chunks:
+            if job.scoring_prompt:
+                self._score_prompt(job, hidden[row : row + end - start], start)
+            row += end - start
+            if end == len(job.table.tokens):
+                jobs.append(job)
+                rows.append(row - 1)
+        if not jobs:
+            return []
+        if len(rows) < len(hidden):
+            hidden = hidden[torch.tensor(rows).to(hidden.device, non_blocking=True)]
+        logits = self.model.logits(hidden)
+        tokens, logprobs = sample(logits, [job.sampling for job in jobs])
+        return [
+            Output(job, self._append(job, tokens[index], logprobs.get(index)))
+            for index, job in enumerate(jobs)
+        ]
+
+    def _forward(self, chunks: list[Chunk]) -> Tensor:
+        host = lay_out(chunks, self.pool.block_size)
+        if self.graphs is not None and self.graphs.covers(host):
+            return self.graphs.run(host)
+        return self.model.forward(*to_device(host, self.model.kernels.device), self.caches)
+
+    def _score_prompt(self, job: Job, hidden: Tensor, start: int) -> None:
+        """The row of position p, counted from `start`, scores token p + 1."""
+        count = job.request.sampling.prompt_logprobs or 0
+        stride = max(1, _SCORED_LOGITS // self.model.config.vocab_size)
+        stop = min(start + len(hidden), job.prompt_len - 1)
+        # After a preemption, the first rows were scored before.
+        for first in range(len(job.prompt_logprobs) - 1, stop, stride):
+            last = min(first + stride, stop)
+            logits = self.model.logits(hidden[first - start : last - start])
+            targets = job.table.tokens[first + 1 : last + 1].tolist()
+            job.prompt_logprobs += score(logits, targets, [count] * len(targets))
+
+    def _append(
+        self, job: Job, token: int, logprobs: PositionLogprobs | None
+    ) -> TokenDelta | ServeError:
+        tokens, state = job.table.tokens, job.sampling
+        first = len(tokens) == job.prompt_len
+        wanted = len(tokens) < job.max_len  # Only `max_tokens=0` wants no token.
+        stopped = wanted and token in state.stop_ids
+        if wanted and not stopped:
+            state.advance(token)
+        if state.grammar and (cause := state.grammar.error):
+            self.scheduler.remove(job)
+            return RenderError(f"the output constraint failed: {cause}", param="structured_outputs")
+        tokens.append(token)
+        finish: FinishReason | None = None
+        if stopped or len(tokens) >= job.max_len:
+            finish = "stop" if stopped else "length"
+            self.scheduler.remove(job)
+        return TokenDelta(
+            token_ids=[token] if wanted else [],
+            finish_reason=finish,
+            stop_reason=token if stopped and token in state.params.stop_token_ids else None,
+            logprobs=[logprobs] if logprobs and wanted else None,
+            cached_tokens=job.cached_tokens if first else None,
+            prompt_logprobs=job.prompt_logprobs if first and job.prompt_logprobs else None,
+        )
+
+
+def _table(token_ids: TokenIds, cache_salt: str | None) -> BlockTable:
+    return BlockTable(array("I", token_ids.astype(np.uint32, copy=False).tobytes()), cache_salt)

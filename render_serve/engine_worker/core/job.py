@@ -1,0 +1,32 @@
+"""One sequence, from admission to its last token."""
+
+from dataclasses import dataclass, field
+
+from render_serve.engine_worker.core.block_pool import BlockTable
+from render_serve.engine_worker.sampling.state import SamplingState
+from render_serve.protocol.engine import PositionLogprobs, TokenRequest
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """Jobs are told apart by identity, since callers choose request IDs and may repeat them."""
+
+    request: TokenRequest
+    table: BlockTable
+    sampling: SamplingState
+    prompt_len: int
+    max_len: int  # Prompt and output together.
+    rank: tuple[int, int] = (0, 0)  # Priority, then arrival.
+    computed: int = 0  # Tokens whose keys and values are in the table's blocks.
+    cached_tokens: int | None = None  # Set when it first runs.
+    # One item for each prompt token so far, if they were asked for. The first token has none.
+    prompt_logprobs: list[PositionLogprobs | None] = field(default_factory=list)
+
+    @property
+    def scoring_prompt(self) -> bool:
+        return 0 < len(self.prompt_logprobs) < self.prompt_len
+
+    @property
+    def reusable(self) -> int:
+        """How many leading tokens may come from the cache. The rest must yield logits."""
+        return len(self.prompt_logprobs if self.scoring_prompt else self.table.tokens) - 1

@@ -1,0 +1,123 @@
+"""Decides which tokens of which sequences run in the next step."""
+
+from bisect import insort
+from collections import deque
+from itertools import count
+from operator import attrgetter
+from typing import NamedTuple
+
+from render_serve.engine_worker.core.block_pool import BlockPool, Prefix
+from render_serve.engine_worker.core.job import Job
+
+_RANK = attrgetter("rank")
+
+
+class Chunk(NamedTuple):
+    job: Job
+    start: int
+    end: int
+
+
+class Scheduler:
+    """Every decoding sequence gets its token, and prompts share the rest of the budget by rank.
+
+    A sequence starts only when its whole prompt fits, so a long prompt is never half computed
+    and then dropped for lack of room that it could have foreseen.
+    """
+
+    def __init__(self, pool: BlockPool, max_num_seqs: int, token_budget: int) -> None:
+        self.pool = pool
+        self.max_num_seqs = min(max_num_seqs, token_budget)
+        self.token_budget = token_budget
+        self.running: list[Job] = []  # Both lists are in order of rank.
+        self.waiting: list[Job] = []
+        self.preemptions = 0
+        self._arrivals = count()
+
+    def add(self, job: Job) -> None:
+        job.rank = (job.request.priority, next(self._arrivals))
+        insort(self.waiting, job, key=_RANK)
+
+    def remove(self, job: Job) -> None:
+        """Frees the job's blocks. Does nothing for a job that has ended."""
+        if job.table.blocks:
+            self.running.remove(job)
+            self.pool.release(job.table)
+        elif job in self.waiting:
+            self.waiting.remove(job)
+
+    def plan(self) -> list[Chunk]:
+        """The next step, decoding sequences first. The caller must run it, then `complete` it."""
+        self._yield_to_priority()
+        chunks: list[Chunk] = []
+        prefilling: deque[Job] = deque()
+        for job in self.running:  # Preemption only takes jobs that this loop has not passed.
+            if not self._grow(job):
+                break
+            if job.computed == len(job.table.tokens) - 1:
+                chunks.append(Chunk(job, job.computed, job.computed + 1))
+            else:
+                prefilling.append(job)
+        budget = self.token_budget - len(chunks)
+        while budget > 0 and (chosen := self._next_prefill(prefilling)):
+            end = min(len(chosen.table.tokens), chosen.computed + budget)
+            chunks.append(Chunk(chosen, chosen.computed, end))
+            budget -= end - chosen.computed
+            # Each layer writes all of a step's keys before it reads any, so a burst with one
+            # prefix can share these blocks within this very step.
+            self.pool.share(chosen.table, end, computed=False)
+        return chunks
+
+    def complete(self, chunks: list[Chunk]) -> None:
+        for job, _, end in chunks:
+            job.computed = end
+            self.pool.share(job.table, end, computed=True)
+
+    def _yield_to_priority(self) -> None:
+        while (
+            self.waiting
+            and self.running
+            and self.waiting[0].request.priority < self.running[-1].request.priority
+            and self._room_for(self.waiting[0]) is None
+        ):
+            self._preempt()
+
+    def _grow(self, job: Job) -> bool:
+        """Finds room for the job's next token. False: the job itself had to give way."""
+        while not self.pool.grow(job.table):
+            if self._preempt() is job:
+                return False
+        return True
+
+    def _preempt(self) -> Job:
+        job = self.running.pop()
+        self.pool.release(job.table)
+        job.computed = 0
+        insort(self.waiting, job, key=_RANK)
+        self.preemptions += 1
+        return job
+
+    def _next_prefill(self, prefilling: deque[Job]) -> Job | None:
+        if self.waiting and (not prefilling or self.waiting[0].rank < prefilling[0].rank):
+            prefix = self._room_for(self.waiting[0])
+            if prefix is not None:
+                return self._start(self.waiting.pop(0), prefix)
+        return prefilling.popleft() if prefilling else None
+
+    def _room_for(self, job: Job) -> Prefix | None:
+        """The job's cached prefix, or None if it cannot start now."""
+        if len(self.running) >= self.max_num_seqs:
+            return None
+        prefix = self.pool.match(job.table, job.reusable)
+        # A spare block for each running job keeps a newcomer from being preempted at once.
+        fits = self.pool.cost(job.table, prefix) + len(self.running) <= self.pool.available
+        return prefix if fits else None
+
+    def _start(self, job: Job, prefix: Prefix) -> Job:
+        self.pool.acquire(job.table, prefix)
+        self.pool.grow(job.table)
+        job.computed = len(prefix) * self.pool.block_size
+        if job.cached_tokens is None:
+            job.cached_tokens = job.computed
+        insort(self.running, job, key=_RANK)
+        return job

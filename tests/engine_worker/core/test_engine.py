@@ -1,0 +1,270 @@
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from render_serve.engine_worker.core.batching import lay_out, upload_together
+from render_serve.engine_worker.core.graphs import DecodeGraphs
+from render_serve.protocol.errors import RenderError, SetupError
+from render_serve.protocol.sampling import StructuredOutputs
+from tests.support.checkpoints import tiny_config
+from tests.support.data import ROOT
+from tests.support.engines import drain, request, run, tiny_engine, tiny_model
+
+
+def prompts(seed, count):
+    """Of many lengths, most of them with a common start."""
+    rng = random.Random(seed)
+    stem = rng.choices(range(3, 256), k=24)
+    return [
+        stem[: rng.choice([0, 8, 13, 24])] + rng.choices(range(3, 256), k=rng.randint(1, 14))
+        for _ in range(count)
+    ]
+
+
+MIXED = [
+    {},
+    {"temperature": 1.0, "seed": 5},
+    {"temperature": 0.8, "top_p": 0.8, "seed": 6, "frequency_penalty": 0.5},
+    {"repetition_penalty": 1.4, "prompt_logprobs": 2},
+]
+CROWD = [
+    request(prompt, max_tokens=14, ignore_eos=True, priority=index % 3, **MIXED[index % 4])
+    for index, prompt in enumerate(prompts(0, 8))
+]
+
+
+@pytest.fixture(scope="module")
+def alone():
+    return [run(tiny_engine(enable_prefix_caching=False), one)[0] for one in CROWD]
+
+
+def assert_same(results, alone):
+    assert [result.tokens for result in results] == [result.tokens for result in alone]
+    for ours, theirs in zip(results, alone, strict=True):
+        scores = [result.deltas[0].prompt_logprobs or [None] for result in (ours, theirs)]
+        got, wanted = ([item.chosen.logprob for item in side[1:]] for side in scores)
+        assert got == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"blocks": 200},
+        {"blocks": 200, "enable_prefix_caching": False},
+        {"blocks": 200, "max_num_batched_tokens": 7},
+        {"blocks": 200, "max_num_seqs": 3},
+        {"blocks": 50, "block_size": 16},
+    ],
+    ids=str,
+)
+def test_batched_chunked_and_cached_runs_equal_lone_ones(alone, options):
+    engine = tiny_engine(**options)
+    assert_same(run(engine, *CROWD), alone)
+    again = run(engine, *CROWD)
+    assert_same(again, alone)
+    hits = sum(result.deltas[0].cached_tokens for result in again)
+    assert (hits > 0) == options.get("enable_prefix_caching", True)
+
+
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize("budget", [5, 512])
+def test_preempted_runs_equal_lone_ones(alone, caching, budget):
+    engine = tiny_engine(17, enable_prefix_caching=caching, max_num_batched_tokens=budget)
+    assert_same(run(engine, *CROWD), alone)
+    assert engine.scheduler.preemptions > 0
+
+
+def test_padded_decode_steps_equal_lone_ones(alone):
+    engine, replays = tiny_engine(200), []
+
+    def capture(step):
+        return lambda: replays.append(1) or step()
+
+    with torch.inference_mode():
+        engine.graphs = DecodeGraphs(engine.model, engine.caches, 6, engine.max_model_len, capture)
+    assert engine.graphs.sizes == [1, 2, 4, 6]
+    for count in (3, 5, 8):
+        assert_same(run(engine, *CROWD[:count]), alone[:count])
+    assert len(replays) >= 26
+
+
+def test_one_upload_holds_every_part_aligned():
+    engine = tiny_engine()
+    for one in CROWD[:3]:
+        engine.add(one)
+    host = lay_out(engine.scheduler.plan(), 4)
+    tensors = upload_together(host, torch.device("cpu"))
+    assert [tensor.tolist() for tensor in tensors] == [part.tolist() for part in host]
+    assert {tensor.storage_offset() % 4 for tensor in tensors} == {0}
+
+
+def cached(engine, tokens, **settings):
+    return run(engine, request(tokens, **settings))[0].deltas[0].cached_tokens
+
+
+def test_the_next_turn_reuses_prompt_and_output_but_not_across_salts():
+    engine, prompt = tiny_engine(), list(range(10, 20))
+    (first,) = run(engine, request(prompt, ignore_eos=True))
+    assert first.deltas[0].cached_tokens == 0
+    assert cached(engine, [*prompt, *first.tokens, 5]) == 16
+    assert cached(engine, prompt, cache_salt="a") == 0
+    assert cached(engine, prompt, cache_salt="a") == 8
+    assert cached(engine, prompt, cache_salt="b") == 0
+    assert cached(engine, prompt[:8]) == 4  # The last token must run, for its logits.
+
+
+def test_a_burst_computes_its_common_prompt_once():
+    results = run(tiny_engine(), *[request(range(10, 31))] * 3)
+    assert [result.deltas[0].cached_tokens for result in results] == [0, 20, 20]
+    assert results[0].tokens == results[1].tokens == results[2].tokens
+
+
+def test_truncate_frees_what_follows_the_kept_part():
+    engine, turn = tiny_engine(), request(range(10, 27), ignore_eos=True)
+    run(engine, turn)
+    assert engine.truncate(turn.token_ids, 9, "other") == 0
+    assert engine.truncate(turn.token_ids, 9) == 4  # Two of the prompt, and two of its output.
+    assert cached(engine, range(10, 27)) == 8
+
+
+def test_decoding_goes_on_while_a_long_prompt_runs_in_chunks():
+    engine = tiny_engine(max_num_batched_tokens=8)
+    short = engine.add(request([5, 6], max_tokens=20, ignore_eos=True))
+    engine.step()
+    long = engine.add(request(range(10, 45)))
+    steps = [[output.job for output in engine.step()] for _ in range(5)]
+    assert steps == [[short]] * 4 + [[short, long]]
+
+
+def test_a_better_priority_takes_the_seat_and_an_equal_one_waits():
+    engine = tiny_engine(max_num_seqs=1)
+    first = engine.add(request([5, 6], max_tokens=3, ignore_eos=True))
+    order = [output.job for output in engine.step()]
+    equal = engine.add(request([7], max_tokens=1))
+    urgent = engine.add(request([8], max_tokens=2, priority=-1, ignore_eos=True))
+    while engine.busy:
+        order += [output.job for output in engine.step()]
+    assert order == [first, urgent, urgent, first, first, equal]
+
+
+def test_a_prompt_that_is_preempted_while_scored_keeps_each_score_once():
+    scored = request(range(10, 40), prompt_logprobs=1, priority=1)
+    engine = tiny_engine(max_num_seqs=1, max_num_batched_tokens=7)
+    jobs = [engine.add(scored)]
+    assert engine.step() == engine.step() == []
+    jobs.append(engine.add(request([5])))
+    assert_same(drain(engine, jobs)[:1], run(tiny_engine(), scored))
+    assert engine.scheduler.preemptions == 1
+
+
+def test_abort_frees_running_and_waiting_jobs_and_ignores_ended_ones(alone):
+    engine = tiny_engine(max_num_seqs=2, max_num_batched_tokens=2)
+    running, waiting = engine.add(request(range(10, 40))), engine.add(request(range(50, 70)))
+    kept = engine.add(CROWD[0])
+    engine.step()
+    for job in (running, waiting, running):
+        engine.abort(job)
+    assert_same(drain(engine, [kept]), alone[:1])
+
+
+def test_the_ways_to_end():
+    engine = tiny_engine(4)
+
+    def ending(**sampling):
+        (result,) = run(engine, request([5, 6, 7], **sampling))
+        assert [delta.finish_reason for delta in result.deltas[:-1]].count(None) == len(
+            result.deltas[:-1]
+        )
+        return result.tokens, result.deltas[-1].finish_reason, result.deltas[-1].stop_reason
+
+    eos, nine = {2: 100.0, 9: 50.0}, {9: 100.0}
+    assert ending(logit_bias=eos) == ([2], "stop", None)
+    assert ending(logit_bias=eos, max_tokens=1) == ([2], "stop", None)
+    assert ending(logit_bias=eos, min_tokens=2) == ([9, 9, 2], "stop", None)
+    assert ending(logit_bias=eos, ignore_eos=True, max_tokens=2) == ([2, 2], "length", None)
+    assert ending(logit_bias=nine, stop_token_ids=(9,), ignore_eos=True) == ([9], "stop", 9)
+    assert ending(logit_bias=eos, max_tokens=0) == ([], "length", None)
+    for limit in (None, 10**30):
+        assert ending(logit_bias=nine, max_tokens=limit) == ([9] * 13, "length", None)
+
+
+@pytest.mark.parametrize("cut", [1, 6])
+def test_a_resumed_sequence_goes_on_as_if_it_had_not_moved(cut):
+    sampling = {"temperature": 1.5, "seed": 3, "presence_penalty": 2.0, "ignore_eos": True}
+    prompt = list(range(10, 20))
+    (whole,) = run(tiny_engine(), request(prompt, max_tokens=30, **sampling))
+    moved = request(
+        prompt + whole.tokens[:cut], max_tokens=30 - cut, resumed_tokens=cut, **sampling
+    )
+    assert run(tiny_engine(), moved)[0].tokens == whole.tokens[cut:]
+
+
+def test_prompt_logprobs_check_another_run():
+    engine, prompt = tiny_engine(max_num_batched_tokens=5), list(range(10, 20))
+    (made,) = run(engine, request(prompt, logprobs=3, temperature=1.0, seed=1, ignore_eos=True))
+    (checked,) = run(engine, request(prompt + made.tokens, prompt_logprobs=3))
+    first, *scores = checked.deltas[0].prompt_logprobs
+    assert first is None
+    assert [item.chosen.token_id for item in scores] == prompt[1:] + made.tokens
+    for ours, theirs in zip(scores[-8:], made.logprobs, strict=True):
+        assert ours.chosen == pytest.approx(theirs.chosen, abs=1e-4)
+        assert [top.token_id for top in ours.top] == [top.token_id for top in theirs.top]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "settings", "param"),
+    [
+        ([], {}, "token_ids"),
+        ([5] * 16, {}, "token_ids"),
+        ([5, 256], {}, "token_ids"),
+        ([5], {"logit_bias": {256: 1.0}}, "logit_bias"),
+        ([5], {"logit_bias": {-1: 1.0}}, "logit_bias"),
+        ([5], {"logit_bias": {1: float("nan")}}, "logit_bias"),
+        ([5], {"stop_token_ids": (999,)}, "stop_token_ids"),
+        ([5], {"temperature": float("nan")}, "temperature"),
+        ([5], {"repetition_penalty": 0.0}, "repetition_penalty"),
+        ([5], {"logprobs": 129}, "logprobs"),
+        ([5], {"resumed_tokens": 1}, "resumed_tokens"),
+        ([5], {"cache_salt": "\ud800"}, "cache_salt"),
+        ([5], {"structured_outputs": StructuredOutputs(json_object=True)}, "structured_outputs"),
+    ],
+)
+def test_a_request_that_cannot_run_is_refused_by_field(tokens, settings, param):
+    engine = tiny_engine(4)
+    with pytest.raises(RenderError) as caught:
+        engine.add(request(tokens, **settings))
+    assert caught.value.param == param
+    assert not engine.busy
+
+
+def test_a_cache_with_no_block_is_refused():
+    with pytest.raises(SetupError, match="--kv-cache-memory-bytes"):
+        tiny_engine(0, tiny_model())
+
+
+BARE_HOST = """
+import sys
+for name in ("fastapi starlette uvicorn pydantic httpx aiohttp orjson msgspec zmq click jinja2 "
+             "prometheus_client llguidance tokenizers transformers huggingface_hub").split():
+    sys.modules[name] = None
+import numpy as np
+from render_serve.engine_worker.core.engine import Engine
+from render_serve.engine_worker.core.loading import open_kernels
+from render_serve.engine_worker.models.loader import random_model
+from render_serve.engine_worker.options import EngineOptions
+from render_serve.protocol.engine import TokenRequest
+from render_serve.protocol.sampling import SamplingParams
+options = EngineOptions(kernels="torch", kv_cache_memory_bytes=1 << 20)
+engine = Engine(random_model(%r, open_kernels(options)), options)
+engine.add(TokenRequest(request_id="", token_ids=np.ones(3, np.uint32), sampling=SamplingParams()))
+print(len(engine.step()[0].result.token_ids))
+"""
+
+
+def test_the_core_runs_without_any_web_library():
+    command = [sys.executable, "-c", BARE_HOST % tiny_config()]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "1\n", done.stderr

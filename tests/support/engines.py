@@ -1,0 +1,74 @@
+"""Small engines, and ways to run requests through them."""
+
+import functools
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from render_serve.engine_worker.core.engine import Engine
+from render_serve.engine_worker.core.sizing import block_bytes
+from render_serve.engine_worker.models.loader import random_model
+from render_serve.engine_worker.options import EngineOptions
+from render_serve.kernels.reference import TorchKernels
+from render_serve.protocol.engine import TokenRequest
+from render_serve.protocol.errors import ServeError
+from render_serve.protocol.sampling import SamplingParams
+from tests.support.checkpoints import tiny_config
+
+
+@functools.cache
+def tiny_model(model_type="llama", **overrides):
+    kernels = TorchKernels(torch.device("cpu"), torch.float32)
+    return random_model(tiny_config(model_type, **overrides), kernels)
+
+
+def tiny_engine(blocks=64, model=None, vocabulary=None, block_size=4, **options):
+    model = model or tiny_model()
+    size = blocks * block_bytes(model, block_size)
+    settings = EngineOptions(kv_cache_memory_bytes=size, block_size=block_size, **options)
+    return Engine(model, settings, vocabulary)
+
+
+def request(tokens, *, cache_salt=None, priority=0, fingerprint=None, **sampling):
+    """Greedy for 8 tokens, unless `sampling` says otherwise."""
+    return TokenRequest(
+        request_id="test",
+        token_ids=np.array(tokens, np.uint32),
+        sampling=SamplingParams(**{"temperature": 0, "max_tokens": 8} | sampling),
+        cache_salt=cache_salt,
+        priority=priority,
+        fingerprint=fingerprint,
+    )
+
+
+@dataclass
+class Result:
+    deltas: list = field(default_factory=list)
+    error: ServeError | None = None
+
+    @property
+    def tokens(self):
+        return [token for delta in self.deltas for token in delta.token_ids]
+
+    @property
+    def logprobs(self):
+        return [item for delta in self.deltas for item in delta.logprobs]
+
+
+def drain(engine, jobs):
+    """Steps until the engine is idle, checking the pool at each step. One result for each job."""
+    results = {job: Result() for job in jobs}
+    while engine.busy:
+        for job, result in engine.step():
+            if isinstance(result, ServeError):
+                results[job].error = result
+            else:
+                results[job].deltas.append(result)
+        assert not list(engine.pool.faults(job.table for job in engine.scheduler.running))
+    assert engine.pool.available == engine.pool.num_blocks
+    return list(results.values())
+
+
+def run(engine, *requests):
+    return drain(engine, [engine.add(one) for one in requests])
