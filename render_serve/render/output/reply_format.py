@@ -1,65 +1,190 @@
 """How one model writes its replies: what the routes need to know for the way back."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Mapping
+from typing import get_args
 
-from render_serve.protocol.conversation import Conversation
+from render_serve.protocol.conversation import Conversation, Notice
+from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.protocol.rendered import TokenIds
-from render_serve.protocol.reply import ContentDelta, ReplyEvent
 from render_serve.protocol.sampling import StructuredOutputs
+from render_serve.render.output import constraints, saved
+from render_serve.render.output.detect import detect_calls, detect_reasoning
+from render_serve.render.output.detokenizer import Detokenizer
+from render_serve.render.output.opening import OpeningFinder
+from render_serve.render.output.parsing import families
+from render_serve.render.output.parsing.layout import Calls, Opening, reply_table
+from render_serve.render.output.parsing.parser import Parser
+from render_serve.render.output.parsing.table import compile_table
+from render_serve.render.output.parsing.writer import Memory, Writer
 from render_serve.render.output.reader import ReadOptions, ReplyReader
+from render_serve.render.output.stops import StopFilter
+from render_serve.render.output.token_reader import TokenReader
+from render_serve.render.output.vocabulary import Marks, Vocabulary
 from render_serve.render.renderer import Renderer
+
+logger = logging.getLogger(__name__)
+
+_NO_PARSER = Notice(
+    "no_tool_call_parser",
+    "this model's format for tool calls is not known, so they may come back as content: "
+    "start the server with --tool-call-parser",
+)
 
 
 class ReplyFormat:
     """Built once for a renderer. Raises `SetupError` for an unknown parser."""
 
     def __init__(self, renderer: Renderer) -> None:
-        self._tokenizer = renderer.tokenizer
-        self.tool_call_parser: str | None = None
-        self.reasoning_parser: str | None = None
-        self.stop_token_ids: tuple[int, ...] = ()  # What ends a turn, beyond the model's EOS.
+        self._vocabulary = vocabulary = Vocabulary(renderer.tokenizer.backend)
+        self._choose_parsers(renderer)
+        calls = families.CALL_FORMATS.get(self.tool_call_parser or "")
+        self._reasoning = families.REASONING_FORMATS.get(self.reasoning_parser or "")
+        stop_tokens = calls.stop_tokens if calls else ()
+        if self._reasoning is families.HARMONY_REASONING:
+            stop_tokens = families.HARMONY_CALLS.stop_tokens
+        # What ends a turn, beyond the model's EOS.
+        self.stop_token_ids: tuple[int, ...] = tuple(
+            vocabulary.added_ids[token] for token in stop_tokens if token in vocabulary.added_ids
+        )
+        tables = {kind: reply_table(self._reasoning, calls, kind) for kind in get_args(Calls)}
+        markers = {marker for state in tables["named"].values() for marker in state.edges}
+        self._marks = Marks(vocabulary, markers)
+        self._machines = {kind: compile_table(tables[kind], self._marks.apply) for kind in tables}
+        self._always_parse = self._reasoning is not None or calls is families.HARMONY_CALLS
+        self._openings = OpeningFinder(vocabulary, self._reasoning)
+
+    def _choose_parsers(self, renderer: Renderer) -> None:
+        def render(conversation: Conversation) -> str | None:
+            try:
+                return renderer.render_prompt(conversation, check_length=False).text
+            except RenderError:
+                return None
+
+        options, tokens = renderer.options, self._vocabulary.added_ids
+        source = "\n".join(template.source for template in renderer.templates.values())
+        self._calls_off = options.tool_call_parser == "none"
+        self.tool_call_parser: str | None
+        if options.tool_call_parser == "auto":
+            self.tool_call_parser = detect_calls(render, source, tokens)
+        else:
+            self.tool_call_parser = _named(
+                "tool-call", options.tool_call_parser, families.CALL_FORMATS, families.CALL_ALIASES
+            )
+        self.reasoning_parser: str | None
+        if options.reasoning_parser == "auto":
+            found = detect_reasoning(render, source, tokens)
+            self.reasoning_parser, self._expects_reasoning = found or (None, False)
+        else:
+            self._expects_reasoning = True
+            self.reasoning_parser = _named(
+                "reasoning",
+                options.reasoning_parser,
+                families.REASONING_FORMATS,
+                families.REASONING_ALIASES,
+            )
+        logger.info(
+            "tool-call parser: %s; reasoning parser: %s",
+            self.tool_call_parser or "none (choose one with --tool-call-parser)",
+            self.reasoning_parser or "none",
+        )
 
     def reader(
         self, prompt_ids: TokenIds, options: ReadOptions, state: str | None = None
     ) -> ReplyReader:
-        """A reader for what follows `prompt_ids`, or one that goes on from a saved `state`."""
-        return _WholeReader(self, options)
+        """A reader for what follows `prompt_ids`, or one that goes on from a saved `state`.
+
+        Raises `RenderError` for a state that is damaged or was saved under other options.
+        """
+        tools = self._callable_tools(options)
+        calls: Calls = "named" if options.tool_choice.mode == "named" else "any"
+        calls = calls if tools else "none"
+        parses = options.parse and (bool(tools) or self._always_parse)
+        layout = f"{self.reasoning_parser} {self.tool_call_parser} {calls}" if parses else ""
+        machine, marks = self._machines[calls], self._marks
+
+        earlier = None if state is None else saved.load(state, marks.hidden if parses else {})
+        if earlier is not None:
+            memory = earlier.memory
+            fits = memory.state in machine if memory else True
+            if earlier.layout != layout or parses != (memory is not None) or not fits:
+                raise saved.damaged("it belongs to another model or request")
+        else:
+            memory = _first_memory(self._openings.find(prompt_ids)) if parses else None
+
+        skip = options.skip_special_tokens
+        parser = None
+        if memory is not None:
+            writer = Writer(memory, tools, marks.hidden if skip else marks.shown, marks.shown)
+            parser = Parser(machine, writer)
+        stops = [stop for stop in options.stop if stop]
+        if parses:
+            stops += {marks.apply(stop) for stop in stops}.difference(stops)
+        stop_filter = StopFilter(stops, options.include_stop_str_in_output) if stops else None
+        detokenizer = Detokenizer(self._vocabulary, skip, marks.by_id if parses else {})
+        reader = TokenReader(detokenizer, stop_filter, parser, marks, layout)
+        if earlier is None:
+            detokenizer.follow(prompt_ids[-3:].tolist())
+        else:
+            reader.restore(earlier)
+        return reader
+
+    def _callable_tools(self, options: ReadOptions) -> dict[str, object]:
+        choice = options.tool_choice
+        if choice.mode == "none" or (choice.mode == "auto" and self._calls_off):
+            return {}
+        functions = map(constraints.function_of, options.tools)
+        return {
+            name: function.get("parameters")
+            for function in functions
+            if isinstance(name := function.get("name"), str)
+            and name.strip()
+            and (choice.mode != "named" or name == choice.name)
+        }
 
     def reasoning_ended(self, prompt_ids: TokenIds) -> bool | None:
         """Whether the prompt has closed the reasoning. None without a reasoning parser."""
-        return None
+        if self._reasoning is None:
+            return None
+        return self._openings.find(prompt_ids) in ("answer", "content")
 
     def constraint(
-        self, conversation: Conversation, prompt_ids: TokenIds
+        self, conversation: Conversation, prompt_ids: TokenIds, parallel_calls: bool = True
     ) -> StructuredOutputs | None:
         """What enforces `tool_choice` and `response_format`. Raises `RenderError` if none can."""
-        return None
+        schema = constraints.answer_schema(conversation, parallel_calls)
+        if schema is None:
+            return None
+        opening = self._openings.find(prompt_ids)
+        if opening == "start" and not self._expects_reasoning:
+            opening = "answer"
+        tokens = self._vocabulary.added_ids
+        return constraints.after_reasoning(schema, self._reasoning, opening, tokens)
+
+    def warnings(self, conversation: Conversation) -> tuple[Notice, ...]:
+        """What to tell a caller who asks for a reply to `conversation`."""
+        free_to_call = conversation.tools and conversation.tool_choice.mode == "auto"
+        unknown = self.tool_call_parser is None and not self._calls_off
+        return (_NO_PARSER,) if free_to_call and unknown else ()
 
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, as logprobs report it."""
-        return self._tokenizer.decode([token_id]).encode()
+        text = self._vocabulary.texts.get(token_id)
+        return self._vocabulary.piece(token_id, token_id) if text is None else text.encode()
 
 
-class _WholeReader:
-    """Decodes everything again for each delta."""
+def _first_memory(opening: Opening) -> Memory:
+    memory = Memory(opening, "reasoning" if opening in ("thinking", "reasoning") else "content")
+    if opening in ("thinking", "answer"):
+        memory.content.cut()
+        memory.reasoning.cut()
+    return memory
 
-    stop_string = None
 
-    def __init__(self, reply_format: ReplyFormat, options: ReadOptions) -> None:
-        self._tokenizer = reply_format._tokenizer
-        self._ids: list[int] = []
-        self._sent = 0
-        self.tokens_read = 0
-
-    def feed(self, token_ids: Sequence[int], *, stopped: bool = False) -> list[ReplyEvent]:
-        self.tokens_read += len(token_ids)
-        self._ids += token_ids[:-1] if stopped else token_ids
-        text = self._tokenizer.decode(self._ids, skip_special_tokens=True).rstrip("\ufffd")
-        new, self._sent = text[self._sent :], len(text)
-        return [ContentDelta(new)] if new else []
-
-    def finish(self) -> list[ReplyEvent]:
-        return []
-
-    def save(self) -> str:
-        raise NotImplementedError("saved state")
+def _named(kind: str, name: str, known: Collection[str], aliases: Mapping[str, str]) -> str | None:
+    if name == "none":
+        return None
+    if name not in known and name not in aliases:
+        names = ", ".join(sorted([*known, *aliases]))
+        raise SetupError(f"--{kind}-parser must be auto, none or one of {names}; not {name!r}")
+    return aliases.get(name, name)

@@ -1,0 +1,121 @@
+"""Turns `tool_choice` and `response_format` into a constraint that an engine can enforce."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from render_serve.protocol.conversation import Conversation, Json
+from render_serve.protocol.errors import RenderError
+from render_serve.protocol.sampling import StructuredOutputs
+from render_serve.render.output.parsing.families import ReasoningFormat
+from render_serve.render.output.parsing.layout import Opening
+from render_serve.render.output.schemas import checked
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_FORMAT_PARAM = "response_format.json_schema.schema"
+
+
+def function_of(tool: Json) -> Json:
+    function = tool.get("function", tool)
+    return function if isinstance(function, dict) else {}
+
+
+def answer_schema(conversation: Conversation, parallel_calls: bool) -> Json | None:
+    """The schema that the answer must fit, if the request sets one."""
+    mode = conversation.tool_choice.mode
+    if mode in ("required", "named"):
+        return _calls_schema(conversation, parallel_calls and mode == "required")
+    schema = _format_schema(conversation.response_format or {})
+    if schema is None:
+        return None
+    if mode == "none" or not conversation.tools:
+        return dict(checked(schema, _FORMAT_PARAM))
+    # The format binds the answer, and must not keep the model from calling a tool first.
+    calls = _calls_schema(conversation, parallel_calls)
+    definitions = calls.pop("$defs") | {"answer": checked(schema, _FORMAT_PARAM, "#/$defs/answer")}
+    return {"anyOf": [{"$ref": "#/$defs/answer"}, calls], "$defs": definitions}
+
+
+def _format_schema(response_format: Json) -> Json | None:
+    kind = response_format.get("type", "text")
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return {"type": "object"}
+    if kind != "json_schema":
+        message = f"response_format.type must be text, json_object or json_schema, not {kind!r}"
+        raise RenderError(message, param="response_format.type")
+    wrapper = response_format.get("json_schema")
+    schema = wrapper.get("schema") if isinstance(wrapper, dict) else None
+    if not isinstance(schema, dict):
+        raise RenderError(f"{_FORMAT_PARAM} must be a JSON Schema object", param=_FORMAT_PARAM)
+    return schema
+
+
+def _calls_schema(conversation: Conversation, several: bool) -> Json:
+    choice = conversation.tool_choice
+    definitions: Json = {}
+    calls = []
+    for index, tool in enumerate(conversation.tools):
+        function = function_of(tool)
+        name = function.get("name")
+        if not isinstance(name, str) or (choice.mode == "named" and name != choice.name):
+            continue
+        param, location = f"tools[{index}].function.parameters", f"#/$defs/tool{index}"
+        schema = checked(function.get("parameters") or _NO_ARGUMENTS, param, location)
+        if not isinstance(schema, dict) or "object" not in schema.get("type", "object"):
+            raise RenderError(f"{param} must describe an object", param=param)
+        definitions[f"tool{index}"] = schema | {"type": "object"}
+        calls.append(
+            {
+                "type": "object",
+                "properties": {"name": {"enum": [name]}, "arguments": {"$ref": location}},
+                "required": ["name", "arguments"],
+                "additionalProperties": False,
+            }
+        )
+    if not calls:
+        wanted = f"the tool {choice.name!r}" if choice.mode == "named" else "a function"
+        raise RenderError(f"tool_choice needs {wanted} in tools", param="tool_choice")
+    limits = {"minItems": 1} if several else {"minItems": 1, "maxItems": 1}
+    return {"type": "array", "items": {"anyOf": calls}, **limits, "$defs": definitions}
+
+
+def after_reasoning(
+    schema: Json, reasoning: ReasoningFormat | None, opening: Opening, tokens: Mapping[str, int]
+) -> StructuredOutputs:
+    """Enforces `schema` on the answer alone. `tokens` holds the IDs of the added tokens."""
+    after: tuple[int, ...] = ()
+    if reasoning is not None and opening not in ("answer", "content"):
+        if opening == "start" or reasoning.answer or reasoning.close not in tokens:
+            return StructuredOutputs(grammar=_grammar(schema, reasoning, opening, tokens))
+        after = (tokens[reasoning.close],)
+    if schema == {"type": "object"}:
+        return StructuredOutputs(json_object=True, after_token_ids=after)
+    return StructuredOutputs(json=schema, after_token_ids=after)
+
+
+def _grammar(
+    schema: Json, reasoning: ReasoningFormat, opening: Opening, tokens: Mapping[str, int]
+) -> str:
+    """For when no run of tokens is sure to come: the model may skip its reasoning, say."""
+    close = _terminals(reasoning.close, tokens)
+    if close[0].startswith("<["):
+        thought = r"thought: /(?s:.*)/ " + " ".join(close)
+    else:
+        thought = r"thought[lazy]: /(?s:.*)/ " + json.dumps(reasoning.close)
+    before = "thought SPACE?"
+    if opening == "start":
+        before = f"({' '.join(_terminals(reasoning.open, tokens))} {before})?"
+    answer = " ".join(_terminals(reasoning.answer, tokens))
+    # Without this option, a model can write whitespace until it runs out of tokens.
+    options: dict[str, Any] = {"whitespace_pattern": " ?"}
+    body = json.dumps(schema | {"x-guidance": options})
+    return f"start: {before} {answer} body\n{thought}\nSPACE: /\\n{{1,2}}| /\nbody: %json {body}\n"
+
+
+def _terminals(marker: str, tokens: Mapping[str, int]) -> list[str]:
+    """`marker` in Lark. A grammar can reach an added token only by its ID."""
+    parts = filter(None, re.split(r"(<[^<>]+>|\[[^][]+\])", marker))
+    return [f"<[{tokens[part]}]>" if part in tokens else json.dumps(part) for part in parts]
