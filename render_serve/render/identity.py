@@ -2,9 +2,9 @@
 
 import copy
 import dataclasses
-import sys
 import unicodedata
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import jinja2
@@ -12,10 +12,11 @@ import tokenizers
 
 from render_serve.fingerprint.canonical import hash_value, json_text
 from render_serve.fingerprint.manifest import Facts, Manifest
-from render_serve.fingerprint.pipeline import encoding_facts, vocabulary_facts
+from render_serve.fingerprint.pipeline import Encoding, encoding_facts, vocabulary_facts
 from render_serve.fingerprint.samples import Samples
 from render_serve.fingerprint.templates import identify_template
 from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render.adapt.rules import RULES_VERSION
 from render_serve.render.options import RenderOptions
 from render_serve.render.probes.fixed import FIXED_PROBES, PROBE_DATE
 from render_serve.render.probes.running import body_ids, piece_reader
@@ -24,24 +25,36 @@ if TYPE_CHECKING:
     from render_serve.render.renderer import Renderer
 
 # These count by what they load, so two ways to load the same thing give one digest.
-COUNTED_BY_EFFECT = {"chat_template": "templates"}
+COUNTED_BY_EFFECT = (
+    "tokenizer_loader",
+    "prompt_format",
+    "chat_template",
+    "default_chat_template_kwargs",
+)
 # Any other counts only when it is set, so that a new option leaves existing digests alone.
-_ALWAYS_LISTED = ("control_tokens",)
+_ALWAYS_LISTED = ("control_tokens", "match", "truncation_side")
 
 
 def build_manifest(renderer: "Renderer") -> Manifest:
     """Called last while a renderer is built: all of it works but `fingerprint`."""
-    backend, extension = renderer.tokenizer.backend, renderer.extension
-    encoding = encoding_facts(backend)
+    tokenizer, extension, options = renderer.tokenizer, renderer.extension, renderer.options
+    if tokenizer.backend is None:
+        vocabulary: Facts = {"size": str(tokenizer.vocab_size)}
+        encoding = Encoding({}, "the tokenizer exists only as Python code")
+    else:
+        vocabulary = vocabulary_facts(tokenizer.backend)
+        encoding = encoding_facts(tokenizer.backend)
     templates = {name: identify_template(t.source) for name, t in renderer.templates.items()}
     ids, stopped = _run_probes(renderer)
     parts = {
-        "vocabulary": vocabulary_facts(backend),
+        "vocabulary": vocabulary,
         "encoding": encoding.facts,
         "templates": {name: template.hash for name, template in templates.items()},
-        "variables": _json_facts(renderer.tokenizer.special_tokens),
-        "options": option_facts(renderer.options),
+        "variables": _json_facts(tokenizer.special_tokens),
+        "kwargs": _json_facts(options.default_chat_template_kwargs or {}),
+        "options": option_facts(options),
         "extension": {"name": extension.name, "version": str(extension.version)},
+        "rules": {"version": str(RULES_VERSION)},
         "behaviour": {
             probe.name: hash_value(ids[probe.name]) if probe.name in ids else "refused"
             for probe in FIXED_PROBES
@@ -90,18 +103,22 @@ def _run_probes(renderer: "Renderer") -> tuple[dict[str, list[int]], str | None]
 
 
 def _info(renderer: "Renderer", gap: str | None) -> Facts:
-    from importlib.metadata import version
-
     folder, options = renderer.files.folder, renderer.options
+    dated = renderer.extension.builds_prompt or any(
+        "strftime_now" in template.source for template in renderer.templates.values()
+    )
+    by_transformers = options.tokenizer_loader == "transformers"
     info = {
         "model": renderer.files.name,
         "commit": folder.name if folder.parent.name == "snapshots" else None,
         "chat_template": None if options.chat_template is None else "given",
+        "tokenizer_loader": options.tokenizer_loader,
+        "reads_date": "true" if dated else None,
         "incomplete": gap,
         "version.render-serve": version("render-serve"),
         "version.tokenizers": tokenizers.__version__,
         "version.jinja2": jinja2.__version__,
         "version.unicode": unicodedata.unidata_version,
-        "version.transformers": getattr(sys.modules.get("transformers"), "__version__", None),
+        "version.transformers": version("transformers") if by_transformers else None,
     }
     return {name: value for name, value in info.items() if value is not None}

@@ -28,4 +28,4 @@ def flags_to_try(kind: EngineKind, options: RenderOptions, failed: Set[Feature])
             trials.append(Trial("tokenizer_loader", "transformers"))
         if Feature.CONTROL_TEXT in failed:
             trials.append(Trial("control_tokens", "parse"))
-    return [trial for trial in trials if getattr(options, trial.option, None) != trial.value]
+    return [trial for trial in trials if getattr(options, trial.option) != trial.value]

@@ -50,7 +50,7 @@ class Report:
 
 
 def special_tokens(renderer: Renderer) -> list[str]:
-    added = sorted(renderer.tokenizer.backend.get_added_tokens_decoder().items())
+    added = sorted(renderer.tokenizer.added_tokens.items())
     return [token.content for _, token in added if token.special]
 
 

@@ -9,8 +9,8 @@ import httpx
 
 from render_serve.fingerprint.manifest import Manifest
 from render_serve.protocol.errors import RenderError
-from render_serve.render.probes.fixed import FIXED_PROBES, PROBE_DATE
-from render_serve.render.probes.probe import Probe
+from render_serve.render.probes.fixed import FIXED_PROBES
+from render_serve.render.probes.probe import COMPLETIONS, Probe
 from render_serve.render.probes.running import body_ids, piece_reader
 from render_serve.render.renderer import Renderer
 from render_serve.router.probing.peer import EngineKind, Peer
@@ -71,16 +71,20 @@ class RemoteSource:
 class StoredSource:
     """Knows only the fixed probes, at their own date."""
 
-    takes_date = True
+    takes_date = False
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, *, same_date: bool) -> None:
+        """`same_date`: whether the other side can be asked at that date."""
+        self._stale = not same_date and "reads_date" in manifest.info
         self.manifest: Manifest | None = manifest
         self.longest_prompt: int | None = None
         self._samples = manifest.samples
 
     async def ids(self, probe: Probe, date: datetime.date) -> list[int]:
-        if self._samples is None or date != PROBE_DATE or probe not in FIXED_PROBES:
+        if self._samples is None or probe not in FIXED_PROBES:
             raise Unaskable("the manifest holds no IDs for it")
+        if self._stale and probe.path != COMPLETIONS:
+            raise Unaskable("the manifest holds IDs for another date")
         if probe.name not in self._samples.ids:
             raise Refused("it was refused when the manifest was made")
         return self._samples.ids[probe.name]

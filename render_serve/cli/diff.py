@@ -1,0 +1,70 @@
+"""`render-serve diff A B`: would two renderers give the same token IDs?"""
+
+import shlex
+from contextlib import AsyncExitStack
+from typing import Any, BinaryIO
+
+import click
+
+from render_serve.cli.fingerprint_options import refuse_render_flags, target_flags, typed_values
+from render_serve.protocol.errors import SetupError
+
+_side_flags = target_flags(click.Command("", add_help_option=False))
+
+
+@click.command("diff")
+@click.argument("a")
+@click.argument("b")
+@click.option(
+    "--requests",
+    type=click.File("rb"),
+    help="Also compare these request bodies: JSON or JSON Lines.",
+)
+@click.option("--a-flags", default="", metavar="FLAGS", help="Any of the flags below, for A alone.")
+@click.option("--b-flags", default="", metavar="FLAGS", help="The same for B.")
+@target_flags
+@click.pass_context
+def command(
+    ctx: click.Context,
+    a: str,
+    b: str,
+    requests: BinaryIO | None,
+    a_flags: str,
+    b_flags: str,
+    **values: Any,
+) -> None:
+    """Compare two models, manifest files or running servers.
+
+    Exits with 0 if they agree, 1 if they differ, and 2 if they could not be compared.
+    """
+    import asyncio
+
+    from render_serve.cli.diff_report import compare_targets
+    from render_serve.cli.diff_requests import read_requests
+    from render_serve.cli.fingerprint_targets import is_model, open_target
+
+    if not is_model(a) and not is_model(b):
+        refuse_render_flags(ctx, f"{a} or {b}")
+    sides = []
+    for name, flag, text in ((a, "--a-flags", a_flags), (b, "--b-flags", b_flags)):
+        own = _parse(flag, text)
+        if not is_model(name):
+            refuse_render_flags(own, name)
+        sides.append((name, values | typed_values(own)))
+    bodies = None if requests is None else read_requests(requests)
+
+    async def run() -> bool:
+        async with AsyncExitStack() as stack:
+            first, second = [await open_target(name, own, stack) for name, own in sides]
+            return await compare_targets(first, second, bodies, click.echo)
+
+    ctx.exit(0 if asyncio.run(run()) else 1)
+
+
+def _parse(flag: str, text: str) -> click.Context:
+    try:
+        return _side_flags.make_context(flag, shlex.split(text))
+    except click.ClickException as error:
+        raise SetupError(f"{flag}: {error.format_message()}") from error
+    except ValueError as error:
+        raise SetupError(f"{flag}: {error}") from error

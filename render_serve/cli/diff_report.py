@@ -1,0 +1,164 @@
+"""Carries out `diff`, and words what it finds."""
+
+import dataclasses
+import datetime
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+
+from render_serve.cli.fingerprint_targets import Target
+from render_serve.fingerprint.differences import explain, printable
+from render_serve.fingerprint.manifest import Manifest
+from render_serve.protocol.errors import SetupError
+from render_serve.protocol.rendered import Feature
+from render_serve.render.probes.fixed import FIXED_PROBES, PROBE_DATE
+from render_serve.render.probes.probe import Probe
+from render_serve.render.probes.wider import comparison_probes
+from render_serve.render.renderer import Renderer, utc_today
+from render_serve.router.probing.advice import flags_to_try
+from render_serve.router.probing.comparing import Outcome, compare
+from render_serve.router.probing.grading import failed_features, special_tokens
+from render_serve.router.probing.sources import LocalSource, RemoteSource, Source, StoredSource
+from render_serve.router.probing.transport import Unprobeable
+
+Echo = Callable[[str], None]
+
+NAMES = ("A", "B")
+_REQUESTS_SHOWN = 5
+
+
+async def compare_targets(
+    a: Target, b: Target, requests: Iterable[Probe] | None, echo: Echo
+) -> bool:
+    """Whether they agree. Raises `SetupError` if that cannot be told."""
+    if requests is not None and (stored := next((t for t in (a, b) if t.source is None), None)):
+        raise SetupError(f"--requests needs models or servers, and {stored.name} is a manifest")
+    echo(f"A: {a}\nB: {b}\n")
+    pair = _Pair(a, b)
+    if a.manifest is not None and b.manifest is not None:
+        same = await _by_fingerprint(pair, a.manifest, b.manifest, echo)
+    else:
+        same = await _by_probes(pair, echo)
+    if requests is not None:
+        echo("")
+        same &= await _by_requests(pair, requests, echo)
+    return same
+
+
+class _Pair:
+    def __init__(self, a: Target, b: Target) -> None:
+        self.sources = _source(a, b), _source(b, a)
+        renderers = [t.source.renderer for t in (a, b) if isinstance(t.source, LocalSource)]
+        self.probes = comparison_probes(special_tokens(renderers[0]) if renderers else ())
+        self.date: datetime.date = utc_today()
+        if a.source is None or b.source is None:
+            self.probes = [probe for probe in self.probes if probe in FIXED_PROBES]
+            self.date = PROBE_DATE
+
+    async def run(self, sources: Sequence[Source] = ()) -> list[Outcome]:
+        a, b = sources or self.sources
+        return [await compare(a, b, probe, self.date) for probe in self.probes]
+
+
+def _source(target: Target, other: Target) -> Source:
+    if target.source is not None:
+        return target.source
+    assert target.manifest is not None
+    manifests = (target.manifest, other.manifest)
+    free = all(m is not None and "date" not in m.parts.get("options", {}) for m in manifests)
+    return StoredSource(target.manifest, same_date=free)
+
+
+async def _by_fingerprint(pair: _Pair, a: Manifest, b: Manifest, echo: Echo) -> bool:
+    explanation = explain(a, b)
+    if explanation.equal:
+        echo("The fingerprints are equal.")
+        return True
+    echo("\n".join(explanation.findings(NAMES)) + "\n")
+    try:
+        outcomes = [outcome for outcome in await pair.run() if outcome.asked]
+    except Unprobeable:
+        outcomes = []  # A worker that runs on token IDs alone.
+    if differing := [outcome for outcome in outcomes if outcome.differs]:
+        echo(_show(f"{len(differing)} of {len(outcomes)} probes differ", differing))
+    elif outcomes:
+        echo(f"All {len(outcomes)} probes agree, but other requests may not.")
+    else:
+        echo("One side cannot show its token IDs, so no probe was compared.")
+    advice = zip(("B", "A"), (explanation.flags, explain(b, a).flags), strict=True)
+    ways = [printable(f"on {name}: {', '.join(flags)}") for name, flags in advice if flags]
+    if ways:
+        echo("\nTo agree, " + "\n      or, ".join(ways))
+    return False
+
+
+async def _by_probes(pair: _Pair, echo: Echo) -> bool:
+    outcomes = await pair.run()
+    agreeing, unchecked = [], []
+    for feature, grouped in groupby(outcomes, lambda outcome: outcome.probe.feature):
+        group = list(grouped)
+        if differing := [outcome for outcome in group if outcome.differs]:
+            echo(_show(f"{feature}: {len(differing)} of {len(group)} differ", differing))
+        elif unasked := [outcome for outcome in group if not outcome.asked]:
+            unchecked.append(f"{feature} is not fully checked: {unasked[0].lines(NAMES)[0]}")
+        else:
+            agreeing.append(str(feature))
+    differing = [outcome for outcome in outcomes if outcome.differs]
+    if differing and agreeing:
+        echo(f"The same for: {', '.join(agreeing)}")
+    for line in unchecked:
+        echo(line)
+    asked = sum(outcome.asked for outcome in outcomes)
+    if differing:
+        echo(f"\n{len(differing)} of {asked} probes differ.")
+        await _try_flags(pair, differing, echo)
+        return False
+    if not {Feature.TEXT, Feature.CHAT} <= {o.probe.feature for o in outcomes if o.agrees}:
+        raise SetupError("no probe differs, but plain text and chat could not both be compared")
+    echo(f"All {asked} probes agree. Without a fingerprint, that is evidence and not proof.")
+    return True
+
+
+async def _try_flags(pair: _Pair, differing: Sequence[Outcome], echo: Echo) -> None:
+    """Loads the model again with the likely flags, and says how far they got."""
+    for side in (0, 1):
+        ours, theirs = pair.sources[side], pair.sources[1 - side]
+        if not isinstance(ours, LocalSource) or not isinstance(theirs, RemoteSource):
+            continue
+        renderer = ours.renderer
+        trials = flags_to_try(theirs.peer.kind, renderer.options, failed_features(differing))
+        if not trials:
+            return
+        changes = {trial.option: trial.value for trial in trials}
+        options = dataclasses.replace(renderer.options, **changes)  # type: ignore[arg-type]
+        try:
+            changed = LocalSource(Renderer(renderer.files, options))
+        except SetupError:
+            return  # Advice that cannot be followed is no advice.
+        left = sum(outcome.differs for outcome in await pair.run((changed, theirs)))
+        if left < len(differing):
+            flags = " ".join(trial.flags for trial in trials)
+            echo(f"With {flags} on {NAMES[side]}, {f'{left} still do' if left else 'none do'}.")
+
+
+async def _by_requests(pair: _Pair, requests: Iterable[Probe], echo: Echo) -> bool:
+    total = differing = skipped = 0
+    for request in requests:
+        outcome = await compare(*pair.sources, request, pair.date)
+        total += 1
+        differing += outcome.differs
+        skipped += not outcome.agrees and not outcome.differs
+        if not outcome.agrees and (differing if outcome.differs else skipped) <= _REQUESTS_SHOWN:
+            first, *rest = outcome.lines(NAMES)
+            echo("\n".join([f"{request.name}: {first}", *rest]))
+    if skipped == total:
+        raise SetupError("no request in the file could be compared")
+    note = f" {skipped} could not be compared." if skipped else ""
+    echo(f"{differing} of {total} requests differ.{note}")
+    return not differing
+
+
+def _show(title: str, differing: Sequence[Outcome]) -> str:
+    # Differing IDs say more than a refusal does.
+    outcome = next((o for o in differing if o.difference is not None), differing[0])
+    first, *rest = outcome.lines(NAMES)
+    return "\n".join([f"{title}. In {outcome.probe.name!r}, {first}", *rest])
