@@ -6,6 +6,7 @@
 import secrets
 from dataclasses import dataclass
 
+import msgspec
 import orjson
 
 from render_serve.protocol.call import Call
@@ -103,7 +104,9 @@ def read_generate(json: Json, rules: Rules = DEFAULT_RULES) -> GenerateCall:
     )
 
 
-def write_generate(request: TokenRequest, *, model: str | None = None, packed: bool = True) -> bytes:
+def write_generate(
+    request: TokenRequest, *, model: str | None = None, packed: bool = True
+) -> bytes:
     """The body that streams `request`. Only our own servers read `packed`, base64 IDs."""
     body: Json = {
         "request_id": request.request_id,
@@ -119,7 +122,7 @@ def write_generate(request: TokenRequest, *, model: str | None = None, packed: b
         body["token_ids_b64"] = encode_ids(request.token_ids)
     else:
         body["token_ids"] = request.token_ids.tolist()
-    return orjson.dumps(body)
+    return msgspec.json.encode(body)  # A schema may hold integers too wide for orjson.
 
 
 def read_choice_delta(choice: Fields, logprobs: int | None) -> TokenDelta:

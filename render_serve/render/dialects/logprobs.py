@@ -42,7 +42,10 @@ def _read_entry(entry: Fields, token_id: Any) -> Logprob:
 
 def write_token_logprobs(positions: Sequence[PositionLogprobs]) -> Json:
     content = [
-        {**_write_entry(position.chosen), "top_logprobs": [*map(_write_entry, _candidates(position))]}
+        {
+            **_write_entry(position.chosen),
+            "top_logprobs": [*map(_write_entry, _candidates(position))],
+        }
         for position in positions
     ]
     return {"content": content}

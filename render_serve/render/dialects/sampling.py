@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import orjson
+import msgspec
 
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.sampling import SamplingParams, StructuredOutputs
@@ -199,8 +199,8 @@ def _constraint(fields: Fields) -> StructuredOutputs:
     schema = fields.json.get("json")
     if isinstance(schema, str):
         try:
-            schema = orjson.loads(schema)
-        except orjson.JSONDecodeError as error:
+            schema = msgspec.json.decode(schema)
+        except (msgspec.DecodeError, RecursionError) as error:
             refuse(fields.param("json"), f"is not valid JSON: {error}")
     if schema is not None and not isinstance(schema, dict):
         wrong_type(fields.param("json"), "a JSON schema", schema)

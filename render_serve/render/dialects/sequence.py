@@ -88,7 +88,11 @@ class SequenceReader:
     def _filter(self, events: list[ReplyEvent]) -> list[ReplyEvent]:
         kept = []
         for event in events:
-            if isinstance(event, CallStart) and event.index and not self._options.parallel_tool_calls:
+            if (
+                isinstance(event, CallStart)
+                and event.index
+                and not self._options.parallel_tool_calls
+            ):
                 self._second_call = True
                 break
             if self._options.include_reasoning or not isinstance(event, ReasoningDelta):

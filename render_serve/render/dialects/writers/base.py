@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import msgspec
 import orjson
 
 from render_serve.protocol.call import Call
@@ -97,7 +98,8 @@ def data_event(value: Json) -> bytes:
 
 
 def named_event(value: Json) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (value["type"].encode(), orjson.dumps(value))
+    # Responses echoes the caller's tools, which may hold integers too wide for orjson.
+    return b"event: %b\ndata: %b\n\n" % (value["type"].encode(), msgspec.json.encode(value))
 
 
 def write_warnings(warnings: Sequence[Notice]) -> list[Json]:

@@ -59,7 +59,9 @@ class ChatWriter(ChunkWriter):
             elif "tool_calls" in delta:
                 delta["tool_calls"][-1]["function"]["arguments"] += event.text
             else:
-                delta["tool_calls"] = [{"index": event.index, "function": {"arguments": event.text}}]
+                delta["tool_calls"] = [
+                    {"index": event.index, "function": {"arguments": event.text}}
+                ]
         if not (delta or step.finish_reason or step.logprobs or self._options.return_token_ids):
             return None
         chunk = {**self.head, "choices": [self._choice(step, "delta", delta, progress.called)]}

@@ -1,0 +1,175 @@
+"""The routes that generate: from a dialect's request, or from token IDs."""
+
+import dataclasses
+import secrets
+import time
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from render_serve.api.bodies import read_body
+from render_serve.api.context import current_trace
+from render_serve.api.routes.generation import Generation, Planned
+from render_serve.api.routes.intake import Intake, all_warnings, check_model
+from render_serve.api.service import Service
+from render_serve.protocol.conversation import Completion, Prompt
+from render_serve.protocol.engine import Origin, TokenEngine, TokenRequest
+from render_serve.protocol.rendered import Feature, Rendered
+from render_serve.protocol.reply import Usage
+from render_serve.render.dialects.fields import Rules, check_count, refuse
+from render_serve.render.dialects.generate import read_generate
+from render_serve.render.dialects.logprobs import TokenNames
+from render_serve.render.dialects.plan import nth_sampling, plan_sampling, read_options
+from render_serve.render.dialects.sampling import refuse_foreign_sampling
+from render_serve.render.dialects.sequence import SequenceReader
+from render_serve.render.dialects.table import Dialect
+from render_serve.render.dialects.writers.base import Reply, new_id
+from render_serve.render.dialects.writers.generate import GenerateWriter
+from render_serve.render.output.reader import ReadOptions
+from render_serve.render.output.reply_format import ReplyFormat
+from render_serve.render.tokenizer import ModelTokenizer
+
+
+async def generate(
+    intake: Intake, engine: TokenEngine, dialect: Dialect, request: Request
+) -> Response:
+    started = time.perf_counter()
+    service, text = intake.service, intake.text
+    body = await read_body(request, service.options)
+    call = dialect.read(body.json, intake.rules)
+    check_model(service, call.model)
+    refuse_foreign_sampling({k: v for k, v in call.foreign_sampling.items() if k != "extra_args"})
+    check_count("prompt", len(call.prompts) * call.n, intake.rules.max_n, "--max-n")
+    is_router = service.role == "router"
+    results = await intake.render(request, dialect.path, body, call, omit_media=is_router)
+    if not is_router and any(Feature.MEDIA in rendered.features for rendered in results):
+        refuse("messages", "hold media, which this worker cannot read")
+    warnings = all_warnings(body, call, *results)
+    reply = Reply(
+        id=dialect.id_prefix + call.request_id if call.request_id else new_id(dialect.id_prefix),
+        model=service.model_names[0],
+        created=int(time.time()),
+        call=call,
+        names=TokenNames(text.replies.token_bytes, call.reply.tokens_as_ids),
+        usage=Usage(sum(len(result.ids) - result.uncounted_tokens for result in results)),
+        request=body.json,
+        prompt_ids=[rendered.ids for rendered in results],
+        warnings=warnings,
+    )
+    if call.reply.echo or call.reply.return_prompt_text:
+        reply.prompt_texts = [
+            _prompt_text(prompt, rendered, text.renderer.tokenizer)
+            for prompt, rendered in zip(call.prompts, results, strict=True)
+        ]
+    origin = None if any(map(_is_ids, call.prompts)) else _origin(dialect.path, body.raw, results)
+    sequences: list[Planned] = []
+    for prompt, rendered in zip(call.prompts, results, strict=True):
+        sampling, notices = plan_sampling(call, prompt, rendered.ids, text.renderer, text.replies)
+        warnings += notices
+        template = TokenRequest(
+            request_id=reply.id,
+            token_ids=rendered.ids,
+            sampling=sampling,
+            fingerprint=None if _is_ids(prompt) else rendered.fingerprint,
+            cache_salt=prompt.cache_salt,
+            priority=call.priority,
+            origin=origin,
+        )
+        _add_sequences(sequences, template, reply, text.replies, read_options(call, prompt))
+    return Generation(engine, sequences, dialect.writer(reply), stream=call.stream, started=started)
+
+
+async def generate_from_ids(
+    service: Service, engine: TokenEngine, rules: Rules, request: Request
+) -> Response:
+    started = time.perf_counter()
+    body = await read_body(request, service.options)
+    asked = read_generate(body.json, rules)
+    call, template, mode = asked.call, asked.request, asked.output_mode
+    check_model(service, call.model)
+    replies = None
+    if service.text is not None:
+        replies = service.text.replies
+    elif call.stop or mode != "tokens":
+        param = "sampling_params.stop" if call.stop else "output_mode"
+        refuse(param, "needs a tokenizer, and this worker runs on token IDs alone")
+    options = None
+    if call.stop or mode != "tokens":
+        options = dataclasses.replace(
+            read_options(call, None),
+            parse=mode == "derender",
+            tools=asked.tools,
+            tool_choice=asked.tool_choice,
+        )
+    call.sampling = {"stop_token_ids": template.sampling.stop_token_ids}
+    reply = Reply(
+        id=template.request_id,
+        model=service.model_names[0],
+        created=int(time.time()),
+        call=call,
+        names=TokenNames(replies.token_bytes if replies else bytes),
+        usage=Usage(len(template.token_ids)),
+        prompt_ids=[template.token_ids],
+        warnings=body.warnings,
+    )
+    sequences: list[Planned] = []
+    _add_sequences(sequences, template, reply, replies, options)
+    writer = GenerateWriter(reply, mode)
+    return Generation(
+        engine, sequences, writer, stream=call.stream, started=started, reports_abort=True
+    )
+
+
+def _add_sequences(
+    sequences: list[Planned],
+    template: TokenRequest,
+    reply: Reply,
+    replies: ReplyFormat | None,
+    options: ReadOptions | None,
+) -> None:
+    """Appends the `n` sequences of one prompt."""
+    call = reply.call
+    for i in range(call.n):
+        origin = template.origin
+        if sequences and origin is not None:
+            origin = dataclasses.replace(origin, relayable=False)
+        request = dataclasses.replace(
+            template,
+            # The caller's own ID need not be unique: one render reply may be posted twice.
+            request_id=f"{template.request_id[:300]}-{secrets.token_hex(4)}",
+            sampling=nth_sampling(template.sampling, i),
+            origin=origin,
+            trace_headers=current_trace(),
+        )
+        reader = SequenceReader(
+            len(sequences),
+            replies.reader(template.token_ids, options) if replies and options else None,
+            call.reply,
+            reply.usage,
+            stop_token_ids=call.sampling.get("stop_token_ids", ()),
+            counts_cache=i == 0,
+        )
+        sequences.append(Planned(request, reader))
+
+
+def _is_ids(prompt: Prompt) -> bool:
+    return isinstance(prompt, Completion) and not isinstance(prompt.prompt, str)
+
+
+def _origin(path: str, body: bytes, results: list[Rendered]) -> Origin:
+    features = frozenset[Feature]().union(*(rendered.features for rendered in results))
+    return Origin(
+        path=path,
+        body=body,
+        date=results[0].date,
+        features=features,
+        escaped=any(rendered.escaped for rendered in results),
+        exact=Feature.MEDIA not in features,
+    )
+
+
+def _prompt_text(prompt: Prompt, rendered: Rendered, tokenizer: ModelTokenizer) -> str:
+    text = prompt.prompt if isinstance(prompt, Completion) else rendered.text
+    if isinstance(text, str) and prompt.truncation is None:
+        return text
+    return tokenizer.decode(rendered.token_ids)

@@ -1,0 +1,47 @@
+"""The routes that render and count, and generate nothing."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from render_serve.api.bodies import json_response, read_body
+from render_serve.api.routes.intake import Intake, all_warnings, header
+from render_serve.protocol.conversation import Conversation
+from render_serve.render.dialects.fields import quoted, refuse
+from render_serve.render.dialects.plan import plan_sampling
+from render_serve.render.dialects.render_reply import IDS_HEADER, write_render_reply
+from render_serve.render.dialects.table import COMPLETIONS, Dialect
+from render_serve.render.dialects.writers.base import new_id
+
+_IDS_HEADER = IDS_HEADER.encode()
+
+
+async def render(intake: Intake, dialect: Dialect, request: Request) -> Response:
+    service, text = intake.service, intake.text
+    body = await read_body(request, service.options)
+    call = dialect.read(body.json, intake.rules)
+    form = header(request, _IDS_HEADER)
+    if form not in (None, "base64"):
+        refuse(IDS_HEADER, f"must be 'base64', not {quoted(form)}")
+    results = await intake.render(request, dialect.path, body, call)
+    name = dialect.id_prefix + call.request_id if call.request_id else new_id(dialect.id_prefix)
+    replies = []
+    for i, (prompt, rendered) in enumerate(zip(call.prompts, results, strict=True)):
+        sampling, notices = plan_sampling(
+            call, prompt, rendered.ids, text.renderer, text.replies, fill_context=True
+        )
+        is_chat = isinstance(prompt, Conversation)
+        reply = write_render_reply(
+            call,
+            prompt,
+            rendered,
+            sampling,
+            request_id=f"{name}-{i}" if len(results) > 1 else name,
+            model=service.model_names[0],
+            reasoning_ended=text.replies.reasoning_ended(rendered.ids) if is_chat else None,
+            warnings=all_warnings(body, call, rendered) + notices,
+            packed=form is not None,
+        )
+        if (transfer := body.json.get("kv_transfer_params")) and isinstance(transfer, dict):
+            reply["kv_transfer_params"] = transfer
+        replies.append(reply)
+    return json_response(replies if dialect is COMPLETIONS else replies[0])
