@@ -6,21 +6,19 @@ from typing import TYPE_CHECKING
 from render_serve.fingerprint.tokens import Piece
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import RenderError
-from render_serve.render.dialects.chat import read_chat
-from render_serve.render.dialects.completions import read_completion
-from render_serve.render.probes.probe import CHAT, COMPLETIONS
+from render_serve.render.dialects.fields import Rules
+from render_serve.render.dialects.table import DIALECTS, read_request
 
 if TYPE_CHECKING:
     from render_serve.render.renderer import Renderer
 
-READERS = {CHAT: read_chat, COMPLETIONS: read_completion}
-
 
 def body_ids(renderer: "Renderer", path: str, body: Json, date: datetime.date) -> list[int]:
     """The IDs of the body's first prompt, whatever its length. Raises `RenderError`."""
-    if path not in READERS:
+    if path not in DIALECTS:
         raise RenderError(f"no dialect reads {path}")
-    prompt = READERS[path](body).prompts[0]
+    rules = Rules(match_vllm=renderer.options.match == "vllm")
+    prompt = read_request(path, body, rules).prompts[0]
     return renderer.render_prompt(prompt, date=date, check_length=False).token_ids
 
 

@@ -1,0 +1,30 @@
+"""Splits a prompt's text among its tokens."""
+
+import functools
+from collections.abc import Sequence
+
+from render_serve.render.probes.running import piece_reader
+from render_serve.render.renderer import Renderer
+
+_BROKEN = "\ufffd"
+_LONGEST_GROUP = 8
+
+
+def token_pieces(renderer: Renderer, ids: Sequence[int]) -> list[str]:
+    """Tokens that split a character are shown together: the first has the text, the rest none."""
+    pieces = list(map(functools.cache(piece_reader(renderer)), ids))
+    for start, piece in enumerate(pieces):
+        if not piece.endswith(_BROKEN):
+            continue
+        for end in range(start + 2, min(start + _LONGEST_GROUP, len(ids)) + 1):
+            text = renderer.tokenizer.decode(ids[start:end])
+            if _BROKEN not in text:
+                pieces[start:end] = [text] + [""] * (end - start - 1)
+                break
+    return pieces
+
+
+def token_kinds(renderer: Renderer, ids: Sequence[int]) -> dict[str, str]:
+    """By ID, for the added tokens among `ids`: "control" or "added"."""
+    added = renderer.tokenizer.added_tokens
+    return {str(i): "control" if added[i].special else "added" for i in added.keys() & ids}
