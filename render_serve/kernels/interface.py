@@ -12,6 +12,10 @@ import torch
 from torch import Tensor
 
 
+class KernelsUnavailable(RuntimeError):
+    """A back end cannot run here. The message says why."""
+
+
 @dataclass(slots=True, eq=False)
 class Batch:
     """Where one step's tokens stand. Sequences lie end to end; prefill and decode may mix.

@@ -4,14 +4,13 @@ import logging
 
 import torch
 
-from render_serve.kernels.interface import Kernels
+from render_serve.kernels.cpu.backend import CpuKernels
+from render_serve.kernels.interface import Kernels, KernelsUnavailable
 from render_serve.kernels.reference import TorchKernels
 
+__all__ = ["KernelsUnavailable", "select_kernels"]
+
 logger = logging.getLogger(__name__)
-
-
-class KernelsUnavailable(RuntimeError):
-    """A back end cannot run here. The message says why."""
 
 
 def select_kernels(
@@ -28,14 +27,22 @@ def select_kernels(
         if name != "auto":
             raise
         logger.warning("Falling back to the slower torch kernels: %s", error)
-        kernels = TorchKernels(device, dtype)
+        kernels = _build("torch", device, dtype, threads)
     logger.info("Using the %s kernels on %s in %s", kernels.name, device, dtype)
     return kernels
 
 
 def _build(name: str, device: torch.device, dtype: torch.dtype, threads: int | None) -> Kernels:
     if name == "torch":
+        if threads is not None:
+            torch.set_num_threads(threads)
         return TorchKernels(device, dtype)
+    if name == "cpu":
+        kernels = CpuKernels(device, dtype, threads)
+        # After each parallel operation, torch's idle threads would spin on the cores that ours need.
+        torch.set_num_threads(1)
+        logger.info("The cpu kernels use %s on %d threads", kernels.isa, kernels.threads)
+        return kernels
     if name == "triton":
         try:
             from render_serve.kernels.triton_backend import TritonKernels

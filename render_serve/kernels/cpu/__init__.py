@@ -1,0 +1,1 @@
+"""The CPU back end: a small C library, compiled on first use."""

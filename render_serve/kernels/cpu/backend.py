@@ -1,0 +1,207 @@
+"""The kernel interface on the C library. Activations are float32; `dtype` is what is stored."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from render_serve.kernels.cpu.build import cache_folder, load_library
+from render_serve.kernels.cpu.host import choose_isa, default_threads
+from render_serve.kernels.cpu.memory import Arena
+from render_serve.kernels.cpu.packing import Packer
+from render_serve.kernels.cpu.program import Argument, Runner, address
+from render_serve.kernels.cpu.recording import Replay, active_recording
+from render_serve.kernels.interface import (
+    Batch,
+    Experts,
+    Forward,
+    Kernels,
+    KernelsUnavailable,
+    KVCache,
+    Linear,
+    Routing,
+)
+
+_PAGE = 16  # As in src/cache.h.
+
+
+def _rows(x: Tensor, *shape: int) -> tuple[Tensor, int]:
+    """`x` as float32 with each token's numbers side by side, and the stride between tokens."""
+    if x.shape[1:] != shape or not x.is_cpu:
+        raise ValueError(f"expected rows of shape {shape} on the CPU, not {tuple(x.shape[1:])}")
+    if x.dtype is not torch.float32 or not (x.is_contiguous() or x[:1].is_contiguous()):
+        x = x.float().contiguous()
+    return x, x.stride(0)
+
+
+def _floats(vector: Tensor | None, count: int) -> int | None:
+    return None if vector is None else address(vector, torch.float32, count)
+
+
+def _cache(cache: KVCache) -> tuple[Argument, ...]:
+    pages, heads, _, head_dim = cache.keys.shape
+    return cache.keys, cache.values, (pages - 1) * _PAGE, heads, head_dim
+
+
+def _new(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    if recording := active_recording.get():
+        return recording.activations.allocate(shape, dtype)
+    return torch.empty(shape, dtype=dtype)
+
+
+class CpuKernels(Kernels):
+    """`isa` names an instruction set in `host.ISAS`. The default is the CPU's fastest."""
+
+    name = "cpu"
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        threads: int | None = None,
+        isa: str | None = None,
+    ) -> None:
+        super().__init__(device, dtype)
+        if device.type != "cpu" or dtype not in (torch.bfloat16, torch.float32):
+            raise KernelsUnavailable(
+                f"the cpu kernels run bfloat16 or float32 on the CPU, not {dtype} on {device}"
+            )
+        self.isa = choose_isa(isa)
+        self.threads = default_threads() if threads is None else max(threads, 1)
+        library = load_library(self.isa, dtype is torch.bfloat16, cache_folder())
+        self._runner = Runner(library, self.threads)
+        self._packer = Packer(ctypes.c_int64.in_dll(library, "panel_width").value, dtype)
+        self._arena = Arena()
+
+    def _call(
+        self,
+        name: str,
+        out: Tensor,
+        *arguments: Argument,
+        batch: Batch | None = None,
+        token_ids: Tensor | None = None,
+    ) -> Tensor:
+        operation = self._runner.encode(name, (out, *arguments))
+        if recording := active_recording.get():
+            recording.operations.append(operation)
+        else:
+            self._runner.run(operation, out.shape[0], batch, token_ids)
+        return out
+
+    def fuse(self, forward: Forward) -> Forward:
+        return Replay(forward, self._runner)
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._arena.allocate(shape, dtype)
+
+    def _pack(self, weight: Tensor, bias: Tensor | None, parts: int) -> Linear:
+        packed = self._packer.weight(weight, parts, self.allocate)
+        return Linear(packed, self._packer.bias(bias, parts), weight.shape[1], weight.shape[0])
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return self._pack(weight, bias, 1)
+
+    def pack_gated(self, gate_up: Tensor, bias: Tensor | None = None) -> Linear:
+        return self._pack(gate_up, bias, 2)
+
+    def pack_experts(self, experts: Experts) -> Experts:
+        def pack(weights: Tensor, parts: int) -> Tensor:
+            packed = [self._packer.weight(weight, parts, _new) for weight in weights]
+            return torch.stack(packed) if len(packed) > 1 else packed[0][None]
+
+        return replace(
+            experts,
+            gate_up=pack(experts.gate_up, 2),
+            down=pack(experts.down, 1),
+            gate_up_bias=self._packer.bias(experts.gate_up_bias, 2),
+            down_bias=self._packer.bias(experts.down_bias, 1),
+        )
+
+    def new_cache(self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
+        shape = (-(-num_blocks * block_size // _PAGE) + 1, kv_heads, _PAGE, head_dim)
+        keys, values = (self.allocate(shape, self.dtype) for _ in range(2))
+        return KVCache(keys, values, block_size)
+
+    def embed(self, token_ids: Tensor, table: Linear, scale: float = 1.0) -> Tensor:
+        out = _new((len(token_ids), table.in_features))
+        arguments = (table.weight, table.in_features, table.out_features, float(scale))
+        return self._call("embed", out, *arguments, token_ids=token_ids.int())
+
+    def _linear(self, x: Tensor, layer: Linear, gated: bool) -> Tensor:
+        inputs, outputs = layer.in_features, layer.out_features // (2 if gated else 1)
+        arguments = (*_rows(x, inputs), layer.weight, layer.bias, inputs, outputs, gated)
+        return self._call("linear", _new((x.shape[0], outputs)), *arguments)
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return self._linear(x, layer, gated=False)
+
+    def gated_linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return self._linear(x, layer, gated=True)
+
+    def _norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float
+    ) -> Tensor:
+        groups, width = x.shape[1:-1].numel(), x.shape[-1]
+        inputs = (*_rows(x, *x.shape[1:]), _floats(residual, x.numel()), _floats(weight, width))
+        return self._call("norm", _new(x.shape), *inputs, groups, width, float(eps), float(scale))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._norm(x, None, weight, eps, 1.0)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
+    ) -> Tensor:
+        return self._norm(x, residual, weight, eps, scale)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+        return self._call("swiglu", _new((tokens, width)), *_rows(gate_up, 2 * width), width)
+
+    def rope_and_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch
+    ) -> Tensor:
+        heads, (_, kv_heads, _, size) = q.shape[1], cache.keys.shape
+        inputs = (*_rows(q, heads, size), *_rows(k, kv_heads, size), *_rows(v, kv_heads, size))
+        table = (_floats(cos_sin, len(cos_sin) * size), len(cos_sin))
+        return self._call(
+            "rope", _new(q.shape), *inputs, *table, heads, *_cache(cache), batch=batch
+        )
+
+    def attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        heads = q.shape[1]
+        inputs = (*_rows(q, heads, cache.keys.shape[3]), heads, *_cache(cache), cache.block_size)
+        options = (window, _floats(sinks, heads), float(scale))
+        return self._call("attention", _new(q.shape), *inputs, *options, batch=batch)
+
+    def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
+        tokens, experts = logits.shape
+        weights, chosen = _new((tokens, routing.top_k)), _new((tokens, routing.top_k), torch.int32)
+        inputs = (*_rows(logits, experts), _floats(routing.bias, experts), experts)
+        options = (routing.top_k, routing.scoring == "sigmoid", routing.renormalize)
+        return self._call("route", weights, chosen, *inputs, *options, batch=batch), chosen
+
+    def moe(self, x: Tensor, experts: Experts, weights: Tensor, chosen: Tensor) -> Tensor:
+        (tokens, hidden), top_k = x.shape, chosen.shape[1]
+        count, gated_panels, words, _ = experts.gate_up.shape
+        if words != -(-hidden * self.dtype.itemsize // 4):
+            raise ValueError(f"these experts do not take rows of {hidden}")
+        return self._call(
+            "moe",
+            _new(x.shape),
+            *_rows(x, hidden),
+            _floats(weights, tokens * top_k),
+            address(chosen, torch.int32, tokens * top_k),
+            *(experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias),
+            *(count, top_k, hidden, gated_panels, experts.down.shape[2]),
+            float(experts.swiglu_limit or 0),
+        )

@@ -1,0 +1,71 @@
+"""Encodes operations for the C library and runs them. src/program.h is the other side."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from render_serve.kernels.interface import Batch
+
+Argument = Tensor | int | float | None
+
+_OPERATION_BYTES = 128
+_STEP = struct.Struct("10q")
+_FAILURES = {
+    1: (MemoryError, "the cpu kernels ran out of memory"),
+    2: (IndexError, "a token ID is outside the vocabulary"),
+    3: (IndexError, "a position is past the model's context length"),
+    4: (IndexError, "a slot or block is outside the KV cache"),
+    5: (ValueError, "a sequence's length, positions and block table disagree"),
+    6: (IndexError, "a chosen expert does not exist"),
+}
+
+
+def address(tensor: Tensor, dtype: torch.dtype, count: int) -> int:
+    """C cannot check what it is given, so anything unexpected stops here."""
+    if tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous():
+        if tensor.numel() == count:
+            return tensor.data_ptr()
+    raise ValueError(
+        f"expected {count} contiguous {dtype} on the CPU, "
+        f"not {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+    )
+
+
+class Runner:
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self._library = library
+        self._threads = threads
+        self._run = library["run_program"]
+        self._run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_char_p)
+
+    def encode(self, name: str, arguments: Sequence[Argument]) -> bytes:
+        """Floats become doubles, tensors their address, and None a null pointer."""
+        function = ctypes.c_int64.from_buffer(getattr(self._library, f"op_{name}")).value
+        layout = "".join(["d" if isinstance(x, float) else "q" for x in arguments])
+        values = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in arguments]
+        return struct.pack(f"q{layout}", function, *values).ljust(_OPERATION_BYTES, b"\0")
+
+    def run(self, code: bytes, tokens: int, batch: Batch | None, token_ids: Tensor | None) -> None:
+        """Releases the interpreter lock until the last operation is done."""
+        if tokens == 0:
+            return
+        ids = 0 if token_ids is None else address(token_ids, torch.int32, tokens)
+        layout = [0] * 7
+        if batch is not None:
+            sequences, width = batch.block_tables.shape
+            layout = [
+                address(batch.positions, torch.int32, tokens),
+                address(batch.slots, torch.int32, tokens),
+                address(batch.query_starts, torch.int32, sequences + 1),
+                address(batch.context_lens, torch.int32, sequences),
+                address(batch.block_tables, torch.int32, sequences * width),
+                sequences,
+                width,
+            ]
+        step = _STEP.pack(self._threads, tokens, ids, *layout)
+        if status := self._run(code, len(code) // _OPERATION_BYTES, step):
+            error, message = _FAILURES[status]
+            raise error(message)

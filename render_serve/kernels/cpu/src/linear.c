@@ -1,0 +1,89 @@
+// Linear layers, plain and gated, and rows of a packed weight as embeddings.
+#include "gemm.h"
+#include "pool.h"
+#include "program.h"
+
+typedef struct {
+    float *out;
+    const float *x;
+    int64_t x_stride;
+    const word *weights;
+    const float *bias;
+    int64_t inputs, outputs, gated;
+} Linear;
+
+typedef struct {
+    const Linear *op;
+    Operands x;
+    int64_t tokens, block_rows, panels, words;
+} LinearJob;
+
+static const word *panel_of(const LinearJob *job, int64_t task) {
+    return task < 0 ? NULL : job->op->weights + task % job->panels * job->words * PANEL;
+}
+
+static void linear_task(const void *context, int64_t task, int64_t next) {
+    const LinearJob *job = context;
+    const Linear *op = job->op;
+    int64_t panel = task % job->panels, first = task / job->panels * job->block_rows;
+    int count = min(job->block_rows, job->tokens - first);
+    const operand *rows[BLOCK_ROWS];
+    for (int r = 0; r < count; r++) rows[r] = job->x.data + (first + r) * job->x.stride;
+
+    vec sums[BLOCK_ROWS][TILE_VECS];
+    const float *bias = op->bias ? op->bias + panel * PANEL : NULL;
+    multiply_panel(sums, rows, count,
+                   (Panel){panel_of(job, task), bias, panel_of(job, next), job->words});
+
+    int vecs = op->gated ? TILE_VECS / 2 : TILE_VECS;
+    int64_t column = panel * vecs * LANES, remaining = op->outputs - column;
+    for (int r = 0; r < count; r++) {
+        float *out = op->out + (first + r) * op->outputs + column;
+        for (int v = 0; v < vecs && v * LANES < remaining; v++) {
+            vec y = op->gated ? activate(sums[r][v], sums[r][v + vecs], 0) : sums[r][v];
+            store_first(out + v * LANES, y, remaining - v * LANES);
+        }
+    }
+}
+
+OPERATION(linear, Linear) {
+    int64_t blocks = ceil_div(step->tokens, BLOCK_ROWS);
+    LinearJob job = {
+        .op = op,
+        .x = convert_rows(op->x, op->x_stride, step->tokens, op->inputs),
+        .tokens = step->tokens,
+        .block_rows = round_up(ceil_div(step->tokens, blocks), TILE_ROWS),
+        .panels = ceil_div(op->outputs, op->gated ? PANEL / 2 : PANEL),
+        .words = ceil_div(op->inputs, PER_WORD),
+    };
+    if (!job.x.data) return NO_MEMORY;
+    parallel_for(ceil_div(step->tokens, job.block_rows) * job.panels, linear_task, &job);
+    return OK;
+}
+
+typedef struct {
+    float *out;
+    const stored *weights;
+    int64_t width, vocabulary;
+    double scale;
+} Embed;
+
+static void embed_row(const void *context, int64_t token) {
+    const Call *call = context;
+    const Embed *op = call->op;
+    int64_t id = call->step->token_ids[token], words = ceil_div(op->width, PER_WORD);
+    const stored *column = op->weights + (id / PANEL * words * PANEL + id % PANEL) * PER_WORD;
+    for (int64_t i = 0; i < op->width; i++) {
+        stored value = column[i / PER_WORD * PANEL * PER_WORD + i % PER_WORD];
+        op->out[token * op->width + i] = from_stored(value) * (float)op->scale;
+    }
+}
+
+OPERATION(embed, Embed) {
+    for (int64_t token = 0; token < step->tokens; token++)
+        if (step->token_ids[token] < 0 || step->token_ids[token] >= op->vocabulary)
+            return BAD_TOKEN;
+    // Each number costs a cache line of its own.
+    parallel_rows(step->tokens, op->width * LANES, embed_row, &(Call){step, op});
+    return OK;
+}

@@ -1,0 +1,177 @@
+"""Each C operation against the float32 reference, on shapes that fit no vector or tile."""
+
+import random
+
+import pytest
+import torch
+
+from render_serve.kernels.batches import make_batch
+from render_serve.kernels.interface import Experts, Routing
+from render_serve.kernels.reference import TorchKernels
+
+REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)
+SIZES = [1, 2, 7, 16, 31, 33, 64, 65, 130, 577]
+TOKENS = [1, 2, 3, 4, 5, 6, 7, 16, 25, 193, 400]
+
+
+def seeds(count):
+    for seed in range(count):
+        torch.manual_seed(seed)
+        yield random.Random(seed)
+
+
+def numbers(*shape, scale=1.0):
+    """Exact in bfloat16, so that only a kernel's inner rounding is left to allow for."""
+    return (torch.randn(shape) * scale).bfloat16().float()
+
+
+def strided(*shape):
+    return numbers(shape[0], 2, *shape[1:])[:, 1]
+
+
+def check(got, expected, tolerance=2e-5):
+    torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance)
+
+
+def rounding(cpu):
+    return 2e-2 if cpu.dtype is torch.bfloat16 else 2e-5
+
+
+def test_linear(cpu):
+    for pick in seeds(40):
+        inputs, outputs = pick.choice(SIZES), pick.choice(SIZES)
+        x = strided(pick.choice(TOKENS), inputs)
+        weight = numbers(outputs, inputs, scale=inputs**-0.5)
+        bias = pick.choice([None, numbers(outputs)])
+        got = cpu.linear(x, cpu.pack_linear(weight, bias))
+        check(got, REFERENCE.linear(x, REFERENCE.pack_linear(weight, bias)))
+
+
+def test_gated_linear(cpu):
+    for pick in seeds(25):
+        inputs, width = pick.choice(SIZES), pick.choice(SIZES)
+        x = strided(pick.choice(TOKENS), inputs)
+        weight = numbers(2 * width, inputs, scale=inputs**-0.5)
+        bias = pick.choice([None, numbers(2 * width)])
+        got = cpu.gated_linear(x, cpu.pack_gated(weight, bias))
+        check(got, REFERENCE.gated_linear(x, REFERENCE.pack_gated(weight, bias)))
+
+
+def test_embed_reads_back_a_weight_packed_in_several_pieces(cpu):
+    weight = numbers(4099, 577)
+    ids = torch.randperm(len(weight)).int()
+    assert torch.equal(cpu.embed(ids, cpu.pack_linear(weight.bfloat16()), 12), weight[ids] * 12)
+
+
+def test_norms(cpu):
+    for pick in seeds(20):
+        tokens, width = pick.choice(TOKENS), pick.choice(SIZES)
+        weight, heads = numbers(width), strided(tokens, 3, width)
+        check(cpu.rms_norm(heads, weight, 1e-3), REFERENCE.rms_norm(heads, weight, 1e-3))
+        x, ours = strided(tokens, width), numbers(tokens, width)
+        theirs = ours.clone()
+        got = cpu.add_rms_norm(x, ours, weight, 1e-5, 0.25)
+        check(got, REFERENCE.add_rms_norm(x, theirs, weight, 1e-5, 0.25))
+        check(ours, theirs)
+
+
+def test_swiglu_holds_far_from_zero(cpu):
+    for pick in seeds(10):
+        x = strided(pick.choice(TOKENS), 2 * pick.choice(SIZES)) * pick.choice([1, 30, 1000])
+        check(cpu.swiglu(x), REFERENCE.swiglu(x))
+
+
+def decode_batch(tokens, pick):
+    spans = [pick.choice([(0, 1), (0, 1), (0, 0)]) for _ in range(tokens)]
+    return make_batch(spans, [[0]] * tokens, 16)
+
+
+def test_route(cpu):
+    for pick in seeds(30):
+        tokens, experts = pick.choice(TOKENS), pick.choice([1, 4, 7, 32, 130])
+        routing = Routing(
+            top_k=pick.randint(1, min(experts, 8)),
+            scoring=pick.choice(["softmax", "sigmoid"]),
+            renormalize=pick.random() < 0.5,
+            bias=pick.choice([None, torch.randn(experts) / 10]),
+        )
+        inputs = torch.randn(tokens, experts), routing, decode_batch(tokens, pick)
+        check(cpu.route(*inputs), REFERENCE.route(*inputs))
+
+
+def test_moe(cpu):
+    for pick in seeds(30):
+        tokens, count = pick.choice(TOKENS), pick.choice([1, 3, 8])
+        hidden, width = pick.choice(SIZES[:-1]), pick.choice(SIZES[:-1])
+        tensors = [
+            numbers(count, 2 * width, hidden, scale=hidden**-0.5),
+            numbers(count, hidden, width, scale=width**-0.5 / 2),
+        ]
+        limit = pick.choice([None, 1.5])
+        if pick.random() < 0.5:
+            tensors += [numbers(count, 2 * width), numbers(count, hidden)]
+        experts = Experts(*tensors, swiglu_limit=limit)
+        ones = [Experts(*(t[i : i + 1] for t in tensors), swiglu_limit=limit) for i in range(count)]
+        routing, batch = Routing(pick.randint(1, count)), decode_batch(tokens, pick)
+        routed = REFERENCE.route(torch.randn(tokens, count), routing, batch)
+        x = strided(tokens, hidden)
+        got = cpu.moe(x, cpu.pack_experts(experts), *routed)
+        check(got, REFERENCE.moe(x, experts, *routed), rounding(cpu))
+        assert torch.equal(got, cpu.moe(x, cpu.stack_experts(count, ones.__getitem__), *routed))
+
+
+def test_rope_cache_and_attention(cpu):
+    for pick in seeds(40):
+        kv_heads, size = pick.choice([1, 2, 3]), pick.choice([2, 8, 16, 40, 64, 80, 128, 256])
+        heads = kv_heads * pick.choice([1, 2, 3, 7] if size > 16 else [4, 50])
+        block_size = pick.choice([1, 3, 8, 16, 16, 16, 32, 48])
+        lengths = [pick.choice([0, 1, 2, 17, 64, 255, 257, 530]) for _ in range(pick.randint(1, 3))]
+        needs = [-(-length // block_size) for length in lengths]
+        blocks = pick.sample(range(sum(needs) + 1), sum(needs))
+        tables = [[blocks.pop() for _ in range(need)] for need in needs]
+        angles = torch.randn(530, size // 2)
+        cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+        options = size**-0.5, pick.choice([None, 1, 9, 300]), pick.choice([None, numbers(heads)])
+        shape = sum(needs) + 1, block_size, kv_heads, size
+        ours, theirs = cpu.new_cache(*shape), REFERENCE.new_cache(*shape)
+        for stale in (ours.keys, ours.values):
+            stale.fill_(torch.nan)
+        cuts = [max(0, length - pick.choice([1, 1, 5, 70])) for length in lengths]
+        for spans in ([(0, cut) for cut in cuts], list(zip(cuts, lengths, strict=True))):
+            batch = make_batch(spans, tables, block_size)
+            qkv = numbers(len(batch.slots), heads + 2 * kv_heads, size)
+            qkv = qkv.split([heads, kv_heads, kv_heads], 1)
+            q = cpu.rope_and_cache(*qkv, cos_sin, ours, batch)
+            check(q, REFERENCE.rope_and_cache(*qkv, cos_sin, theirs, batch))
+            got = cpu.attention(q, ours, batch, *options)
+            check(got, REFERENCE.attention(q, theirs, batch, *options), rounding(cpu))
+
+
+def test_no_tokens_give_no_rows(fastest):
+    assert fastest.linear(numbers(0, 8), fastest.pack_linear(numbers(5, 8))).shape == (0, 5)
+
+
+def test_indices_out_of_range_raise_instead_of_touching_memory(fastest):
+    table, cache = fastest.pack_linear(numbers(5, 8)), fastest.new_cache(2, 16, 1, 8)
+    x, cos_sin = numbers(1, 1, 8), numbers(4, 8)
+    for bad in (-1, 5):
+        with pytest.raises(IndexError, match="vocabulary"):
+            fastest.embed(torch.tensor([bad]), table)
+    with pytest.raises(IndexError, match="position"):
+        fastest.rope_and_cache(x, x, x, cos_sin, cache, make_batch([(4, 5)], [[0]], 16))
+    with pytest.raises(IndexError, match="KV cache"):
+        fastest.rope_and_cache(x, x, x, cos_sin, cache, make_batch([(0, 1)], [[2]], 16))
+    with pytest.raises(IndexError, match="KV cache"):
+        fastest.attention(x, cache, make_batch([(16, 17)], [[2, 0]], 16), 1.0)
+    with pytest.raises(ValueError, match="disagree"):
+        fastest.attention(x, cache, make_batch([(20, 21)], [[0]], 32), 1.0)
+    experts = fastest.pack_experts(Experts(numbers(2, 4, 8), numbers(2, 8, 2)))
+    with pytest.raises(IndexError, match="expert"):
+        fastest.moe(x[0], experts, torch.ones(1, 1), torch.tensor([[2]]).int())
+
+
+def test_wrong_shapes_and_dtypes_raise(fastest):
+    with pytest.raises(ValueError, match="rows of shape"):
+        fastest.linear(numbers(1, 7), fastest.pack_linear(numbers(5, 8)))
+    with pytest.raises(ValueError, match="float32"):
+        fastest.rms_norm(numbers(1, 8), numbers(8).bfloat16(), 1e-5)
