@@ -16,7 +16,7 @@ from render_serve.api.metrics import observe_first_token
 from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenRequest, TokenStream
 from render_serve.protocol.errors import ServeError, Unavailable
 from render_serve.protocol.reply import Step
-from render_serve.render.dialects.sequence import SequenceReader, join_steps
+from render_serve.render.dialects.sequence import SequenceReader
 from render_serve.render.dialects.writers.base import Writer
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class Generation(Response):
                 steps[step.index].append(step)
 
             await self._run(first, keep, None)
-            return json_response(self._writer.whole([*map(join_steps, steps)]), 200, first.headers)
+            return json_response(self._writer.whole(steps), 200, first.headers)
 
         async def begin() -> None:
             await self._send_head(send, 200, {**first.headers, **_STREAM_HEADERS})

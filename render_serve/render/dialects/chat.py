@@ -36,8 +36,8 @@ def read_chat_fields(body: Fields, rules: Rules) -> Call:
     return call
 
 
-def read_chat_conversation(body: Fields, rules: Rules, key: str = "messages") -> Conversation:
-    items, param = body.required(key, list), body.param(key)
+def read_chat_conversation(body: Fields, rules: Rules) -> Conversation:
+    items, param = body.required("messages", list), body.param("messages")
     if not items:
         refuse(param, "must not be empty")
     check_count(param, len(items), rules.max_messages, "--max-messages")

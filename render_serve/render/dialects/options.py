@@ -7,6 +7,7 @@ from render_serve.protocol.call import Call, ReplyOptions
 from render_serve.protocol.conversation import (
     Conversation,
     Json,
+    Media,
     Message,
     Notice,
     Prompt,
@@ -145,6 +146,13 @@ def function_tool(name: str, source: Fields, parameters: Any) -> Json:
         "defer_loading": source.optional("defer_loading", bool),
     }
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+
+
+def collapse(parts: Sequence[str | Media]) -> str | tuple[str | Media, ...] | None:
+    """Blocks as content. One text block is how these dialects spell a plain string."""
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return parts[0]
+    return tuple(parts) or None
 
 
 def skipped(code: str, what: str, kinds: Sequence[str]) -> list[Notice]:

@@ -1,7 +1,6 @@
 """Turns one sequence's token deltas into the steps of a reply."""
 
 from collections.abc import Collection, Sequence
-from itertools import chain
 
 from render_serve.protocol.call import ReplyOptions
 from render_serve.protocol.engine import TokenDelta
@@ -98,17 +97,3 @@ class SequenceReader:
             if self._options.include_reasoning or not isinstance(event, ReasoningDelta):
                 kept.append(event)
         return kept
-
-
-def join_steps(steps: Sequence[Step]) -> Step:
-    """All the steps of one sequence as one."""
-    logprobs = [step.logprobs for step in steps if step.logprobs is not None]
-    return Step(
-        steps[0].index,
-        list(chain.from_iterable(step.events for step in steps)),
-        list(chain.from_iterable(step.token_ids for step in steps)),
-        list(chain.from_iterable(logprobs)) if logprobs else None,
-        steps[-1].finish_reason,
-        steps[-1].stop_reason,
-        steps[0].prompt_logprobs,
-    )

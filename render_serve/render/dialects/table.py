@@ -8,9 +8,13 @@ from render_serve.protocol.conversation import Json
 from render_serve.render.dialects.chat import read_chat
 from render_serve.render.dialects.completions import read_completion
 from render_serve.render.dialects.fields import DEFAULT_RULES, Rules
+from render_serve.render.dialects.messages import read_anthropic
+from render_serve.render.dialects.responses import read_responses
 from render_serve.render.dialects.writers.base import Reply, Writer
 from render_serve.render.dialects.writers.chat import ChatWriter
 from render_serve.render.dialects.writers.completions import CompletionWriter
+from render_serve.render.dialects.writers.messages import MessagesWriter
+from render_serve.render.dialects.writers.responses import ResponsesWriter
 
 
 class Dialect(NamedTuple):
@@ -22,7 +26,9 @@ class Dialect(NamedTuple):
 
 CHAT = Dialect("/v1/chat/completions", read_chat, ChatWriter, "chatcmpl-")
 COMPLETIONS = Dialect("/v1/completions", read_completion, CompletionWriter, "cmpl-")
-DIALECTS = {dialect.path: dialect for dialect in (CHAT, COMPLETIONS)}
+RESPONSES = Dialect("/v1/responses", read_responses, ResponsesWriter, "resp_")
+MESSAGES = Dialect("/v1/messages", read_anthropic, MessagesWriter, "msg_")
+DIALECTS = {dialect.path: dialect for dialect in (CHAT, COMPLETIONS, RESPONSES, MESSAGES)}
 
 
 def read_request(path: str, body: Json, rules: Rules = DEFAULT_RULES) -> Call:

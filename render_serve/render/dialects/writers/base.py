@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -48,8 +49,8 @@ class Reply:
 class Writer(Protocol):
     """Call `whole` once; or `open`, then `step` for each step, then `close` or `fail`."""
 
-    def whole(self, steps: Sequence[Step]) -> Json:
-        """`steps` holds one joined step for each choice, in order."""
+    def whole(self, choices: Sequence[Sequence[Step]]) -> Json:
+        """`choices` holds the steps of each choice, in order."""
 
     def open(self) -> bytes: ...
 
@@ -73,6 +74,20 @@ class WholeMessage(NamedTuple):
     calls: list[WholeCall]
 
 
+def join_steps(steps: Sequence[Step]) -> Step:
+    """All the steps of one sequence as one."""
+    logprobs = [step.logprobs for step in steps if step.logprobs is not None]
+    return Step(
+        steps[0].index,
+        list(chain.from_iterable(step.events for step in steps)),
+        list(chain.from_iterable(step.token_ids for step in steps)),
+        list(chain.from_iterable(logprobs)) if logprobs else None,
+        steps[-1].finish_reason,
+        steps[-1].stop_reason,
+        steps[0].prompt_logprobs,
+    )
+
+
 def gather_message(events: Sequence[ReplyEvent]) -> WholeMessage:
     content, reasoning = [], []
     calls: dict[int, tuple[CallStart, list[str]]] = {}
@@ -87,6 +102,15 @@ def gather_message(events: Sequence[ReplyEvent]) -> WholeMessage:
             calls[event.index][1].append(event.text)
     whole = [WholeCall(start.id, start.name, "".join(texts)) for start, texts in calls.values()]
     return WholeMessage("".join(content), "".join(reasoning), whole)
+
+
+def parse_arguments(text: str) -> Json | None:
+    """None unless the model wrote a whole JSON object."""
+    try:
+        value = msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def new_id(prefix: str) -> str:

@@ -31,14 +31,14 @@ class ChatWriter(ChunkWriter):
         super().__init__(reply, {**head, "model": reply.model})
         self._options = reply.call.reply
 
-    def whole(self, steps: Sequence[Step]) -> Json:
+    def body(self, steps: Sequence[Step]) -> Json:
         choices = []
         for step in steps:
             message = write_message([*self._echo(), *step.events])
             choices.append(self._choice(step, "message", message, "tool_calls" in message))
         body = {**self.head, "object": "chat.completion", "choices": choices}
         body["usage"] = write_usage(self.reply.usage)
-        return self.reply.with_warnings(self._with_prompt(body, steps[0]))
+        return self._with_prompt(body, steps[0])
 
     def chunk(self, step: Step, progress: Progress) -> Json | None:
         delta: Json = {}
@@ -92,9 +92,10 @@ class ChatWriter(ChunkWriter):
 
     def _echo(self) -> list[ReplyEvent]:
         """With `echo`, a reply starts with the assistant's message that it continues."""
-        if not self._options.echo or not isinstance(self.reply.call.prompts[0], Conversation):
+        prompt = self.reply.call.prompts[0]
+        if not self._options.echo or not isinstance(prompt, Conversation):
             return []
-        role, content, *_ = self.reply.call.prompts[0].messages[-1]
+        role, content, *_ = prompt.messages[-1]
         if role != "assistant" or not content:
             return []
         parts = (content,) if isinstance(content, str) else content

@@ -1,11 +1,18 @@
 """The stream that chat, completions and the token route share: chunks of one choice each."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.reply import Step
-from render_serve.render.dialects.writers.base import DONE, Reply, data_event, write_usage
+from render_serve.render.dialects.writers.base import (
+    DONE,
+    Reply,
+    data_event,
+    join_steps,
+    write_usage,
+)
 
 
 @dataclass(slots=True)
@@ -27,6 +34,13 @@ class ChunkWriter(ABC):
     @abstractmethod
     def chunk(self, step: Step, progress: Progress) -> Json | None:
         """None if the step has nothing to show."""
+
+    @abstractmethod
+    def body(self, steps: Sequence[Step]) -> Json:
+        """The whole reply, from one joined step for each choice."""
+
+    def whole(self, choices: Sequence[Sequence[Step]]) -> Json:
+        return self.reply.with_warnings(self.body([*map(join_steps, choices)]))
 
     def open(self) -> bytes:
         return b""

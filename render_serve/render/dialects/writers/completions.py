@@ -16,10 +16,9 @@ class CompletionWriter(ChunkWriter):
         super().__init__(reply, {**head, "model": reply.model})
         self._options = reply.call.reply
 
-    def whole(self, steps: Sequence[Step]) -> Json:
+    def body(self, steps: Sequence[Step]) -> Json:
         choices = [self._choice(step, Progress()) for step in steps]
-        usage = write_usage(self.reply.usage)
-        return self.reply.with_warnings({**self.head, "choices": choices, "usage": usage})
+        return {**self.head, "choices": choices, "usage": write_usage(self.reply.usage)}
 
     def chunk(self, step: Step, progress: Progress) -> Json | None:
         choice = self._choice(step, progress)

@@ -16,7 +16,7 @@ class GenerateWriter(ChunkWriter):
         self._mode = output_mode
         self._cached_tokens: int | None = None
 
-    def whole(self, steps: Sequence[Step]) -> Json:
+    def body(self, steps: Sequence[Step]) -> Json:
         reply = self.reply
         body = {
             **self.head,
@@ -25,7 +25,7 @@ class GenerateWriter(ChunkWriter):
             "choices": [self._choice(step) for step in steps],
             "usage": write_usage(reply.usage),
         }
-        return reply.with_warnings(self._with_prompt(body, steps[0]))
+        return self._with_prompt(body, steps[0])
 
     def chunk(self, step: Step, progress: Progress) -> Json:
         chunk = {**self.head, "choices": [self._choice(step)]}

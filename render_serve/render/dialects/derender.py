@@ -1,0 +1,177 @@
+"""vLLM's derender: a token engine's reply, or one chunk of it, as an OpenAI reply or chunk."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from render_serve.protocol.call import Call
+from render_serve.protocol.conversation import Completion, Conversation, Json, Prompt
+from render_serve.protocol.rendered import TokenIds
+from render_serve.protocol.reply import Step, Usage
+from render_serve.render.dialects.chat import read_chat_fields
+from render_serve.render.dialects.completions import read_completion_fields
+from render_serve.render.dialects.fields import Fields, Rules, check_count, refuse, whole_number
+from render_serve.render.dialects.generate import read_cached_tokens, read_choice_delta
+from render_serve.render.dialects.logprobs import TokenNames, read_prompt_logprobs
+from render_serve.render.dialects.plan import read_options
+from render_serve.render.dialects.sequence import SequenceReader
+from render_serve.render.dialects.token_ids import check_vocabulary, id_list
+from render_serve.render.dialects.writers.base import Reply, new_id, write_usage
+from render_serve.render.dialects.writers.chat import ChatWriter
+from render_serve.render.dialects.writers.chunks import ChunkWriter, Progress
+from render_serve.render.dialects.writers.completions import CompletionWriter
+from render_serve.render.output.reader import ReplyReader
+from render_serve.render.output.reply_format import ReplyFormat
+from render_serve.render.renderer import Renderer
+
+_NO_IDS: TokenIds = np.empty(0, np.uint32)
+
+
+class Derender:
+    """One request. All that a stream must remember travels in `stream_state`."""
+
+    def __init__(
+        self, json: Json, renderer: Renderer, replies: ReplyFormat, rules: Rules, *, chat: bool
+    ) -> None:
+        self._body = body = Fields(json)
+        self._renderer, self._replies, self._rules, self._chat = renderer, replies, rules, chat
+        self._stream = body.flag("stream")
+        self._key = "chat_request" if chat else "completion_request"
+        if json.get(self._key) is not None:
+            read = read_chat_fields if chat else read_completion_fields
+            self._call = read(body.child(self._key), rules)
+        else:
+            bare: Prompt = Conversation(messages=()) if chat else Completion(prompt="")
+            self._call = Call(prompts=[bare])
+        # The caller's engine has generated already, so there is no prompt left to echo.
+        self._call.reply = self._call.reply._replace(echo=False, prompt_only=False)
+
+    def run(self, model: str) -> Json:
+        body = self._body
+        if self._stream:
+            sources = [Fields(body.json.get("generate_chunk"), "generate_chunk")]
+        elif self._chat:
+            sources = [Fields(body.json.get("generate_response"), "generate_response")]
+        elif not (sources := body.children("generate_responses")):
+            refuse("generate_responses", "must be an array that is not empty")
+        for source in sources:
+            source.one_of("output_mode", ("tokens",))
+        reply = Reply(
+            id=sources[0].optional("request_id", str) or new_id("derender-"),
+            model=body.optional("model", str) or model,
+            created=int(time.time()),
+            call=self._call,
+            names=TokenNames(self._replies.token_bytes, self._call.reply.tokens_as_ids),
+        )
+        writer = ChatWriter(reply) if self._chat else CompletionWriter(reply)
+        return self._chunk(sources[0], writer) if self._stream else self._whole(sources, writer)
+
+    def _whole(self, sources: Sequence[Fields], writer: ChunkWriter) -> Json:
+        usage = writer.reply.usage
+        steps: list[Step] = []
+        for i, source in enumerate(sources):
+            ids = self._prompt_ids(i, len(sources))
+            usage.prompt_tokens += self._prompt_tokens(source, i, len(sources)) or len(ids)
+            if (cached := read_cached_tokens(source)) is not None:
+                usage.cached_tokens = (usage.cached_tokens or 0) + cached
+            choices = source.children("choices")
+            if not choices:
+                refuse(source.param("choices"), "must be an array that is not empty")
+            total = len(steps) + len(choices)
+            check_count(source.param("choices"), total, self._rules.max_n, "--max-n")
+            prompt_logprobs = read_prompt_logprobs(source, None)
+            for position in filter(None, prompt_logprobs or ()):
+                self._check_ids([entry.token_id for entry in position.top], source.path)
+            for choice in choices:
+                index = choice.integer("index", 0) if self._chat else None
+                reader = self._reader(ids, None)
+                step = self._step(choice, len(steps) if index is None else index, reader, usage)
+                step.prompt_logprobs = prompt_logprobs
+                steps.append(step)
+        return writer.body(steps)
+
+    def _chunk(self, source: Fields, writer: ChunkWriter) -> Json:
+        state = self._body.child("stream_state")
+        created = state.integer("created", 0, 2**40)
+        writer.head["created"] = created or writer.reply.created
+        known = state.child("choices")
+        saved = dict(known.json)
+        chunk = {**writer.head, "choices": []}
+        choices = source.children("choices")
+        check_count(source.param("choices"), len(choices), self._rules.max_n, "--max-n")
+        for choice in choices:
+            index = choice.integer("index", 0, self._rules.max_n - 1) or 0
+            mine = Fields(saved, known.path).child(str(index))
+            if mine.flag("finished"):
+                continue  # A stop string ended it here, before the engine knew.
+            progress = Progress(
+                mine.flag("started"), mine.flag("called"), mine.integer("text_offset", 0) or 0
+            )
+            reader_state = mine.required("reader", str) if mine.json else None
+            ids = _NO_IDS if mine.json else self._prompt_ids(0, 1)
+            reader = self._reader(ids, reader_state)
+            step = self._step(choice, index, reader, Usage())
+            if (written := writer.chunk(step, progress)) is not None:
+                chunk["choices"] += written["choices"]
+            else:
+                empty: Json = {"delta": {}} if self._chat else {"text": ""}
+                chunk["choices"].append({"index": index, **empty, "finish_reason": None})
+            progress.started = True
+            saved[str(index)] = (
+                {"finished": True}
+                if step.finish_reason
+                else {"reader": reader.save(), **dataclasses.asdict(progress)}
+            )
+        if source.json.get("usage") is not None:
+            generated = source.child("usage").integer("completion_tokens", 0) or 0
+            prompt = self._prompt_tokens(source, 0, 1)
+            chunk["usage"] = write_usage(Usage(prompt, generated, read_cached_tokens(source)))
+        return {"chunk": chunk, "stream_state": {"created": chunk["created"], "choices": saved}}
+
+    def _reader(self, ids: TokenIds, state: str | None) -> ReplyReader:
+        return self._replies.reader(ids, read_options(self._call, self._call.prompts[0]), state)
+
+    def _step(self, choice: Fields, index: int, reader: ReplyReader, usage: Usage) -> Step:
+        delta = read_choice_delta(choice, self._call.sampling.get("logprobs"))
+        self._check_ids(list(delta.token_ids), choice.param("token_ids"))
+        for chosen, top in delta.logprobs or ():
+            self._check_ids([entry.token_id for entry in (chosen, *top)], choice.param("logprobs"))
+        if not self._stream and delta.finish_reason is None:
+            delta = delta._replace(finish_reason="stop")
+        # Not every engine includes the token that stopped it, so "stop" alone proves nothing.
+        ends = (delta.stop_reason, *self._renderer.eos_token_ids, *self._replies.stop_token_ids)
+        stopped = delta.finish_reason == "stop" and any(t in ends for t in delta.token_ids[-1:])
+        own = self._call.sampling.get("stop_token_ids", ())
+        sequence = SequenceReader(index, reader, self._call.reply, usage, stop_token_ids=own)
+        return sequence.read(delta, stopped=stopped)
+
+    def _check_ids(self, ids: list[int], param: str) -> None:
+        check_vocabulary(ids, self._renderer.tokenizer.vocab_size, param)
+
+    def _for_prompt(self, key: str, i: int, count: int) -> tuple[object, str]:
+        """A whole completions request has a list of these, with one for each prompt."""
+        value = self._body.json.get(key)
+        if value is None or self._chat or self._stream:
+            return value, key
+        if not isinstance(value, list) or len(value) != count:
+            refuse(key, "must be an array as long as generate_responses")
+        return value[i], f"{key}[{i}]"
+
+    def _prompt_tokens(self, source: Fields, i: int, count: int) -> int:
+        value, param = self._for_prompt("prompt_tokens", i, count)
+        if value is None:
+            return source.child("usage").integer("prompt_tokens", 0) or 0
+        return whole_number(value, param, 0, 2**40)
+
+    def _prompt_ids(self, i: int, count: int) -> TokenIds:
+        value, param = self._for_prompt("prompt_token_ids", i, count)
+        if value is not None:
+            self._check_ids(ids := id_list(value, param), param)
+            return np.array(ids, np.uint32)
+        if self._chat and self._replies.reasoning_parser and self._body.json.get(self._key):
+            # Only the prompt shows whether the output starts inside the reasoning.
+            prompt = self._call.prompts[0]
+            return self._renderer.render_prompt(prompt, check_length=False, omit_media=True).ids
+        return _NO_IDS

@@ -1,0 +1,69 @@
+"""The Responses API's tools as plain functions, which is all that a model's template knows."""
+
+from typing import NamedTuple
+
+from render_serve.protocol.conversation import Json
+from render_serve.render.dialects.fields import Fields, quoted, refuse
+from render_serve.render.dialects.options import function_tool
+
+# A custom tool takes free text. The model passes it as the one argument of a function.
+CUSTOM_ARGUMENT = "input"
+
+
+class ToolOrigin(NamedTuple):
+    """How the caller knows a function."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+class FlatTools(NamedTuple):
+    tools: list[Json]
+    origins: dict[str, ToolOrigin]  # By the name that the model sees.
+    skipped: list[str]  # Types of tool that OpenAI's servers would run.
+    unenforced: list[str]  # Custom tools with a grammar.
+
+
+def flat_name(owner: Fields) -> str:
+    """The name that the model sees for the `name` and `namespace` of a call or a choice."""
+    return _join(owner.optional("namespace", str), owner.name("name"))
+
+
+def flatten_tools(body: Fields) -> FlatTools:
+    flat = FlatTools([], {}, [], [])
+    for tool in body.children("tools"):
+        if tool.json.get("type") != "namespace":
+            _add(flat, tool, None)
+            continue
+        for member in tool.children("tools"):
+            _add(flat, member, tool)
+    return flat
+
+
+def _join(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+def _add(flat: FlatTools, tool: Fields, space: Fields | None) -> None:
+    kind = tool.optional("type", str) or "function"
+    if kind not in ("function", "custom"):
+        flat.skipped.append(kind)
+        return
+    origin = ToolOrigin(tool.name("name"), space.name("name") if space else None, kind == "custom")
+    name = _join(origin.namespace, origin.name)
+    if flat.origins.setdefault(name, origin) != origin:
+        refuse(tool.param("name"), f"makes a second tool named {quoted(name)}")
+    parameters = tool.optional("parameters", dict)
+    if origin.custom:
+        argument = {"type": "string"}
+        if grammar := tool.child("format").optional("definition", str):
+            argument["description"] = f"Must match this grammar:\n{grammar}"
+            flat.unenforced.append(name)
+        properties = {CUSTOM_ARGUMENT: argument}
+        parameters = {"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT]}
+    made = function_tool(name, tool, parameters)
+    if space and (about := space.optional("description", str)):
+        own = made["function"].get("description")
+        made["function"]["description"] = f"{about}\n{own}" if own else about
+    flat.tools.append(made)
