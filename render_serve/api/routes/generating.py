@@ -12,7 +12,7 @@ from render_serve.api.context import current_trace
 from render_serve.api.routes.generation import Generation, Planned
 from render_serve.api.routes.intake import Intake, all_warnings, check_model
 from render_serve.api.service import Service
-from render_serve.protocol.conversation import Completion, Prompt
+from render_serve.protocol.conversation import Completion, Conversation, Prompt
 from render_serve.protocol.engine import Origin, TokenEngine, TokenRequest
 from render_serve.protocol.rendered import Feature, Rendered
 from render_serve.protocol.reply import Usage
@@ -66,6 +66,8 @@ async def generate(
     for prompt, rendered in zip(call.prompts, results, strict=True):
         sampling, notices = plan_sampling(call, prompt, rendered.ids, text.renderer, text.replies)
         warnings += notices
+        if isinstance(prompt, Conversation):
+            warnings += text.replies.warnings(prompt)
         template = TokenRequest(
             request_id=reply.id,
             token_ids=rendered.ids,
@@ -101,7 +103,6 @@ async def generate_from_ids(
             tools=asked.tools,
             tool_choice=asked.tool_choice,
         )
-    call.sampling = {"stop_token_ids": template.sampling.stop_token_ids}
     reply = Reply(
         id=template.request_id,
         model=service.model_names[0],

@@ -5,8 +5,9 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -21,6 +22,8 @@ from render_serve.render.dialects.writers.base import Writer
 
 logger = logging.getLogger(__name__)
 
+Emit: TypeAlias = Callable[[Step], Awaitable[None]]
+
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -33,12 +36,28 @@ _NOT_RELAYED = frozenset(
         *("date", "server", "x-request-id"),
     )
 )
-_CLIENT_LEFT = 499
 
 
 class Planned(NamedTuple):
     request: TokenRequest
     reader: SequenceReader
+
+
+class _EventStream:
+    """Sends the status line with the first write, so an earlier failure keeps its own status."""
+
+    def __init__(self, send: Send, status: int, headers: Mapping[str, str]) -> None:
+        self._send = send
+        raw = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+        self._head = {"type": "http.response.start", "status": status, "headers": raw}
+        self.begun = False
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        if not self.begun:
+            self.begun = True
+            await self._send(self._head)
+        if data or last:
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
 class Generation(Response):
@@ -62,70 +81,60 @@ class Generation(Response):
         self._stream = stream
         self._started: float | None = started
         self._reports_abort = reports_abort
-        self._head_sent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        whole: Response | None = Response(status_code=_CLIENT_LEFT)
         async with AsyncExitStack() as cleanup, _until_disconnect(receive):
-            whole = await self._serve(scope["path"], send, cleanup)
-        if self._head_sent:
-            await send({"type": "http.response.body", "body": b""})
-        elif whole is not None:
-            await whole(scope, receive, send)
-
-    async def _serve(self, path: str, send: Send, cleanup: AsyncExitStack) -> Response | None:
-        async def write(data: bytes) -> None:
-            if data:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-
-        first = await self._engine.generate(self._sequences[0].request)
-        if isinstance(first, RelayedReply):
-            cleanup.push_async_callback(first.body.aclose)
-            return await self._relay(first, path, send, write)
-        cleanup.push_async_callback(first.aclose)
-        if not self._stream:
-            steps: list[list[Step]] = [[] for _ in self._sequences]
-
-            async def keep(step: Step) -> None:
-                steps[step.index].append(step)
-
-            await self._run(first, keep, None)
-            return json_response(self._writer.whole(steps), 200, first.headers)
-
-        async def begin() -> None:
-            await self._send_head(send, 200, {**first.headers, **_STREAM_HEADERS})
-            await write(self._writer.open())
-
-        try:
-            await self._run(first, lambda step: write(self._writer.step(step)), begin)
-        except Exception as error:
-            if not self._head_sent:
-                raise
-            await write(self._writer.fail(error_body(path, _reportable(error))))
+            first = await self._engine.generate(self._sequences[0].request)
+            if isinstance(first, RelayedReply):
+                cleanup.push_async_callback(first.body.aclose)
+                ending = await self._relay(first, scope["path"], send)
+            else:
+                cleanup.push_async_callback(first.aclose)
+                if self._stream:
+                    ending = await self._write_stream(first, scope["path"], send)
+                else:
+                    ending = await self._write_whole(first)
+        # Outside the watch: a server reports a finished reply as a disconnect.
+        if isinstance(ending, Response):
+            await ending(scope, receive, send)
         else:
-            await write(self._writer.close())
-        return None
+            await ending[0].write(ending[1], last=True)
 
-    async def _run(
-        self,
-        first: TokenStream,
-        emit: Callable[[Step], Awaitable[None]],
-        begin: Callable[[], Awaitable[None]] | None,
-    ) -> None:
+    async def _write_whole(self, first: TokenStream) -> Response:
+        choices: list[list[Step]] = [[] for _ in self._sequences]
+
+        async def keep(step: Step) -> None:
+            choices[step.index].append(step)
+
+        await self._run(first, keep)
+        return json_response(self._writer.whole(choices), 200, first.headers)
+
+    async def _write_stream(
+        self, first: TokenStream, path: str, send: Send
+    ) -> Response | tuple[_EventStream, bytes]:
+        writer = self._writer
+        events = _EventStream(send, 200, {**first.headers, **_STREAM_HEADERS})
+        if len(self._sequences) == 1:  # All are admitted. Several begin with their first step.
+            await events.write(writer.open())
+        try:
+            await self._run(first, lambda step: events.write(writer.step(step)))
+        except Exception as error:
+            if not events.begun:
+                raise
+            return events, writer.fail(error_body(path, _reportable(error)))
+        return events, writer.close()
+
+    async def _run(self, first: TokenStream, emit: Emit) -> None:
         if len(self._sequences) == 1:
-            if begin is not None:
-                await begin()
             await self._pump(first, self._sequences[0].reader, emit)
             return
-        # A sequence is read as soon as it is admitted: the next may be waiting for its place.
-        writing = asyncio.Lock()
+        turn = asyncio.Lock()
 
         async def emit_in_turn(step: Step) -> None:
-            async with writing:
-                if begin is not None and not self._head_sent:
-                    await begin()
+            async with turn:
                 await emit(step)
 
+        # A sequence is read as soon as it is admitted: the next may be waiting for its place.
         async def admit_and_pump(sequence: Planned) -> None:
             stream = await self._engine.generate(sequence.request)
             assert not isinstance(stream, RelayedReply), "only a relayable request is relayed"
@@ -139,61 +148,55 @@ class Generation(Response):
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _pump(
-        self, stream: TokenStream, reader: SequenceReader, emit: Callable[[Step], Awaitable[None]]
-    ) -> None:
+    async def _pump(self, stream: TokenStream, reader: SequenceReader, emit: Emit) -> None:
         try:
             async for delta in stream:
                 if self._started is not None and delta.token_ids:
-                    observe_first_token(time.perf_counter() - self._started)
-                    self._started = None
+                    self._first_token(self._started)
                 step = reader.read(delta)
-                if step.finish_reason is None:
-                    await emit(step)
-                    continue
-                if step.finish_reason == "abort" and not self._reports_abort:
-                    await emit(Step(step.index, step.events, step.token_ids, step.logprobs))
-                    raise Unavailable("the engine aborted the request")
-                break
+                if step.finish_reason is not None:
+                    break
+                await emit(step)
             else:
                 raise Unavailable("the engine's stream ended before the sequence did")
         finally:
             await stream.aclose()
+        if step.finish_reason == "abort" and not self._reports_abort:
+            await emit(Step(step.index, step.events, step.token_ids, step.logprobs))
+            raise Unavailable("the engine aborted the request")
         await emit(step)
 
     async def _relay(
-        self, reply: RelayedReply, path: str, send: Send, write: Callable[[bytes], Awaitable[None]]
-    ) -> Response | None:
+        self, reply: RelayedReply, path: str, send: Send
+    ) -> Response | tuple[_EventStream, bytes]:
         headers = {k.lower(): v for k, v in reply.headers.items() if k.lower() not in _NOT_RELAYED}
         if not headers.get("content-type", "").startswith("text/event-stream"):
             return Response(b"".join([data async for data in reply.body]), reply.status, headers)
-        await self._send_head(send, reply.status, headers)
+        events = _EventStream(send, reply.status, headers)
+        await events.write(b"")
         held = b""  # Only whole events go out, so that an error event can follow any of them.
         try:
             async for data in reply.body:
                 if self._started is not None:
-                    observe_first_token(time.perf_counter() - self._started)
-                    self._started = None
+                    self._first_token(self._started)
                 held += data
-                end = max(held.rfind(b"\n\n"), held.rfind(b"\n\r\n"))
-                if end >= 0:
-                    end = held.index(b"\n", end + 1) + 1
-                    events, held = held[:end], held[end:]
-                    await write(events)
+                if (gap := max(held.rfind(b"\n\n"), held.rfind(b"\n\r\n"))) >= 0:
+                    end = held.index(b"\n", gap + 1) + 1
+                    whole, held = held[:end], held[end:]
+                    await events.write(whole)
         except ServeError as error:
             held = self._writer.fail(error_body(path, _reportable(error)))
-        await write(held)
-        return None
+        return events, held
 
-    async def _send_head(self, send: Send, status: int, headers: Mapping[str, str]) -> None:
-        self._head_sent = True
-        raw = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
-        await send({"type": "http.response.start", "status": status, "headers": raw})
+    def _first_token(self, started: float) -> None:
+        observe_first_token(time.perf_counter() - started)
+        self._started = None
 
 
 def _reportable(error: Exception) -> ServeError:
     if isinstance(error, ServeError):
-        logger.warning("a stream ended with status %d: %s", error.status, error.message)
+        # The message may quote the prompt, so it goes to the caller only.
+        logger.warning("a stream ended with an error of status %d", error.status)
         return error
     logger.error("a stream failed", exc_info=error)
     return ServeError("internal error; the server's log has the cause")
@@ -201,7 +204,7 @@ def _reportable(error: Exception) -> ServeError:
 
 @asynccontextmanager
 async def _until_disconnect(receive: Receive) -> AsyncIterator[None]:
-    """Cancels its block when the client leaves, and goes on after it."""
+    """Cancels its block when the client leaves, and raises `ClientDisconnect`."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -217,5 +220,6 @@ async def _until_disconnect(receive: Receive) -> AsyncIterator[None]:
             finally:
                 watcher.cancel()
     except TimeoutError:
-        if not deadline.expired():
-            raise
+        if deadline.expired():
+            raise ClientDisconnect from None
+        raise

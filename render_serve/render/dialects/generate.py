@@ -80,6 +80,7 @@ def read_generate(json: Json, rules: Rules = DEFAULT_RULES) -> GenerateCall:
     call = Call(
         prompts=(),
         model=body.optional("model", str),
+        sampling={"stop_token_ids": sampling.stop_token_ids, "min_tokens": sampling.min_tokens},
         n=n,
         stop=read_stop(params),
         stream=body.flag("stream"),

@@ -64,8 +64,8 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     elif effort:
         conversation.reasoning_effort = effort
     if isinstance(json.get("thinking"), dict) and json["thinking"].get("budget_tokens"):
-        message = "thinking.budget_tokens is not enforced; max_tokens limits the whole reply"
-        warnings.append(Notice("thinking_budget_ignored", message))
+        why = "thinking.budget_tokens is not enforced; max_tokens limits the whole reply"
+        warnings.append(Notice("thinking_budget_ignored", why))
     sampling = {"max_tokens": body.integer("max_tokens", 1)}
     call = read_call(body, [conversation], rules, sampling, warnings, stop_key="stop_sequences")
     if choice.flag("disable_parallel_tool_use"):

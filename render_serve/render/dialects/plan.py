@@ -42,7 +42,8 @@ def plan_sampling(
         if replies.stop_token_ids and not values.get("ignore_eos"):
             stops = (*values.get("stop_token_ids", ()), *replies.stop_token_ids)
             values["stop_token_ids"] = tuple(dict.fromkeys(stops))
-        if (constraint := replies.constraint(prompt, ids)) is not None:
+        constraint = replies.constraint(prompt, ids, call.reply.parallel_tool_calls)
+        if constraint is not None:
             if "structured_outputs" in values or "structured_outputs" in call.foreign_sampling:
                 refuse("structured_outputs", "cannot be combined with a format or a forced tool")
             values["structured_outputs"] = constraint
