@@ -170,7 +170,7 @@ class KvIndex:
                 continue
             self.blocks -= 1
             block = cache.hashes.pop(handle)
-            if block is None or cache.tails.pop(handle, None):
+            if block is None or cache.tails.pop(handle, b""):
                 continue
             if others := holders.get(block, 0) & ~cache.bit:
                 holders[block] = others

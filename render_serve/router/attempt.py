@@ -1,0 +1,57 @@
+"""One try at one worker: the booking and the HTTP exchange, which begin and end together."""
+
+from collections.abc import Mapping
+
+from render_serve.router import metrics
+from render_serve.router.dispatch import Dispatcher, Lease
+from render_serve.router.transport import Exchange, Transport, WorkerFault
+
+
+class Attempt:
+    def __init__(self, lease: Lease, dispatcher: Dispatcher, transport: Transport) -> None:
+        self.lease = lease
+        self.worker = lease.worker
+        self.exchange = Exchange(transport)
+        self._dispatcher = dispatcher
+        self.worker.exchanges.add(self.exchange)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        mode, reason, subject = self.lease.decision
+        headers = {"x-render-worker": self.worker.url, "x-render-mode": str(mode)}
+        if mode == "text":
+            headers["x-render-reason"] = f"{reason}: {subject}" if subject else reason
+        return headers
+
+    async def send(self, path: str, body: bytes, headers: Mapping[str, str]) -> None:
+        await self.exchange.send(self.worker.url + path, body, headers)
+
+    def accepted(self) -> None:
+        mode, reason, _ = self.lease.decision
+        metrics.FORWARDS.labels(mode, reason).inc()
+        self.worker.forwards[str(mode)] += 1
+        self.worker.hits.routed += self.lease.keys.length
+        self.worker.hits.predicted += self.lease.overlap
+
+    def count_hit(self, cached_tokens: int) -> None:
+        length = self.lease.keys.length
+        self.worker.hits.reported += length
+        self.worker.hits.cached += cached_tokens
+        metrics.KV_TOKENS.labels("prompt").inc(length)
+        metrics.KV_TOKENS.labels("predicted").inc(self.lease.overlap)
+        metrics.KV_TOKENS.labels("actual").inc(cached_tokens)
+
+    def fail(self, fault: WorkerFault) -> None:
+        """Tells the worker's monitor before the place is freed, so that no one else takes it."""
+        metrics.RETRIES.labels(fault.kind).inc()
+        if fault.status == 409:
+            metrics.MISMATCHES.labels("request").inc()
+        if fault.status != 429:
+            self.worker.failures += fault.kind in ("failed", "silent")
+            self.worker.doubt(fault.summary, stale=fault.kind in ("stale", "unreachable"))
+        self.close()
+
+    def close(self) -> None:
+        self.exchange.close()
+        self.worker.exchanges.discard(self.exchange)
+        self._dispatcher.release(self.lease)

@@ -1,0 +1,152 @@
+"""The router: a `TokenEngine` that has each request served by one of its workers."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import httpx
+import zmq.asyncio
+
+from render_serve.protocol.conversation import Json
+from render_serve.protocol.engine import Health, RelayedReply, TokenRequest, TokenStream
+from render_serve.protocol.rendered import TokenIds
+from render_serve.render.renderer import Renderer
+from render_serve.router import metrics
+from render_serve.router.discovery import Discovery
+from render_serve.router.dispatch import Dispatcher
+from render_serve.router.forward import Forwarder
+from render_serve.router.gate import Needs, decide
+from render_serve.router.inspection import Inspector
+from render_serve.router.kv.index import KvIndex
+from render_serve.router.kv.keys import PromptKeys
+from render_serve.router.monitor import Surroundings
+from render_serve.router.options import RouterOptions
+from render_serve.router.pool import Pool
+from render_serve.router.rechecks import Rechecks
+from render_serve.router.report import describe_worker
+from render_serve.router.transport import Transport
+from render_serve.router.truncation import holders, truncate
+from render_serve.router.worker import State, Worker
+
+# Workers that are already up get this long to be inspected, before the first request can come.
+_FIRST_LOOK_S = 2.0
+
+
+class Router:
+    def __init__(
+        self,
+        renderer: Renderer,
+        model_names: Sequence[str],
+        options: RouterOptions,
+        discovery: Discovery,
+    ) -> None:
+        self._renderer = renderer
+        self._model_names = model_names
+        self._options = options
+        self._discovery = discovery
+        self._digest = renderer.fingerprint.digest if renderer.fingerprint.complete else None
+        self._cleanup = contextlib.AsyncExitStack()
+        self.workers: list[Worker] = []
+        self.index = KvIndex(options.max_index_blocks, options.prediction_ttl, time.monotonic)
+        self.transport = Transport(options.worker_api_key, options.health_timeout)
+        self._dispatcher = Dispatcher(self.workers, self.index, options)
+
+    async def start(self) -> None:
+        options, cleanup, transport = self._options, self._cleanup, self.transport
+        transport.open()
+        cleanup.push_async_callback(transport.close)
+        client = await cleanup.enter_async_context(
+            httpx.AsyncClient(
+                headers=transport.key_headers,
+                timeout=options.health_timeout,
+                limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
+                trust_env=False,
+            )
+        )
+        around = Surroundings(
+            options=options,
+            transport=transport,
+            inspector=Inspector(self._renderer, self._model_names, transport, client),
+            index=self.index,
+            zmq=zmq.asyncio.Context(),
+            on_change=self._pool_changed,
+            has_other=lambda worker: any(w is not worker for w in self._serving()),
+        )
+        cleanup.callback(around.zmq.destroy, linger=0)
+        pool = Pool(self.workers, around)
+        cleanup.push_async_callback(pool.close)
+        rechecks = Rechecks(self._renderer, client, options.recheck_rate)
+        cleanup.push_async_callback(rechecks.close)
+        self._forwarder = Forwarder(
+            dispatcher=self._dispatcher,
+            transport=transport,
+            index=self.index,
+            digest=self._digest,
+            max_retries=options.max_retries,
+            on_tokens=rechecks.consider,
+        )
+        metrics.QUEUE_DEPTH.set_function(lambda: self._dispatcher.queued)
+        metrics.INDEX_BLOCKS.set_function(lambda: self.index.blocks)
+        pool.reconcile(await self._discovery.targets())
+        cleanup.callback(asyncio.create_task(self._discover(pool)).cancel)
+        deadline = time.monotonic() + _FIRST_LOOK_S
+        while time.monotonic() < deadline and any(w.state is State.STARTING for w in self.workers):
+            await asyncio.sleep(0.01)
+
+    async def stop(self) -> None:
+        await self._cleanup.aclose()
+
+    async def generate(self, request: TokenRequest) -> TokenStream | RelayedReply:
+        return await self._forwarder.forward(request)
+
+    async def truncate_cache(self, token_ids: TokenIds, keep: int, cache_salt: str | None) -> None:
+        workers = holders(self.workers, self.index, PromptKeys(token_ids, cache_salt), keep)
+        key = self._options.worker_admin_key
+        await truncate(workers, self.transport, key, token_ids, keep, cache_salt)
+
+    def health(self) -> Health:
+        if self._serving():
+            return Health(alive=True, ready=True)
+        return Health(alive=True, ready=False, detail="no worker can take requests: see /workers")
+
+    def describe(self) -> Mapping[str, Any]:
+        return {"router": {"policy": self._options.policy, "workers": len(self.workers)}}
+
+    def report(self) -> Json:
+        digest = self._renderer.fingerprint.digest
+        return {
+            "fingerprint": digest,
+            "queued": self._dispatcher.queued,
+            "workers": [describe_worker(worker, digest) for worker in self.workers],
+        }
+
+    def _serving(self) -> list[Worker]:
+        """The workers that could take a plain request."""
+        plain = Needs(digest=self._digest, length=1, has_text=True)
+        fallback = self._options.on_mismatch == "fallback"
+        return [
+            worker
+            for worker in self.workers
+            if worker.state in (State.UP, State.CHECKING)
+            and worker.known
+            and decide(plain, worker.known.profile, fallback).mode
+        ]
+
+    def _pool_changed(self) -> None:
+        self._dispatcher.pool_changed()
+        self._count_workers()
+
+    def _count_workers(self) -> None:
+        counts = Counter((w.state, w.known.profile.grade if w.known else "") for w in self.workers)
+        metrics.WORKERS.clear()
+        for labels, count in counts.items():
+            metrics.WORKERS.labels(*labels).set(count)
+
+    async def _discover(self, pool: Pool) -> None:
+        while True:
+            self._count_workers()
+            await asyncio.sleep(self._options.health_interval)
+            pool.reconcile(await self._discovery.targets())

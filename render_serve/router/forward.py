@@ -1,0 +1,187 @@
+"""Carries a request to a worker, and to another when that one fails."""
+
+import dataclasses
+import logging
+from collections.abc import AsyncIterator, Callable
+
+import numpy as np
+
+from render_serve.protocol.engine import RelayedReply, TokenDelta, TokenRequest, TokenStream
+from render_serve.protocol.errors import Overloaded, RenderError, ServeError, Unavailable
+from render_serve.router import metrics
+from render_serve.router.adapters.base import Decoder
+from render_serve.router.attempt import Attempt
+from render_serve.router.deltas import next_delta
+from render_serve.router.dispatch import Dispatcher, Lease
+from render_serve.router.gate import Needs, needs_of
+from render_serve.router.kv.index import KvIndex
+from render_serve.router.relay import relay
+from render_serve.router.transport import Transport, WorkerFault
+from render_serve.router.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Forwarder:
+    dispatcher: Dispatcher
+    transport: Transport
+    index: KvIndex
+    digest: str | None  # None: the router's own fingerprint is incomplete.
+    max_retries: int
+    on_tokens: Callable[[Lease, TokenRequest], None]  # Called when a worker has accepted IDs.
+
+    async def forward(self, request: TokenRequest) -> TokenStream | RelayedReply:
+        needs = needs_of(request, self.digest)
+        request = dataclasses.replace(request, fingerprint=needs.digest)
+        tries = _Tries(self)
+        started = await tries.start(request, needs)
+        if isinstance(started, RelayedReply):
+            return started
+        return _Stream(request, needs, tries, *started)
+
+
+class _Tries:
+    """One request's tries, and the workers that failed it."""
+
+    def __init__(self, forwarder: Forwarder) -> None:
+        self._forwarder = forwarder
+        self._failed: set[Worker] = set()
+        self._full: set[Worker] = set()
+        self.in_a_row = 0
+
+    async def start(
+        self, request: TokenRequest, needs: Needs
+    ) -> tuple[Attempt, Decoder] | RelayedReply:
+        """Returns once a worker has accepted the request. Raises `ServeError`."""
+        forwarder = self._forwarder
+        while True:
+            lease = await forwarder.dispatcher.acquire(request, needs, self._failed, self._full)
+            attempt = Attempt(lease, forwarder.dispatcher, forwarder.transport)
+            try:
+                if lease.decision.mode == "text":
+                    return await relay(attempt, request)
+                return attempt, await self._send_tokens(attempt, request)
+            except WorkerFault as fault:
+                self.count(attempt, fault)
+            except BaseException:
+                attempt.close()
+                raise
+
+    async def _send_tokens(self, attempt: Attempt, request: TokenRequest) -> Decoder:
+        whole_cache = self._forwarder.index.is_precise(attempt.worker.cache)
+        try:
+            call = attempt.lease.known.adapter.call(request, whole_cache)
+        except TypeError as error:  # Such as an integer in a schema that is too large for JSON.
+            raise RenderError(f"the request cannot be written for the worker: {error}") from error
+        await attempt.send(call.path, call.body, request.trace_headers)
+        if attempt.exchange.status != 200:
+            raise await attempt.exchange.error()
+        attempt.accepted()
+        self._forwarder.on_tokens(attempt.lease, request)
+        return call.decoder
+
+    def count(self, attempt: Attempt, fault: WorkerFault) -> None:
+        """Ends the attempt. Raises `ServeError` if it was the last one allowed."""
+        log.info("worker %s failed a request: %s", attempt.worker.url, fault.summary)
+        attempt.fail(fault)
+        # A rollout can take away or change many workers at once, and such a try costs nothing.
+        gone = fault.kind == "unreachable" or fault.status == 409
+        counts = not gone or attempt.worker in self._failed
+        (self._full if fault.status == 429 else self._failed).add(attempt.worker)
+        self.in_a_row += counts
+        if self.in_a_row > self._forwarder.max_retries:
+            metrics.REFUSALS.labels("retries").inc()
+            kind = Overloaded if fault.status == 429 else Unavailable
+            raise kind(f"no worker could serve the request (--max-retries); the last: {fault}")
+
+
+class _Stream:
+    def __init__(
+        self, request: TokenRequest, needs: Needs, tries: _Tries, attempt: Attempt, decoder: Decoder
+    ) -> None:
+        self.headers = attempt.headers
+        self._request = request
+        self._needs = needs
+        self._tries = tries
+        self._attempt = attempt
+        self._decoder = decoder
+        self._output: list[int] = []
+        self._resumed = False
+        self._closed = False
+
+    async def __aiter__(self) -> AsyncIterator[TokenDelta]:
+        counted = False
+        while True:
+            attempt = self._attempt
+            try:
+                delta = await next_delta(attempt.exchange, self._decoder)
+            except WorkerFault as fault:
+                if self._closed:
+                    return
+                limit = self._request.sampling.max_tokens
+                if limit is not None and len(self._output) >= max(limit, 1):
+                    attempt.fail(fault)
+                    yield TokenDelta([], "length")
+                    return
+                await self._move(fault)
+                continue
+            attempt.lease.first_output()
+            if delta.token_ids:
+                self._output += delta.token_ids
+                self._tries.in_a_row = 0
+            if (cached := delta.cached_tokens) is not None:
+                if self._resumed:  # The new worker's prompt held earlier output too.
+                    cached = min(cached, len(self._request.token_ids))
+                    delta = delta._replace(cached_tokens=cached)
+                elif not counted:
+                    counted = True
+                    attempt.count_hit(cached)
+            if delta.finish_reason is not None:
+                attempt.worker.failures = 0
+                attempt.close()
+                yield delta
+                return
+            yield delta
+
+    async def aclose(self) -> None:
+        self._closed = True
+        self._attempt.close()
+
+    async def _move(self, fault: WorkerFault) -> None:
+        self._tries.count(self._attempt, fault)
+        request, weights = self._remainder(), self._attempt.lease.known.profile.weights
+        try:
+            if self._output and weights is None:
+                raise Unavailable("its engine does not say which weights it has")
+            needs = dataclasses.replace(
+                needs_of(request, self._needs.digest),
+                has_text=False,
+                weights=weights if self._output else None,
+            )
+            started = await self._tries.start(request, needs)
+        except ServeError as error:
+            message = f"the worker failed ({fault}), and the stream cannot move: {error.message}"
+            raise Unavailable(message) from error
+        assert not isinstance(started, RelayedReply)
+        self._attempt, self._decoder = started
+        self._resumed = bool(self._output)
+        metrics.FAILOVERS.inc()
+        if self._closed:
+            self._attempt.close()
+
+    def _remainder(self) -> TokenRequest:
+        """The request for what is left, with the output so far as the end of its prompt."""
+        request, done = self._request, len(self._output)
+        if not done:
+            return request
+        before = request.sampling
+        sampling = dataclasses.replace(
+            before,
+            max_tokens=before.max_tokens and before.max_tokens - done,
+            min_tokens=max(before.min_tokens - done, 0),
+            resumed_tokens=before.resumed_tokens + done,
+            prompt_logprobs=None,
+        )
+        token_ids = np.concatenate([request.token_ids, np.array(self._output, np.uint32)])
+        return dataclasses.replace(request, token_ids=token_ids, sampling=sampling)

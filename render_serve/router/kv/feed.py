@@ -1,0 +1,181 @@
+"""Follows one worker's KV events over ZMQ, and mends the index when some are missed."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from urllib.parse import urlsplit
+
+import zmq
+import zmq.asyncio
+
+from render_serve.router import metrics
+from render_serve.router.kv.events import BadEvents, Batch, decode_batch, decode_events, unpack
+from render_serve.router.kv.index import KvIndex, WorkerCache
+from render_serve.router.profile import EventSource
+from render_serve.router.transport import WorkerFault
+
+log = logging.getLogger(__name__)
+
+_END_OF_REPLAY = b"\xff" * 8
+_REPLAY_TIMEOUT_S = 2.0
+_QUIET_MS = 500
+_MAX_MESSAGE = 1 << 28
+
+
+def reachable(endpoint: str, worker_url: str) -> str | None:
+    """Where to connect, given where the worker is bound. None if that is out of reach."""
+    if not endpoint.startswith("tcp://"):
+        return None
+    bound, _, port = endpoint.removeprefix("tcp://").rpartition(":")
+    host = urlsplit(worker_url).hostname or ""
+    if bound in ("*", "0.0.0.0", "::", "[::]"):
+        return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    # Another machine's loopback port would be some other publisher here.
+    return None if _is_loopback(bound.strip("[]")) and not _is_loopback(host) else endpoint
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+class Feed:
+    def __init__(
+        self,
+        context: zmq.asyncio.Context,
+        source: EventSource,
+        index: KvIndex,
+        cache: WorkerCache,
+        snapshot: Callable[[], Awaitable[bytes]],
+    ) -> None:
+        self._context = context
+        self._source = source
+        self._index = index
+        self._cache = cache
+        self._snapshot = snapshot
+        self._next = 0
+        self._last_live = -1
+        self._boot_id: str | None = None
+        self.published = 0  # The worker's own count of batches, which shows a lost last one.
+        self._complained = False
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        try:
+            with self._socket(zmq.SUB, self._source.endpoint) as socket:
+                socket.subscribe(self._source.topic)
+                if not await self._load_snapshot():
+                    await self._replay()
+                while True:
+                    published = self.published
+                    if await socket.poll(_QUIET_MS):
+                        await self._receive(await socket.recv_multipart())
+                        await asyncio.sleep(0)  # A backlog must not starve requests.
+                    elif self._next < published:
+                        await self._mend(published)
+        except zmq.ZMQError as error:
+            log.warning("cannot read KV events at %s: %s", self._source.endpoint, error)
+        finally:
+            self._cache.following = False
+
+    async def _receive(self, frames: Sequence[bytes]) -> None:
+        if len(frames) != 3 or len(frames[1]) != 8:
+            self._lose("a message must have a topic, a sequence number and a payload")
+            return
+        sequence, batch = int.from_bytes(frames[1]), self._decode(frames[2])
+        if batch.boot_id and self._boot_id:
+            restarted = batch.boot_id != self._boot_id
+        else:
+            restarted = sequence <= self._last_live
+        self._last_live, self._boot_id = sequence, batch.boot_id or self._boot_id
+        if restarted:
+            metrics.KV_GAPS.labels("restart").inc()
+            self._index.clear(self._cache)
+            self._next = self.published = 0
+        if sequence > self._next:
+            await self._mend(sequence)
+        if sequence == self._next:
+            self._apply(batch)
+
+    async def _mend(self, sequence: int) -> None:
+        """Brings the index up to this batch, one way or another."""
+        outcome = "replay"
+        if not await self._replay() or self._next < sequence:
+            outcome = "snapshot" if await self._load_snapshot() else "lost"
+        if self._next < sequence:
+            self._index.drop_events(self._cache, lost=True)
+            self._next = sequence
+        metrics.KV_GAPS.labels(outcome).inc()
+
+    async def _replay(self) -> bool:
+        if self._source.replay_endpoint is None:
+            return False
+        with self._socket(zmq.DEALER, self._source.replay_endpoint) as socket:
+            await socket.send_multipart([b"", self._next.to_bytes(8)])
+            while await socket.poll(int(_REPLAY_TIMEOUT_S * 1000)):
+                # vLLM puts a topic before these two frames, and SGLang does not.
+                *_, number, payload = [b"", *await socket.recv_multipart()]
+                if number == _END_OF_REPLAY or len(number) != 8:
+                    return number == _END_OF_REPLAY
+                sequence, batch = int.from_bytes(number), self._decode(payload)
+                if batch.boot_id and self._boot_id and batch.boot_id != self._boot_id:
+                    return False
+                if sequence > self._next:  # The batches between are no longer kept.
+                    if self._source.snapshots:
+                        return False
+                    self._index.drop_events(self._cache, lost=True)
+                    self._next = sequence
+                if sequence == self._next:
+                    self._apply(batch)
+                await asyncio.sleep(0)
+        return False
+
+    async def _load_snapshot(self) -> bool:
+        if not self._source.snapshots:
+            return False
+        try:
+            match unpack(await self._snapshot()):
+                case {"boot_id": str(boot_id), "next_event_seq": int(sequence), "events": items}:
+                    events = decode_events(items)
+                case _:
+                    raise BadEvents("it lacks boot_id, next_event_seq or events")
+        except (WorkerFault, BadEvents) as error:
+            log.warning("no KV snapshot for %s: %s", self._source.endpoint, error)
+            return False
+        self._index.drop_events(self._cache)
+        for start in range(0, len(events), 256):
+            self._index.apply(self._cache, events[start : start + 256])
+            await asyncio.sleep(0)
+        self._boot_id, self._next = boot_id, sequence
+        return True
+
+    def _apply(self, batch: Batch) -> None:
+        self._index.apply(self._cache, batch.events)
+        self._cache.following = True
+        self._next += 1
+
+    def _decode(self, payload: bytes) -> Batch:
+        try:
+            return decode_batch(payload)
+        except BadEvents as error:
+            self._lose(str(error))
+            return Batch([])
+
+    def _lose(self, cause: str) -> None:
+        metrics.KV_GAPS.labels("undecodable").inc()
+        self._index.drop_events(self._cache, lost=True)
+        if not self._complained:
+            self._complained = True
+            log.warning("unreadable KV events at %s, so predicting: %s", self._source[0], cause)
+
+    def _socket(self, kind: int, endpoint: str) -> zmq.asyncio.Socket:
+        socket = self._context.socket(kind)
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.IPV6, "[" in endpoint)
+        socket.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE)
+        socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
+        try:
+            socket.connect(endpoint)
+        except zmq.ZMQError:
+            socket.close()
+            raise
+        return socket

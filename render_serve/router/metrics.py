@@ -1,0 +1,34 @@
+"""The router's Prometheus metrics."""
+
+from prometheus_client import Counter, Gauge
+
+FORWARDS = Counter(
+    "render_serve_router_forwards", "Requests that a worker accepted.", ["mode", "reason"]
+)
+REFUSALS = Counter("render_serve_router_refusals", "Requests that no worker got.", ["reason"])
+RETRIES = Counter("render_serve_router_retries", "Tries that a worker failed.", ["reason"])
+FAILOVERS = Counter("render_serve_router_failovers", "Streams that went on at another worker.")
+MISMATCHES = Counter(
+    "render_serve_router_mismatches",
+    "Disagreements, by what found them: inspection, request (a 409), recheck or render_service.",
+    ["found_by"],
+)
+RECHECKS = Counter(
+    "render_serve_router_rechecks", "Live requests that a stock worker rendered too.", ["result"]
+)
+KV_TOKENS = Counter(
+    "render_serve_router_kv_tokens",
+    "For requests whose worker reported its hit: prompt, predicted and actual cached tokens.",
+    ["kind"],
+)
+KV_GAPS = Counter(
+    "render_serve_router_kv_event_gaps", "Breaks in KV event streams, by outcome.", ["outcome"]
+)
+REMOTE_RENDERS = Counter(
+    "render_serve_router_remote_renders",
+    "Renders meant for a render service. All but 'ok' were done locally.",
+    ["result"],
+)
+QUEUE_DEPTH = Gauge("render_serve_router_queue_depth", "Sequences that wait for a worker.")
+INDEX_BLOCKS = Gauge("render_serve_router_index_blocks", "KV blocks known from events.")
+WORKERS = Gauge("render_serve_router_workers", "Workers in the pool.", ["state", "grade"])

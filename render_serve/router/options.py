@@ -1,0 +1,104 @@
+"""The router's settings."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from render_serve.protocol.options import option, positive_int, seconds
+from render_serve.router.targets import Target, parse_target, parse_url
+
+
+def _seconds_or_zero(text: str) -> float:
+    return 0.0 if re.fullmatch(r"0+\.?0*", text.strip()) else seconds(text)
+
+
+def _share(text: str) -> float:
+    if not re.fullmatch(r"0|1|0?\.\d+|1\.0*", text.strip()):
+        raise ValueError(f"{text!r} is not a share from 0 to 1")
+    return float(text)
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _duration(default: float, help: str) -> float:
+    return option(default, help, parse=seconds, metavar="SECONDS")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterOptions:
+    worker: tuple[Target, ...] = option(
+        (),
+        "A worker; repeat it for more. After the URL may come ,engine=NAME ,digest=DIGEST "
+        ",events=tcp://*:PORT and ,replay=tcp://*:PORT.",
+        parse=parse_target,
+        metavar="URL",
+    )
+    worker_file: str | None = option(
+        None, "A file with one worker a line. It is read again as it changes.", metavar="FILE"
+    )
+    worker_dns: tuple[Target, ...] = option(
+        (),
+        "Like --worker, but each address of the host name is a worker, as for a headless Service.",
+        parse=parse_target,
+        metavar="URL",
+    )
+    worker_api_key: str | None = option(
+        None, "The key for workers and render services. The caller's is never passed on."
+    )
+    worker_admin_key: str | None = option(
+        None, "The key for workers' cache control, if it is not --worker-api-key."
+    )
+    render_url: tuple[str, ...] = option(
+        (),
+        "Take prompts from this render service; repeat it for more.",
+        parse=parse_url,
+        metavar="URL",
+    )
+    on_mismatch: Literal["fallback", "refuse"] = option(
+        "fallback",
+        "When no matching worker can take a request: send another its text, or answer 503.",
+    )
+    policy: Literal["kv", "least-loaded", "round-robin"] = option(
+        "kv", "How to choose a worker. 'kv' weighs cached prefix against load."
+    )
+    max_worker_requests: int = option(
+        1024, "Sequences that this router runs on one worker at once.", parse=positive_int
+    )
+    max_queue: int = option(
+        1024, "Sequences that may wait for a worker; more get 429.", parse=_count
+    )
+    queue_timeout: float = _duration(30.0, "How long a request waits for a busy worker.")
+    outage_wait: float = option(
+        2.0,
+        "How long a request waits when every worker that could take it is down.",
+        parse=_seconds_or_zero,
+        metavar="SECONDS",
+    )
+    max_retries: int = option(
+        3, "Further tries for a request that fails without progress.", parse=_count
+    )
+    worker_timeout: float = _duration(
+        600.0, "How long a healthy worker may leave a request silent."
+    )
+    health_interval: float = _duration(
+        1.0, "The time between checks of a worker's health and load."
+    )
+    health_timeout: float = _duration(
+        5.0, "A worker that is silent this long is ejected. After twice as long, its requests move."
+    )
+    recheck_rate: float = option(
+        0.01,
+        "The share of requests that a stock worker renders too, to catch drift.",
+        parse=_share,
+        metavar="SHARE",
+    )
+    prediction_ttl: float = _duration(
+        600.0, "How long a worker without KV events is taken to keep a prompt."
+    )
+    max_index_blocks: int = option(
+        2_000_000, "KV blocks in the index, at about 200 bytes each.", parse=positive_int
+    )

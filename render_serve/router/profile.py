@@ -1,0 +1,42 @@
+"""What the router has learned about a worker. It is replaced whole, never changed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from render_serve.protocol.rendered import Feature
+
+
+class Grade(StrEnum):
+    MATCHED = "matched"  # It reports the router's digest, and checks each request's.
+    STATED = "stated"  # The operator says that it has the router's digest.
+    PROBED = "probed"  # A stock engine, graded feature by feature.
+    MISMATCHED = "mismatched"
+    UNPROBED = "unprobed"  # A stock engine that offers no way to compare IDs.
+    OTHER_MODEL = "other_model"
+
+
+class EventSource(NamedTuple):
+    endpoint: str
+    replay_endpoint: str | None = None
+    topic: str = ""
+    snapshots: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    engine: str
+    model_names: tuple[str, ...]
+    grade: Grade = Grade.UNPROBED
+    explanation: str = ""
+    digests: tuple[str, ...] = ()  # Those whose IDs it may be sent.
+    features: Mapping[Feature, bool] = field(default_factory=dict)  # Which probes it passed.
+    accepts_text: bool = True
+    escapes: bool = False
+    capabilities: frozenset[str] = frozenset()
+    max_model_len: int | None = None
+    cache_tokens: int | None = None
+    weights: str | None = None  # None: unknown, so no stream moves to it or from it.
+    boot_id: str | None = None
+    events: EventSource | None = None

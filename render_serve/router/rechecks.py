@@ -1,0 +1,84 @@
+"""Has stock workers render a sample of live requests, and demotes one that disagrees."""
+
+import asyncio
+import dataclasses
+import json
+import logging
+import random
+
+import httpx
+
+from render_serve.protocol.engine import Origin, TokenRequest
+from render_serve.protocol.rendered import Feature
+from render_serve.render.renderer import Renderer
+from render_serve.router import metrics
+from render_serve.router.dispatch import Lease
+from render_serve.router.probing.grading import recheck
+from render_serve.router.probing.transport import ProbeError
+from render_serve.router.profile import Grade
+from render_serve.router.worker import Known, Worker
+
+log = logging.getLogger(__name__)
+
+_BASIC = {Feature.TEXT, Feature.CHAT, Feature.COMPLETION}
+
+
+class Rechecks:
+    def __init__(self, renderer: Renderer, client: httpx.AsyncClient, rate: float) -> None:
+        self._renderer = renderer
+        self._client = client
+        self._rate = rate
+        self._running: dict[Worker, asyncio.Task[None]] = {}  # At most one for each worker.
+
+    def consider(self, lease: Lease, request: TokenRequest) -> None:
+        worker, origin = lease.worker, request.origin
+        if lease.known.profile.grade is not Grade.PROBED or origin is None:
+            return
+        if worker not in self._running and random.random() < self._rate:
+            task = self._running[worker] = asyncio.create_task(
+                self._run(worker, lease.known, origin)
+            )
+            task.add_done_callback(lambda _: self._running.pop(worker))
+
+    async def close(self) -> None:
+        for task in self._running.values():
+            task.cancel()
+        await asyncio.gather(*self._running.values(), return_exceptions=True)
+
+    async def _run(self, worker: Worker, known: Known, origin: Origin) -> None:
+        peer, body = known.adapter.peer, json.loads(origin.body)
+        try:
+            found = await recheck(
+                self._client, peer, self._renderer, origin.path, body, origin.date
+            )
+        except ProbeError:
+            metrics.RECHECKS.labels("failed").inc()
+            return
+        metrics.RECHECKS.labels("agreed" if found is None else "disagreed").inc()
+        if found is None or worker.known is not known:
+            return
+        # Blame the rarest traits. If the fault is more basic, a plainer request will show it.
+        blamed = origin.features - _BASIC or origin.features - {Feature.TEXT} or {Feature.TEXT}
+        why = (
+            f"a live request differed at token {found.position}, so requests with "
+            f"{', '.join(sorted(blamed))} get no token IDs until it restarts"
+        )
+        metrics.MISMATCHES.labels("recheck").inc()
+        log.warning("worker %s is demoted: %s", worker.url, why)
+        worker.demotions |= dict.fromkeys(blamed, why)
+        worker.known = demoted(known, worker.demotions)
+
+
+def demoted(known: Known, demotions: dict[Feature, str]) -> Known:
+    profile = known.profile
+    if not demotions or profile.grade is not Grade.PROBED:
+        return known
+    lines = dict.fromkeys([*profile.explanation.splitlines(), *demotions.values()])
+    return known._replace(
+        profile=dataclasses.replace(
+            profile,
+            features={**profile.features, **dict.fromkeys(demotions, False)},
+            escapes=profile.escapes and Feature.CONTROL_TEXT not in demotions,
+            explanation="\n".join(lines),
+        )
+    )

@@ -1,0 +1,65 @@
+"""Text mode: the caller's own request goes to a worker, and its reply comes back unchanged."""
+
+import json
+from collections.abc import AsyncIterator, Sequence
+
+from render_serve.protocol.engine import RelayedReply, TokenRequest
+from render_serve.protocol.errors import Unavailable
+from render_serve.router.attempt import Attempt
+from render_serve.router.transport import WorkerFault
+
+_PASSED_HEADERS = ("content-type", "cache-control")
+_CALLERS_FAULT = (400, 413, 422)
+
+
+async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
+    """Raises `WorkerFault` while nothing has been passed on, so that another worker can try."""
+    origin, exchange = request.origin, attempt.exchange
+    assert origin is not None
+    known = attempt.lease.known
+    body = _with_known_model(origin.body, known.profile.model_names, known.adapter.model)
+    headers = {**request.trace_headers, "x-render-date": origin.date.isoformat()}
+    await attempt.send(origin.path, body, headers)
+    if exchange.status != 200 and exchange.status not in _CALLERS_FAULT:
+        raise await exchange.error()
+    streams = exchange.headers.get("content-type", "").startswith("text/event-stream")
+    first = await (exchange.read() if streams else exchange.read_all())
+    if not first and exchange.status == 200:
+        raise WorkerFault("broken", "the reply is empty")
+    attempt.accepted()
+    if exchange.status == 200:
+        attempt.lease.first_output()
+        attempt.worker.failures = 0
+    if not streams:
+        attempt.close()
+    passed = {name: exchange.headers[name] for name in _PASSED_HEADERS if name in exchange.headers}
+    return RelayedReply(exchange.status, passed | attempt.headers, _Body(attempt, first, streams))
+
+
+def _with_known_model(body: bytes, names: Sequence[str], name: str) -> bytes:
+    """The same bytes, unless the caller named no model, or an alias that the worker lacks."""
+    fields = json.loads(body)
+    if fields.get("model") in names:
+        return body
+    return json.dumps({**fields, "model": name}).encode()
+
+
+class _Body:
+    def __init__(self, attempt: Attempt, first: bytes, streams: bool) -> None:
+        self._attempt = attempt
+        self._first = first
+        self._streams = streams
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        yield self._first
+        try:
+            while self._streams and (data := await self._attempt.exchange.read()):
+                yield data
+        except WorkerFault as fault:
+            self._attempt.fail(fault)
+            message = f"the worker failed ({fault}), and a reply in text mode cannot move"
+            raise Unavailable(message) from fault
+        self._attempt.close()
+
+    async def aclose(self) -> None:
+        self._attempt.close()
