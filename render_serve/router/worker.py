@@ -66,7 +66,9 @@ class Worker:
     def become(self, state: State, detail: str = "") -> None:
         if self.state is State.DRAINING:
             return
-        if state is State.DOWN and self.state is not State.DOWN:
+        if state is State.DOWN and self.state is State.STARTING:
+            log.info("waiting for worker %s: %s", self.url, detail)
+        elif state is State.DOWN and self.state is not State.DOWN:
             log.warning("worker %s is down: %s", self.url, detail)
         elif state is State.UP and self.state in (State.DOWN, State.STARTING):
             log.info("worker %s is up", self.url)
