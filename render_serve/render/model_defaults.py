@@ -41,6 +41,11 @@ def context_length(files: ModelFiles) -> int | None:
     return int(length)
 
 
+def embedding_count(files: ModelFiles) -> int:
+    count = _text_config(files.config).get("vocab_size")
+    return count if type(count) is int else 0
+
+
 def sampling_defaults(files: ModelFiles) -> Mapping[str, Any]:
     """Values for fields of `SamplingParams`."""
     config = files.generation_config

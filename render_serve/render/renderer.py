@@ -3,23 +3,32 @@
 import datetime
 import os
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
 
-from render_serve.protocol.conversation import Completion, Conversation, Json, Prompt
-from render_serve.protocol.errors import RenderError
-from render_serve.protocol.rendered import Rendered
+from render_serve.protocol.conversation import Conversation, Json, Notice, Prompt
+from render_serve.protocol.errors import RenderError, SetupError
+from render_serve.protocol.rendered import Feature, Rendered, RenderStats
+from render_serve.render.adapt.plan import Notes
 from render_serve.render.dialects.chat import read_chat
-from render_serve.render.encoding.encoder import Encoder, make_encoder
+from render_serve.render.encoding.encoder import Encoded, Encoder, make_encoder
 from render_serve.render.formats.registry import find_extension
 from render_serve.render.identity import build_manifest
-from render_serve.render.model_defaults import context_length, eos_token_ids, sampling_defaults
+from render_serve.render.lengths import check_fits, checked_ids, truncate
+from render_serve.render.model_defaults import (
+    context_length,
+    embedding_count,
+    eos_token_ids,
+    sampling_defaults,
+)
 from render_serve.render.model_files import ModelFiles, choose_templates, load_model_files
 from render_serve.render.options import RenderOptions
-from render_serve.render.templates.template import ChatTemplate
+from render_serve.render.surrogates import mend, mend_body
 from render_serve.render.tokenizer import load_tokenizer
 from render_serve.render.transformers_loader import HostedTokenizer
+from render_serve.render.writer import PromptWriter, Written
 
 
 def utc_today() -> datetime.date:
@@ -38,23 +47,31 @@ class Renderer:
         self.files = files
         self.options = options
         self._today = today
+        sources = choose_templates(files.templates, options.chat_template)
+        self.extension = find_extension(options.prompt_format, files.config)
+        if options.chat_template and self.extension.builds_prompt:
+            if options.prompt_format != "auto":
+                raise SetupError(f"the {self.extension.name} prompt format uses no --chat-template")
+            self.extension = find_extension("none", files.config)
         self.tokenizer = load_tokenizer(files, options)
         pipeline = self.tokenizer.pipeline
         self.encoder: Encoder = (
             pipeline if isinstance(pipeline, HostedTokenizer) else make_encoder(pipeline, options)
         )
-        self.extension = find_extension(options.prompt_format, files.config)
-        sources = choose_templates(files.templates, options.chat_template)
-        self.templates = {name: ChatTemplate(source) for name, source in sources.items()}
+        self._writer = PromptWriter(sources, self.tokenizer, self.extension, options)
+        self.templates = self._writer.templates
         limit = options.max_model_len
         self.max_model_len = (
             None if limit == "none" else context_length(files) if limit == "auto" else limit
         )
         self.sampling_defaults = sampling_defaults(files)
         self.eos_token_ids = eos_token_ids(files, self.tokenizer)
+        # A model may have more embeddings than its tokenizer has tokens, and may generate them.
+        self._id_limit = max(self.tokenizer.vocab_size, embedding_count(files))
+        self._added_bos = None if options.match == "vllm" else self._find_added_bos()
         self._digest: str | None = None
         self.fingerprint = build_manifest(self)
-        self._digest = self.fingerprint.digest
+        self._digest = self.fingerprint.digest if self.fingerprint.complete else None
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> Self:
@@ -64,7 +81,13 @@ class Renderer:
 
     def render(self, request: Json) -> Rendered:
         """Renders an OpenAI chat body. Raises `RenderError`."""
-        return self.render_prompt(read_chat(request).prompts[0])
+        if not isinstance(request, dict):
+            raise RenderError('a request is an object, such as {"messages": [...]}')
+        notes: Notes = {}
+        call = read_chat(mend_body(request, notes))
+        rendered = self.render_prompt(call.prompts[0])
+        rendered.warnings = (*_notices(notes), *call.warnings, *rendered.warnings)
+        return rendered
 
     def render_prompt(
         self,
@@ -80,22 +103,80 @@ class Renderer:
         prompt that holds media is measured without it and gets no fingerprint.
         """
         date = self.options.date or date or self._today()
-        source = prompt.prompt if isinstance(prompt, Completion) else self._text(prompt, date)
-        if isinstance(source, str):
-            encoded = self.encoder.encode(source, add_special_tokens=prompt.add_special_tokens)
-            return Rendered(ids=encoded.ids, text=source, fingerprint=self._digest, date=date)
-        ids = np.array(source, dtype=np.uint32)
-        return Rendered(ids=ids, text=None, fingerprint=self._digest, date=date)
+        notes: Notes = {}
+        started = perf_counter()
+        written = self._write(prompt, date, omit_media, notes)
+        was_written = perf_counter()
+        text: str | None = written.text
+        if written.ids is None:
+            text, (ids, cached_tokens) = self._encode(written, prompt, notes)
+        else:
+            ids, cached_tokens = written.ids, 0
+        stats = RenderStats(was_written - started, perf_counter() - was_written, cached_tokens)
+        is_chat = isinstance(prompt, Conversation)
+        uncounted = self.extension.uncounted_tokens if is_chat else 0
+        if prompt.truncation is not None:
+            written.features.add(Feature.TRUNCATION)
+            side = prompt.truncation.side or self.options.truncation_side
+            kept = truncate(ids, prompt.truncation.keep, side, self.max_model_len, notes)
+            if len(kept) < len(ids):
+                ids, text = kept, self.tokenizer.decode(kept.tolist())
+                uncounted = min(uncounted, len(ids)) if side == "left" else 0
+        if check_length:
+            check_fits(len(ids), self.max_model_len, "messages" if is_chat else "prompt")
+        has_text = isinstance(prompt, Conversation) or isinstance(prompt.prompt, str)
+        return Rendered(
+            ids=ids,
+            text=text if has_text else None,
+            fingerprint=None if Feature.MEDIA in written.features else self._digest,
+            date=date,
+            warnings=_notices(notes) if notes else (),
+            features=frozenset(written.features),
+            escaped=bool(written.literal),
+            uncounted_tokens=uncounted,
+            stats=stats,
+        )
 
-    def _text(self, conversation: Conversation, date: datetime.date) -> str:
-        if "default" not in self.templates:
-            raise RenderError(f"{self.files.name} has no chat template")
-        variables = {
-            **self.tokenizer.special_tokens,
-            **conversation.chat_template_kwargs,
-            "messages": [{"role": m.role, "content": m.content} for m in conversation.messages],
-            "tools": conversation.tools or None,
-            "documents": conversation.documents,
-            "add_generation_prompt": conversation.add_generation_prompt is not False,
-        }
-        return self.templates["default"].render(variables, date)
+    def _write(
+        self, prompt: Prompt, date: datetime.date, omit_media: bool, notes: Notes
+    ) -> Written:
+        if isinstance(prompt, Conversation):
+            try:
+                return self._writer.write(prompt, date, omit_media, notes)
+            except RecursionError:
+                raise RenderError("the request is nested too deeply") from None
+        features = {Feature.TEXT, Feature.COMPLETION}
+        if isinstance(prompt.prompt, str):
+            return Written(prompt.prompt, features)
+        return Written("", features, ids=checked_ids(prompt.prompt, self._id_limit))
+
+    def _encode(self, written: Written, prompt: Prompt, notes: Notes) -> tuple[str, Encoded]:
+        def encode(text: str) -> Encoded:
+            return self.encoder.encode(
+                text,
+                add_special_tokens=prompt.add_special_tokens,
+                literal=written.literal,
+                cache_salt=prompt.cache_salt,
+            )
+
+        text = written.text
+        try:
+            encoded = encode(text)
+        except (TypeError, ValueError):  # An escape in a call's arguments can hide a surrogate.
+            text = mend(text, notes)
+            encoded = encode(text)
+        ids = encoded.ids
+        if prompt.add_special_tokens and len(ids) > 1 and ids[0] == ids[1] == self._added_bos:
+            notes["bos_not_added"] = "The prompt already starts with BOS, so none was added."
+            encoded = encoded._replace(ids=ids[1:])
+        return text, encoded
+
+    def _find_added_bos(self) -> int | None:
+        bare, framed = (
+            self.encoder.encode("a", add_special_tokens=add).ids for add in (False, True)
+        )
+        return int(framed[0]) if len(framed) and not np.array_equal(framed[:1], bare[:1]) else None
+
+
+def _notices(notes: Notes) -> tuple[Notice, ...]:
+    return tuple(Notice(code, message) for code, message in notes.items())

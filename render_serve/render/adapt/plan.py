@@ -1,0 +1,45 @@
+"""What one template can show, and so what a conversation must be changed to."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+# A request's warnings, as messages by code. The first message for a code is the one that stays.
+Notes: TypeAlias = dict[str, str]
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # transformers' aliases.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """The defaults describe a template that takes everything as it was sent."""
+
+    strings: bool = True  # False: content must be a list of parts.
+    part_roles: frozenset[str] = frozenset()  # Roles for which it shows several parts.
+    reasoning_keys: tuple[str, ...] = REASONING_KEYS
+
+    system: bool = True
+    system_run: bool = True  # Several system turns at the start.
+    late_system: bool = True
+    developer: bool = True
+    developer_run: bool = True
+    late_developer: bool = True
+    repeats: bool = True  # Two user turns or two assistant turns in a row.
+    assistant_first: bool = True
+
+    tools: bool = True
+    tool_list: bool = False  # It fails unless `tools` is a list, even an empty one.
+    complete_tools: bool = False  # It fails on a tool with no description or no parameters.
+    whole_schemas: bool = True  # False: it writes its own summary of a schema.
+    documents: bool = True
+
+    calls: bool = True
+    call_marker: str | None = None  # What it tells the model to put before a list of calls.
+    arguments: Literal["either", "object", "text"] = "either"
+    verbatim_arguments: bool = True  # It copies argument text, so broken JSON does no harm.
+    call_ids: Literal["any", "present", "nine"] = "any"
+    parallel_calls: bool = True
+    text_with_calls: bool = True
+    text_with_reasoned_calls: bool = True
+    results: bool = True  # The tool role.
+    named_results: bool = False
+    bridge: str | None = None  # An assistant turn that must stand between a result and a user.

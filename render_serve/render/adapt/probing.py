@@ -1,0 +1,216 @@
+"""Learns a template's `Plan` by rendering probes through it.
+
+A probe passes if every mark in it reaches the prompt. Each trait takes the least intrusive value
+under which its probes pass, so a conversation is changed only where the template would fail on it
+or lose some of it.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from render_serve.protocol.conversation import Conversation, Json, Message
+from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render.adapt import samples
+from render_serve.render.adapt.arguments import to_json
+from render_serve.render.adapt.fitting import fit
+from render_serve.render.adapt.plan import Plan
+from render_serve.render.adapt.samples import (
+    ANSWER,
+    ARGUMENTS,
+    ASK,
+    ASK_AGAIN,
+    CALL,
+    MARKS,
+    RESULT,
+    SYSTEM,
+    calling,
+    mark,
+    result,
+    turn,
+)
+from render_serve.render.adapt.survey import survey
+
+_PRINTED_PART = re.compile(r"""['"]type['"]: ?['"]text['"]""")
+_CALL_MARKERS = ("<|tool_call|>", "[TOOL_CALLS]")
+_OTHER_REASONING_KEYS = ("tool_plan", "thought", "thoughts")
+_MADE_UP_ROLE = "bystander"
+
+
+def learn(render: Callable[[Json], str]) -> Plan:
+    """`render` runs the template on the given variables, or raises `RenderError`."""
+    prober = _Prober(render)
+    try:
+        if not prober.learn_content():
+            return Plan()  # It shows no plain chat in any form, so nothing can be learned.
+        prober.learn_order()
+        prober.learn_instructions()
+        prober.learn_tools()
+        prober.learn_calls()
+        prober.learn_parts()
+    except LimitError:
+        return Plan()  # Each further probe could take as long.
+    return prober.plan
+
+
+class _Prober:
+    def __init__(self, render: Callable[[Json], str]) -> None:
+        self._render = render
+        self._tools: Sequence[Json] = ()  # Sent with every probe from `learn_tools` on.
+        self.plan = Plan()
+
+    def learn_content(self) -> bool:
+        forms = [{"strings": s, "tool_list": t} for t in (False, True) for s in (True, False)]
+        return self._adopt(forms, [ASK, ANSWER, ASK_AGAIN]) or self._adopt(forms, [ASK])
+
+    def learn_order(self) -> None:
+        twice = [ASK, ANSWER, turn("assistant", "more"), ASK_AGAIN]
+        self._set(repeats=self._whole([ASK, ASK_AGAIN]) and self._whole(twice))
+        self._adopt([{}, {"assistant_first": False}], [ANSWER, ASK])
+
+    def learn_instructions(self) -> None:
+        more = turn("system", "more")
+        self._set(system=self._whole([SYSTEM, ASK]))
+        self._set(system_run=self._whole([SYSTEM, more, ASK]))
+        self._set(late_system=self.plan.system and self._in_place(more))
+        developer = turn("developer", "more")
+        knows_role = self._whole([developer, ASK]) and not self._same_as_made_up([developer, ASK])
+        self._set(developer=self.plan.system and knows_role)
+        self._set(developer_run=self._whole([SYSTEM, developer, turn("developer", "last"), ASK]))
+        self._set(
+            late_developer=self.plan.developer
+            and self._in_place(developer)
+            and not self._same_as_made_up([ASK, ANSWER, developer, ASK_AGAIN])
+        )
+
+    def learn_tools(self) -> None:
+        documents = Conversation(messages=[ASK], documents=[samples.DOCUMENT])
+        self._set(documents=mark("document") in self._write(documents, self.plan))
+        self._tools = [samples.DEEP_TOOL]
+        self._set(whole_schemas=set(MARKS.findall(repr(self._tools))) <= self._marks([ASK]))
+        self._tools = [samples.TOOL]
+        self._set(tools={mark("purpose"), mark("key")} <= self._marks([ASK]))
+        text = self._text([ASK])
+        self._set(call_marker=next((m for m in _CALL_MARKERS if m in text), None))
+        # From here on, a mark can come from the messages only.
+        self._tools = [samples.tool({"word": {"type": "string", "description": "A word."}})]
+
+    def learn_calls(self) -> None:
+        forms = [
+            {"results": results, "named_results": named, "arguments": arguments}
+            for results in (True, False)
+            for named in (False, True)
+            for arguments in ("object", "text")
+        ]
+        if self._adopt(forms, [ASK, CALL, RESULT]):
+            self._learn_arguments()
+            self._learn_call_turns()
+        else:
+            self._set(calls=False)
+            self._set(results=self._whole([ASK, CALL, RESULT, ANSWER, ASK_AGAIN]))
+        ids = [{"call_ids": form} for form in ("any", "present", "nine")]
+        long_id = "call_0123456789abcdef"
+        self._adopt(
+            ids,
+            *(
+                [ASK, calling(ARGUMENTS, ids=(call_id,)), result("result", call_id)]
+                for call_id in (None, "c1", long_id)
+            ),
+        )
+        self._adopt([{"bridge": b} for b in (None, "", " ")], [ASK, CALL, RESULT, ASK_AGAIN])
+
+    def learn_parts(self) -> None:
+        talk = [SYSTEM, ASK, ANSWER, turn("system", "more"), ASK_AGAIN]
+        spoken = CALL._replace(content=mark("aside"))
+        probes = [talk, [turn("developer", "more"), ASK], [SYSTEM, ASK, spoken, RESULT]]
+        roles = set()
+        for role in ("system", "developer", "user", "assistant", "tool"):
+            as_parts = replace(self.plan, part_roles=frozenset({role}))
+            if all(self._same_in_parts(probe, role, as_parts) for probe in probes):
+                roles.add(role)
+        self._set(part_roles=frozenset(roles))
+
+    def _learn_arguments(self) -> None:
+        sent = to_json(ARGUMENTS)
+        as_object, as_text = (
+            self._text([ASK, calling(value), RESULT], arguments="either")
+            for value in (ARGUMENTS, sent)
+        )
+        if as_object == as_text:
+            self._set(arguments="either")
+        elif sent in as_text and repr(ARGUMENTS) in as_object:
+            self._set(arguments="text")
+        broken = f'{{"key": "{mark("cut")}'
+        text = self._text([ASK, calling(broken), RESULT])
+        self._set(verbatim_arguments=self.plan.arguments != "object" and broken in text)
+
+    def _learn_call_turns(self) -> None:
+        both = calling(ARGUMENTS, {"word": mark("second")})
+        self._set(parallel_calls=self._whole([ASK, both, RESULT, result("other", "ghiJKL456")]))
+        reasoned = CALL._replace(reasoning=mark("thought"))
+        keys = [{}, *({"reasoning_keys": (key,)} for key in _OTHER_REASONING_KEYS)]
+        reasons = self._adopt(keys, [ASK, reasoned, RESULT])
+        spoken = CALL._replace(content=mark("aside"))
+        self._adopt([{}, {"text_with_calls": False}], [ASK, spoken, RESULT])
+        if reasons:
+            spoken = reasoned._replace(content=mark("aside"))
+            self._adopt([{}, {"text_with_reasoned_calls": False}], [ASK, spoken, RESULT])
+        else:
+            self._set(text_with_reasoned_calls=self.plan.text_with_calls)
+
+    def _in_place(self, late: Message) -> bool:
+        """Whether a turn in mid-conversation is shown where it stands."""
+        talk = [ASK, ANSWER, late, ASK_AGAIN]
+        order = [message.content for message in talk]
+        found = [m for m in MARKS.findall(self._text(talk)) if m in order]
+        return found == order and self._whole([SYSTEM, *talk])
+
+    def _same_as_made_up(self, messages: Sequence[Message]) -> bool:
+        """A template that takes any role at all has not been trained on this one."""
+        other = [m._replace(role=_MADE_UP_ROLE) if m.role == "developer" else m for m in messages]
+        text = self._text(other).lower().replace(_MADE_UP_ROLE, "developer")
+        return text == self._text(messages).lower()
+
+    def _same_in_parts(self, messages: Sequence[Message], role: str, as_parts: Plan) -> bool:
+        split = [
+            m._replace(content=(str(m.content), mark("tail" + "s" * i))) if m.role == role else m
+            for i, m in enumerate(messages)
+        ]
+        for tools in (self._tools, ()):
+            conversation = Conversation(messages=split, tools=tools)
+            text, joined = self._write(conversation, as_parts), self._write(conversation, self.plan)
+            if _PRINTED_PART.search(text) or MARKS.findall(text) != MARKS.findall(joined):
+                return False
+        return True
+
+    def _adopt(self, choices: Sequence[Json], *probes: Sequence[Message]) -> bool:
+        """Takes the first choice under which all probes pass, if there is one."""
+        for changes in choices:
+            if all(self._whole(probe, **changes) for probe in probes):
+                self._set(**changes)
+                return True
+        return False
+
+    def _set(self, **changes: Any) -> None:
+        self.plan = replace(self.plan, **changes)
+
+    def _whole(self, messages: Sequence[Message], **changes: Any) -> bool:
+        return set(MARKS.findall(repr(messages))) <= self._marks(messages, **changes)
+
+    def _marks(self, messages: Sequence[Message], **changes: Any) -> set[str]:
+        return set(MARKS.findall(self._text(messages, **changes)))
+
+    def _text(self, messages: Sequence[Message], **changes: Any) -> str:
+        conversation = Conversation(messages=messages, tools=self._tools)
+        return self._write(conversation, replace(self.plan, **changes))
+
+    def _write(self, conversation: Conversation, plan: Plan) -> str:
+        """Empty if the template refuses."""
+        variables = fit(conversation, survey(conversation), plan, {})
+        try:
+            return self._render({**variables, "documents": conversation.documents})
+        except LimitError:
+            raise
+        except RenderError:
+            return ""

@@ -1,0 +1,136 @@
+"""A prompt format that is a chat template, with what was learned about it."""
+
+import datetime
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import replace
+from typing import Any
+
+from render_serve.protocol.conversation import Conversation, Json
+from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.protocol.rendered import Feature
+from render_serve.render.adapt import samples
+from render_serve.render.adapt.audit import audit, shows
+from render_serve.render.adapt.content import texts_of
+from render_serve.render.adapt.fitting import fit
+from render_serve.render.adapt.plan import Notes, Plan
+from render_serve.render.adapt.prefill import continue_prompt
+from render_serve.render.adapt.probing import learn
+from render_serve.render.adapt.settings import template_variables
+from render_serve.render.adapt.turns import INSTRUCTION_ROLES
+from render_serve.render.adapt.vllm_profile import VllmProfile
+from render_serve.render.templates.template import ChatTemplate
+
+
+class TemplateFormat:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        special_tokens: Mapping[str, str],
+        default_kwargs: Mapping[str, Any],
+        *,
+        like_vllm: bool = False,
+    ) -> None:
+        self.template = template
+        self._special_tokens = special_tokens
+        self._vllm = VllmProfile(template) if like_vllm else None
+        usual = {**special_tokens, **default_kwargs, "add_generation_prompt": True}
+        self.plan = learn(lambda probe: template.render({**usual, **probe}, samples.DATE))
+
+    def write(
+        self, conversation: Conversation, features: Set[Feature], date: datetime.date, notes: Notes
+    ) -> str:
+        """The prompt for a conversation whose settings are resolved and whose media is gone."""
+        settings = self._settings(conversation)
+
+        def attempt(plan: Plan, notes: Notes) -> str:
+            def render(chat: Conversation) -> str:
+                opens = chat.add_generation_prompt is not False and not chat.continue_final_message
+                vllm = self._vllm
+                fitted = vllm.fit(chat, notes) if vllm else fit(chat, features, plan, notes)
+                variables = {**fitted, **settings, "add_generation_prompt": opens}
+                return self.template.render(variables, date)
+
+            if conversation.continue_final_message:
+                text = continue_prompt(conversation, render, notes)
+            else:
+                text = render(conversation)
+            audit(conversation, text, plan, notes)
+            return text
+
+        found: Notes = {}
+        try:
+            text = attempt(self.plan, found)
+        except RenderError as error:
+            text, found = self._retry(attempt, features, error)
+        if "text_dropped" in found and not self._vllm and _lacks_system(conversation, text):
+            text, found = _first_success(attempt, [replace(self.plan, system=False)]) or (
+                text,
+                found,
+            )
+        notes.update(found)
+        return text
+
+    def _settings(self, conversation: Conversation) -> Json:
+        documents = conversation.documents
+        own = conversation.chat_template_kwargs if self._vllm else template_variables(conversation)
+        return {
+            **self._special_tokens,
+            "documents": None if documents is None else list(documents),
+            **own,
+        }
+
+    def _retry(
+        self, attempt: Callable[[Plan, Notes], str], features: Set[Feature], error: RenderError
+    ) -> tuple[str, Notes]:
+        """A history that the template refuses would otherwise fail on every later turn too."""
+        if self._vllm or isinstance(error, LimitError) or error.param == "continue_final_message":
+            raise error
+        outcome = _first_success(attempt, list(_plainer(self.plan, features)))
+        if outcome is None:
+            raise error
+        outcome[1]["template_refused"] = f"Rendered in a plainer form, because {error.message}"
+        return outcome
+
+
+def _first_success(
+    attempt: Callable[[Plan, Notes], str], plans: list[Plan]
+) -> tuple[str, Notes] | None:
+    for plan in plans:
+        notes: Notes = {}
+        try:
+            return attempt(plan, notes), notes
+        except LimitError:
+            raise
+        except RenderError:
+            continue
+    return None
+
+
+def _plainer(plan: Plan, features: Set[Feature]) -> Iterator[Plan]:
+    """Plans that ask less and less of the template."""
+    flat = replace(
+        plan,
+        part_roles=frozenset(),
+        system_run=False,
+        late_system=False,
+        developer=False,
+        late_developer=False,
+        repeats=False,
+        assistant_first=False,
+        calls=False,
+        results=False,
+    )
+    if Feature.TOOLS in features:
+        yield replace(plan, complete_tools=True)
+        yield replace(plan, tools=False)
+    yield flat
+    if Feature.TOOLS in features:
+        yield replace(flat, tools=False)
+
+
+def _lacks_system(conversation: Conversation, text: str) -> bool:
+    """Mistral's templates, for one, show the system turn only if a user speaks last."""
+    first = conversation.messages[0]
+    texts = map(str.strip, texts_of(first)) if first.role in INSTRUCTION_ROLES else ()
+    ends = [end for piece in texts if piece for end in (piece[:40], piece[-40:])]
+    return bool(ends) and not any(shows(text, end) for end in ends)

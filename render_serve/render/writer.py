@@ -1,0 +1,210 @@
+"""A conversation to prompt text: settings, the choice of format, and control tokens."""
+
+import datetime
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from render_serve.protocol.conversation import Conversation
+from render_serve.protocol.errors import RenderError, SetupError
+from render_serve.protocol.rendered import Feature, TokenIds
+from render_serve.render.adapt import samples
+from render_serve.render.adapt.boundaries import boundary_tokens
+from render_serve.render.adapt.escaping import MARK, ControlText
+from render_serve.render.adapt.plan import Notes
+from render_serve.render.adapt.settings import has_settings, note_unread, resolve
+from render_serve.render.adapt.survey import survey, without_media
+from render_serve.render.adapt.vllm_profile import vllm_settings
+from render_serve.render.formats.extension import Draft, Extension
+from render_serve.render.formats.template_format import TemplateFormat
+from render_serve.render.options import RenderOptions
+from render_serve.render.templates.template import ChatTemplate
+from render_serve.render.tokenizer import ModelTokenizer
+
+logger = logging.getLogger(__name__)
+
+_REQUEST_TEMPLATES = 16  # How many to keep compiled.
+
+
+class Written(NamedTuple):
+    text: str
+    features: set[Feature]
+    literal: Sequence[tuple[int, int]] = ()  # Control-token text to encode as ordinary text.
+    ids: TokenIds | None = None  # From a format that encodes for itself.
+
+
+class _Format(NamedTuple):
+    template: TemplateFormat | None  # None for an extension that builds the prompt.
+    control_text: ControlText
+
+
+class PromptWriter:
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        tokenizer: ModelTokenizer,
+        extension: Extension,
+        options: RenderOptions,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._extension = extension
+        self._options = options
+        self._defaults = options.default_chat_template_kwargs or {}
+        self._for_request = functools.lru_cache(_REQUEST_TEMPLATES)(self._load)
+        self._formats: dict[str, _Format] = {}
+        try:
+            self._resolve(Conversation(messages=()), {})
+        except RenderError as error:
+            raise SetupError(f"--default-chat-template-kwargs: {error}") from error
+        if extension.builds_prompt:
+            self._formats["default"] = self._guarded(None)
+        for name, source in () if extension.builds_prompt else sources.items():
+            try:
+                self._formats[name] = self._load(source)
+            except RenderError as error:
+                raise SetupError(f"{name}: {error}" if len(sources) > 1 else str(error)) from error
+        self.templates = {n: f.template.template for n, f in self._formats.items() if f.template}
+        if self.templates:
+            read = {name for template in self.templates.values() for name in template.variables}
+            unread: Notes = {}
+            note_unread(
+                Conversation(messages=(), chat_template_kwargs=self._defaults), read, unread
+            )
+            for message in unread.values():
+                logger.warning("--default-chat-template-kwargs: %s", message)
+
+    def write(
+        self, request: Conversation, date: datetime.date, omit_media: bool, notes: Notes
+    ) -> Written:
+        tuned = has_settings(request)
+        conversation = self._resolve(request, notes) if tuned or self._defaults else request
+        features = survey(conversation)
+        if tuned:
+            features.add(Feature.TEMPLATE_KWARGS)
+        if Feature.MEDIA in features:
+            allowed = omit_media or self._options.media == "omit"
+            conversation = without_media(conversation, allowed, notes)
+        conversation = self._edit(conversation, features)
+        template, control_text = self._choose(conversation)
+        if tuned and template:
+            note_unread(request, template.template.variables, notes)
+        if not control_text.suspects(conversation):
+            draft = self._draft(conversation, template, features, date, notes)
+            return Written(draft.text, features, (), draft.ids)
+        return self._with_control_text(
+            conversation,
+            control_text,
+            lambda chat, notes: self._draft(chat, template, features, date, notes),
+            features,
+            notes,
+        )
+
+    def _with_control_text(
+        self,
+        conversation: Conversation,
+        control_text: ControlText,
+        write: Callable[[Conversation, Notes], Draft],
+        features: set[Feature],
+        notes: Notes,
+    ) -> Written:
+        mode = self._options.control_tokens
+        if mode == "parse" and not self._extension.encodes_prompt:
+            return Written(write(conversation, notes).text, features | {Feature.CONTROL_TEXT})
+        found: Notes = {}
+        marked, where = control_text.mark(conversation, found)
+        try:
+            text, literal = control_text.unmark(write(marked, found).text)
+        except RenderError as error:
+            raise type(error)(error.message.replace(MARK, ""), param=error.param) from None
+        if literal or "call_ids_changed" in found:
+            features.add(Feature.CONTROL_TEXT)
+        if literal:
+            token = text[slice(*literal[0])][:80]
+            if mode == "reject":
+                raise RenderError(f"{where} holds the control token {token!r}", param=where)
+            notes["control_text_escaped"] = f"{token!r} in {where} was encoded as plain text."
+        if Feature.CONTROL_TEXT in features and not self._extension.encodes_prompt:
+            notes.update({code: message.replace(MARK, "") for code, message in found.items()})
+            return Written(text, features, literal)
+        draft = write(conversation, notes)
+        return Written(draft.text, features, literal, draft.ids)
+
+    def _resolve(self, request: Conversation, notes: Notes) -> Conversation:
+        if self._options.match == "vllm" and not self._extension.builds_prompt:
+            return vllm_settings(request, self._defaults)
+        return resolve(request, self._defaults, notes)
+
+    def _edit(self, conversation: Conversation, features: set[Feature]) -> Conversation:
+        if conversation.continue_final_message and conversation.add_generation_prompt:
+            raise RenderError(
+                "continue_final_message and add_generation_prompt cannot both be true",
+                param="add_generation_prompt",
+            )
+        excludes = self._options.exclude_tools_when_tool_choice_none
+        if excludes and conversation.tool_choice.mode == "none":
+            conversation = replace(conversation, tools=())
+        if type(self._extension) is not Extension:
+            conversation = self._extension.edit(conversation)
+            tools = [self._extension.serialize_tool(tool) for tool in conversation.tools]
+            conversation = replace(conversation, tools=tools)
+            features |= survey(conversation)
+        return conversation
+
+    def _choose(self, conversation: Conversation) -> _Format:
+        formats, asked = self._formats, conversation.chat_template
+        if not asked:
+            name = "tool_use" if conversation.tools and "tool_use" in formats else "default"
+            if name in formats:
+                return formats[name]
+            names = f"default chat template: name one of {', '.join(formats)}"
+            raise RenderError(f"the model has no {names if formats else 'chat template'}")
+        if asked in formats:
+            return formats[asked]
+        if self._extension.builds_prompt:
+            why = f"the {self._extension.name} prompt format uses no chat template"
+        elif not self._options.trust_request_chat_template:
+            why = "a request's chat_template needs --trust-request-chat-template"
+        else:
+            try:
+                return self._for_request(asked)
+            except RenderError as error:
+                why = error.message
+        raise RenderError(why, param="chat_template")
+
+    def _draft(
+        self,
+        conversation: Conversation,
+        template: TemplateFormat | None,
+        features: Set[Feature],
+        date: datetime.date,
+        notes: Notes,
+    ) -> Draft:
+        if template is not None:
+            return Draft(template.write(conversation, features, date, notes))
+        draft = self._extension.build(conversation, date)
+        for code, message in draft.warnings:
+            notes.setdefault(code, message)
+        return draft
+
+    def _load(self, source: str) -> _Format:
+        options = self._options
+        template = ChatTemplate(
+            source, timeout_s=options.template_timeout, max_chars=options.max_prompt_size
+        )
+        special_tokens, like_vllm = self._tokenizer.special_tokens, options.match == "vllm"
+        return self._guarded(
+            TemplateFormat(template, special_tokens, self._defaults, like_vllm=like_vllm)
+        )
+
+    def _guarded(self, template: TemplateFormat | None) -> _Format:
+        def write(probe: Conversation) -> str:
+            probe = self._resolve(probe, {})
+            return self._draft(probe, template, survey(probe), samples.DATE, {}).text
+
+        added = self._tokenizer.added_tokens.values()
+        special = {token.content for token in added if token.special}
+        if any(not token.special for token in added):
+            special |= boundary_tokens(write, [token.content for token in added])
+        return _Format(template, ControlText(special))
