@@ -2,7 +2,8 @@
 
 import datetime
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from render_serve.protocol.rendered import Feature, Rendered, RenderStats
 from render_serve.render.adapt.plan import Notes
 from render_serve.render.dialects.chat import read_chat
 from render_serve.render.encoding.encoder import Encoded, Encoder, make_encoder
+from render_serve.render.formats.extension import SEAM
 from render_serve.render.formats.registry import find_extension
 from render_serve.render.identity import build_manifest
 from render_serve.render.lengths import check_fits, checked_ids, truncate
@@ -25,6 +27,7 @@ from render_serve.render.model_defaults import (
 )
 from render_serve.render.model_files import ModelFiles, choose_templates, load_model_files
 from render_serve.render.options import RenderOptions
+from render_serve.render.seams import encode_apart
 from render_serve.render.surrogates import mend, mend_body
 from render_serve.render.tokenizer import load_tokenizer
 from render_serve.render.transformers_loader import HostedTokenizer
@@ -53,13 +56,14 @@ class Renderer:
             if options.prompt_format != "auto":
                 raise SetupError(f"the {self.extension.name} prompt format uses no --chat-template")
             self.extension = find_extension("none", files.config)
-        self.tokenizer = load_tokenizer(files, options)
+        self.tokenizer = load_tokenizer(files, options, self.extension)
         pipeline = self.tokenizer.pipeline
         self.encoder: Encoder = (
             pipeline if isinstance(pipeline, HostedTokenizer) else make_encoder(pipeline, options)
         )
         self._writer = PromptWriter(sources, self.tokenizer, self.extension, options)
         self.templates = self._writer.templates
+        self.control_tokens = self._writer.control_tokens
         limit = options.max_model_len
         self.max_model_len = (
             None if limit == "none" else context_length(files) if limit == "auto" else limit
@@ -105,18 +109,21 @@ class Renderer:
         date = self.options.date or date or self._today()
         notes: Notes = {}
         started = perf_counter()
-        written = self._write(prompt, date, omit_media, notes)
-        was_written = perf_counter()
-        text: str | None = written.text
-        if written.ids is None:
-            text, (ids, cached_tokens) = self._encode(written, prompt, notes)
+        if isinstance(prompt, Conversation):
+            text, features, literal = self._write(prompt, date, omit_media, notes)
+            source: str | Sequence[int] = text
         else:
-            ids, cached_tokens = written.ids, 0
+            source, features, literal = prompt.prompt, {Feature.TEXT, Feature.COMPLETION}, ()
+        was_written = perf_counter()
+        if isinstance(source, str):
+            text, (ids, cached_tokens) = self._encode(source, literal, prompt, notes)
+        else:
+            text, ids, cached_tokens = "", checked_ids(source, self._id_limit), 0
         stats = RenderStats(was_written - started, perf_counter() - was_written, cached_tokens)
         is_chat = isinstance(prompt, Conversation)
         uncounted = self.extension.uncounted_tokens if is_chat else 0
         if prompt.truncation is not None:
-            written.features.add(Feature.TRUNCATION)
+            features.add(Feature.TRUNCATION)
             side = prompt.truncation.side or self.options.truncation_side
             kept = truncate(ids, prompt.truncation.keep, side, self.max_model_len, notes)
             if len(kept) < len(ids):
@@ -124,52 +131,42 @@ class Renderer:
                 uncounted = min(uncounted, len(ids)) if side == "left" else 0
         if check_length:
             check_fits(len(ids), self.max_model_len, "messages" if is_chat else "prompt")
-        has_text = isinstance(prompt, Conversation) or isinstance(prompt.prompt, str)
         return Rendered(
             ids=ids,
-            text=text if has_text else None,
-            fingerprint=None if Feature.MEDIA in written.features else self._digest,
+            text=text if isinstance(source, str) else None,
+            fingerprint=None if Feature.MEDIA in features else self._digest,
             date=date,
             warnings=_notices(notes) if notes else (),
-            features=frozenset(written.features),
-            escaped=bool(written.literal),
+            features=frozenset(features),
+            escaped=bool(literal),
             uncounted_tokens=uncounted,
             stats=stats,
         )
 
     def _write(
-        self, prompt: Prompt, date: datetime.date, omit_media: bool, notes: Notes
+        self, conversation: Conversation, date: datetime.date, omit_media: bool, notes: Notes
     ) -> Written:
-        if isinstance(prompt, Conversation):
-            try:
-                return self._writer.write(prompt, date, omit_media, notes)
-            except RecursionError:
-                raise RenderError("the request is nested too deeply") from None
-        features = {Feature.TEXT, Feature.COMPLETION}
-        if isinstance(prompt.prompt, str):
-            return Written(prompt.prompt, features)
-        return Written("", features, ids=checked_ids(prompt.prompt, self._id_limit))
-
-    def _encode(self, written: Written, prompt: Prompt, notes: Notes) -> tuple[str, Encoded]:
-        def encode(text: str) -> Encoded:
-            return self.encoder.encode(
-                text,
-                add_special_tokens=prompt.add_special_tokens,
-                literal=written.literal,
-                cache_salt=prompt.cache_salt,
-            )
-
-        text = written.text
         try:
-            encoded = encode(text)
+            return self._writer.write(conversation, date, omit_media, notes)
+        except RecursionError:
+            raise RenderError("the request is nested too deeply") from None
+
+    def _encode(
+        self, text: str, literal: Sequence[tuple[int, int]], prompt: Prompt, notes: Notes
+    ) -> tuple[str, Encoded]:
+        seams = self.extension.builds_prompt and SEAM in text
+        encode = partial(encode_apart, self.encoder) if seams else self.encoder.encode
+        add, salt = prompt.add_special_tokens, prompt.cache_salt
+        try:
+            encoded = encode(text, add_special_tokens=add, literal=literal, cache_salt=salt)
         except (TypeError, ValueError):  # An escape in a call's arguments can hide a surrogate.
             text = mend(text, notes)
-            encoded = encode(text)
+            encoded = encode(text, add_special_tokens=add, literal=literal, cache_salt=salt)
         ids = encoded.ids
-        if prompt.add_special_tokens and len(ids) > 1 and ids[0] == ids[1] == self._added_bos:
+        if add and len(ids) > 1 and ids[0] == ids[1] == self._added_bos:
             notes["bos_not_added"] = "The prompt already starts with BOS, so none was added."
             encoded = encoded._replace(ids=ids[1:])
-        return text, encoded
+        return text.replace(SEAM, "") if seams else text, encoded
 
     def _find_added_bos(self) -> int | None:
         bare, framed = (

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import SetupError
+from render_serve.render.formats.extension import Extension
 from render_serve.render.model_files import ModelFiles, locate, read_json
 from render_serve.render.options import RenderOptions
 from render_serve.render.transformers_loader import HostedTokenizer
@@ -41,11 +42,19 @@ class ModelTokenizer:
         return self.pipeline.id_to_token(token_id)
 
 
-def load_tokenizer(files: ModelFiles, options: RenderOptions) -> ModelTokenizer:
+def load_tokenizer(
+    files: ModelFiles, options: RenderOptions, extension: Extension
+) -> ModelTokenizer:
     path = files.folder / "tokenizer.json"
-    if options.tokenizer_loader == "file" and path.is_file():
-        return _from_file(path, files.tokenizer_config)
-    return _from_transformers(files, options)
+    if not path.is_file():
+        supplied = extension.make_tokenizer(None)
+        return _from_transformers(files, options) if supplied is None else _wrap(supplied, {})
+    if options.tokenizer_loader == "file":
+        own = _from_file(path, files.tokenizer_config)
+    else:
+        own = _from_transformers(files, options)
+    supplied = extension.make_tokenizer(own.backend)
+    return own if supplied is None else _wrap(supplied, own.special_tokens)
 
 
 def _from_file(path: Path, config: Json) -> ModelTokenizer:

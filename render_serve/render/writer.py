@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from render_serve.protocol.conversation import Conversation
 from render_serve.protocol.errors import RenderError, SetupError
-from render_serve.protocol.rendered import Feature, TokenIds
+from render_serve.protocol.rendered import Feature
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.boundaries import boundary_tokens
 from render_serve.render.adapt.escaping import MARK, ControlText
@@ -17,7 +17,7 @@ from render_serve.render.adapt.plan import Notes
 from render_serve.render.adapt.settings import has_settings, note_unread, resolve
 from render_serve.render.adapt.survey import survey, without_media
 from render_serve.render.adapt.vllm_profile import vllm_settings
-from render_serve.render.formats.extension import Draft, Extension
+from render_serve.render.formats.extension import Extension
 from render_serve.render.formats.template_format import TemplateFormat
 from render_serve.render.options import RenderOptions
 from render_serve.render.templates.template import ChatTemplate
@@ -32,7 +32,6 @@ class Written(NamedTuple):
     text: str
     features: set[Feature]
     literal: Sequence[tuple[int, int]] = ()  # Control-token text to encode as ordinary text.
-    ids: TokenIds | None = None  # From a format that encodes for itself.
 
 
 class _Format(NamedTuple):
@@ -65,6 +64,9 @@ class PromptWriter:
                 self._formats[name] = self._load(source)
             except RenderError as error:
                 raise SetupError(f"{name}: {error}" if len(sources) > 1 else str(error)) from error
+        self.control_tokens = frozenset(
+            token for entry in self._formats.values() for token in entry.control_text.tokens
+        )
         self.templates = {n: f.template.template for n, f in self._formats.items() if f.template}
         if self.templates:
             read = {name for template in self.templates.values() for name in template.variables}
@@ -89,14 +91,15 @@ class PromptWriter:
         conversation = self._edit(conversation, features)
         template, control_text = self._choose(conversation)
         if tuned and template:
+            if conversation.reasoning_effort is None:  # An extension has taken care of it.
+                request = replace(request, reasoning_effort=None)
             note_unread(request, template.template.variables, notes)
         if not control_text.suspects(conversation):
-            draft = self._draft(conversation, template, features, date, notes)
-            return Written(draft.text, features, (), draft.ids)
+            return Written(self._text(conversation, template, features, date, notes), features)
         return self._with_control_text(
             conversation,
             control_text,
-            lambda chat, notes: self._draft(chat, template, features, date, notes),
+            lambda chat, notes: self._text(chat, template, features, date, notes),
             features,
             notes,
         )
@@ -105,17 +108,17 @@ class PromptWriter:
         self,
         conversation: Conversation,
         control_text: ControlText,
-        write: Callable[[Conversation, Notes], Draft],
+        write: Callable[[Conversation, Notes], str],
         features: set[Feature],
         notes: Notes,
     ) -> Written:
         mode = self._options.control_tokens
-        if mode == "parse" and not self._extension.encodes_prompt:
-            return Written(write(conversation, notes).text, features | {Feature.CONTROL_TEXT})
+        if mode == "parse":
+            return Written(write(conversation, notes), features | {Feature.CONTROL_TEXT})
         found: Notes = {}
         marked, where = control_text.mark(conversation, found)
         try:
-            text, literal = control_text.unmark(write(marked, found).text)
+            text, literal = control_text.unmark(write(marked, found))
         except RenderError as error:
             raise type(error)(error.message.replace(MARK, ""), param=error.param) from None
         if literal or "call_ids_changed" in found:
@@ -125,11 +128,10 @@ class PromptWriter:
             if mode == "reject":
                 raise RenderError(f"{where} holds the control token {token!r}", param=where)
             notes["control_text_escaped"] = f"{token!r} in {where} was encoded as plain text."
-        if Feature.CONTROL_TEXT in features and not self._extension.encodes_prompt:
+        if Feature.CONTROL_TEXT in features:
             notes.update({code: message.replace(MARK, "") for code, message in found.items()})
             return Written(text, features, literal)
-        draft = write(conversation, notes)
-        return Written(draft.text, features, literal, draft.ids)
+        return Written(write(conversation, notes), features)
 
     def _resolve(self, request: Conversation, notes: Notes) -> Conversation:
         if self._options.match == "vllm" and not self._extension.builds_prompt:
@@ -173,20 +175,20 @@ class PromptWriter:
                 why = error.message
         raise RenderError(why, param="chat_template")
 
-    def _draft(
+    def _text(
         self,
         conversation: Conversation,
         template: TemplateFormat | None,
         features: Set[Feature],
         date: datetime.date,
         notes: Notes,
-    ) -> Draft:
+    ) -> str:
         if template is not None:
-            return Draft(template.write(conversation, features, date, notes))
+            return template.write(conversation, features, date, notes)
         draft = self._extension.build(conversation, date)
         for code, message in draft.warnings:
             notes.setdefault(code, message)
-        return draft
+        return draft.text
 
     def _load(self, source: str) -> _Format:
         options = self._options
@@ -201,10 +203,11 @@ class PromptWriter:
     def _guarded(self, template: TemplateFormat | None) -> _Format:
         def write(probe: Conversation) -> str:
             probe = self._resolve(probe, {})
-            return self._draft(probe, template, survey(probe), samples.DATE, {}).text
+            return self._text(probe, template, survey(probe), samples.DATE, {})
 
         added = self._tokenizer.added_tokens.values()
         special = {token.content for token in added if token.special}
-        if any(not token.special for token in added):
+        special.update(self._extension.control_tokens)
+        if template and any(not token.special for token in added):
             special |= boundary_tokens(write, [token.content for token in added])
         return _Format(template, ControlText(special))

@@ -37,7 +37,7 @@ def any_of(words: Iterable[str]) -> re.Pattern[str]:
 def _trie(words: Sequence[str]) -> str:
     if len(words) < 2:
         return re.escape(words[0]) if words else "(?!)"
-    stem = commonprefix(list(words))
+    stem = commonprefix(list(words))  # noqa: RUF071  These are not paths.
     rests = [word[len(stem) :] for word in words]
     branches = (_trie(list(group)) for first, group in groupby(rests, lambda w: w[:1]) if first)
     return f"{re.escape(stem)}(?:{'|'.join(branches)}){'' if rests[0] else '?'}"

@@ -123,7 +123,8 @@ class _Prober:
     def learn_parts(self) -> None:
         talk = [SYSTEM, ASK, ANSWER, turn("system", "more"), ASK_AGAIN]
         spoken = CALL._replace(content=mark("aside"))
-        probes = [talk, [turn("developer", "more"), ASK], [SYSTEM, ASK, spoken, RESULT]]
+        developer = [turn("developer", "more"), ASK]
+        probes = [[ASK, ANSWER, ASK_AGAIN], talk, developer, [SYSTEM, ASK, spoken, RESULT]]
         roles = set()
         for role in ("system", "developer", "user", "assistant", "tool"):
             as_parts = replace(self.plan, part_roles=frozenset({role}))

@@ -10,7 +10,7 @@ from typing import Any
 from render_serve.protocol.conversation import Json, Message, ToolCall
 
 DATE = datetime.date(2025, 1, 15)
-MARKS = re.compile(r"zq[a-z]+qz")
+MARKS = re.compile(r"zq[a-z]+?qz")
 
 
 def mark(label: str) -> str:

@@ -1,31 +1,42 @@
 """The interface of a prompt format that is defined in code."""
 
 import datetime
+import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tokenizers import Tokenizer
+
 from render_serve.protocol.conversation import Conversation, Json, Notice
-from render_serve.protocol.rendered import TokenIds
+
+# Put it in a draft where no token may span. It is removed, and each side is encoded by itself.
+SEAM = f"\0{secrets.token_hex(16)}"
 
 
 class Draft(NamedTuple):
     """A prompt that an extension built."""
 
     text: str
-    # Set by a format that encodes for itself, and so keeps control-token text as text itself.
-    ids: TokenIds | None = None
     warnings: Sequence[Notice] = ()
 
 
 class Extension:
-    """Override what differs. The defaults leave everything to the model's chat template."""
+    """Override what differs. The defaults leave everything to the model's chat template.
+
+    The hooks run in the order below, and may raise `RenderError`. By then media is gone, and the
+    server's kwargs and the aliases of `thinking` are resolved.
+    """
 
     name = "none"
     version = 1  # Raise it whenever the output changes: it is part of the fingerprint.
     model_types: tuple[str, ...] = ()  # Values of `model_type` in config.json that select it.
     builds_prompt = False  # True: `build` writes every prompt, and no template is needed.
-    encodes_prompt = False  # True: `build` also sets `ids`.
+    control_tokens: tuple[str, ...] = ()  # Added tokens, not marked special, that bound turns.
     uncounted_tokens = 0  # Trailing prompt tokens that usage leaves out.
+
+    def make_tokenizer(self, own: Tokenizer | None) -> Tokenizer | None:
+        """A tokenizer to use in place of the model's own, which is None if it has no file."""
+        return None
 
     def edit(self, conversation: Conversation) -> Conversation:
         """Returns the conversation to render. Must not change its argument."""
@@ -35,5 +46,9 @@ class Extension:
         return tool
 
     def build(self, conversation: Conversation, date: datetime.date) -> Draft:
-        """Called only if `builds_prompt` is set. Media is gone by then."""
+        """Called only if `builds_prompt` is set.
+
+        Copy the caller's text through without slicing it: control-token text in it carries a mark
+        that is removed afterwards.
+        """
         raise NotImplementedError(f"{self.name} does not build prompts")
