@@ -1,0 +1,17 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../base/render
+  - ../base/router
+  - ../base/workers
+  - workers.yaml
+images:
+  - {name: render-serve, newName: render-serve}  # Set newName to where you pushed the images.
+configMapGenerator:
+  # Every pod reads these, so that all of them render alike. Any flag can be added as a variable.
+  - name: render-serve-settings
+    literals:
+      - MODEL=ibm-granite/granite-3.1-1b-a400m-instruct
+      # A commit, so that pods started on different days load the same files.
+      - RENDER_SERVE_REVISION=0da7a48b0276d500ce5922fd2b33944091fc6c09
+      - WORKERS=http://workers:8000
