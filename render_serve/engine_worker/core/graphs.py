@@ -24,11 +24,16 @@ _PADDING = np.array([[0], [0], [-1], [0]], np.int32)
 def cuda_capture() -> Capture:
     """The graphs share their memory, so each result must be used before the next replay."""
     pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def capture(step: Step) -> Step:
-        step()  # Compiling a kernel is not allowed during capture.
+        # A first run loads the kernels and gives cuBLAS its workspace, which capture cannot do.
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()
+        torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool):
+        with torch.cuda.graph(graph, pool=pool, stream=stream):
             result = step()
 
         def replay() -> Tensor:

@@ -34,7 +34,7 @@ def count_blocks(model: Model, options: EngineOptions, tokens: int, seqs: int) -
     """`tokens` and `seqs` bound one step. Raises `SetupError`."""
     size, cause = options.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
     if size is None and model.kernels.device.type == "cuda":
-        size, cause = _gpu_room(model, options, tokens, seqs), "--gpu-memory-utilization"
+        size, cause = gpu_room(model, options, tokens, seqs), "--gpu-memory-utilization"
     each = block_bytes(model, options.block_size)
     blocks = (_CPU_CACHE_BYTES if size is None else size) // each
     if blocks < 1:
@@ -42,7 +42,7 @@ def count_blocks(model: Model, options: EngineOptions, tokens: int, seqs: int) -
     return min(blocks, (2**31 - 1) // options.block_size)  # Slots are int32.
 
 
-def run_largest_step(model: Model, tokens: int, block_size: int) -> None:
+def _run_largest_step(model: Model, tokens: int, block_size: int) -> None:
     """Runs `tokens` tokens as prompts of one block each, on a cache of its own."""
     blocks = -(-tokens // block_size)
     slots = np.arange(tokens, dtype=np.int32)
@@ -60,12 +60,12 @@ def run_largest_step(model: Model, tokens: int, block_size: int) -> None:
     model.forward(*to_device(host, model.kernels.device), [cache] * config.num_layers)
 
 
-def _gpu_room(model: Model, options: EngineOptions, tokens: int, seqs: int) -> int:
+def gpu_room(model: Model, options: EngineOptions, tokens: int, seqs: int) -> int:
     device = model.kernels.device
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    run_largest_step(model, tokens, options.block_size)
+    _run_largest_step(model, tokens, options.block_size)
     torch.cuda.synchronize(device)
     activations = torch.cuda.max_memory_allocated(device) - before
     sampling = _LOGIT_COPIES * 4 * seqs * model.config.vocab_size

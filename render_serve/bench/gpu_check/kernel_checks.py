@@ -1,0 +1,175 @@
+"""Each Triton kernel against the torch reference, which gets the same inputs in float32."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from render_serve.bench.gpu_check import inputs
+from render_serve.bench.gpu_check.inputs import PAGE, AttentionShape, Cases, MoeShape, Spans, noise
+from render_serve.kernels.interface import Kernels, Routing
+from render_serve.kernels.reference import TorchKernels
+from render_serve.kernels.select import select_kernels
+
+# Of a row's length. Bfloat16 keeps 8 bits, and the interpreter cuts them rather than rounds.
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+
+Pairs = list[tuple[Tensor, Tensor]]
+Check = Callable[[Kernels, Kernels], Pairs]
+
+
+def kernel_checks(device: torch.device) -> Cases:
+    mixed = [(0, 37), (290, 291), (0, 0), (70, 75), (15, 16), (0, 1)]
+    decode = [(0, 1), (1200, 1201), (0, 0), (127, 128)]
+    small: dict[str, Check] = {
+        "norms": partial(_norms, tokens=11, hidden=96),
+        "swiglu": partial(_swiglu, tokens=3, width=1100),
+        "attention, mixed": partial(_attention, shape=AttentionShape(6, 2, 24), spans=mixed),
+        "attention, window and sinks": partial(
+            _attention, shape=AttentionShape(4, 1, 16, window=150, sinks=True), spans=mixed
+        ),
+        "attention, short window": partial(
+            _attention, shape=AttentionShape(1, 1, 16, window=9), spans=[(90, 135), (3, 48)]
+        ),
+        "attention, split decode": partial(
+            _attention, shape=AttentionShape(2, 1, 32, sinks=True), spans=decode
+        ),
+        "routing, softmax": partial(_routing, experts=12, top_k=3, biased=False),
+        "routing, sigmoid and bias": partial(_routing, experts=32, top_k=4, biased=True),
+        "experts, few rows": partial(_experts, shape=MoeShape(6, 2, 72, 40), tokens=5),
+        "experts, clamped": partial(_experts, shape=MoeShape(3, 2, 64, 32, True), tokens=40),
+        "experts, many rows": partial(_experts, shape=MoeShape(2, 1, 32, 32), tokens=300),
+    }
+    for label, check in small.items():
+        for dtype in _TOLERANCE:
+            yield f"{label}, {str(dtype)[6:]}", partial(_compare, check, device, dtype)
+    if device.type == "cuda":
+        for label, check in _full_size().items():
+            yield f"{label}, bfloat16", partial(_compare, check, device, torch.bfloat16)
+
+
+def _full_size() -> dict[str, Check]:
+    decode = [(n, n + 1) for n in (0, 15, 16, 700, 4095, 30_000)]
+    mixed = [(0, 1500), *decode, (0, 0), (3000, 3777), (9, 11)]
+    crowd = [(17 * n, 17 * n + 1) for n in range(160)]
+    checks: dict[str, Check] = {
+        "norms of Llama 8B": partial(_norms, tokens=2049, hidden=4096),
+        "swiglu of Llama 8B": partial(_swiglu, tokens=513, width=14336),
+        "routing of Qwen3 30B": partial(_routing, experts=128, top_k=8, biased=False),
+    }
+    for name, shape in (
+        ("Llama 8B", inputs.LLAMA_8B),
+        ("Qwen2 7B", inputs.QWEN2_7B),
+        ("gpt-oss", inputs.GPT_OSS_SLIDING),
+    ):
+        for kind, spans in (("mixed", mixed), ("decode", decode), ("crowd", crowd)):
+            checks[f"attention of {name}, {kind}"] = partial(_attention, shape=shape, spans=spans)
+    for name, moe in (
+        ("Mixtral", inputs.MIXTRAL),
+        ("Qwen3 30B", inputs.QWEN3_30B),
+        ("gpt-oss", inputs.GPT_OSS_20B),
+    ):
+        for tokens in (3, 200, 2100):
+            checks[f"experts of {name}, {tokens} tokens"] = partial(
+                _experts, shape=moe, tokens=tokens
+            )
+    return checks
+
+
+def _compare(check: Check, device: torch.device, dtype: torch.dtype) -> str:
+    torch.manual_seed(0)
+    errors = []
+    for got, wanted in check(
+        select_kernels("triton", device, dtype), TorchKernels(device, torch.float32)
+    ):
+        if got.shape != wanted.shape:
+            raise AssertionError(f"the shape is {tuple(got.shape)}, not {tuple(wanted.shape)}")
+        length = wanted.float().norm(dim=-1).clamp(min=1e-6)
+        errors.append(float(((got.float() - wanted).norm(dim=-1) / length).max()))
+    if not all(error <= _TOLERANCE[dtype] for error in errors):
+        raise AssertionError(f"the errors are {errors}")
+    return f"worst row off by {max(errors):.1e}"
+
+
+def _norms(ours: Kernels, plain: Kernels, tokens: int, hidden: int) -> Pairs:
+    x, residual = noise(ours, tokens, hidden), noise(plain, tokens, hidden)
+    weight, copy = noise(plain, hidden), residual.clone()
+    heads = x.view(tokens, -1, 32)[:, 1:]  # Strided, like Qwen3's queries.
+    return [
+        (ours.rms_norm(residual, weight, 0.1), plain.rms_norm(residual, weight, 0.1)),
+        (ours.rms_norm(heads, weight[:32], 1e-6), plain.rms_norm(heads, weight[:32], 1e-6)),
+        (
+            ours.add_rms_norm(x, residual, weight, 1e-5, 0.25),
+            plain.add_rms_norm(x.float(), copy, weight, 1e-5, 0.25),
+        ),
+        (residual, copy),
+    ]
+
+
+def _swiglu(ours: Kernels, plain: Kernels, tokens: int, width: int) -> Pairs:
+    gate_up = noise(ours, tokens, 2 * width, scale=3)
+    return [(ours.swiglu(gate_up), plain.swiglu(gate_up.float()))]
+
+
+def _attention(ours: Kernels, plain: Kernels, shape: AttentionShape, spans: Spans) -> Pairs:
+    heads, kv_heads, size, window, has_sinks = shape
+    batch, blocks = inputs.scattered_batch(spans, ours.device)
+    cache, reference = (side.new_cache(blocks, PAGE, kv_heads, size) for side in (ours, plain))
+    sides = ((cache.keys, reference.keys), (cache.values, reference.values))
+    # Only each sequence's past holds numbers, so a read of any other slot shows as NaN.
+    for pages, expected in sides:
+        expected.fill_(torch.nan)
+        for table, (start, _) in zip(batch.block_tables, spans, strict=True):
+            past = torch.arange(start, device=ours.device)
+            expected[table[past // PAGE], past % PAGE] = noise(ours, start, kv_heads, size).float()
+        pages.copy_(expected.transpose(1, 2))
+
+    qkv = noise(ours, len(batch.slots), heads + 2 * kv_heads, size, scale=1.5)
+    angles = noise(plain, batch.max_context_len, size // 2, scale=3)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+    sinks = noise(plain, heads, scale=2) + 3 if has_sinks else None
+    split = partial(Tensor.split_with_sizes, split_sizes=[heads, kv_heads, kv_heads], dim=1)
+    q, k, v = split(qkv.float())
+    expected_q = plain.rope_and_cache(q, k, v, cos_sin, reference, batch)
+    q, k, v = split(qkv)
+    q = ours.rope_and_cache(q, k, v, cos_sin, cache, batch)
+    pairs = [(q, expected_q)]
+    for pages, expected in sides:
+        pairs.append((pages.transpose(1, 2).nan_to_num(), expected.nan_to_num()))
+        expected.copy_(pages.transpose(1, 2))  # From here both sides have the same rounded keys.
+    settings = (batch, size**-0.5, window, sinks)
+    got = ours.attention(q, cache, *settings)
+    return [*pairs, (got, plain.attention(q.float(), reference, *settings))]
+
+
+def _routing(ours: Kernels, plain: Kernels, experts: int, top_k: int, biased: bool) -> Pairs:
+    batch, _ = inputs.scattered_batch([(0, 5), (0, 0), (7, 8)], ours.device)
+    # Distinct even in bfloat16, since the order of ties is not defined.
+    order = torch.rand((7, experts), device=ours.device).argsort(1)
+    logits = (order / 16 - 1).to(ours.dtype)
+    routing = Routing(top_k)
+    if biased:
+        routing = Routing(
+            top_k, "sigmoid", renormalize=False, bias=noise(plain, experts, scale=0.2)
+        )
+    weights, chosen = ours.route(logits, routing, batch)
+    expected_weights, expected = plain.route(logits, routing, batch)
+    if not torch.equal(chosen, expected):
+        raise AssertionError(f"chose {chosen.tolist()}, not {expected.tolist()}")
+    row = ours.route(torch.full_like(logits, torch.nan), routing, batch)[1][0].tolist()
+    if len(set(row) & set(range(experts))) != top_k:
+        raise AssertionError(f"chose {row} for logits that are not numbers")
+    return [(weights, expected_weights)]
+
+
+def _experts(ours: Kernels, plain: Kernels, shape: MoeShape, tokens: int) -> Pairs:
+    experts, x = inputs.random_experts(ours, shape), noise(ours, tokens, shape.hidden)
+    weights, chosen = inputs.random_choices(ours, tokens, shape)
+    weights[1], chosen[1] = 0, -1  # A padding token.
+    return [
+        (
+            ours.moe(x, ours.pack_experts(experts), weights, chosen),
+            plain.moe(x.float(), plain.pack_experts(experts), weights, chosen),
+        )
+    ]

@@ -1,0 +1,55 @@
+"""The GPU check's dry run. It has a process of its own, as Triton picks its mode on import."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from render_serve.bench.gpu_check.engine_runs import engine_checks
+from render_serve.bench.gpu_check.kernel_checks import kernel_checks
+from render_serve.kernels.select import KernelsUnavailable, select_kernels
+from tests.support.data import ROOT
+
+pytest.importorskip("triton")
+
+CPU = torch.device("cpu")
+# The command promises to need none of these.
+BARE_HOST = """
+import runpy, sys
+for name in ("fastapi starlette uvicorn pydantic httpx aiohttp orjson msgspec zmq click "
+             "prometheus_client llguidance fastokens").split():
+    sys.modules[name] = None
+runpy.run_module("render_serve.bench.gpu_check", run_name="__main__")
+"""
+
+
+def gpu_check(*args):
+    command = [sys.executable, "-c", BARE_HOST, *args]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def dry_run():
+    return gpu_check("--dry-run")
+
+
+@pytest.mark.parametrize("label", [case[0] for case in (*kernel_checks(CPU), *engine_checks(CPU))])
+def test_triton_agrees_with_the_reference(dry_run, label):
+    assert f"ok    {label}: " in dry_run.stdout, dry_run.stdout + dry_run.stderr
+
+
+def test_the_timings_run_too(dry_run):
+    assert dry_run.returncode == 0, dry_run.stdout + dry_run.stderr
+    assert "decode, batch 1, top-p" in dry_run.stdout
+
+
+def test_what_there_was_no_time_for_counts_as_failed():
+    done = gpu_check("--dry-run", "--only", "engine", "--seconds", "-1")
+    assert done.returncode == 1
+    assert "FAIL  sampler: TimeoutError: not run" in done.stdout
+
+
+def test_triton_on_a_cpu_is_refused_with_the_cause():
+    with pytest.raises(KernelsUnavailable, match="needs a GPU"):
+        select_kernels("triton", CPU, torch.float32)
