@@ -1,0 +1,133 @@
+"""A random model knows no JSON, so whatever is well formed here is the grammar's doing."""
+
+import json
+import re
+
+import pytest
+from tokenizers import Tokenizer
+
+from render_serve.engine_worker.core.engine import Vocabulary
+from render_serve.protocol.errors import RenderError
+from render_serve.protocol.sampling import StructuredOutputs
+from tests.support.data import SMOL, model_folder
+from tests.support.engines import request, run, tiny_engine, tiny_model
+
+EOS = 2
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}, "unit": {"enum": ["°C", "°F"]}},
+    "required": ["ok", "unit"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.from_file(str(model_folder(SMOL) / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def engine(tokenizer):
+    # As in many models, the output layer is wider than the tokenizer.
+    return tiny_engine(100, tiny_model(vocab_size=49155), Vocabulary(tokenizer.to_str))
+
+
+def constrained(sampling=None, prompt=(5, 6), **constraint):
+    defaults = {"temperature": 1.0, "seed": 0, "max_tokens": 100}
+    outputs = StructuredOutputs(**constraint)
+    return request(prompt, structured_outputs=outputs, **defaults | (sampling or {}))
+
+
+def test_each_kind_of_constraint_holds_in_one_batch(engine, tokenizer):
+    free = request([5, 6])
+    braces = {tokenizer.token_to_id("{"): 50.0, tokenizer.token_to_id("}"): 80.0}
+    results = run(
+        engine,
+        constrained(json=SCHEMA),
+        constrained({"logit_bias": braces}, json_object=True),
+        constrained({"temperature": 0}, regex=r"[a-c]{3}-\d"),
+        constrained(choice=('say "é"\n', "a|b")),
+        constrained({"ignore_eos": True}, grammar='start: "x" ("y" | "z") "!"'),
+        free,
+    )
+    schema, anything, regex, choice, lark = (tokenizer.decode(r.tokens[:-1]) for r in results[:5])
+    assert json.loads(schema) in [
+        {"ok": ok, "unit": u} for ok in (True, False) for u in ("°C", "°F")
+    ]
+    assert isinstance(json.loads(anything), dict)
+    assert re.fullmatch(r"[a-c]{3}-\d", regex)
+    assert choice in ('say "é"\n', "a|b")
+    assert lark in ("xy!", "xz!")
+    assert {(r.tokens[-1], r.deltas[-1].finish_reason) for r in results[:5]} == {(EOS, "stop")}
+    assert results[5].tokens == run(engine, free)[0].tokens
+
+
+def test_json_may_be_compact_spaced_or_indented_but_not_endless_space(engine, tokenizer):
+    def fits(text):
+        grammar = engine.grammars.compile(StructuredOutputs(json=SCHEMA))
+        for token in tokenizer.encode(text).ids:
+            grammar.advance(token)
+        return grammar.error is None
+
+    value = {"ok": True, "unit": "°C"}
+    for style in ({"separators": (",", ":")}, {}, {"indent": 2}):
+        assert fits(json.dumps(value, ensure_ascii=False, **style))
+    assert not fits("{" + " " * 200)
+    assert not fits("{" + "\n" * 200)
+
+
+def test_the_output_is_free_until_the_marker(engine, tokenizer):
+    # The penalty makes the favoured tokens come once each, in order.
+    script = {"temperature": 0, "presence_penalty": 50, "logit_bias": {700: 40, 800: 30, 900: 20}}
+    (result,) = run(engine, constrained(script, choice=("yes",), after_token_ids=(800, 900)))
+    assert result.tokens[:3] == [700, 800, 900]
+    assert tokenizer.decode(result.tokens[3:]) == "yes"
+
+
+def test_a_resumed_sequence_keeps_its_place_in_the_grammar(engine):
+    (whole,) = run(engine, constrained(json=SCHEMA))
+    moved = constrained({"resumed_tokens": 4}, [5, 6, *whole.tokens[:4]], json=SCHEMA)
+    assert run(engine, moved)[0].tokens == whole.tokens[4:]
+    with pytest.raises(RenderError, match="resumed tokens"):
+        engine.add(constrained({"resumed_tokens": 1}, [5, 900], json=SCHEMA))
+
+
+def test_min_tokens_holds_until_the_grammar_can_only_end(engine, tokenizer):
+    sampling = {"min_tokens": 50, "logit_bias": {EOS: 100.0}}
+    (result,) = run(engine, constrained(sampling, regex=r"[0-9]{1,3}"))
+    assert len(tokenizer.decode(result.tokens)) == 3
+    assert result.deltas[-1].finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json": {"type": "nonsense"}},
+        {"json": {"$ref": "#/$defs/missing"}},
+        {"json": {"type": "integer", "minimum": 5, "maximum": 1}},
+        {"json": {"const": "\ud800"}},
+        {"regex": "(unclosed"},
+        {"regex": "\ud800"},
+        {"grammar": "start: missing"},
+        {"choice": ()},
+    ],
+    ids=ascii,
+)
+def test_an_invalid_constraint_is_refused_before_generation(engine, constraint):
+    with pytest.raises(RenderError) as caught:
+        engine.add(constrained(**constraint))
+    assert caught.value.param == "structured_outputs"
+    assert not engine.busy
+
+
+def test_a_grammar_that_fails_later_ends_its_own_sequence_only(engine):
+    stuck, free = constrained(choice=("a b c d",)), request([5, 6])
+    job = engine.add(stuck)
+    engine.step()
+    job.sampling.grammar.advance(900)  # As a parser's limit does, this leaves it in error.
+    other = engine.add(free)
+    outputs = dict(engine.step())
+    assert isinstance(outputs[job], RenderError)
+    assert len(outputs[other].token_ids) == 1
+    assert engine.scheduler.running == [other]
+    engine.abort(other)
