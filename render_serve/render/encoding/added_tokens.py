@@ -88,6 +88,8 @@ class AddedTokens:
             if rule.rstrip:
                 spaces = _SPACE_RUN.match(text, max(stop, done))
                 stop = spaces.end() if spaces else stop
+            if rule.lstrip and stop <= done:  # All spaces, and the token before took them.
+                continue
             if done < start:
                 yield Gap(done, start)
             yield rule.token_id

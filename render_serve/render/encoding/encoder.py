@@ -1,20 +1,21 @@
 """The interface of an encoder, and the choice between the plain and the tuned one."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from render_serve.protocol.rendered import TokenIds
+from render_serve.render import hurry
 from render_serve.render.encoding.added_tokens import Gap
-from render_serve.render.encoding.stages import Ranges, Stages, clip
+from render_serve.render.encoding.encoded import Encoded
+from render_serve.render.encoding.fast import admit
+from render_serve.render.encoding.stages import SECONDS_PER_CHAR, Ranges, Stages, clip
+from render_serve.render.encoding.tuned import TunedEncoder
 from render_serve.render.options import RenderOptions
 
-
-class Encoded(NamedTuple):
-    ids: TokenIds
-    cached_tokens: int = 0
+__all__ = ["Encoded", "Encoder", "PlainEncoder", "make_encoder"]
 
 
 class Encoder(Protocol):
@@ -34,6 +35,8 @@ class Encoder(Protocol):
 
 
 class PlainEncoder:
+    """The reference: one call to `tokenizers`, unless there are literal ranges."""
+
     def __init__(self, backend: Tokenizer) -> None:
         self._backend = backend
         self._stages = Stages(backend)
@@ -46,6 +49,7 @@ class PlainEncoder:
         literal: Sequence[tuple[int, int]] = (),
         cache_salt: str | None = None,
     ) -> Encoded:
+        hurry.expect(len(text) * SECONDS_PER_CHAR)
         if literal:
             return Encoded(self._encode_around(text, literal, add_special_tokens))
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -64,4 +68,9 @@ class PlainEncoder:
 
 
 def make_encoder(backend: Tokenizer, options: RenderOptions) -> Encoder:
-    return PlainEncoder(backend)
+    is_random = getattr(backend.model, "dropout", None)
+    if is_random or (not options.cache and options.encoder == "tokenizers"):
+        return PlainEncoder(backend)
+    stages = Stages(backend)
+    fast = admit(stages) if options.encoder == "auto" else None
+    return TunedEncoder(stages, options.cache_size if options.cache else 0, fast)

@@ -13,11 +13,13 @@ from typing import Any, TypeAlias
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import WordLevel
 
+from render_serve.render import hurry
 from render_serve.render.encoding.added_tokens import AddedTokens, Gap, Rule, token_finder
 
 Ranges: TypeAlias = Sequence[tuple[int, int]]
 Step: TypeAlias = dict[str, Any]
 
+SECONDS_PER_CHAR = 4e-7  # Roughly, for `tokenizers`.
 _BODY = 0xFFFF_FFFF
 
 
@@ -38,7 +40,7 @@ def _flatten(step: Step | None) -> list[Step]:
         return []
     if step["type"] != "Sequence":
         return [step]
-    inner = step.get("normalizers", step.get("pretokenizers"))
+    inner = step["normalizers" if "normalizers" in step else "pretokenizers"]
     return [leaf for child in inner for leaf in _flatten(child)]
 
 
@@ -92,12 +94,23 @@ class Stages:
 
     def encode_bare(self, texts: list[str], first: bool) -> list[list[int]]:
         """The IDs of gaps that hold no added token of either kind."""
+        hurry.expect(sum(map(len, texts)) * SECONDS_PER_CHAR)
         return [encoding.ids for encoding in self._bare[first].encode_batch_fast(texts)]
 
+    def bare_json(self) -> str:
+        """The tokenizer behind `encode_bare`, in the form of a tokenizer.json."""
+        return str(self._bare[True].to_str())
+
+    def holds_normalized_token(self, gap: str) -> bool:
+        tokens = self.normalized_tokens
+        return bool(tokens.rules and tokens.pattern.search(self._normalize(gap)))
+
     def _encode_gap(self, text: str, first: bool, literal: Ranges) -> list[int]:
-        normalized = self._normalize(text) if self.normalized_tokens.rules else ""
-        if not self.normalized_tokens.pattern.search(normalized):
+        """With literal ranges, added tokens are marked as `~id`, so that they are not spelled."""
+        if not self.holds_normalized_token(text):
             return self.encode_bare([text], first)[0]
+        hurry.expect(len(text) * SECONDS_PER_CHAR)
+        normalized = self._normalize(text)
         found = self._finder.encode(text)
         spans = (span for i, span in zip(found.ids, found.offsets, strict=True) if i)
 
@@ -129,8 +142,10 @@ class Stages:
         return spelled
 
     def _normalize(self, text: str) -> str:
-        normalizer = self.backend.normalizer
-        return text if normalizer is None else str(normalizer.normalize_str(text))
+        if not self.normalizers:
+            return text
+        hurry.expect(len(text) * SECONDS_PER_CHAR / 8)
+        return str(self.backend.normalizer.normalize_str(text))
 
     def _assemble(self, normalizer: Any, pre_tokenizer: Any) -> Tokenizer:
         tokenizer = Tokenizer(self.backend.model)  # Shares the model's memory.

@@ -3,13 +3,10 @@
 import json
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
-from jinja2.exceptions import SecurityError
+from jinja2 import Environment, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Macro
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
-from jinja2.utils import Namespace
 
 MUTATORS = frozenset(
     {"append", "extend", "insert", "pop", "remove", "reverse", "sort", "clear"}
@@ -31,20 +28,6 @@ class GenerationTag(Extension):
         return caller()
 
 
-class PublicNamespace(Namespace):
-    """Python looks up its protocols under underscored names, so a template may not set them."""
-
-    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if isinstance(name, str) and name.startswith("_"):
-            raise SecurityError(f"a namespace cannot hold {name!r}: it starts with an underscore")
-        super().__setitem__(name, value)
-
-
 class _DictMaker:
     """Stands in for `dict`, whose unbound methods would change any mapping they are given."""
 
@@ -59,33 +42,17 @@ def raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def tojson(
-    x: Any,
-    ensure_ascii: bool = False,
-    indent: int | str | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    return json.dumps(
-        x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
 def from_json(text: str) -> Any:
     return json.loads(text)
 
 
-def make_environment(
-    kind: type[SandboxedEnvironment] = ImmutableSandboxedEnvironment,
-) -> SandboxedEnvironment:
-    environment = kind(
-        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
-    )
-    environment.filters.update(tojson=tojson, from_json=from_json)
-    environment.globals.update(
-        raise_exception=raise_exception, namespace=PublicNamespace, dict=_DictMaker()
-    )
-    return environment
+def configure(environment: Environment) -> None:
+    """Sets all but `tojson`, `namespace` and `strftime_now`."""
+    environment.trim_blocks = environment.lstrip_blocks = True
+    environment.add_extension(GenerationTag)
+    environment.add_extension(loopcontrols)
+    environment.filters["from_json"] = from_json
+    environment.globals.update(raise_exception=raise_exception, dict=_DictMaker())
 
 
 def mutates(tree: nodes.Template) -> bool:

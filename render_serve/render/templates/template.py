@@ -1,15 +1,20 @@
 """One compiled chat template."""
 
 import datetime
+import functools
+import io
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jinja2
-import jinja2.meta
-from jinja2.sandbox import SandboxedEnvironment
 
-from render_serve.protocol.errors import RenderError
-from render_serve.render.templates.environment import copy_data, make_environment, mutates
+from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render.templates.budget import Budget, current
+from render_serve.render.templates.compiler import Compiler
+from render_serve.render.templates.environment import copy_data, mutates
+from render_serve.render.templates.sandbox import Sandbox
+
+_sandbox = functools.cache(Sandbox)
 
 
 class ChatTemplate:
@@ -17,26 +22,42 @@ class ChatTemplate:
 
     def __init__(self, source: str, *, timeout_s: float = 10.0, max_chars: int = 64 << 20) -> None:
         self.source = source
+        self._timeout_s, self._max_chars = timeout_s, max_chars
+        sandbox = _sandbox()
         try:
-            self.tree = make_environment().parse(source)
-            self._mutates = mutates(self.tree)
-            environment = (
-                make_environment(SandboxedEnvironment) if self._mutates else make_environment()
-            )
-            self._template = environment.from_string(source)
-            self.variables = frozenset(
-                jinja2.meta.find_undeclared_variables(environment.parse(source))
-            )
+            self.tree = sandbox.parse(source)
+            scratch = sandbox.parse(source)
+            compiler = Compiler(sandbox, scratch)
+            compiler.visit(scratch)
+            code = compile(cast(io.StringIO, compiler.stream).getvalue(), "<template>", "exec")
         except jinja2.TemplateSyntaxError as error:
             raise RenderError(f"the chat template, line {error.lineno}: {error}") from error
-        except (SyntaxError, RecursionError) as error:
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise RenderError(f"the chat template does not compile: {error}") from error
+        self.variables = frozenset(compiler.variables)
+        self._mutates = mutates(self.tree)
+        self._template = jinja2.Template.from_code(sandbox, code, sandbox.globals)
 
     def render(self, variables: Mapping[str, Any], date: datetime.date) -> str:
         """Never changes `variables` or anything in them. `strftime_now` sees midnight of `date`."""
+        budget = Budget(self._timeout_s, self._max_chars)
+        token = current.set(budget)
         try:
-            if self._mutates:
-                variables = copy_data(dict(variables))
-            return self._template.render({"strftime_now": date.strftime, **variables})
+            names = {**self._template.globals, "strftime_now": date.strftime}
+            names.update(copy_data(dict(variables)) if self._mutates else variables)
+            chunks, room = [], self._max_chars
+            context = self._template.new_context(names, shared=True)
+            for chunk in self._template.root_render_func(context):
+                if chunk:
+                    chunks.append(chunk)
+                    if (room := room - len(chunk)) < 0:
+                        budget.refuse()
+            return "".join(chunks)
+        except LimitError:
+            raise
+        except RecursionError as error:
+            raise LimitError("the chat template passed the limit on recursion depth") from error
         except Exception as error:  # A template is foreign code, and can raise anything.
             raise RenderError(f"the chat template failed: {error}", param="messages") from error
+        finally:
+            current.reset(token)

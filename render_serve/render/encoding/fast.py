@@ -1,0 +1,111 @@
+"""fastokens, for the tokenizers and the texts on which it agrees with `tokenizers`."""
+
+import itertools
+import logging
+import os
+import random
+
+import fastokens._native
+from tokenizers.models import BPE
+
+from render_serve.render import hurry
+from render_serve.render.encoding.encoded import pack
+from render_serve.render.encoding.stages import Stages
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_PER_CHAR = 3e-8
+
+# What pre-tokenizers tell apart: contractions, case, digits, line ends and runs of spaces.
+_ASCII_PARTS = (
+    *("a", "I", "the", "Word", "HTTP", "camelCase", "x" * 70, "0", "42", "1234567", "3.14"),
+    *("'", "''", "'s", "'T", "'re", "'ve", "'m", "'LL", "'d", "_", "/", ".", '":', "->", "=" * 40),
+    *(" ", " ", " ", "  ", " " * 37, "\n", "\n\n", "\r\n", "\t", "\v", "\0", "\x04", "\x1c"),
+)
+_WIDE_PARTS = (
+    *"éßſKİǅʰяΩ中あア한ก٣²½Ⅷ，。’—€▁😀\x85\xa0\u200d\u2028\u3000\ufeff\ufffd",
+    *("e\u0301", "\u0316", "\u1100\u1161", "\u06e0\u07fd", "कि", "\U00050000", "\U0010ffff"),
+)
+# Letters, marks and digits from Unicode 14 to 17 show whether the two have the same tables.
+_RECENT = (
+    "\u0870\u1ac1\U00016ac0\U00011f04\U00011f00\U00011f50\U0002ebf0\u1c89\u0897\U00010d40"
+    "\u088f\u1acf\U00011de0\U000323b0"
+)
+
+
+def _byte_level_alphabet() -> list[str]:
+    """The character that stands for each byte in a byte-level vocabulary."""
+    spare = map(chr, itertools.count(256))
+    return [chr(b) if chr(b).isprintable() and b != 32 else next(spare) for b in range(256)]
+
+
+class FastPieces:
+    def __init__(self, stages: Stages) -> None:
+        # Its own pool would give every core a word cache of tens of megabytes, and spin.
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+        self._tokenizer = fastokens._native.Tokenizer.from_json_str(stages.bare_json())
+        self.ascii_only = False
+        byte_level = any(step["type"] == "ByteLevel" for step in stages.pre_tokenizers)
+        names = _byte_level_alphabet() if byte_level else [f"<0x{b:02X}>" for b in range(256)]
+        # `tokenizers` drops a byte that has no token, or writes `unk`. fastokens may fail on it.
+        known = stages.backend.model.token_to_id
+        self._missing = bytes(b for b, name in enumerate(names) if known(name) is None)
+        self._misses_ascii = min(self._missing, default=128) < 128
+
+    def accepts(self, text: str) -> bool:
+        if text.isascii():
+            if not self._misses_ascii:
+                return True
+        elif self.ascii_only:
+            return False
+        if not self._missing:
+            return True
+        data = text.encode(errors="replace")
+        return len(data.translate(None, self._missing)) == len(data)
+
+    def encode(self, texts: list[str]) -> dict[str, bytes]:
+        """Packed IDs for those of the texts that it can be trusted with."""
+        texts = list(filter(self.accepts, texts))
+        hurry.expect(sum(map(len, texts)) * _SECONDS_PER_CHAR)
+        try:
+            ids, offsets = self._tokenizer.encode_batch_flat(texts)
+        except ValueError:  # Such as its regular expression engine running out of stack.
+            return {}
+        spans = itertools.pairwise(memoryview(offsets).cast("Q"))
+        return {text: ids[4 * a : 4 * b] for text, (a, b) in zip(texts, spans, strict=True)}
+
+
+def admit(stages: Stages) -> FastPieces | None:
+    """Compares the two libraries on this tokenizer. None if fastokens cannot be used for it."""
+    if not isinstance(stages.backend.model, BPE) or stages.first_gap_differs:
+        return None
+    try:
+        fast = FastPieces(stages)
+    except ValueError as error:
+        logger.info("fastokens cannot load this tokenizer, so new text is slower: %s", error)
+        return None
+    if not _agree(fast, stages, _samples(stages)):
+        fast.ascii_only = True
+        if not _agree(fast, stages, _samples(stages)):
+            logger.info("fastokens is not exact for this tokenizer, so new text is slower")
+            return None
+        logger.info("fastokens is exact only on ASCII for this tokenizer, and is kept to that")
+    return fast
+
+
+def _agree(fast: FastPieces, stages: Stages, samples: list[str]) -> bool:
+    texts = list(filter(fast.accepts, samples))
+    expected = map(pack, stages.encode_bare(texts, first=True))
+    return bool(texts) and fast.encode(texts) == dict(zip(texts, expected, strict=True))
+
+
+def _samples(stages: Stages) -> list[str]:
+    rng = random.Random(0)
+    size = stages.backend.get_vocab_size(with_added_tokens=False)
+    # The end of a vocabulary is where tokens that no merge leads to are usually put.
+    ids = [*rng.sample(range(size), min(size, 500)), *range(max(0, size - 100), size)]
+    words = [stages.backend.decode([i], skip_special_tokens=False) for i in ids]
+    samples = [*words, *(f"a{c}'s 1{c}11.{c} {c}A" for c in (*_RECENT, *map(chr, range(256))))]
+    for parts in (_ASCII_PARTS, _ASCII_PARTS + _WIDE_PARTS, _ASCII_PARTS * 10 + tuple(words)):
+        samples += ["".join(rng.choices(parts, k=k)) for k in (2, 5, 24) for _ in range(60)]
+    return samples

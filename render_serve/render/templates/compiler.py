@@ -1,0 +1,241 @@
+"""Jinja's code generator, with budget checks and with shortcuts for plain data.
+
+Each shortcut tests the exact type of a value, and leaves any other to the sandbox. The code that
+is written keeps that value in `_v`, which is always read before anything else can set it.
+"""
+
+from typing import Any
+
+from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame, operators
+from jinja2.idtracking import VAR_LOAD_RESOLVE
+
+from render_serve.render.templates.environment import MUTATORS, mutates
+from render_serve.render.templates.runtime import LOOP_ATTRIBUTES
+from render_serve.render.templates.sandbox import Sandbox
+
+_PRELUDE = """\
+from time import monotonic as _clock
+from render_serve.render.templates.budget import current as _current
+from render_serve.render.templates.runtime import Namespace, check_name as _check_name
+from render_serve.render.templates.runtime import ListLoop as _ListLoop, start_loop as _start_loop
+_absent = Undefined()"""
+
+# Methods that change nothing, and build nothing much larger than their owner.
+_METHODS = {
+    **dict.fromkeys(("startswith", "endswith", "strip", "lstrip", "rstrip", "split"), "str"),
+    **dict.fromkeys(("get", "items", "keys", "values"), "dict"),
+}
+_TESTS = {
+    "defined": "(not isinstance({}, Undefined))",
+    "undefined": "isinstance({}, Undefined)",
+    "string": "isinstance({}, str)",
+    "none": "({} is None)",
+    "true": "({} is True)",
+    "false": "({} is False)",
+}
+_TERMS_PER_CHECK = 8
+
+
+class Compiler(CodeGenerator):
+    def __init__(self, environment: Sandbox, tree: nodes.Template) -> None:
+        """`tree` is changed. The optimiser is off: it would run expressions with no budget."""
+        super().__init__(environment, None, None, optimized=False)
+        self.variables: set[str] = set()
+        self._namespaces = {
+            node.target.name
+            for node in tree.find_all(nodes.Assign)
+            if isinstance(node.target, nodes.Name)
+            and isinstance(node.node, nodes.Call)
+            and _is_name(node.node.node, "namespace")
+        }
+        loops = sum(node.name == "loop" for node in tree.find_all(nodes.Name))
+        read = sum(_is_name(node.node, "loop") for node in tree.find_all(nodes.Getattr))
+        self._plain_loops = loops == read and not mutates(tree)
+        # Expressions that are only tested, where no error can show which name was absent.
+        self._tested: set[int] = set()
+        for loop in tree.find_all(nodes.For):
+            if loop.test is not None:
+                loop.test = nodes.And(nodes.EnvironmentAttribute("in_time"), loop.test)
+                loop.test.set_lineno(loop.lineno)
+
+    def _emit(self, pattern: str, node: nodes.Node, frame: Frame) -> None:
+        """Writes `pattern`, with the code for `node` in the place of its first `{}`."""
+        before, after = pattern.split("{}", 1)
+        self.write(before)
+        self.visit(node, frame)
+        self.write(after)
+
+    def _shortcut(self, quick: str, test: str, slow: str, node: nodes.Node, frame: Frame) -> None:
+        self.write(f"({quick} if type(_v := ")
+        self.visit(node, frame)
+        self.write(f") is {test} else {slow})")
+
+    def _mark_tested(self, node: nodes.Node) -> None:
+        self._tested.add(id(node))
+        if isinstance(node, nodes.And | nodes.Or):
+            self._mark_tested(node.left)
+            self._mark_tested(node.right)
+
+    def write_commons(self) -> None:
+        super().write_commons()
+        self.writeline("_budget = _current.get()")
+        self.writeline("_next_check, _unchecked = _budget.next_check, _budget.unchecked_chars")
+        self.writeline("_keep, concat = _budget.keep, _budget.concat")
+        self.writeline("str_join, markup_join = _budget.str_join, _budget.markup_join")
+        if self._plain_loops:
+            self.writeline("LoopContext = _start_loop")
+
+    def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
+        super().visit_Template(node, frame)
+        self.writeline(_PRELUDE)
+
+    def enter_frame(self, frame: Frame) -> None:
+        super().enter_frame(frame)
+        for action, name in frame.symbols.loads.values():
+            if action == VAR_LOAD_RESOLVE and name and name not in self.environment.globals:
+                self.variables.add(name)
+        if frame.loop_frame:
+            self.writeline("if _clock() > _next_check: _budget.check_time()")
+
+    def pop_assign_tracking(self, frame: Frame) -> None:
+        if frame.loop_frame:  # Jinja copies these for callables that take the context. None does.
+            self._assign_stack.pop()
+        else:
+            super().pop_assign_tracking(frame)
+
+    def start_write(self, frame: Frame, node: nodes.Node | None = None) -> None:
+        self.writeline("yield (" if frame.buffer is None else f"{frame.buffer}.append(_keep(", node)
+
+    def end_write(self, frame: Frame) -> None:
+        self.write(")" if frame.buffer is None else "))")
+
+    def visit_Output(self, node: nodes.Output, frame: Frame) -> None:
+        for child in node.nodes:
+            self.start_write(frame, child)
+            if frame.eval_ctx.volatile or frame.eval_ctx.autoescape:
+                convert = "(escape if context.eval_ctx.autoescape else str)"
+                convert = convert if frame.eval_ctx.volatile else "escape"
+                self._emit(convert + "(_budget.printable({}))", child, frame)
+            elif isinstance(child, nodes.TemplateData) or _is_const(child, str):
+                self.visit(child, frame)
+            else:
+                self._shortcut("_v", "str", "_budget.text(_v)", child, frame)
+            self.end_write(frame)
+
+    def visit_If(self, node: nodes.If, frame: Frame) -> None:
+        for branch in (node, *node.elif_):
+            self._mark_tested(branch.test)
+        super().visit_If(node, frame)
+
+    def visit_Not(self, node: nodes.UnaryExpr, frame: Frame) -> None:
+        self._mark_tested(node.node)
+        self._emit("(not {})", node.node, frame)
+
+    def visit_Compare(self, node: nodes.Compare, frame: Frame) -> None:
+        if all(operators[op.op] in ("==", "!=", "in", "not in") for op in node.ops):
+            self._mark_tested(node.expr)
+        super().visit_Compare(node, frame)
+
+    def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
+        if node.name in _TESTS and _has_no_arguments(node):
+            self._mark_tested(node.node)
+            pattern = _TESTS[node.name]
+            # Python warns about `is` with a literal.
+            self._emit(pattern.replace("({} is", "((_v := {}) is"), node.node, frame)
+        else:
+            super().visit_Test(node, frame)
+
+    def visit_Filter(self, node: nodes.Filter, frame: Frame) -> None:
+        quick = {"trim": "_v.strip()", "string": "_v"}.get(node.name)
+        if quick and node.node is not None and _has_no_arguments(node):
+            self._shortcut(quick, "str", f"{self.filters[node.name]}(_v)", node.node, frame)
+        else:
+            super().visit_Filter(node, frame)
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        name = node.attr
+        slow = f"environment.getattr(_v, {name!r})"
+        if _is_name(node.node, "loop") and name in LOOP_ATTRIBUTES:
+            self._shortcut(f"_v.{name}", "_ListLoop", slow, node.node, frame)
+        elif isinstance(node.node, nodes.Name) and node.node.name in self._namespaces:
+            test = f"Namespace and {name!r} in _v._values"
+            self._shortcut(f"_v._values[{name!r}]", test, slow, node.node, frame)
+        elif hasattr(dict, name):
+            self._emit(f"environment.getattr({{}}, {name!r})", node.node, frame)
+        else:
+            self._read_key(node, name, slow, frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        key = node.arg.value if isinstance(node.arg, nodes.Const) else None
+        if isinstance(key, str) and not hasattr(dict, key):
+            self._read_key(node, key, f"environment.getitem(_v, {key!r})", frame)
+        else:
+            super().visit_Getitem(node, frame)
+
+    def _read_key(
+        self, node: nodes.Getattr | nodes.Getitem, key: str, slow: str, frame: Frame
+    ) -> None:
+        if id(node) in self._tested:
+            self._shortcut(f"_v.get({key!r}, _absent)", "dict", slow, node.node, frame)
+        else:
+            self._shortcut(f"_v[{key!r}]", f"dict and {key!r} in _v", slow, node.node, frame)
+
+    def visit_NSRef(self, node: nodes.NSRef, frame: Frame) -> None:
+        # Jinja writes `name[attr]`, by which a `{% set %}` block could change the caller's dict.
+        key = f"_check_name({node.attr!r})" if node.attr.startswith("_") else repr(node.attr)
+        self.writeline(f"{frame.symbols.ref(node.name)}._values[{key}]")
+
+    def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
+        callee = node.node
+        if isinstance(callee, nodes.Getattr) and not forward_caller:
+            name = callee.attr
+            simple = not (node.kwargs or node.dyn_args or node.dyn_kwargs)
+            if name in _METHODS and simple:
+                slow = f"environment.method(context, _v, {name!r})"
+                self._shortcut(f"_v.{name}", _METHODS[name], slow, callee.node, frame)
+                self.write("(")
+                for argument in node.args:
+                    self._emit("{}, ", argument, frame)
+                self.write(")")
+                return
+            if name in MUTATORS:
+                self._emit(f"environment.mutator(context, {{}}, {name!r})(*()", callee.node, frame)
+                self.signature(node, frame)
+                self.write(")")
+                return
+        self._emit("environment.call(context, {}", callee, frame)
+        self.signature(node, frame, {"caller": "caller"} if forward_caller else None)
+        self.write(")")
+
+    def visit_Add(self, node: nodes.BinExpr, frame: Frame) -> None:
+        terms: list[nodes.Expr] = [node]
+        while isinstance(head := terms[0], nodes.Add) and len(terms) < _TERMS_PER_CHECK:
+            terms[:1] = head.left, head.right
+        is_number = any(_is_const(term, int) for term in terms)
+        self.write("(" if is_number else "(_v if type(_v := ")
+        for at, term in enumerate(terms):
+            self._emit(" + {}" if at else "{}", term, frame)
+        checked = ") is str and len(_v) <= _unchecked else _budget.added(_v))"
+        self.write(")" if is_number else checked)
+
+    def _container(self, node: Any, frame: Frame) -> None:
+        is_fixed = all(isinstance(item, nodes.Const) for item in node.items)
+        is_target = getattr(node, "ctx", "load") != "load"
+        self.write("" if is_fixed or is_target else "_keep(")
+        getattr(super(), f"visit_{type(node).__name__}")(node, frame)
+        self.write("" if is_fixed or is_target else ")")
+
+    visit_List = visit_Tuple = visit_Dict = _container
+
+
+def _is_name(node: nodes.Node, name: str) -> bool:
+    return isinstance(node, nodes.Name) and node.name == name
+
+
+def _is_const(node: nodes.Node, kind: type) -> bool:
+    return isinstance(node, nodes.Const) and type(node.value) is kind
+
+
+def _has_no_arguments(node: nodes.Filter | nodes.Test) -> bool:
+    return not (node.args or node.kwargs or node.dyn_args or node.dyn_kwargs)
