@@ -13,7 +13,8 @@ from render_serve.protocol.conversation import Conversation, Json, Notice, Promp
 from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.protocol.rendered import Feature, Rendered, RenderStats
 from render_serve.render.adapt.plan import Notes
-from render_serve.render.dialects.chat import read_chat
+from render_serve.render.dialects.fields import Rules
+from render_serve.render.dialects.table import CHAT, read_request
 from render_serve.render.encoding.encoder import Encoded, Encoder, make_encoder
 from render_serve.render.formats.extension import SEAM
 from render_serve.render.formats.registry import find_extension
@@ -85,13 +86,19 @@ class Renderer:
 
     def render(self, request: Json) -> Rendered:
         """Renders an OpenAI chat body. Raises `RenderError`."""
-        if not isinstance(request, dict):
-            raise RenderError('a request is an object, such as {"messages": [...]}')
+        return self.render_request(CHAT.path, request)[0]
+
+    def render_request(self, path: str, body: Json) -> list[Rendered]:
+        """Renders each prompt of a body for the API at `path`, such as /v1/messages."""
+        if not isinstance(body, dict):
+            raise RenderError('a request must be an object, such as {"messages": [...]}')
         notes: Notes = {}
-        call = read_chat(mend_body(request, notes))
-        rendered = self.render_prompt(call.prompts[0])
-        rendered.warnings = (*_notices(notes), *call.warnings, *rendered.warnings)
-        return rendered
+        rules = Rules(match_vllm=self.options.match == "vllm")
+        call = read_request(path, mend_body(body, notes), rules)
+        results = [self.render_prompt(prompt) for prompt in call.prompts]
+        for rendered in results:
+            rendered.warnings = (*_notices(notes), *call.warnings, *rendered.warnings)
+        return results
 
     def render_prompt(
         self,

@@ -5,6 +5,7 @@ from typing import Any
 
 import orjson
 
+from render_serve.protocol.errors import RenderError
 from render_serve.render.adapt.plan import Notes
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -22,7 +23,10 @@ def mend_body(body: Any, notes: Notes) -> Any:
     try:
         orjson.dumps(body)  # The quickest way to learn that every string is valid.
     except orjson.JSONEncodeError:
-        return _mend_all(body, notes)
+        try:
+            return _mend_all(body, notes)
+        except RecursionError:
+            raise RenderError("the request is nested too deeply") from None
     return body
 
 

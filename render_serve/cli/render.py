@@ -1,0 +1,196 @@
+"""`render-serve render MODEL [FILE]`: renders requests offline."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from itertools import cycle
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import click
+
+from render_serve.cli.flags import flags, gather
+from render_serve.cli.request_files import Record, read_requests
+from render_serve.protocol.errors import RenderError, SetupError
+from render_serve.render.options import RenderOptions
+
+if TYPE_CHECKING:
+    from render_serve.protocol.rendered import Rendered
+    from render_serve.render.renderer import Renderer
+
+_PATHS = {
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+    "messages": "/v1/messages",
+    "responses": "/v1/responses",
+}
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@click.command("render")
+@click.argument("model")
+@click.argument("file", type=click.File("rb"), default="-")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "ids", "tokens", "json"]),
+    default="text",
+    envvar="RENDER_SERVE_FORMAT",
+    help="The prompt, its IDs, a view of its tokens, or a JSON line with all that is known.",
+    show_default=True,
+)
+@click.option(
+    "--api",
+    type=click.Choice(["auto", *_PATHS]),
+    default="auto",
+    envvar="RENDER_SERVE_API",
+    help="The API that the requests are for. 'auto' goes by each one's keys.",
+    show_default=True,
+)
+@flags(RenderOptions, omit=("tool_call_parser", "reasoning_parser"))
+def command(model: str, file: BinaryIO, form: str, api: str, **values: Any) -> None:
+    """Render requests from a JSON or JSON Lines FILE, or from standard input.
+
+    A bad request is reported with its line number, the rest go on, and the exit status is 1.
+    """
+    from tqdm import tqdm
+
+    from render_serve.render.model_files import load_model_files
+    from render_serve.render.renderer import Renderer
+
+    if file.isatty():
+        raise SetupError("give a FILE, or pipe requests to standard input")
+    options = gather(RenderOptions, values)
+    renderer = Renderer(load_model_files(model, options.revision), options)
+    seen = failed = 0
+    # On a terminal, the results themselves show the progress.
+    hidden = sys.stdout.isatty() or not sys.stderr.isatty()
+    with tqdm(total=_size(file), unit="B", unit_scale=True, delay=1, disable=hidden) as bar:
+
+        def report(record: Record, message: str) -> None:
+            bar.write(_printable(f"{record.where}: {' '.join(message.split())}"), sys.stderr)
+
+        for record in read_requests(file, bar.update):
+            seen += 1
+            try:
+                results = renderer.render_request(*_request(record, api))
+            except RenderError as error:
+                failed += 1
+                report(record, error.message)
+                _emit(_failure(record, error, form))
+                continue
+            for rendered in results:
+                for code, message in () if form == "json" else rendered.warnings:
+                    report(record, f"warning: {code}: {message}")
+                alone = record.alone and len(results) == 1
+                _emit(_show(renderer, rendered, record, form, alone))
+    if not seen:
+        raise SetupError("the input holds no request")
+    if failed and seen > 1:
+        click.echo(f"{failed} of {seen} requests failed", err=True)
+    sys.exit(1 if failed else 0)
+
+
+def _size(file: BinaryIO) -> int | None:
+    if not file.seekable():
+        return None
+    start, end = file.tell(), file.seek(0, 2)
+    file.seek(start)
+    return end - start
+
+
+def _request(record: Record, api: str) -> tuple[str, Any]:
+    if record.error:
+        raise RenderError(record.error)
+    body = record.value
+    if isinstance(body, list):
+        body = {"messages": body}
+    if isinstance(body, dict) and "body" in body and isinstance(body.get("url"), str):
+        if body["url"] not in _PATHS.values():  # A line of an OpenAI batch file.
+            raise RenderError(f"url must be one of {', '.join(_PATHS.values())}")
+        return body["url"], body["body"]
+    return _PATHS[_guess_api(body) if api == "auto" else api], body
+
+
+def _guess_api(body: Any) -> str:
+    if not isinstance(body, dict):
+        return "chat"
+    if "messages" not in body:
+        return "responses" if "input" in body else "completions" if "prompt" in body else "chat"
+    parts = (
+        part for message in _objects(body["messages"]) for part in _objects(message.get("content"))
+    )
+    anthropic = (
+        body.get("system") is not None
+        or any("input_schema" in tool for tool in _objects(body.get("tools")))
+        or any(part.get("type") in ("tool_use", "tool_result") for part in parts)
+    )
+    return "messages" if anthropic else "chat"
+
+
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    return (item for item in (value if isinstance(value, list) else ()) if isinstance(item, dict))
+
+
+def _failure(record: Record, error: RenderError, form: str) -> str:
+    """Keeps the lines of the output in step with the requests."""
+    if form == "json":
+        details = {"message": error.message, "param": error.param}
+        return json.dumps({"line": record.line, "error": details}) + "\n"
+    return "null\n" if form == "ids" else ""
+
+
+def _show(
+    renderer: "Renderer", rendered: "Rendered", record: Record, form: str, alone: bool
+) -> str:
+    if form == "ids":
+        return f"{rendered.token_ids}\n"
+    if form == "json":
+        fields = {
+            "line": record.line,
+            "token_ids": rendered.token_ids,
+            "prompt_text": rendered.text,
+            "fingerprint": rendered.fingerprint,
+            "date": rendered.date.isoformat(),
+            "warnings": [notice._asdict() for notice in rendered.warnings],
+        }
+        return json.dumps(fields) + "\n"
+    terminal = sys.stdout.isatty()
+    if form == "tokens":
+        text = _token_view(renderer, rendered.token_ids, coloured=terminal)
+    else:
+        text = rendered.text or renderer.tokenizer.decode(rendered.token_ids)
+        text = _printable(text) if terminal else text
+    if not alone:
+        return f"==> {record.where}: {len(rendered.ids)} tokens <==\n{text}\n"
+    return text + "\n" if terminal or form == "tokens" else text
+
+
+def _token_view(renderer: "Renderer", token_ids: list[int], *, coloured: bool) -> str:
+    from render_serve.render.probes.running import piece_reader
+
+    read: Callable[[int], str] = piece_reader(renderer)
+    added = renderer.tokenizer.added_tokens
+    shown = []
+    for token_id, shade in zip(token_ids, cycle((24, 94, 22, 53)), strict=False):
+        piece = _printable(read(token_id)).replace("\n", "↵\n")
+        control = token_id in added and added[token_id].content in renderer.control_tokens
+        if coloured:
+            lines = (
+                line and click.style(line, fg=231, bg=160 if control else shade, bold=control)
+                for line in piece.split("\n")
+            )
+            shown.append("\n".join(lines))
+        else:
+            shown.append(f"⟦{piece}⟧" if control else piece)
+    return ("" if coloured else "│").join(shown)
+
+
+def _printable(text: str) -> str:
+    """A prompt must not be able to drive the terminal."""
+    return _UNPRINTABLE.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def _emit(text: str) -> None:
+    sys.stdout.buffer.write(text.encode(errors="replace"))
+    sys.stdout.buffer.flush()

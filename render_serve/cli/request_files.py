@@ -1,0 +1,93 @@
+"""Reads requests from JSON or JSON Lines, however the file was saved."""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any, BinaryIO, NamedTuple, cast
+
+_SPACE = re.compile(r"[\s\ufeff]*")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_decode = json.JSONDecoder().raw_decode
+
+
+class Record(NamedTuple):
+    line: int
+    value: Any = None
+    error: str | None = None
+    item: int | None = None  # Its place in a JSON array of requests.
+    alone: bool = False  # It is all that the file holds.
+
+    @property
+    def where(self) -> str:
+        return f"line {self.line}" if self.item is None else f"line {self.line}, item {self.item}"
+
+
+def read_requests(file: BinaryIO, progress: Callable[[int], object]) -> Iterator[Record]:
+    """JSON Lines are read as they come. `progress` is told the size of each line."""
+    records = _unpacked(_values(_lines(file, progress)))
+    first, second = next(records, None), next(records, None)
+    if first and second:
+        yield from chain((first, second), records)
+    elif first:
+        yield first._replace(alone=True)
+
+
+def _lines(file: BinaryIO, progress: Callable[[int], object]) -> Iterator[tuple[int, str]]:
+    buffered = io.BufferedReader(cast("io.RawIOBase", file))
+    encoding = json.detect_encoding(buffered.peek(4)[:4])
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    for number, line in enumerate(io.TextIOWrapper(buffered, encoding, errors), 1):
+        progress(len(line))
+        yield number, line.lstrip("\ufeff")  # Files that were joined each bring a BOM.
+
+
+def _values(lines: Iterator[tuple[int, str]]) -> Iterator[Record]:
+    first = next(((number, line) for number, line in lines if line.strip()), None)
+    if first is None:
+        return
+    rest: Iterable[tuple[int, str]] = lines
+    if any(record.error for record in _parse(*first)):
+        # Either JSON that is spread over lines, or JSON Lines with a bad first line.
+        rest = list(lines)
+        whole = list(_parse(first[0], first[1] + "".join(line for _, line in rest)))
+        if not whole[-1].error or not any(_is_whole_line(line) for _, line in rest):
+            yield from whole
+            return
+    for number, line in chain([first], rest):
+        yield from _parse(number, line.rstrip("\n"))
+
+
+def _is_whole_line(line: str) -> bool:
+    return line.startswith("{") and not any(record.error for record in _parse(1, line))
+
+
+def _parse(number: int, text: str) -> Iterator[Record]:
+    """The values that follow one another in `text`, which starts on line `number`."""
+    if bad := _UNDECODED.search(text):
+        yield Record(number + text.count("\n", 0, bad.start()), error="not UTF-8 text")
+        return
+    line, counted, end = number, 0, 0
+    while (start := cast("re.Match[str]", _SPACE.match(text, end)).end()) < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = _decode(text, start)
+        except json.JSONDecodeError as error:
+            cause = f"not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+            yield Record(number + error.lineno - 1, error=cause)
+            return
+        except (ValueError, RecursionError) as error:
+            yield Record(line, error=f"cannot be read: {error}")
+            return
+        yield Record(line, value)
+
+
+def _unpacked(records: Iterator[Record]) -> Iterator[Record]:
+    """An array holds requests, unless it is a bare list of messages."""
+    for record in records:
+        items = record.value if isinstance(record.value, list) else []
+        if items and not (isinstance(items[0], dict) and "role" in items[0]):
+            yield from (Record(record.line, value, item=i) for i, value in enumerate(items, 1))
+        else:
+            yield record
