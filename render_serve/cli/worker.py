@@ -1,6 +1,7 @@
 """`render-serve worker MODEL`: an engine worker."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -19,6 +20,19 @@ if TYPE_CHECKING:
 def require_engine_extra() -> None:
     if missing := [name for name in ("torch", "safetensors", "llguidance") if not find_spec(name)]:
         raise SetupError(f"a worker needs {', '.join(missing)}: pip install 'render-serve[engine]'")
+
+
+def fetch_weights(model: str, revision: str | None) -> Path:
+    """The model's folder, with weights. It imports torch only if they must be downloaded."""
+    from render_serve.render.model_files import locate
+
+    small_files = ["config.json", "generation_config.json", "tokenizer.json"]
+    folder = locate(model, revision, small_files)
+    if not any(folder.glob("model*.safetensors")):
+        from render_serve.engine_worker.models.loader import load_config
+
+        load_config(folder)  # Refuses an unsupported model before the long download.
+    return locate(model, revision, [*small_files, "model*.safetensors*"])
 
 
 @click.command("worker")
@@ -69,14 +83,9 @@ def _load(
     """The engine on its thread, and the identity of its weights."""
     from render_serve.engine_worker.core.engine import Vocabulary
     from render_serve.engine_worker.core.loading import load_engine, weights_identity
-    from render_serve.engine_worker.models.loader import load_config
     from render_serve.engine_worker.service.stepper import Stepper
-    from render_serve.render.model_files import locate
 
-    # An unsupported model is refused before its weights are downloaded.
-    small_files = ["config.json", "generation_config.json", "tokenizer.json"]
-    load_config(locate(model, rendering.revision, small_files))
-    folder = locate(model, rendering.revision, [*small_files, "model*.safetensors*"])
+    folder = fetch_weights(model, rendering.revision)
     vocabulary = None
     if text is not None and (backend := text.renderer.tokenizer.backend) is not None:
         vocabulary = Vocabulary(backend.to_str, text.renderer.eos_token_ids)
