@@ -1,0 +1,128 @@
+"""Our engine beside llama.cpp and transformers on the CPU: bfloat16, greedy, real text, in turns.
+
+    python benchmarks/engine_compare.py --llama-python ENV/bin/python
+
+ENV holds `pip install llama-cpp-python gguf`, which compiles llama.cpp for this CPU. llama.cpp runs
+with and without flash attention, and the faster counts.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+HERE = Path(__file__).resolve().parent
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+# Sequences, prompt tokens in each, and steps. The first step is the prefill.
+WORKLOADS = {
+    "512-token prefill": (1, 512, 1),
+    "decode, batch 1": (1, 32, 17),
+    "decode, batch 16": (16, 32, 17),
+}
+
+
+class Contestant:
+    def __init__(self, stack, python, name, path, threads):
+        self.name = name
+        self.log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        command = [python, HERE / "engine_contestants.py", name, path, str(threads)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
+        env = os.environ | {"PYTHONPATH": str(HERE.parent)}
+        self.process = stack.enter_context(subprocess.Popen(command, text=True, env=env, **pipes))
+
+    def run(self, prompts, steps, **settings):
+        """Tokens a second (for decode, from the median step), and each sequence's first token."""
+        time.sleep(0.05)  # The previous contestant's threads stop spinning.
+        request = {"prompts": prompts, "steps": steps, **settings}
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        if not (line := self.process.stdout.readline()):
+            self.log.seek(0)
+            raise SystemExit(f"{self.name} failed:\n{self.log.read()[-2000:]}")
+        reply = json.loads(line)
+        if [len(tokens) for tokens in reply["tokens"]] != [len(prompts)] * steps:
+            raise SystemExit(f"{self.name} did not give one token for each sequence in each step")
+        if steps == 1:
+            return len(prompts[0]) / reply["times"][0], reply["tokens"][0]
+        step = statistics.median(b - a for a, b in pairwise(reply["times"]))
+        return len(prompts) / step, reply["tokens"][0]
+
+
+def compare(model, args, stack):
+    patterns = ["*config.json", "tokenizer.json", "model.safetensors"]
+    folder = Path(
+        model if Path(model).is_dir() else snapshot_download(model, allow_patterns=patterns)
+    )
+    gguf = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.gguf")
+    subprocess.run([args.llama_python, HERE / "gguf_export.py", folder, gguf], check=True)
+    llama = Contestant(stack, args.llama_python, "llama_cpp", gguf, args.threads)
+    entries = {
+        "ours": (Contestant(stack, sys.executable, "render_serve", folder, args.threads), {}),
+        "flash": (llama, {"flash_attention": 1}),
+        "plain": (llama, {"flash_attention": 0}),
+        "transformers": (
+            Contestant(stack, sys.executable, "transformers", folder, args.threads),
+            {},
+        ),
+    }
+    # Python's own manual. Real text matters, since it decides which experts are read.
+    prose = " ".join(" ".join(topics.values()).split())
+    text = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(prose).ids
+    agreed, compared = dict.fromkeys(entries, 0), 0
+    for label, (sequences, length, steps) in WORKLOADS.items():
+        rates = {name: [] for name in entries}
+        for round_ in range(args.rounds + 1):  # Round 0 warms up.
+            starts = [
+                (round_ * sequences + i) * 997 % (len(text) - length) for i in range(sequences)
+            ]
+            prompts, firsts = [text[start : start + length] for start in starts], {}
+            for name, (contestant, settings) in entries.items():
+                rate, firsts[name] = contestant.run(
+                    prompts, steps if round_ else min(steps, 2), **settings
+                )
+                rates[name] += [rate] if round_ else []
+                agreed[name] += sum(map(int.__eq__, firsts[name], firsts["ours"]))
+            compared += sequences
+        best = max(rates["flash"], rates["plain"], key=statistics.median)
+        cells = [
+            f"{statistics.median(x):.1f}" for x in (rates["ours"], best, rates["transformers"])
+        ]
+        for theirs in (best, rates["transformers"]):
+            ratios = [a / b for a, b in zip(rates["ours"], theirs, strict=True)]
+            cells.append(f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})")
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
+    print(
+        f"\nOf {compared} first tokens, llama.cpp agreed on {agreed['plain']} and transformers on "
+        f"{agreed['transformers']}. Load average: {os.getloadavg()[0]:.1f}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument(
+        "--llama-python", required=True, help="a Python that has llama_cpp and gguf"
+    )
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    args = parser.parse_args()
+    for model in args.models:
+        print(f"\n{model}, {args.threads} threads, tokens/s, median of {args.rounds} rounds\n")
+        print("| | ours | llama.cpp | transformers | against llama.cpp | against transformers |")
+        print("|---|---|---|---|---|---|")
+        with ExitStack() as stack:
+            compare(model, args, stack)
+
+
+if __name__ == "__main__":
+    main()

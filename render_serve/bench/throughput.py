@@ -1,0 +1,115 @@
+"""Times the whole engine: scheduling, the model, sampling and, if asked, text on both ends."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from render_serve.bench.throughput_options import ThroughputOptions
+from render_serve.engine_worker.core.engine import Engine
+from render_serve.protocol.engine import TokenRequest
+from render_serve.protocol.errors import ServeError, SetupError
+from render_serve.protocol.rendered import TokenIds
+from render_serve.protocol.sampling import SamplingParams
+from render_serve.render.output.detokenizer import Detokenizer
+from render_serve.render.output.vocabulary import Vocabulary
+from render_serve.render.renderer import Renderer
+
+
+@dataclass(frozen=True, slots=True)
+class Throughput:
+    """Prefill lasts until every prompt has its first token. The rest is decode."""
+
+    prompt_tokens: int
+    output_tokens: int
+    output_characters: int
+    seconds: float
+    tokenize_seconds: float
+    detokenize_seconds: float
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float | None  # None if nothing was left to decode.
+    output_tokens_per_second: float
+
+
+def measure(
+    engine: Engine,
+    options: ThroughputOptions,
+    renderer: Renderer | None,
+    seed: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> Throughput:
+    """One run. Give each its own `seed`, or the prefix cache will serve the prompts."""
+    if options.input_len + options.output_len > engine.max_model_len:
+        raise SetupError(
+            f"--input-len and --output-len add up to more than the {engine.max_model_len} "
+            "tokens that a sequence may hold"
+        )
+    size = engine.model.config.vocab_size
+    size = min(size, renderer.tokenizer.vocab_size) if renderer else size
+    shape = (options.num_prompts, options.input_len)
+    prompts: Sequence[TokenIds] = list(
+        np.random.default_rng(seed).integers(0, size, shape, np.uint32)
+    )
+    texts, readers = [], {}
+    if renderer and options.tokenize:
+        texts = [renderer.tokenizer.decode(prompt.tolist()) for prompt in prompts]
+    if renderer and options.detokenize:
+        vocabulary = Vocabulary(renderer.tokenizer.pipeline)
+        readers = {str(i): Detokenizer(vocabulary, False, {}) for i in range(len(prompts))}
+    sampling = SamplingParams(
+        max_tokens=options.output_len, temperature=options.temperature, ignore_eos=True
+    )
+
+    began = clock()
+    if renderer and texts:
+        prompts = [renderer.encoder.encode(text).ids[: options.input_len] for text in texts]
+    tokenize_seconds = clock() - began if texts else 0.0
+    waiting = {str(i) for i in range(len(prompts))}
+    for i, prompt in enumerate(prompts):
+        engine.add(TokenRequest(request_id=str(i), token_ids=prompt, sampling=sampling))
+    generated = decoded = characters = 0
+    prefilled, detokenize_seconds = began, 0.0
+    while engine.busy:
+        decoding = not waiting
+        for job, delta in engine.step():
+            if isinstance(delta, ServeError):
+                raise delta
+            waiting.discard(job.request.request_id)
+            generated += len(delta.token_ids)
+            decoded += decoding * len(delta.token_ids)
+            if reader := readers.get(job.request.request_id):
+                before = clock()
+                characters += sum(len(reader.step(token)) for token in delta.token_ids)
+                detokenize_seconds += clock() - before
+        if not decoding:
+            prefilled = clock()
+    ended, prompt_tokens = clock(), sum(map(len, prompts))
+    return Throughput(
+        prompt_tokens=prompt_tokens,
+        output_tokens=generated,
+        output_characters=characters,
+        seconds=ended - began,
+        tokenize_seconds=tokenize_seconds,
+        detokenize_seconds=detokenize_seconds,
+        prefill_tokens_per_second=prompt_tokens / (prefilled - began),
+        decode_tokens_per_second=decoded / (ended - prefilled) if decoded else None,
+        output_tokens_per_second=generated / (ended - began),
+    )
+
+
+def describe(run: Throughput) -> str:
+    lines = [
+        f"{run.prompt_tokens} tokens in and {run.output_tokens} out, in {run.seconds:.3f} s",
+        f"prefill     {run.prefill_tokens_per_second:10.1f} tokens/s",
+    ]
+    if run.decode_tokens_per_second is not None:
+        lines.append(f"decode      {run.decode_tokens_per_second:10.1f} tokens/s")
+    lines.append(f"overall     {run.output_tokens_per_second:10.1f} output tokens/s")
+    for label, spent in (
+        ("tokenize", run.tokenize_seconds),
+        ("detokenize", run.detokenize_seconds),
+    ):
+        if spent:
+            lines.append(f"{label:12}{spent * 1e3:10.2f} ms, {spent / run.seconds:.2%} of the run")
+    return "\n".join(lines)
