@@ -16,7 +16,7 @@ from render_serve.render.probes.wider import comparison_probes
 from render_serve.render.renderer import Renderer, utc_today
 from render_serve.router.probing.advice import flags_to_try
 from render_serve.router.probing.comparing import Outcome, compare
-from render_serve.router.probing.grading import failed_features, special_tokens
+from render_serve.router.probing.grading import control_tokens, failed_features
 from render_serve.router.probing.sources import LocalSource, RemoteSource, Source, StoredSource
 from render_serve.router.probing.transport import Unprobeable
 
@@ -48,7 +48,7 @@ class _Pair:
     def __init__(self, a: Target, b: Target) -> None:
         self.sources = _source(a, b), _source(b, a)
         renderers = [t.source.renderer for t in (a, b) if isinstance(t.source, LocalSource)]
-        self.probes = comparison_probes(special_tokens(renderers[0]) if renderers else ())
+        self.probes = comparison_probes(control_tokens(renderers[0]) if renderers else ())
         self.date: datetime.date = utc_today()
         if a.source is None or b.source is None:
             self.probes = [probe for probe in self.probes if probe in FIXED_PROBES]

@@ -120,7 +120,8 @@ def _flags(
 
     options = {change.fact: change.ours for change in changed.get("options", ())}
     from_files = changed.keys() & {"vocabulary", "encoding", "templates", "variables"}
-    if from_files and not differs("model") and differs("commit") and "commit" in ours.info:
+    by_commit = not differs("model") and differs("commit") and "commit" in ours.info
+    if from_files and by_commit:
         yield _set("revision", ours.info["commit"])
     # A match profile brings its own loader.
     if from_files - {"templates"} and differs("tokenizer_loader") and "match" not in options:
@@ -128,7 +129,7 @@ def _flags(
     if "templates" in changed:
         if "chat_template" in theirs.info and "chat_template" not in ours.info:
             yield "drop --chat-template"
-        else:
+        elif "chat_template" in ours.info or not by_commit:
             yield "--chat-template FILE (the other side's template)"
     if "kwargs" in changed:
         yield _set("default_chat_template_kwargs", _kwargs_text(ours.parts.get("kwargs", {})))

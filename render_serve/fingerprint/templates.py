@@ -1,6 +1,6 @@
 """A chat template's identity: its tokens, after comments and whitespace control are applied."""
 
-from itertools import pairwise
+import re
 from typing import NamedTuple
 
 import jinja2
@@ -9,6 +9,7 @@ from render_serve.fingerprint.canonical import hash_value
 
 _LEXER = jinja2.Environment(trim_blocks=True, lstrip_blocks=True).lexer
 _DELIMITERS = {"block_begin": "{%", "block_end": "%}", "variable_begin": "{{", "variable_end": "}}"}
+_DRAWS = re.compile(r"(\||\bfilter) random\b|\bmap \( 'random'|\blipsum \(")
 
 
 class TemplateIdentity(NamedTuple):
@@ -34,5 +35,8 @@ def template_tokens(source: str) -> list[tuple[str, str]]:
 
 def identify_template(source: str) -> TemplateIdentity:
     tokens = template_tokens(source)
-    draws = {(("symbol", "|"), ("name", "random")), (("name", "lipsum"), ("symbol", "("))}
-    return TemplateIdentity(hash_value(tokens), draws.isdisjoint(pairwise(tokens)))
+    code = (
+        text if kind not in ("text", "string") else "'random'" if text == "random" else "''"
+        for kind, text in tokens
+    )
+    return TemplateIdentity(hash_value(tokens), _DRAWS.search(" ".join(code)) is None)

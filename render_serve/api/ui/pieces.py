@@ -26,5 +26,7 @@ def token_pieces(renderer: Renderer, ids: Sequence[int]) -> list[str]:
 
 def token_kinds(renderer: Renderer, ids: Sequence[int]) -> dict[str, str]:
     """By ID, for the added tokens among `ids`: "control" or "added"."""
-    added = renderer.tokenizer.added_tokens
-    return {str(i): "control" if added[i].special else "added" for i in added.keys() & ids}
+    added, control = renderer.tokenizer.added_tokens, renderer.control_tokens
+    return {
+        str(i): "control" if added[i].content in control else "added" for i in added.keys() & ids
+    }

@@ -7,6 +7,7 @@ import datetime
 
 from render_serve.protocol.rendered import Feature
 from render_serve.render.probes.probe import (
+    CHAT,
     COMPLETIONS,
     MESSAGES,
     RESPONSES,
@@ -43,6 +44,8 @@ _UNSORTED = {
     },
     "type": "function",
 }
+_CHOICE = {"type": "function", "function": {"name": "get_weather"}}
+_FORMAT = {"type": "json_schema", "json_schema": {"name": "place", "schema": _SCHEMA}}
 OSLO = call("callOsloA", '{"city": "Oslo"}')
 _LIMA = call("callLimaB", '{"unit":"°C","city":"Lima","days":[true,null]}')
 COLD = turn("tool", "cold", tool_call_id="callOsloA")
@@ -109,6 +112,10 @@ FIXED_PROBES = (
     ),
     # Two tokens fit in any context, so the context length stays out of the digest.
     chat("truncation", Feature.TRUNCATION, ASK, truncate_prompt_tokens=2),
+    Probe(
+        "named-tool", None, CHAT, {"messages": [ASK], "tools": [WEATHER], "tool_choice": _CHOICE}
+    ),
+    Probe("response-format", None, CHAT, {"messages": [ASK], "response_format": _FORMAT}),
     Probe(
         "messages",
         None,

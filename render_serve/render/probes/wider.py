@@ -95,12 +95,12 @@ _WIDER = (
 )
 
 
-def comparison_probes(special_tokens: Sequence[str] = ()) -> list[Probe]:
-    """Those that any engine can be asked, grouped by feature. Pass the model's special tokens."""
+def comparison_probes(control_tokens: Sequence[str] = ()) -> list[Probe]:
+    """Those that any engine can be asked, grouped by feature. Pass the model's control tokens."""
     probes = [probe for probe in (*FIXED_PROBES, *_WIDER) if probe.feature is not None]
-    if special_tokens:
+    if control_tokens:
         half = _MARKERS_TRIED // 2
-        markers = dict.fromkeys([*special_tokens[:half], *special_tokens[-half:]])
+        markers = dict.fromkeys([*control_tokens[:half], *control_tokens[-half:]])
         said = "".join(f"a{marker}b {marker} " for marker in markers)
         probes += [
             chat("own-control-text", Feature.CONTROL_TEXT, turn("user", said)),

@@ -49,9 +49,13 @@ class Report:
         return lines + ([f"try, on {names[0]}: {' '.join(self.flags)}"] if self.flags else [])
 
 
-def special_tokens(renderer: Renderer) -> list[str]:
+def control_tokens(renderer: Renderer) -> list[str]:
     added = sorted(renderer.tokenizer.added_tokens.items())
-    return [token.content for _, token in added if token.special]
+    return [
+        token.content
+        for _, token in added
+        if token.special or token.content in renderer.control_tokens
+    ]
 
 
 def failed_features(outcomes: Iterable[Outcome]) -> set[Feature]:
@@ -63,7 +67,7 @@ async def grade(
 ) -> Report:
     """Sends some 55 small requests, one at a time. Raises `Unprobeable` or `ProbeError`."""
     ours, theirs, date = LocalSource(renderer), RemoteSource(client, peer), today or utc_today()
-    probes = comparison_probes(special_tokens(renderer))
+    probes = comparison_probes(control_tokens(renderer))
     outcomes = [await compare(ours, theirs, probe, date) for probe in probes]
     trials = flags_to_try(peer.kind, renderer.options, failed_features(outcomes))
     return Report(outcomes, tuple(trial.flags for trial in trials))

@@ -1,0 +1,159 @@
+import json
+import sys
+
+import pytest
+
+from render_serve.cli.main import main
+from render_serve.fingerprint.manifest import Manifest
+from tests.support.processes import free_port
+from tests.support.scripted_engine import ScriptedEngine, make_service, serving
+from tests.support.toy_model import FULL, toy_renderer, write_toy_model
+
+EDITED = FULL.replace("{{ message.content }}", "> {{ message.content }}")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["render-serve", *map(str, args)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def renderer(tmp_path_factory):
+    return toy_renderer(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def model(renderer):
+    return renderer.files.folder
+
+
+@pytest.fixture(scope="module")
+def server(renderer):
+    with serving(make_service(renderer, api_key="secret")) as url:
+        yield url
+
+
+@pytest.fixture
+def export(cli, tmp_path):
+    def write(name, *args):
+        (tmp_path / name).write_text(cli("fingerprint", *args, "--json")[1])
+        return tmp_path / name
+
+    return write
+
+
+def test_a_model_its_export_and_its_server_have_one_fingerprint(
+    cli, export, renderer, model, server
+):
+    stored = export("a.json", model)
+    assert Manifest.from_file(stored).samples == renderer.fingerprint.samples
+    for target in (model, stored, server, server + "/v1/"):
+        code, out, _ = cli("fingerprint", target, "--api-key", "secret")
+        assert (code, out.split()[0]) == (0, renderer.fingerprint.digest)
+        assert cli("diff", model, target, "--b-flags", "--api-key secret")[0] == 0
+
+
+@pytest.mark.parametrize("kind", ["model", "manifest", "server"])
+def test_a_changed_template_is_named_and_shown(cli, export, model, server, tmp_path, kind):
+    a = {"model": model, "manifest": export("a.json", model), "server": server}[kind]
+    edited = write_toy_model(tmp_path / "edited", EDITED)
+    for b in (edited, export("b.json", edited)):
+        code, out, _ = cli("diff", a, b, "--api-key", "secret")
+        assert code == 1
+        assert "\ntemplates:\n  default: A " in out
+        assert "encoding" not in out
+        assert "In 'one-turn', token 20, after " in out
+        assert "\n  A: 'H' 'o' 'w' ' '  [" in out
+        assert "\n  B: '>' ' ' 'H' 'o'  [" in out
+        assert "on B: --chat-template FILE" in out
+
+
+def test_flags_apply_to_both_sides_or_to_one(cli, model):
+    assert cli("diff", model, model, "--date", "2026-02-03")[0] == 0
+    code, out, _ = cli("diff", model, model, "--date=2026-02-03", "--a-flags=--date 2026-02-04")
+    assert code == 1
+    assert out.endswith("To agree, on B: --date 2026-02-04\n      or, on A: --date 2026-02-03\n")
+
+
+def test_a_difference_that_no_probe_shows_still_fails(cli, model):
+    code, out, _ = cli("diff", model, model, "--b-flags", "--trust-request-chat-template")
+    assert code == 1
+    assert "probes agree, but other requests may not" in out
+
+
+def test_an_export_with_a_pinned_date_is_not_blamed_for_the_probes_date(cli, export, model):
+    stored = export("a.json", model, "--date", "2026-02-03")
+    out = cli("diff", stored, model, "--date", "2026-02-03", "--trust-request-chat-template")[1]
+    assert "probes agree" in out
+
+
+def test_an_incomplete_fingerprint_differs_even_from_itself(cli, model):
+    template = FULL + "{% if style %}{{ 'ab' | random }}{% endif %}"
+    code, out, _ = cli("diff", model, model, "--chat-template", template)
+    assert code == 1
+    assert "A: the fingerprint is incomplete and matches nothing" in out
+    assert "INCOMPLETE" in cli("fingerprint", model, "--chat-template", template)[1]
+
+
+def test_a_worker_without_a_tokenizer_is_compared_by_its_manifest(cli, renderer, model):
+    with serving(make_service(renderer, ScriptedEngine(), tokens_only=True)) as url:
+        assert cli("diff", model, url)[0] == 0
+        code, out, _ = cli("diff", model, url, "--control-tokens", "parse")
+    assert code == 1
+    assert "control_tokens: A parse, B escape" in out
+    assert "no probe was compared" in out
+
+
+def test_requests_are_compared_and_numbered(cli, model, server, tmp_path):
+    def chat(text):
+        return {"messages": [{"role": "user", "content": text}]}
+
+    anthropic = {"url": "/v1/messages", "body": {**chat("<s>"), "max_tokens": 1}}
+    bodies = [chat("Hi"), chat("<|im_end|>"), {"prompt": "x"}, {"input": "x"}, anthropic]
+    lines = [*map(json.dumps, bodies), "", '{"messages": 5}']
+    path = tmp_path / "requests.jsonl"
+    path.write_text("\r\n".join(lines), encoding="utf-8-sig")
+    command = ("diff", model, server, "--api-key", "secret", "--requests", path)
+    code, out, _ = cli(*command)
+    assert (code, out.splitlines()[-1]) == (0, "0 of 6 requests differ. 1 could not be compared.")
+    code, out, _ = cli(*command, "--control-tokens", "parse")
+    assert code == 1
+    assert "\nline 2: token " in out
+    assert "\nline 5: token " in out
+    assert "2 of 6 requests differ" in out
+
+
+def test_trouble_is_one_line_and_exit_code_2(cli, export, model, server, tmp_path):
+    stored, cut, bad = export("a.json", model), tmp_path / "cut.json", tmp_path / "bad.jsonl"
+    cut.write_text(stored.read_text()[:500])
+    bad.write_text('{"prompt": "x"}\n{"prompt"')
+    good = tmp_path / "good.json"
+    good.write_text('[{"prompt": "x"}]')
+    port = free_port()
+    cases = {
+        "cannot reach": (model, f"http://127.0.0.1:{port}"),
+        "cannot reach http://[": (model, "http://["),
+        "write http://": (model, f"127.0.0.1:{port}"),
+        "wants a valid API key": (model, server),
+        "a header cannot carry": (model, server, "--api-key", "a\nb"),
+        "cut.json is damaged": (model, cut),
+        "is not a render fingerprint": (model, model / "config.json"),
+        "cannot read": (model, tmp_path / "absent.json"),
+        "there is no folder": (model, tmp_path / "absent"),
+        "--date applies to a model": (stored, server, "--date", "2026-02-03"),
+        "--match applies to a model": (model, stored, "--b-flags", "--match vllm"),
+        "--a-flags: No such option": (model, model, "--a-flags", "--nonsense"),
+        "--a-flags: No closing quotation": (model, model, "--a-flags", "'"),
+        "line 2 is not valid JSON": (model, model, "--requests", bad),
+        "is a manifest": (model, stored, "--requests", good),
+    }
+    for said, args in cases.items():
+        code, _, err = cli("diff", *args)
+        assert (code, err.count("\n")) == (2, 1), err
+        assert said in err
