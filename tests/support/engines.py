@@ -72,3 +72,12 @@ def drain(engine, jobs):
 
 def run(engine, *requests):
     return drain(engine, [engine.add(one) for one in requests])
+
+
+async def generate(worker, one):
+    """Runs a request through a `TokenEngine`."""
+    stream = await worker.generate(one)
+    try:
+        return Result([delta async for delta in stream])
+    finally:
+        await stream.aclose()

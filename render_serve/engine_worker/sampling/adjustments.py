@@ -25,12 +25,11 @@ def _move(values: npt.NDArray[Any], logits: Tensor) -> Tensor:
 
 
 def _add_bias(logits: Tensor, rows: Rows) -> None:
-    width = logits.shape[1]
-    cells = [row * width + token for row, state in rows for token in state.params.logit_bias]
-    if cells:
-        biases = [bias for _, state in rows for bias in state.params.logit_bias.values()]
-        index = _move(np.array(cells, np.int64), logits)
-        logits.put_(index, logits.take(index) + _move(np.array(biases, np.float32), logits))
+    if biased := [(row, state) for row, state in rows if state.biases]:
+        cells = [np.array(state.biased_ids) + row * logits.shape[1] for row, state in biased]
+        index = _move(np.concatenate(cells), logits)
+        biases = _move(np.concatenate([state.biases for _, state in biased]), logits)
+        logits.put_(index, logits.take(index) + biases)
 
 
 def _penalize(logits: Tensor, rows: Rows) -> None:

@@ -48,6 +48,8 @@ class SamplingState:
         # A finished grammar allows nothing but the end, so `ignore_eos` yields to it.
         ignore_eos = params.ignore_eos and grammar is None
         self.stop_ids = frozenset((*params.stop_token_ids, *(() if ignore_eos else eos_token_ids)))
+        self.biased_ids = array("q", params.logit_bias)
+        self.biases = array("f", params.logit_bias.values())
         self.usage: Usage | None = None
         if params.repetition_penalty != 1:
             self.usage = Usage(np.unique(prompt).tolist())

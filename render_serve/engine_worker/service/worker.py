@@ -61,7 +61,7 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[str] = self._loop.create_future()
         self._stepper.on_progress = self._progress
-        self._stepper.on_failure = partial(self._loop.call_soon_threadsafe, self._end)
+        self._stepper.on_failure = lambda cause: self._loop.call_soon_threadsafe(self._end, cause)
 
     async def stop(self) -> None:
         self._end("the worker is shutting down")

@@ -7,7 +7,7 @@ into spans that run side by side, and a third kernel merges them. The grid depen
 batch's size and the cuts are made on the device, so one CUDA graph serves every context length.
 """
 
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
 import math
 

@@ -5,7 +5,7 @@ by expert, and each program finds its own tile of that list, so the host never l
 An expert that nobody chose is never read.
 """
 
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
 import torch
 import triton

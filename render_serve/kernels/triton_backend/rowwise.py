@@ -1,6 +1,6 @@
 """Kernels that make one pass over each token: RMSNorm, SwiGLU, and RoPE with the KV write."""
 
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
 import torch
 import triton

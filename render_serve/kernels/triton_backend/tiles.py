@@ -1,6 +1,6 @@
 """What the kernels that multiply matrices share."""
 
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
 from typing import NamedTuple
 

@@ -1,0 +1,119 @@
+import asyncio
+import datetime
+import threading
+from dataclasses import replace
+
+import pytest
+from prometheus_client import REGISTRY
+
+from render_serve.protocol.engine import Origin
+from render_serve.protocol.errors import FingerprintMismatch, Overloaded, RenderError, Unavailable
+from tests.support.engines import generate, request, run, tiny_engine
+
+ENDLESS = request([5, 6], max_tokens=None, ignore_eos=True)
+
+
+class Brake:
+    """Holds the engine's thread inside its next step."""
+
+    def __init__(self, engine):
+        self.reached, self.released, self.error = threading.Event(), threading.Event(), None
+        self._step, engine.step = engine.step, self
+
+    def __call__(self):
+        self.reached.set()
+        assert self.released.wait(60)
+        if self.error:
+            raise self.error
+        return self._step()
+
+
+async def test_concurrent_streams_equal_the_cores_output(start):
+    requests = [request(range(10, 12 + n), logprobs=1, ignore_eos=True) for n in range(5)]
+    worker = await start(tiny_engine())
+    results = await asyncio.gather(*(generate(worker, one) for one in requests))
+    assert [r.tokens for r in results] == [r.tokens for r in run(tiny_engine(), *requests)]
+    assert all([item.chosen.token_id for item in r.logprobs] == r.tokens for r in results)
+
+
+async def test_a_slow_reader_delays_nobody_and_then_gets_everything_at_once(start):
+    worker, one = await start(tiny_engine()), request([5, 6], logprobs=0, prompt_logprobs=0)
+    unread = await worker.generate(one)
+    other = await generate(worker, one)
+    (delta,) = [delta async for delta in unread]
+    assert (delta.token_ids, delta.finish_reason) == (other.tokens, "length")
+    assert (len(delta.logprobs), len(delta.prompt_logprobs), delta.cached_tokens) == (8, 2, 0)
+
+
+async def test_closing_a_stream_frees_its_blocks(start):
+    engine = tiny_engine(500)
+    worker = await start(engine, name="closing")
+    stream = await worker.generate(ENDLESS)
+    await anext(aiter(stream))
+    await stream.aclose()
+    await stream.aclose()
+    await worker.snapshot()  # It takes its turn after the abort.
+    assert not engine.busy
+    assert (worker.load()["running"], worker.load()["kv_usage"]) == (0, 0)
+    labels = {"model_name": "closing", "engine": "0", "finished_reason": "abort"}
+    assert REGISTRY.get_sample_value("vllm:request_success_total", labels) == 1
+
+
+async def test_only_known_digests_pass(start):
+    lenient, strict = (
+        await start(tiny_engine()),
+        await start(tiny_engine(), require_fingerprint=True),
+    )
+    for worker, digest in ((lenient, "ours"), (lenient, None), (strict, "ours")):
+        assert (await generate(worker, request([5], fingerprint=digest))).tokens
+    for worker, digest in ((lenient, "theirs"), (lenient, ""), (strict, None)):
+        with pytest.raises(FingerprintMismatch):
+            await worker.generate(request([5], fingerprint=digest))
+    origin = Origin(path="/", body=b"", date=datetime.date(2025, 1, 1), features=frozenset())
+    assert (await generate(strict, replace(request([5]), origin=origin))).tokens
+
+
+async def test_a_bad_request_disturbs_no_other(start):
+    worker = await start(tiny_engine())
+    running = asyncio.create_task(generate(worker, request([5, 6], ignore_eos=True)))
+    await asyncio.sleep(0)
+    with pytest.raises(RenderError, match="outside the vocabulary"):
+        await worker.generate(request([999]))
+    assert len((await running).tokens) == 8
+
+
+async def test_load_overload_and_health_answer_during_a_step(start):
+    engine, now = tiny_engine(max_num_seqs=1), [0.0]
+    brake = Brake(engine)
+    worker = await start(engine, "busy", lambda: now[0], max_num_queued_seqs=1, step_timeout=5)
+    streams = [await worker.generate(request([5, 6, 7])) for _ in range(2)]
+    await asyncio.to_thread(brake.reached.wait)
+    with pytest.raises(Overloaded, match="--max-num-queued-seqs"):
+        await worker.generate(request([5]))
+    assert (worker.load()["waiting"], worker.load()["waiting_tokens"]) == (2, 6)
+    labels = {"model_name": "busy", "engine": "0"}
+    assert REGISTRY.get_sample_value("vllm:num_requests_waiting", labels) == 2
+    assert worker.health().alive
+    now[0] = 6.0
+    assert not worker.health().alive
+    brake.released.set()
+    tokens = [token for stream in streams async for delta in stream for token in delta.token_ids]
+    assert worker.health().alive
+    assert REGISTRY.get_sample_value("vllm:generation_tokens_total", labels) == len(tokens)
+    assert REGISTRY.get_sample_value("vllm:prompt_tokens_total", labels) == 6
+
+
+async def test_a_dead_engine_fails_health_and_everything_that_waits_for_it(start):
+    engine = tiny_engine()
+    brake = Brake(engine)
+    worker = await start(engine)
+    running = asyncio.create_task(generate(worker, ENDLESS))
+    await asyncio.to_thread(brake.reached.wait)
+    snapshot = asyncio.create_task(worker.snapshot())
+    await asyncio.sleep(0)
+    brake.error = MemoryError()
+    brake.released.set()
+    for work in (running, snapshot, worker.generate(ENDLESS), worker.snapshot()):
+        with pytest.raises(Unavailable, match="the engine has failed: MemoryError"):
+            await work
+    assert worker.health()[:2] == (False, False)
