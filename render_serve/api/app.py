@@ -12,6 +12,7 @@ from render_serve.api.guard import Guard
 from render_serve.api.routes.table import dialect_routes
 from render_serve.api.service import Service
 from render_serve.api.status import status_routes
+from render_serve.api.ui.routes import ui_routes
 from render_serve.protocol.errors import ServeError
 
 
@@ -51,6 +52,7 @@ def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> Fast
         response.headers.update(cause.headers or {})
         return response
 
-    for routes in (*dialect_routes(service), *extra_routes, status_routes(service)):
+    shared = (status_routes(service), ui_routes(service))
+    for routes in (*dialect_routes(service), *extra_routes, *shared):
         app.include_router(routes)
     return app

@@ -32,15 +32,15 @@ def run(*args, env=None, **options):
 class Server:
     """Starts at once, so that several can load together. Entering it waits for `/health`."""
 
-    def __init__(self, *args, port=None, env=None):
+    def __init__(self, *args, port=None, env=None, command=COMMAND, cwd=ROOT):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*COMMAND, *map(str, args), "--port", str(self.port)],
+            [*command, *map(str, args), "--port", str(self.port)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            cwd=ROOT,
+            cwd=cwd,
             env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
             start_new_session=True,
         )

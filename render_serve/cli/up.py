@@ -1,0 +1,127 @@
+"""`render-serve up MODEL`: a router and its workers on this machine."""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+import shlex
+import socket
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import click
+
+from render_serve.api.listener import bind, local_url
+from render_serve.api.logs import configure_logging
+from render_serve.api.options import ServerOptions
+from render_serve.cli import router, worker
+from render_serve.cli.flags import flags, gather
+from render_serve.cli.supervisor import Child, Supervisor
+from render_serve.engine_worker.options import EngineOptions
+from render_serve.protocol.options import option, positive_int
+from render_serve.render.options import RenderOptions
+from render_serve.router.options import RouterOptions
+from render_serve.router.targets import parse_target
+
+logger = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_SET_BY_UP = ("worker", "worker_file", "worker_dns", "worker_api_key", "worker_admin_key")
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpOptions:
+    workers: int = option(1, "Workers to start. They share the cores or GPUs.", parse=positive_int)
+
+
+@click.command("up")
+@click.argument("model")
+@flags(UpOptions, ServerOptions, EngineOptions, RouterOptions, RenderOptions, omit=_SET_BY_UP)
+def command(model: str, **values: Any) -> None:
+    """Run a router on --port and its workers, and restart any that dies."""
+    worker.require_engine_extra()
+    options, count = gather(ServerOptions, values), gather(UpOptions, values).workers
+    configure_logging(options)
+    with contextlib.ExitStack() as held:
+        front = held.enter_context(bind(options.host, options.port))
+        url, port = local_url(front, options), front.getsockname()[1]
+        logger.info("fetching %s", model)
+        worker.fetch_weights(model, values["revision"])  # One download, not one for each worker.
+        ports = [held.enter_context(bind(_LOOPBACK, 0)).getsockname()[1] for _ in range(count)]
+
+    # The workers are as closed as the router, under a key that only the router knows.
+    key = secrets.token_urlsafe() if options.api_key or options.admin_key else None
+    private = {"host": _LOOPBACK, "api_key": key, "admin_key": None}
+    private |= dict.fromkeys(("ssl_certfile", "ssl_keyfile", "ssl_ca_certs"))
+    workers = [
+        Child(f"worker-{i}", partial(_worker, model, values | private | {"port": own}, i, count))
+        for i, own in enumerate(ports)
+    ]
+    targets = tuple(parse_target(f"http://{_LOOPBACK}:{own}") for own in ports)
+    routing = values | {"port": port, "worker": targets, "worker_api_key": key}
+    logger.info("starting a router and %d worker%s", count, "s" * (count > 1))
+    Supervisor(
+        [[Child("router", partial(_router, model, routing))], workers], options.drain_timeout
+    ).run(
+        is_ready=lambda: _is_ready(url, ports, options),
+        announce=lambda: click.echo(_welcome(url, options)),
+    )
+
+
+def _router(model: str, values: dict[str, Any]) -> None:
+    assert router.command.callback is not None
+    router.command.callback(model, **values)
+
+
+def _worker(model: str, values: dict[str, Any], index: int, count: int) -> None:
+    import torch
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    share = worker_share(
+        gather(EngineOptions, values), index, count, cores or 1, torch.cuda.device_count()
+    )
+    assert worker.command.callback is not None
+    worker.command.callback(model, **values | share)
+
+
+def worker_share(
+    options: EngineOptions, index: int, count: int, cores: int, gpus: int
+) -> dict[str, Any]:
+    """The settings that give one of `count` workers its part of the machine."""
+    share: dict[str, Any] = {"threads": options.threads or max(1, cores // count)}
+    if gpus and options.device != "cpu":
+        neighbours = count
+        if options.device in ("auto", "cuda"):
+            share["device"] = f"cuda:{index % gpus}"
+            neighbours = len(range(index % gpus, count, gpus))
+        share["gpu_memory_utilization"] = options.gpu_memory_utilization / neighbours
+    return share
+
+
+def _is_ready(url: str, ports: list[int], options: ServerOptions) -> bool:
+    import httpx
+
+    address = httpx.URL(url)
+    try:
+        # A server listens only once it has loaded.
+        for target in [*((_LOOPBACK, port) for port in ports), (address.host, address.port)]:
+            socket.create_connection(target, timeout=1).close()
+        if options.ssl_certfile:
+            return True  # The certificate need not be valid for this address.
+        headers = {"x-api-key": options.api_key or ""}
+        reply = httpx.get(f"{url}/workers", headers=headers, trust_env=False).raise_for_status()
+    except (OSError, httpx.HTTPError):
+        return False
+    return [entry["state"] for entry in reply.json()["workers"]] == ["up"] * len(ports)
+
+
+def _welcome(url: str, options: ServerOptions) -> str:
+    body = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    key = ' -H "Authorization: Bearer $RENDER_SERVE_API_KEY"' if options.api_key else ""
+    return (
+        f"\nReady at {url}, with the prompt inspector at {url}/ui. Ctrl-C stops it. Try:\n\n"
+        f"  curl {shlex.quote(f'{url}/v1/chat/completions')}{key} "
+        f"-d {shlex.quote(json.dumps(body | {'max_tokens': 64}))}\n"
+    )
