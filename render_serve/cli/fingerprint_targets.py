@@ -19,6 +19,7 @@ from render_serve.render.options import RenderOptions
 from render_serve.render.renderer import Renderer
 from render_serve.router.probing.peer import detect
 from render_serve.router.probing.sources import LocalSource, RemoteSource
+from render_serve.router.targets import parse_url
 
 
 class Target(NamedTuple):
@@ -59,14 +60,19 @@ def _is_url(name: str) -> bool:
 
 
 async def _open_server(url: str, access: AccessOptions, stack: AsyncExitStack) -> Target:
-    key = access.api_key
-    if key and not (key.isascii() and key.isprintable()):
+    if "@" in url:
+        raise SetupError("a URL must not hold a user or password: use --api-key")
+    try:
+        base = parse_url(url)
+    except ValueError as error:
+        raise SetupError(str(error)) from error
+    key = (access.api_key or "").strip()
+    if not (key.isascii() and key.isprintable()):
         raise SetupError("the API key holds characters that a header cannot carry")
-    headers = {"authorization": f"Bearer {key.strip()}"} if key else {}
+    headers = {"authorization": f"Bearer {key}"} if key else {}
     client = httpx.AsyncClient(headers=headers, timeout=access.timeout)
     await stack.enter_async_context(client)
-    # People paste the base URL that they give to an OpenAI client.
-    peer = await detect(client, url.rstrip("/").removesuffix("/v1"))
+    peer = await detect(client, base)
     if peer.manifest_error is not None:
         raise ManifestError(peer.manifest_error)
     return Target(url, peer.manifest, RemoteSource(client, peer))

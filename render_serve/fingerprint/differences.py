@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from render_serve.fingerprint.canonical import json_text
@@ -97,12 +98,21 @@ def _describe(part: PartDifference, names: tuple[str, str]) -> list[str]:
         return [f"behaviour differs on: {', '.join(c.fact for c in shown)} {rest}".rstrip()]
     lines = [f"{part.name}:"]
     for fact, ours, theirs in shown:
-        sides = [f"{names[0]} {abridge(ours)}", f"{names[1]} {abridge(theirs)}"]
+        a, b = map(abridge, _from_difference(ours, theirs))
+        sides = [f"{names[0]} {a}", f"{names[1]} {b}"]
         if sum(map(len, sides)) < 70:
             lines.append(f"  {fact}: {', '.join(sides)}")
         else:
             lines += [f"  {fact}:", *(f"    {side}" for side in sides)]
     return [*lines, f"  {rest}"] if rest else lines
+
+
+def _from_difference(a: str | None, b: str | None) -> tuple[str | None, str | None]:
+    """Long values lose a shared start, which would otherwise be all that is shown of them."""
+    if a is None or b is None or max(len(a), len(b)) <= _LONGEST_VALUE:
+        return a, b
+    skip = len(commonprefix([a, b])) - _LONGEST_VALUE // 3
+    return (f"...{a[skip:]}", f"...{b[skip:]}") if skip > 0 else (a, b)
 
 
 def _set(name: str, value: str | None) -> str:

@@ -138,7 +138,8 @@ def test_trouble_is_one_line_and_exit_code_2(cli, export, model, server, tmp_pat
     port = free_port()
     cases = {
         "cannot reach": (model, f"http://127.0.0.1:{port}"),
-        "cannot reach http://[": (model, "http://["),
+        "is not a URL": (model, "http://["),
+        "user or password": (model, f"http://a:b@127.0.0.1:{port}"),
         "write http://": (model, f"127.0.0.1:{port}"),
         "wants a valid API key": (model, server),
         "a header cannot carry": (model, server, "--api-key", "a\nb"),

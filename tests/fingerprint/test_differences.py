@@ -71,6 +71,11 @@ def test_drift_in_behaviour_alone_points_at_the_libraries(plain):
     assert second.endswith("against 9.9)")
 
 
+def test_long_values_are_shown_where_they_differ(plain):
+    a, b = (changed(plain.fingerprint, encoding={"regex": "x" * 300 + end}) for end in "AB")
+    assert [line[-2:] for line in explain(a, b).lines()[2:4]] == ["xA", "xB"]
+
+
 def test_a_servers_text_cannot_break_a_line(plain):
     odd = changed(plain.fingerprint, options={"a\nb": "\x1b[2J\r"}, kwargs={"x": "not JSON"})
     for explanation in (explain(plain.fingerprint, odd), explain(odd, plain.fingerprint)):

@@ -15,4 +15,3 @@ configMapGenerator:
       # A commit, so that pods started on different days load the same files.
       - RENDER_SERVE_REVISION=0da7a48b0276d500ce5922fd2b33944091fc6c09
       - RENDER_SERVE_MATCH=vllm
-      - WORKERS=http://workers:8000,events=tcp://*:5557,replay=tcp://*:5558

@@ -65,7 +65,7 @@ def failed_features(outcomes: Iterable[Outcome]) -> set[Feature]:
 async def grade(
     client: httpx.AsyncClient, peer: Peer, renderer: Renderer, today: datetime.date | None = None
 ) -> Report:
-    """Sends some 55 small requests, one at a time. Raises `Unprobeable` or `ProbeError`."""
+    """Sends some 50 small requests, one at a time. Raises `Unprobeable` or `ProbeError`."""
     ours, theirs, date = LocalSource(renderer), RemoteSource(client, peer), today or utc_today()
     probes = comparison_probes(control_tokens(renderer))
     outcomes = [await compare(ours, theirs, probe, date) for probe in probes]

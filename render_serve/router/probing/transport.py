@@ -64,7 +64,7 @@ async def exchange(
     method = "GET" if body is None else "POST"
     try:
         response = await client.request(method, base + path, json=body, headers=headers)
-    except (httpx.HTTPError, httpx.InvalidURL, OverflowError) as error:
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
         cause = printable(str(error)) or type(error).__name__
         raise ProbeError(f"cannot reach {base}: {cause}") from error
     except UnicodeEncodeError as error:

@@ -28,7 +28,7 @@ spec:
           args:
             - router
             - $(MODEL)
-            - --worker-dns=$(WORKERS)
+            - --worker-dns=http://workers:8000
             - --host=0.0.0.0
             - --drain-timeout=120
           envFrom:
