@@ -88,9 +88,9 @@ def _load(
     folder = fetch_weights(model, rendering.revision)
     vocabulary = None
     if text is not None and (backend := text.renderer.tokenizer.backend) is not None:
-        vocabulary = Vocabulary(backend.to_str, text.renderer.eos_token_ids)
+        vocabulary = Vocabulary(backend.to_str(), text.renderer.eos_token_ids)
     elif text is None and (path := folder / "tokenizer.json").is_file():
-        vocabulary = Vocabulary(lambda: path.read_text("utf-8"))
+        vocabulary = Vocabulary(path.read_text("utf-8", "replace"))
     limit = rendering.max_model_len if isinstance(rendering.max_model_len, int) else None
     stepper = Stepper(lambda: load_engine(folder, options, limit, vocabulary))
     return stepper, weights_identity(folder, stepper.engine.model.kernels.dtype)

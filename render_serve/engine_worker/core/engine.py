@@ -1,7 +1,7 @@
 """The engine: sequences go in, and each `step` gives the tokens of one forward pass."""
 
+import logging
 from array import array
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ from render_serve.protocol.engine import FinishReason, PositionLogprobs, TokenDe
 from render_serve.protocol.errors import RenderError, ServeError
 from render_serve.protocol.rendered import TokenIds
 
+logger = logging.getLogger(__name__)
+
 # Prompt logprobs are computed this many logits at a time, to bound their memory.
 _SCORED_LOGITS = 1 << 23
 
@@ -31,7 +33,7 @@ _SCORED_LOGITS = 1 << 23
 class Vocabulary(NamedTuple):
     """What the tokenizer adds to the model's configuration."""
 
-    read: Callable[[], str]  # The text of tokenizer.json, asked for at the first grammar.
+    tokenizer_json: str
     eos_token_ids: tuple[int, ...] = ()
 
 
@@ -51,7 +53,7 @@ class Engine:
         size = model.config.vocab_size
         ends = (*model.config.eos_token_ids, *(vocabulary.eos_token_ids if vocabulary else ()))
         self._eos_token_ids = [token for token in dict.fromkeys(ends) if 0 <= token < size]
-        self.grammars = vocabulary and GrammarCompiler(vocabulary.read, size, self._eos_token_ids)
+        self.grammars = vocabulary and _open_grammars(vocabulary, size, self._eos_token_ids)
         on_gpu = model.kernels.device.type == "cuda"
         tokens = options.max_num_batched_tokens or (8192 if on_gpu else 512)
         seqs = min(options.max_num_seqs or (256 if on_gpu else 64), tokens)
@@ -79,7 +81,7 @@ class Engine:
         if params.structured_outputs is not None:
             if self.grammars is None:
                 raise RenderError(
-                    "this worker has no tokenizer, so it cannot constrain its output",
+                    "this worker cannot constrain its output: it has no tokenizer for grammars",
                     param="structured_outputs",
                 )
             grammar = self.grammars.compile(params.structured_outputs)
@@ -183,6 +185,14 @@ class Engine:
             cached_tokens=job.cached_tokens if first else None,
             prompt_logprobs=job.prompt_logprobs if first and job.prompt_logprobs else None,
         )
+
+
+def _open_grammars(vocabulary: Vocabulary, size: int, ends: list[int]) -> GrammarCompiler | None:
+    try:
+        return GrammarCompiler(vocabulary.tokenizer_json, size, ends)
+    except ValueError as error:
+        logger.warning("Constrained output is off: llguidance cannot read the tokenizer: %s", error)
+        return None
 
 
 def _table(token_ids: TokenIds, cache_salt: str | None) -> BlockTable:

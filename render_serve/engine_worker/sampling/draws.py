@@ -9,7 +9,9 @@ is exact, needs a few hundred random numbers rather than V, and, unlike an inver
 changes its answer when batching changes the logits' last bits.
 """
 
+import struct
 from collections.abc import Sequence
+from hashlib import shake_128
 from typing import TypeAlias
 
 import numpy as np
@@ -17,7 +19,6 @@ import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from xxhash import xxh3_64_digest
 
 from render_serve.engine_worker.sampling.state import SamplingState
 from render_serve.protocol.sampling import SamplingParams
@@ -25,27 +26,18 @@ from render_serve.protocol.sampling import SamplingParams
 Floats: TypeAlias = npt.NDArray[np.float32]
 
 GROUP = 256
-_GOLDEN = 0x9E3779B97F4A7C15
-
-
-def _mix(x: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
-    """SplitMix64's output function."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+# Most nuclei end above this weight, and few tokens reach it, so it is tried first.
+_LIKELY = 1e-3
 
 
 def race_times(states: Sequence[SamplingState], vocab_size: int) -> Floats:
     """Exponential variates that depend on seed and position alone: [rows, GROUP + groups]."""
-    keys = b"".join(
-        xxh3_64_digest(state.position.to_bytes(8, "little"), state.seed) for state in states
-    )
-    steps = np.arange(GROUP + -(-vocab_size // GROUP), dtype=np.uint64) * np.uint64(_GOLDEN)
-    bits = _mix(np.frombuffer(keys, "<u8")[:, None] + steps) >> np.uint64(12)
-    # Strictly between 0 and 1, and fine-grained near both ends, so rare tokens get their share.
-    uniform = (bits.astype(np.float64) + 0.5) * 2.0**-52
-    times: Floats = (-np.log(uniform)).astype(np.float32)
-    return times
+    count = GROUP + -(-vocab_size // GROUP)
+    keys = (struct.pack("<QQ", state.seed, state.position) for state in states)
+    bits = np.frombuffer(b"".join(shake_128(key).digest(4 * count) for key in keys), "<u4")
+    # In float64 this stays below 1, so that no time is zero.
+    times: Floats = (-np.log((bits + 0.5) * 2.0**-32)).astype(np.float32)
+    return times.reshape(len(states), count)
 
 
 def draw_on_host(logits: Floats, params: SamplingParams, times: Floats) -> tuple[int, float]:
@@ -73,11 +65,12 @@ def _cutoff(weights: Floats, params: SamplingParams) -> float:
     kept = weights[weights >= cutoff] if cutoff > 0 else weights
     total = float(kept.sum())
     floor = min((1 - params.top_p) * total / len(weights), 1.0)
-    head = np.sort(kept[kept >= floor])[::-1]
-    if len(head) == 0:  # The logits were not numbers.
-        return cutoff
-    last = int(head.cumsum(dtype=np.float64).searchsorted(params.top_p * total))
-    return float(head[min(last, len(head) - 1)])
+    for least in (max(floor, _LIKELY), floor):
+        head = np.sort(kept[kept >= least])[::-1]
+        last = int(head.cumsum(dtype=np.float64).searchsorted(params.top_p * total))
+        if last < len(head):
+            return float(head[last])
+    return max(cutoff, floor)  # Rounding left the sum short.
 
 
 def draw_batched(

@@ -1,9 +1,8 @@
-"""Constrained output, through llguidance. It is imported when the first grammar needs it."""
+"""Constrained output, through llguidance. An engine without a tokenizer never imports it."""
 
 import json
-import threading
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +12,7 @@ from render_serve.protocol.errors import RenderError
 from render_serve.protocol.sampling import StructuredOutputs
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
 _PARAM = "structured_outputs"
 # Models write JSON compactly or indented. Unbounded white space would let a weak one ramble.
@@ -33,7 +32,7 @@ class Grammar:
     @property
     def error(self) -> str | None:
         """Why the sequence cannot go on: a limit of the parser, or a token that does not fit."""
-        return _first_lines(self._matcher.get_error()) if self._matcher.is_error() else None
+        return _one_line(self._matcher.get_error()) if self._matcher.is_error() else None
 
     def allowed(self) -> npt.NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -51,22 +50,23 @@ class GrammarCompiler:
     """Safe to call from several threads. Compiling can take a second, and releases the GIL."""
 
     def __init__(
-        self, tokenizer_json: Callable[[], str], vocab_size: int, eos_token_ids: Collection[int]
+        self, tokenizer_json: str, vocab_size: int, eos_token_ids: Collection[int]
     ) -> None:
-        self._tokenizer_json = tokenizer_json
+        """Holds the GIL for up to a second, so it belongs to start-up. Raises `ValueError`."""
+        from llguidance import LLTokenizer
+
         self._vocab_size = vocab_size
-        self._eos_token_ids = list(eos_token_ids)
-        self._lock = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
+        self._tokenizer = LLTokenizer(
+            tokenizer_json, n_vocab=vocab_size, eos_token=list(eos_token_ids) or None
+        )
 
     def compile(self, constraint: StructuredOutputs) -> Grammar:
         """Raises `RenderError`."""
         from llguidance import LLMatcher, LLParserLimits
 
         try:
-            tokenizer, source = self._load_tokenizer(), _source(constraint)
             limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
+            matcher = LLMatcher(self._tokenizer, _source(constraint), log_level=0, limits=limits)
         except ValueError as error:
             raise _invalid(str(error)) from error
         # A grammar that matches nothing shows it at the first mask.
@@ -74,18 +74,6 @@ class GrammarCompiler:
         if matcher.is_error():
             raise _invalid(matcher.get_error())
         return Grammar(matcher, constraint.after_token_ids, self._vocab_size)
-
-    def _load_tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
-        with self._lock:
-            if self._tokenizer is None:
-                self._tokenizer = LLTokenizer(
-                    self._tokenizer_json(),
-                    n_vocab=self._vocab_size,
-                    eos_token=self._eos_token_ids or None,
-                )
-            return self._tokenizer
 
 
 def _source(constraint: StructuredOutputs) -> str:
@@ -107,8 +95,8 @@ def _source(constraint: StructuredOutputs) -> str:
 
 
 def _invalid(cause: str) -> RenderError:
-    return RenderError(f"the output constraint cannot be used: {_first_lines(cause)}", param=_PARAM)
+    return RenderError(f"the output constraint cannot be used: {_one_line(cause)}", param=_PARAM)
 
 
-def _first_lines(message: str) -> str:
+def _one_line(message: str) -> str:
     return " ".join(message.split())[:500]

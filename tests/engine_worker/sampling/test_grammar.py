@@ -29,7 +29,7 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def engine(tokenizer):
     # As in many models, the output layer is wider than the tokenizer.
-    return tiny_engine(100, tiny_model(vocab_size=49155), Vocabulary(tokenizer.to_str))
+    return tiny_engine(100, tiny_model(vocab_size=49155), Vocabulary(tokenizer.to_str()))
 
 
 def constrained(sampling=None, prompt=(5, 6), **constraint):
@@ -131,3 +131,11 @@ def test_a_grammar_that_fails_later_ends_its_own_sequence_only(engine):
     assert len(outputs[other].token_ids) == 1
     assert engine.scheduler.running == [other]
     engine.abort(other)
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_turns_grammars_off(caplog):
+    engine = tiny_engine(vocabulary=Vocabulary("{}"))
+    assert "Constrained output is off" in caplog.text
+    assert run(engine, request([5]))[0].tokens
+    with pytest.raises(RenderError, match="cannot constrain"):
+        engine.add(constrained(json_object=True))
