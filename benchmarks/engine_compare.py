@@ -116,6 +116,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     args = parser.parse_args()
+    if (load := os.getloadavg()[0]) > 1:
+        print(f"The load average is {load:.1f}. That hurts the peers most, and flatters us.")
     for model in args.models:
         print(f"\n{model}, {args.threads} threads, tokens/s, median of {args.rounds} rounds\n")
         print("| | ours | llama.cpp | transformers | against llama.cpp | against transformers |")

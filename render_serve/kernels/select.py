@@ -39,7 +39,7 @@ def _build(name: str, device: torch.device, dtype: torch.dtype, threads: int | N
         return TorchKernels(device, dtype)
     if name == "cpu":
         kernels = CpuKernels(device, dtype, threads)
-        # After each parallel operation, torch's idle threads would spin on the cores that ours need.
+        # After a parallel operation, torch's idle threads would spin on the cores that ours need.
         torch.set_num_threads(1)
         logger.info("The cpu kernels use %s on %d threads", kernels.isa, kernels.threads)
         return kernels

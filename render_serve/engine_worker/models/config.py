@@ -149,9 +149,9 @@ def _windows(settings: Settings, family: Family, layers: int) -> tuple[int | Non
     used = family.sliding != "none" and settings.get("use_sliding_window", True)
     window = _count(settings, "sliding_window") if used and settings.get("sliding_window") else None
     if kinds := settings.get("layer_types"):
-        if len(kinds) != layers:
-            raise SetupError(f"config.json has {len(kinds)} layer_types for {layers} layers")
-        if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+        if not isinstance(kinds, list) or len(kinds) != layers:
+            raise SetupError(f"config.json needs {layers} layer_types, one for each layer")
+        if unknown := set(map(str, kinds)) - {"full_attention", "sliding_attention"}:
             raise SetupError(f"the worker does not support the layer type {min(unknown)}")
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
     first = settings.get("max_window_layers", 28) if window and family.sliding == "late" else 0

@@ -52,6 +52,8 @@ def read_rope(settings: Parameters, head_dim: int, positions: int) -> Rope:
             raise SetupError("the worker does not support RoPE settings that differ by layer")
         plain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
         frequencies, magnitude = _SCALINGS[kind](plain, parameters)
+        if not frequencies.isfinite().all():
+            raise ValueError("they give frequencies that are not finite")
         if kind == "yarn":
             # Qwen's instructions add the scaling and leave max_position_embeddings as it was.
             stretched = parameters["original_max_position_embeddings"] * parameters["factor"]

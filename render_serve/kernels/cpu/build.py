@@ -63,19 +63,22 @@ def _load_or_compile(path: Path, flags: list[str]) -> ctypes.CDLL:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if library := _try_loading(path):
             return library
-        # Others load without the lock, so the file must appear whole.
+        # The file is replaced, not rewritten, since other processes may have it mapped.
         with tempfile.TemporaryDirectory(dir=path.parent) as temporary:
             built = Path(temporary, path.name)
             _compile(built, flags)
-            with open(built, "rb") as file:
-                os.fsync(file.fileno())
+            with open(built, "ab") as file:
+                file.write(hashlib.sha256(built.read_bytes()).digest())
             built.replace(path)
     return ctypes.CDLL(str(path))
 
 
 def _try_loading(path: Path) -> ctypes.CDLL | None:
+    """A library ends with its own checksum, because loading a cut-off one kills the process."""
     try:
-        return ctypes.CDLL(str(path))
+        data = path.read_bytes()
+        whole = hashlib.sha256(data[:-32]).digest() == data[-32:]
+        return ctypes.CDLL(str(path)) if whole else None
     except OSError:
         return None
 

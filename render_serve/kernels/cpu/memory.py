@@ -17,7 +17,10 @@ _ALIGNMENT = 4096
 
 
 def _map(size: int) -> memoryview:
-    mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size >> 20} MiB of memory") from error
     with contextlib.suppress(OSError):  # The system may have been built without huge pages.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(mapping)[-np.frombuffer(mapping, np.uint8).ctypes.data % _HUGE_PAGE :]

@@ -25,9 +25,13 @@ _FAILURES = {
 
 def address(tensor: Tensor, dtype: torch.dtype, count: int) -> int:
     """C cannot check what it is given, so anything unexpected stops here."""
-    if tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous():
-        if tensor.numel() == count:
-            return tensor.data_ptr()
+    if (
+        tensor.dtype is dtype
+        and tensor.numel() == count
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+    ):
+        return tensor.data_ptr()
     raise ValueError(
         f"expected {count} contiguous {dtype} on the CPU, "
         f"not {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"

@@ -19,7 +19,7 @@ _MIN_TOKENS = 512
 
 
 class Recording:
-    """Serves any batch of up to `tokens`: rows are tokens, so fewer use the start of each buffer."""
+    """Serves any batch of up to `tokens`. A smaller one uses the first rows of each buffer."""
 
     def __init__(self, forward: Forward, tokens: int, batch: Batch, caches: Sequence[KVCache]):
         self.tokens = tokens

@@ -175,3 +175,8 @@ def test_wrong_shapes_and_dtypes_raise(fastest):
         fastest.linear(numbers(1, 7), fastest.pack_linear(numbers(5, 8)))
     with pytest.raises(ValueError, match="float32"):
         fastest.rms_norm(numbers(1, 8), numbers(8).bfloat16(), 1e-5)
+
+
+def test_a_cache_that_cannot_fit_is_a_memory_error(fastest):
+    with pytest.raises(MemoryError, match="MiB"):
+        fastest.new_cache(1 << 44, 16, 8, 128)

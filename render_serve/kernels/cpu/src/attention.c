@@ -209,7 +209,12 @@ static void add_bands(Job *job, int32_t sequence) {
 }
 
 OPERATION(attention, Attention) {
-    Job job = {step, op, op->query_heads / op->cache.heads, round_up(op->cache.head_dim, PANEL)};
+    Job job = {
+        .step = step,
+        .op = op,
+        .group = op->query_heads / op->cache.heads,
+        .padded_dim = round_up(op->cache.head_dim, PANEL),
+    };
     int64_t most_bands = (step->tokens * job.group / BAND_ROWS + step->sequences) * op->cache.heads;
     if (!(job.bands = scratch(most_bands * sizeof(Band)))) return NO_MEMORY;
     for (int32_t sequence = 0; sequence < step->sequences; sequence++) {
