@@ -29,6 +29,9 @@ class Server:
     def memory_mib(self) -> float:
         return self._process.memory_info().rss / (1 << 20)
 
+    def reset_peak(self) -> None:
+        Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
+
     def peak_mib(self) -> float:
         status = Path(f"/proc/{self._process.pid}/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) / 1024
