@@ -12,7 +12,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
+# On the wall clock, which is cheap to read, and in the thread's CPU time, which decides: a render
+# that only had to wait for a core would gain nothing by starting again.
+_deadlines = ContextVar("deadlines", default=(math.inf, math.inf))
 
 
 class TooSlow(BaseException):
@@ -21,19 +23,20 @@ class TooSlow(BaseException):
 
 def within(seconds: float, work: Callable[[], T]) -> T:
     """Runs `work`, or raises `TooSlow` part of the way. It can then be run again elsewhere."""
-    token = _deadline.set(time.monotonic() + seconds)
+    token = _deadlines.set((time.monotonic() + seconds, time.thread_time() + seconds))
     try:
         return work()
     finally:
-        _deadline.reset(token)
+        _deadlines.reset(token)
 
 
 def expect(seconds: float) -> None:
     """Announces work of about this length. Does nothing outside `within`."""
-    if time.monotonic() + seconds > _deadline.get():
+    wall, cpu = _deadlines.get()
+    if time.monotonic() + seconds > wall and time.thread_time() + seconds > cpu:
         raise TooSlow
 
 
 def deadline() -> float:
-    """The `time.monotonic` at which to raise `TooSlow`, for loops that watch the clock anyway."""
-    return _deadline.get()
+    """The `time.monotonic` before which a loop that watches the clock need not call `expect`."""
+    return _deadlines.get()[0]

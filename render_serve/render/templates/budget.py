@@ -41,7 +41,7 @@ class Budget:
                     f"the chat template ran for more than {self._timeout_s:g} s "
                     "(--template-timeout)"
                 )
-            raise hurry.TooSlow
+            hurry.expect(0)
         return True
 
     def refuse(self) -> NoReturn:
