@@ -13,6 +13,7 @@ from render_serve.render.encoding.cache import PieceCache
 from render_serve.render.encoding.cuts import Cutter
 from render_serve.render.encoding.encoded import Encoded, pack
 from render_serve.render.encoding.fast import FastPieces
+from render_serve.render.encoding.prefixes import JSON_SHARE, TEXT_SHARE, Known, PrefixCache
 from render_serve.render.encoding.stages import Ranges, Stages, clip
 
 CHUNK_CHARS = 2048
@@ -43,11 +44,18 @@ class TunedEncoder:
     ) -> None:
         self.fast = fast
         self._stages = stages
-        self._cache = PieceCache(cache_bytes)
+        self._cache = PieceCache(int(cache_bytes * (1 - TEXT_SHARE - JSON_SHARE)))
+        self._prefixes = PrefixCache[str](int(cache_bytes * TEXT_SHARE), (chunk_chars + 1) // 2)
+        self._worthwhile = 4 * chunk_chars
+        # The end of a prompt may be written differently once it is history.
+        self._unsettled = chunk_chars // 8
         self._cutter = Cutter(stages, chunk_chars)
         self._long = 2 * chunk_chars
         rules = stages.raw_tokens.rules
         self._packed = {text: _pack_one(rule.token_id) for text, rule in rules.items()}
+        # A known prefix is cut before a token, and reaches this far past the cut. So no text that
+        # follows can make an earlier token longer.
+        self._margin = max(map(len, rules), default=0)
         self._has_flags = any(r.lstrip or r.rstrip or r.single_word for r in rules.values())
         self._added_ids = np.array(list(stages.backend.get_added_tokens_decoder()), np.uint32)
         self._frames = [
@@ -64,29 +72,40 @@ class TunedEncoder:
         cache_salt: str | None = None,
     ) -> Encoded:
         hurry.expect(len(text) * _CUTTING_SECONDS_PER_CHAR)
-        gaps, tokens, escaped = self._split(text, literal)
         tally = _Tally()
-        alone = int(self._stages.first_gap_differs)
-        ids = self._gaps(gaps[:1], _Scope(cache_salt, True), tally) if alone else []
-        ids += self._gaps(gaps[alone:], _Scope(cache_salt, False), tally)
-        for at, ranges in escaped.items():
-            # The ranges matter only if an added token turned up inside the gap.
-            if np.isin(np.frombuffer(ids[at], np.uint32), self._added_ids).any():
-                ids[at] = pack(self._stages.encode_gap(gaps[at], at == 0, ranges))
-        parts = [b""] * (len(ids) + len(tokens))
-        parts[::2], parts[1::2] = ids, tokens
-        packed = b"".join(parts)
+        if literal or self._has_flags:
+            packed = self._encode_by_rules(text, literal, cache_salt, tally)
+        else:
+            packed = self._encode_simply(text, cache_salt, tally)
         if len(frame := self._frames[add_special_tokens]) > 1:
             packed = b"".join(packed if part is None else part for part in frame)
         return Encoded(np.frombuffer(packed, np.uint32), tally.cached_bytes // 4)
 
-    def _split(
-        self, text: str, literal: Ranges
-    ) -> tuple[list[str], list[bytes], dict[int, Ranges]]:
-        """The gaps, which may be empty, the tokens between them, and each gap's ranges."""
-        if not (literal or self._has_flags):
-            parts = self._stages.raw_tokens.pattern.split(text)
-            return parts[::2], list(map(self._packed.__getitem__, parts[1::2])), {}
+    def _encode_simply(self, text: str, salt: str | None, tally: _Tally) -> bytes:
+        """Where every match is a token. A known beginning is not even cut into pieces."""
+        known = self._prefixes.find(salt, text) if len(text) > self._worthwhile else None
+        start, head = (len(known.prefix) - self._margin, known.result) if known else (0, b"")
+        tally.cached_bytes += len(head)
+        texts = self._stages.raw_tokens.pattern.split(text[start:])
+        parts = [b""] * len(texts)
+        parts[::2] = self._gaps_in_order(texts[::2], salt, tally)
+        parts[1::2] = map(self._packed.__getitem__, texts[1::2])
+        packed = b"".join((head, *parts))
+        # Only a prompt that has come back once is kept whole: most never do.
+        if len(text) - start > self._worthwhile and tally.cached_bytes > len(packed) // 2:
+            cut, size = len(text), len(packed)
+            for at in range(len(texts) - 1, 0, -1):
+                cut, size = cut - len(texts[at]), size - len(parts[at])
+                if at % 2 and cut + self._margin + self._unsettled <= len(text):
+                    if cut > start:
+                        longer = Known(text[: cut + self._margin], packed[:size])
+                        self._prefixes.put(salt, longer, known)
+                    break
+        return packed
+
+    def _encode_by_rules(
+        self, text: str, literal: Ranges, salt: str | None, tally: _Tally
+    ) -> bytes:
         gaps, tokens, escaped = [""], list[bytes](), dict[int, Ranges]()
         for part in self._stages.split(text, literal):
             if isinstance(part, Gap):
@@ -96,7 +115,21 @@ class TunedEncoder:
             else:
                 tokens.append(_pack_one(part))
                 gaps.append("")
-        return gaps, tokens, escaped
+        ids = self._gaps_in_order(gaps, salt, tally)
+        for at, ranges in escaped.items():
+            # The ranges matter only if an added token turned up inside the gap.
+            if np.isin(np.frombuffer(ids[at], np.uint32), self._added_ids).any():
+                ids[at] = pack(self._stages.encode_gap(gaps[at], at == 0, ranges))
+        parts = [b""] * (len(ids) + len(tokens))
+        parts[::2], parts[1::2] = ids, tokens
+        return b"".join(parts)
+
+    def _gaps_in_order(self, gaps: list[str], salt: str | None, tally: _Tally) -> list[bytes]:
+        """The IDs of a text's gaps, of which any may be empty."""
+        if not self._stages.first_gap_differs:
+            return self._gaps(gaps, _Scope(salt, False), tally)
+        first = self._gaps(gaps[:1], _Scope(salt, True), tally)
+        return first + self._gaps(gaps[1:], _Scope(salt, False), tally)
 
     def _gaps(self, gaps: list[str], scope: _Scope, tally: _Tally) -> list[bytes]:
         found = self._cache.get(scope, gaps)

@@ -82,3 +82,12 @@ def test_a_range_that_touches_no_token_changes_nothing(name):
         text, at = f"{before}%%%{after}", len(before) + 1
         got = encoders(name)[0].encode(text, add_special_tokens=True, literal=[(at, at + 1)])
         assert got.ids.tolist() == build(name).encode(text).ids, text
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_a_text_that_grows_and_is_edited_near_its_end(name):
+    rng, parts, text = random.Random(2), [*fragments(name), *["[[", "halt", "]]", "]"] * 5], ""
+    for turn in range(120):
+        kept = max(0, len(text) - rng.choice([0, 0, 1, 3, 9, 20])) if turn % 30 else 0
+        text = text[:kept] + "".join(rng.choices(parts, k=rng.randrange(6)))
+        check(name, text, turn % 2 == 0, ())

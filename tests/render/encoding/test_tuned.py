@@ -14,6 +14,7 @@ from render_serve.render.encoding import fast
 from render_serve.render.encoding.cache import PieceCache
 from render_serve.render.encoding.cuts import Cutter
 from render_serve.render.encoding.encoder import PlainEncoder, make_encoder
+from render_serve.render.encoding.prefixes import Known, PrefixCache
 from render_serve.render.encoding.regex_cuts import SplitPattern, Unsupported
 from render_serve.render.encoding.stages import Stages
 from render_serve.render.encoding.tuned import CHUNK_CHARS, TunedEncoder
@@ -31,6 +32,40 @@ def test_the_next_turn_encodes_only_what_is_new():
     first = encoder.encode(history)
     assert first.cached_tokens == 0
     assert encoder.encode(history + "<s>More.").cached_tokens == len(first.ids) - 10
+
+
+def test_a_known_beginning_is_not_cut_up_again(monkeypatch):
+    encoder, asked = tuned("llama3"), []
+    turns = [f"<s>{PROSE[i : i + 500]}" for i in range(0, 60_000, 500)]
+    get = PieceCache.get
+    monkeypatch.setattr(PieceCache, "get", lambda *args: asked.append(len(args[2])) or get(*args))
+    for count in range(100, 120):
+        ids = encoder.encode(text := "".join(turns[:count])).ids
+    assert ids.tolist() == build("llama3").encode(text, add_special_tokens=False).ids
+    assert max(asked[2:]) < 20
+    assert encoder.encode(text, cache_salt="other").cached_tokens == 0
+
+
+def test_a_longer_token_can_begin_inside_a_known_beginning():
+    backend = Tokenizer.from_str(build("llama3").to_str())
+    backend.add_special_tokens(["[[a]]b"])
+    encoder = TunedEncoder(Stages(backend), 1 << 20, None, chunk_chars=1)
+    for text in ("one two [[a]]", "one two [[a]]", "one two [[a]]b"):
+        assert encoder.encode(text).ids.tolist() == backend.encode(text).ids[1:-1]
+
+
+def test_the_prefix_cache_keeps_to_its_size_and_confirms_what_it_finds():
+    cache = PrefixCache(50_000, step=100)
+    texts = [f"{i:03}" + "x" * (5000 + 100 * i) for i in range(30)]
+    for text in texts:
+        cache.put(None, Known(text, b"ids"), None)
+    kept = [text for text in texts if cache.find(None, text + "more")]
+    assert kept == texts[-len(kept) :]
+    assert 25_000 < sum(map(len, kept)) < 50_000
+    assert cache.find(None, "?" + texts[-1][1:]) is None
+    known = cache.find(None, texts[-1])
+    cache.put(None, Known(texts[-1] + "y" * 200, b"more ids"), replaces=known)
+    assert cache.find(None, texts[-1]) is None
 
 
 UNCUT = {"xlm-roberta", "strip", "phrases", "prepend-phrases"}
