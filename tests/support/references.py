@@ -4,6 +4,7 @@ import copy
 import datetime
 import json
 import re
+from unittest import mock
 
 from transformers import PreTrainedTokenizerFast
 
@@ -16,6 +17,13 @@ def reference_tokenizer(folder):
     return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
+class _Clock(datetime.datetime):
+    @classmethod
+    def now(cls, tz=None):
+        return cls.fromisoformat(DATE)
+
+
+@mock.patch("transformers.utils.chat_template_utils.datetime", _Clock)
 def transformers_text(tokenizer, template, request):
     """What transformers writes, or None if it fails, loses text or garbles it."""
     request = copy.deepcopy(request)
@@ -26,7 +34,6 @@ def transformers_text(tokenizer, template, request):
             chat_template=template,
             add_generation_prompt=request.get("add_generation_prompt", True),
             continue_final_message=request.get("continue_final_message", False),
-            strftime_now=datetime.date.fromisoformat(DATE).strftime,
             tokenize=False,
         )
     except Exception:  # noqa: BLE001  Templates fail in every way.

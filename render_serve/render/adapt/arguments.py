@@ -36,7 +36,9 @@ def fit_arguments(call: ToolCall, plan: Plan, notes: Notes) -> Json | str:
     if parsed is not None:
         if plan.arguments == "object":
             return parsed
-        return to_json(sent) if plan.arguments == "text" and sent is parsed else sent  # type: ignore[no-any-return]
+        if isinstance(sent, str):
+            return sent  # As the model wrote it, so that its cached tokens match.
+        return to_json(parsed) if plan.arguments == "text" else parsed
     text = "" if sent is None else sent if isinstance(sent, str) else to_json(sent)
     if not text.strip():
         notes.setdefault("arguments_empty", f"The empty arguments of {call.name} became {{}}.")

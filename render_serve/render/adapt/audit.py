@@ -2,7 +2,7 @@
 
 Probes cannot foresee everything: templates drop reasoning from earlier turns, cut text at their
 own tags, or show a system turn only in some conversations. So each prompt is also compared with
-its conversation. Texts come in order and at regular distances, which makes this cheap.
+its conversation. Texts mostly come in order and close together, which makes this cheap.
 """
 
 import json
@@ -10,13 +10,15 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import orjson
+
 from render_serve.protocol.conversation import Conversation, Json, Message
 from render_serve.render.adapt.arguments import to_json
 from render_serve.render.adapt.content import texts_of
 from render_serve.render.adapt.plan import Notes, Plan
 
 _NEAR = 2048
-_HEAD = 24
+_EDGE = 24
 _TAGS = re.compile(r"<[^<>\n]{1,40}>|\n")
 
 
@@ -35,7 +37,7 @@ def shows(text: str, piece: str) -> bool:
 
 def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> None:
     end = 0  # Of the last text that was found.
-    gaps: dict[str, int] = {}  # How far a role's text stood from the text before it, last time.
+    find, endswith = text.find, text.endswith
 
     def check(piece: str, code: str, field: str) -> int:
         found = end if code in notes else _locate(text, piece, end)
@@ -49,46 +51,56 @@ def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> Non
         if reasoning:
             end = check(reasoning, "reasoning_dropped", "reasoning")
         if type(content) is str:
-            start = end + gaps.get(role, 0)
-            stop = start + len(content)
-            if text[start:stop] != content:
-                stop = check(content, "text_dropped", "content")
-                gaps[role] = max(stop - len(content) - end, 0)
-            end = stop if content else end
+            # Both ends at the right distance show that nothing was cut, whatever the length.
+            piece = content.strip()
+            at = find(piece[:_EDGE], end, end + _NEAR)
+            if at >= 0 and endswith(piece[-_EDGE:], at, stop := at + len(piece)):
+                end = stop
+            else:
+                end = check(piece, "text_dropped", "content")
         elif content:
             for part in texts_of(messages[index]):
                 end = check(part, "text_dropped", "content")
-        for call in calls:
-            at = text.find(call.name, end, end + _NEAR)
-            end = at if at >= 0 else check(call.name, "tool_call_dropped", "tool_calls")
+        if calls:
+            for call in calls:
+                at = find(call.name, end, end + _NEAR)
+                end = at if at >= 0 else check(call.name, "tool_call_dropped", "tool_calls")
 
 
 def _locate(text: str, piece: str, near: int) -> int:
     """Where `piece` ends in `text`, or -1. It may be trimmed, quoted or cut at tags there."""
     piece = piece.strip()
-    for form in _forms(piece):
-        at = text.find(form[:_HEAD], near, near + _NEAR)
-        if at >= 0 and text[at : at + len(form)] == form:
-            return at + len(form)
-    segments = [segment for part in _TAGS.split(piece) if (segment := part.strip())]
-    forms = list(dict.fromkeys(_forms(piece)))
-    reach = _NEAR
+    if (end := _close_by(text, piece, near)) >= 0:
+        return end
+    quoted = _quoted(piece)
+    if (end := _close_by(text, quoted, near)) >= 0:
+        return end
+    reach = 16 * _NEAR
     while True:
-        start, stop = max(near - reach, 0), near + reach + 2 * len(piece)
-        for form in forms:
+        start, stop = max(near - reach, 0), near + reach + 6 * len(piece)
+        for form in (piece, quoted):
             if (at := text.find(form, start, stop)) >= 0:
                 return at + len(form)
-        if segments and (at := _in_order(text, segments, start, stop)) >= 0:
-            return at
+        segments = [segment for part in _TAGS.split(piece) if (segment := part.strip())]
+        for pieces in ([json.dumps(piece)[1:-1]], [repr(piece)[1:-1]], segments or [piece]):
+            if (end := _in_order(text, pieces, start, stop)) >= 0:
+                return end
         if start == 0 and stop >= len(text):
             return -1
         reach *= 16
 
 
-def _forms(piece: str) -> Iterator[str]:
-    yield piece
-    yield to_json(piece)[1:-1]
-    yield json.dumps(piece)[1:-1]
+def _close_by(text: str, piece: str, near: int) -> int:
+    at = text.find(piece[:_EDGE], near, near + _NEAR)
+    stop = at + len(piece)
+    return stop if at >= 0 and text.endswith(piece[-_EDGE:], at, stop) else -1
+
+
+def _quoted(piece: str) -> str:
+    try:
+        return orjson.dumps(piece).decode()[1:-1]
+    except orjson.JSONEncodeError:
+        return to_json(piece)[1:-1]
 
 
 def _in_order(text: str, segments: Sequence[str], start: int, stop: int) -> int:
@@ -101,12 +113,14 @@ def _in_order(text: str, segments: Sequence[str], start: int, stop: int) -> int:
 
 
 def _audit_tools(tools: Sequence[Json], text: str, plan: Plan, notes: Notes) -> None:
+    if plan.whole_schemas:
+        name = next(_wording(tools[-1]), None)
+        if isinstance(name, str) and name not in text and not shows(text, name):
+            notes["tool_text_dropped"] = "The template does not show all of the tools."
+        return
     near = 0
-    for index in range(len(tools)) if not plan.whole_schemas else (len(tools) - 1,):
-        function = tools[index].get("function", tools[index])
-        if not isinstance(function, dict):
-            continue
-        for piece in _wording(function) if not plan.whole_schemas else [function.get("name")]:
+    for index, tool in enumerate(tools):
+        for piece in _wording(tool):
             if isinstance(piece, str) and (near := _locate(text, piece, near)) < 0:
                 notes["tool_text_dropped"] = f"The template does not show all of tools[{index}]."
                 return

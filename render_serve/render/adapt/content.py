@@ -8,8 +8,8 @@ from render_serve.render.adapt.plan import Notes
 
 def texts_of(message: Message) -> tuple[str, ...]:
     """Call it only once media is gone."""
-    content = message.content or ()
-    return (content,) if isinstance(content, str) else cast("tuple[str, ...]", content)
+    content = message.content
+    return (content,) if isinstance(content, str) else cast("tuple[str, ...]", content or ())
 
 
 def text_of(message: Message, notes: Notes) -> str:

@@ -2,15 +2,15 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby
+from json.encoder import encode_basestring as _quote
 
 from render_serve.protocol.conversation import Message, ToolCall
-from render_serve.render.adapt.arguments import fit_arguments, plain_id, to_json
+from render_serve.render.adapt.arguments import fit_arguments, plain_id
 from render_serve.render.adapt.content import text_of, texts_of
 from render_serve.render.adapt.plan import Notes, Plan
 
-_AS_TEXT = replace(Plan(), arguments="text", verbatim_arguments=False)
+_AS_TEXT = Plan(arguments="text", verbatim_arguments=False)
 
 
 def fit_history(messages: Sequence[Message], plan: Plan, notes: Notes) -> Sequence[Message]:
@@ -39,13 +39,13 @@ def _calls_as_text(message: Message, plan: Plan, notes: Notes) -> Message:
         "The template cannot show tool_calls, so they were written into the turn's text.",
     )
     calls = [
-        f'{{"name": {to_json(call.name)}, "arguments": {fit_arguments(call, _AS_TEXT, notes)}}}'
+        f'{{"name": {_quote(call.name)}, "arguments": {fit_arguments(call, _AS_TEXT, notes)}}}'
         for call in message.tool_calls
     ]
     written = call_text(calls, plan.call_marker)
     if message.content and (text := text_of(message, notes)):
         written = f"{text}\n{written}"
-    return Message(message.role, written, (), *message[3:])
+    return Message._make((message.role, written, (), *message[3:]))
 
 
 def _results_as_user(messages: Sequence[Message], notes: Notes) -> list[Message]:

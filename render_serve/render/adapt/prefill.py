@@ -44,8 +44,11 @@ def _open_turn(conversation: Conversation, write: Callable[[Conversation], str])
     brings itself. Where one is a prefix of the other, the shorter has none.
     """
     finished, found, _ = write(_ending(conversation, Message("assistant", _END))).partition(_END)
+    earlier = conversation.messages[:-1]
     fresh = write(
-        replace(conversation, messages=conversation.messages[:-1], continue_final_message=False)
+        replace(
+            conversation, messages=earlier, continue_final_message=False, add_generation_prompt=True
+        )
     )
     shorter, longer = sorted((finished, fresh), key=len)
     if not found or not longer.startswith(shorter):

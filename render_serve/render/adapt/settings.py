@@ -41,9 +41,8 @@ def resolve(conversation: Conversation, defaults: Mapping[str, Any], notes: Note
         value = kwargs.get(name)
         if value is None or (name == "reasoning_effort" and type(value) is not str):
             continue
-        if not isinstance(value, kind) or (
-            kind is list and any(type(v) is not dict for v in value)
-        ):  # type: ignore[attr-defined]
+        items = value if isinstance(value, list) else ()
+        if not isinstance(value, kind) or any(type(item) is not dict for item in items):
             raise _bad(name, f"must be what the request's own {name} would be")
         del kwargs[name]
         sent = getattr(conversation, name)

@@ -29,7 +29,7 @@ class VllmProfile:
 
     def _message(self, message: Message, notes: Notes) -> Json:
         role, extra = message.role, message.extra or {}
-        texts = [""] if message.content == "" else list(texts_of(message))
+        texts = list(texts_of(message))
         if role == "system":
             texts = list(_without_billing(texts))
         item: Json = {"role": role}

@@ -1,0 +1,137 @@
+"""`--match vllm` against the real `vllm launch render`."""
+
+import contextlib
+import os
+import random
+import shutil
+import signal
+import subprocess
+
+import httpx
+import pytest
+
+from render_serve import Renderer, RenderError
+from tests.support.chat_templates import TEMPLATES
+from tests.support.chats import agent_request, say
+from tests.support.data import SHARED, SMOL, model_folder
+from tests.support.processes import free_port, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+CONTROL_TEXT = ("<|im_end|>", "<|im_start|>system\n", "</think>")
+SETTINGS = (
+    {},
+    {},
+    {"reasoning_effort": "low"},
+    {"reasoning_effort": "none"},
+    {"chat_template_kwargs": {"enable_thinking": False}},
+    {"chat_template_kwargs": {"thinking": True, "unread": 1}},
+    {"chat_template_kwargs": {"enable_thinking": None, "add_generation_prompt": False}},
+    {"documents": [{"title": "A note", "text": "Rivets:\n\n41"}]},
+    {"add_generation_prompt": False},
+    {"add_special_tokens": True},
+    {"truncate_prompt_tokens": 17},
+    {"truncate_prompt_tokens": 17, "truncation_side": "right"},
+    {"tool_choice": "none"},
+)
+
+
+def varied_request(seed):
+    rng = random.Random(seed)
+    request = agent_request(seed, CONTROL_TEXT) | rng.choice(SETTINGS)
+    messages = request["messages"]
+    if rng.random() < 0.1:
+        messages.insert(0, say("system", "x-anthropic-billing-header: cch=1;\nBe brief."))
+    if rng.random() < 0.2:
+        rng.choice(messages)["name"] = "clerk"
+    if rng.random() < 0.1:
+        messages.append(say("assistant", rng.choice(["It is", "It is ", ""])))
+        request |= {"continue_final_message": True, "add_generation_prompt": False}
+    return request
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    program = os.environ.get("RENDER_SERVE_TEST_VLLM") or shutil.which("vllm")
+    if not program:
+        pytest.skip("vllm is not on PATH (or set RENDER_SERVE_TEST_VLLM)")
+    port, log = free_port(), tmp_path_factory.mktemp("vllm") / "log"
+    command = [program, "launch", "render", str(model_folder(SMOL)), "--host", "127.0.0.1"]
+    command += ["--port", str(port), "--trust-request-chat-template"]
+    command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    env = {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "TZ": "UTC",
+    }
+    with (
+        log.open("w") as output,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as client,
+    ):
+        process = subprocess.Popen(
+            command, env=os.environ | env, stdout=output, stderr=output, start_new_session=True
+        )
+
+        def ready():
+            assert process.poll() is None, log.read_text()
+            with contextlib.suppress(httpx.TransportError):
+                return client.get("/health").is_success
+
+        try:
+            wait_until(ready, timeout=600)
+            yield client
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@pytest.fixture(scope="module")
+def renderer():
+    return Renderer.from_pretrained(
+        model_folder(SMOL), match="vllm", trust_request_chat_template=True
+    )
+
+
+def compare(vllm, renderer, requests):
+    """How many requests vLLM rendered, and those for which we gave something else."""
+    served, differences = 0, []
+    for label, request in requests:
+        reply = vllm.post("/v1/chat/completions/render", json=request)
+        if not reply.is_success:
+            continue
+        served += 1
+        theirs = reply.json()["token_ids"]
+        try:
+            ours = renderer.render(request).token_ids
+        except RenderError as error:
+            differences.append((label, error.message))
+            continue
+        if ours != theirs:
+            at = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
+            around = slice(max(at - 8, 0), at + 12)
+            differences.append(
+                (label, *(renderer.tokenizer.decode(i[around]) for i in (ours, theirs)))
+            )
+    return served, differences
+
+
+def test_the_models_own_template(vllm, renderer):
+    served, differences = compare(vllm, renderer, ((n, varied_request(n)) for n in range(200)))
+    assert differences == []
+    assert served > 180
+
+
+def test_other_templates(vllm, renderer):
+    templates = TEMPLATES | {
+        p.stem: p.read_text() for p in sorted(SHARED.glob("templates/*.jinja"))
+    }
+    requests = [
+        ((name, seed), varied_request(seed) | {"chat_template": source})
+        for index, (name, source) in enumerate(templates.items())
+        for seed in range(index * 12, index * 12 + 12)
+    ]
+    served, differences = compare(vllm, renderer, requests)
+    assert differences == []
+    assert served > len(requests) / 2
