@@ -4,6 +4,7 @@ Importing it here would bring torch along and cost hundreds of megabytes for goo
 serialise, and then the child ends at once. One that is Python code stays there and is called.
 """
 
+import math
 import os
 import pickle
 import subprocess
@@ -19,6 +20,7 @@ import numpy as np
 from tokenizers import AddedToken
 
 from render_serve.protocol.errors import RenderError, SetupError, Unavailable
+from render_serve.render import hurry
 from render_serve.render.encoding.encoder import Encoded
 
 
@@ -61,6 +63,7 @@ class HostedTokenizer:
         literal: Sequence[tuple[int, int]] = (),
         cache_salt: str | None = None,
     ) -> Encoded:
+        hurry.expect(math.inf)  # It waits for another process, and for other threads' turns.
         # All that holds for any tokenizer is that a token cut in two is not recognised.
         cuts = [0, *(start + 1 for start, _ in literal), len(text)]
         pieces = [text[start:stop] for start, stop in pairwise(cuts)]

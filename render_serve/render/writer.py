@@ -10,13 +10,14 @@ from typing import NamedTuple
 from render_serve.protocol.conversation import Conversation
 from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.protocol.rendered import Feature
+from render_serve.render import hurry
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.boundaries import boundary_tokens
 from render_serve.render.adapt.escaping import MARK, ControlText
 from render_serve.render.adapt.plan import Notes
 from render_serve.render.adapt.settings import has_settings, note_unread, resolve
 from render_serve.render.adapt.survey import survey, without_media
-from render_serve.render.adapt.vllm_profile import vllm_settings
+from render_serve.render.adapt.vllm_profile import vllm_settings, vllm_tool
 from render_serve.render.formats.extension import Extension
 from render_serve.render.formats.template_format import TemplateFormat
 from render_serve.render.options import RenderOptions
@@ -26,6 +27,7 @@ from render_serve.render.tokenizer import ModelTokenizer
 logger = logging.getLogger(__name__)
 
 _REQUEST_TEMPLATES = 16  # How many to keep compiled.
+_COMPILING_S = 0.1
 
 
 class Written(NamedTuple):
@@ -113,6 +115,8 @@ class PromptWriter:
         notes: Notes,
     ) -> Written:
         mode = self._options.control_tokens
+        if mode == "parse" and self._options.match == "vllm" and self._extension.escapes_all_roles:
+            mode = "escape"  # vLLM leaves such a format to its own library, which does so.
         if mode == "parse":
             return Written(write(conversation, notes), features | {Feature.CONTROL_TEXT})
         found: Notes = {}
@@ -149,7 +153,10 @@ class PromptWriter:
             conversation = replace(conversation, tools=())
         if type(self._extension) is not Extension:
             conversation = self._extension.edit(conversation)
-            tools = [self._extension.serialize_tool(tool) for tool in conversation.tools]
+            tools = list(conversation.tools)
+            if self._options.match == "vllm" and self._extension.builds_prompt:
+                tools = [vllm_tool(tool) for tool in tools]
+            tools = [self._extension.serialize_tool(tool) for tool in tools]
             conversation = replace(conversation, tools=tools)
             features |= survey(conversation)
         return conversation
@@ -191,6 +198,7 @@ class PromptWriter:
         return draft.text
 
     def _load(self, source: str) -> _Format:
+        hurry.expect(_COMPILING_S)
         options = self._options
         template = ChatTemplate(
             source, timeout_s=options.template_timeout, max_chars=options.max_prompt_size
@@ -210,4 +218,4 @@ class PromptWriter:
         special.update(self._extension.control_tokens)
         if template and any(not token.special for token in added):
             special |= boundary_tokens(write, [token.content for token in added])
-        return _Format(template, ControlText(special))
+        return _Format(template, ControlText(special, all_roles=self._extension.escapes_all_roles))

@@ -144,7 +144,12 @@ def test_the_date_is_read_once_and_a_pin_beats_the_clock_and_the_caller(folder):
         ({"messages": [say("user", "Q"), say("system", "S")]}, {Feature.LATE_SYSTEM}),
         (chat("Q", tools=[tool()]), {Feature.TOOLS}),
         ({"messages": [calling(call("{}")), answer("1")]}, {Feature.TOOL_HISTORY}),
-        ({"messages": [say("assistant", "A", reasoning="R")]}, {Feature.REASONING}),
+        (
+            {"messages": [say("assistant", "A", reasoning="R"), say("user", "Q")]},
+            {Feature.REASONING},
+        ),
+        ({"messages": [say("assistant", "A")]}, {Feature.PREFILL}),
+        (chat("Q", add_special_tokens=True), {Feature.TEMPLATE_KWARGS}),
         (chat("<s>"), {Feature.CONTROL_TEXT}),
         (chat("Q", continue_final_message=True), {Feature.PREFILL}),
         (chat("Q", documents=[{"text": "D"}]), {Feature.DOCUMENTS}),

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterator
 
 from render_serve.protocol.conversation import Conversation
 from render_serve.protocol.errors import LimitError, RenderError
-from render_serve.render.adapt.escaping import any_of
 from render_serve.render.adapt.samples import (
     ANSWER,
     ASK,
@@ -15,6 +14,7 @@ from render_serve.render.adapt.samples import (
     SYSTEM,
     TOOL,
 )
+from render_serve.render.adapt.token_finder import any_of
 
 _PROBES = (
     Conversation(messages=[SYSTEM, ASK, ANSWER, ASK_AGAIN]),

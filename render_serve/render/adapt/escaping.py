@@ -7,19 +7,19 @@ character before one is reported as a range to encode as text.
 """
 
 import hashlib
-import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from itertools import accumulate, groupby, pairwise
-from os.path import commonprefix
+from itertools import accumulate, pairwise
 from typing import Any
 
 import orjson
 
-from render_serve.protocol.conversation import Conversation, Message
+from render_serve.protocol.conversation import Conversation, Message, ToolCall
+from render_serve.render import hurry
 from render_serve.render.adapt.arguments import plain_id
 from render_serve.render.adapt.plan import Notes
+from render_serve.render.adapt.token_finder import TokenFinder
 
 # Digits pass unchanged through tojson, repr and changes of case. Random, so no text holds them.
 MARK = f"0{secrets.randbelow(10**30):030}"
@@ -27,42 +27,23 @@ MARK = f"0{secrets.randbelow(10**30):030}"
 _TRUSTED = frozenset({"system", "developer", "assistant"})
 _STANDARD_ROLES = _TRUSTED | {"user", "tool"}
 _REMEMBERED = 4096
-
-
-def any_of(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `words`. As a trie, so that its cost does not grow with them."""
-    return re.compile(_trie(sorted(set(words))))
-
-
-def _trie(words: Sequence[str]) -> str:
-    if len(words) < 2:
-        return re.escape(words[0]) if words else "(?!)"
-    stem = commonprefix(list(words))  # noqa: RUF071  These are not paths.
-    rests = [word[len(stem) :] for word in words]
-    branches = (_trie(list(group)) for first, group in groupby(rests, lambda w: w[:1]) if first)
-    return f"{re.escape(stem)}(?:{'|'.join(branches)}){'' if rests[0] else '?'}"
+_SECONDS_A_CHARACTER = 2e-7  # At worst, in a text that is all control tokens.
 
 
 class ControlText:
-    def __init__(self, tokens: Collection[str]) -> None:
+    def __init__(self, tokens: Collection[str], *, all_roles: bool = False) -> None:
         self.tokens = frozenset(token for token in tokens if token.strip())
-        # One pattern for each first character, which memchr can rule out for most texts.
-        self._by_first = {
-            first: any_of(group) for first, group in groupby(sorted(self.tokens), lambda t: t[0])
-        }
-        self._longest = max(map(len, self.tokens), default=0)
-        self._beginnings = {token[:n] for token in self.tokens for n in range(1, len(token))}
-        # Templates put a schema's words between brackets of their own, and change their case.
-        self._cores = any_of(token[1:-1].lower() for token in self.tokens if len(token) > 2)
-        self._firsts, self._lasts = tuple(self._by_first), tuple({t[-1] for t in self.tokens})
+        self._finder = TokenFinder(self.tokens)
+        self._trusted = frozenset() if all_roles else _TRUSTED
         self._clean: set[bytes] = set()
 
     def suspects(self, conversation: Conversation) -> bool:
         """Whether `mark` would change anything. This runs for every request."""
         texts: list[Any] = []
         data: list[Any] = []
-        for role, content, _, _, call_id, name, extra in conversation.messages:
-            if role not in _TRUSTED:
+        trusted = self._trusted
+        for role, content, calls, reasoning, call_id, name, extra in conversation.messages:
+            if role not in trusted:
                 if type(content) is str:
                     texts.append(content)
                 elif content:
@@ -73,12 +54,12 @@ class ControlText:
                     texts.append(name)
                 if role not in _STANDARD_ROLES:
                     texts.append(role)
+                if calls or reasoning:
+                    texts += _strings_in([reasoning, [call[1:] for call in calls]])
             if extra:
-                data.append(_untrusted_extra(role, extra))
-        for first, pattern in self._by_first.items():
-            for text in texts:
-                if first in text and (pattern.search(text) or self._open_end(text, first) >= 0):
-                    return True
+                data.append(self._untrusted(role, extra))
+        if self._finder.in_any(texts):
+            return True
         if data or conversation.tools or conversation.documents:
             data += (conversation.tools, conversation.documents)
             return self._suspects_data(data, conversation.cache_salt)
@@ -89,13 +70,15 @@ class ControlText:
         ids = {
             m.tool_call_id: plain_id(m.tool_call_id)
             for m in conversation.messages
-            if m.tool_call_id and m.role not in _TRUSTED and self._places(m.tool_call_id)
+            if m.tool_call_id
+            and m.role not in self._trusted
+            and self._finder.places(m.tool_call_id)
         }
         if ids:  # Templates compare and slice IDs, which a mark would upset.
             notes.setdefault("call_ids_changed", "Call IDs with control-token text were replaced.")
         messages = [self._mark_message(message, ids) for message in conversation.messages]
-        tools = self._mark_data(list(conversation.tools))
-        documents = conversation.documents and self._mark_data(list(conversation.documents))
+        tools = self._mark(list(conversation.tools), words=True)
+        documents = self._mark(conversation.documents, words=True)
         pairs = enumerate(zip(messages, conversation.messages, strict=True))
         where = next((f"messages[{i}]" for i, (new, old) in pairs if new != old), None)
         where = where or ("tools" if tools != list(conversation.tools) else "documents")
@@ -104,81 +87,43 @@ class ControlText:
     def unmark(self, marked: str) -> tuple[str, list[tuple[int, int]]]:
         """The prompt without marks, and the sorted, disjoint ranges to encode as text."""
         pieces = marked.split(MARK)
+        hurry.expect(len(pieces) * 10 * _SECONDS_A_CHARACTER)
         text = "".join(pieces)
         ranges: list[tuple[int, int]] = []
         for after in accumulate(map(len, pieces[:-1])):
-            for start, stop in self._covering(text, after - 1):
+            for start, stop in self._finder.covering(text, after - 1):
                 while ranges and start < ranges[-1][1]:
                     earlier = ranges.pop()
                     start, stop = min(start, earlier[0]), max(stop, earlier[1])
                 ranges.append((start, stop))
         return text, ranges
 
-    def _covering(self, text: str, index: int) -> Iterator[tuple[int, int]]:
-        for start in range(index, max(index - self._longest, -1), -1):
-            pattern = self._by_first.get(text[start])
-            if pattern and (match := pattern.match(text, start)) and match.end() > index:
-                yield match.span()
-                return
-
-    def _open_end(self, text: str, first: str) -> int:
-        """Where `text` ends in the start of a token that the next part could finish, or -1."""
-        text = text.rstrip()
-        at = text.find(first, -self._longest)
-        while at >= 0 and text[at:] not in self._beginnings:
-            at = text.find(first, at + 1)
-        return at
-
-    def _places(self, text: str) -> set[int]:
-        """The index of the first character of each token, whole or begun."""
-        places = set()
-        for first, pattern in self._by_first.items():
-            if first in text:
-                at = 0
-                while match := pattern.search(text, at):  # Tokens may overlap.
-                    places.add(match.start())
-                    at = match.start() + 1
-                places.add(self._open_end(text, first))
-        return places - {-1}
-
-    def _core_places(self, text: str) -> Iterator[int]:
-        lowered = text.lower()
-        if len(lowered) != len(text):  # A few capitals have two lower-case characters.
-            lowered = "".join(char.lower()[0] for char in text)
-        for match in self._cores.finditer(lowered):
-            start, stop = match.span()
-            opens = start == 0 or text.endswith(self._firsts, 0, start)
-            closes = stop == len(text) or text.startswith(self._lasts, stop)
-            # A bare word, such as "filename" for <filename>, may be a key that the template reads.
-            if opens and closes and not text.isidentifier():
-                yield start
-
-    def _mark_message(self, message: Message, ids: dict[str, str]) -> Message:
+    def _mark_message(self, message: Message, ids: Mapping[str, str]) -> Message:
         role, content, calls, reasoning, call_id, name, extra = message
         if extra:
-            extra = {**extra, **self._mark_data(_untrusted_extra(role, extra))}
+            extra = {**extra, **self._mark(self._untrusted(role, extra), words=True)}
         if ids:
             calls = tuple(call._replace(id=ids.get(call.id or "", call.id)) for call in calls)
             call_id = ids.get(call_id or "", call_id)
-        if role not in _TRUSTED:
-            if isinstance(content, tuple):
-                content = tuple(self._mark_text(str(part)) for part in content)
-            elif content:
-                content = self._mark_text(content)
-            role, name = self._mark_text(role), name and self._mark_text(name)
+        if role not in self._trusted:
+            role, content, reasoning, name = self._mark((role, content, reasoning, name))
+            calls = tuple(ToolCall(call.id, *self._mark(call[1:])) for call in calls)
         return Message(role, content, calls, reasoning, call_id, name, extra)
 
-    def _mark_text(self, text: str, more: Iterable[int] = ()) -> str:
-        cuts = [0, *(place + 1 for place in sorted(self._places(text).union(more))), len(text)]
-        return MARK.join([text[start:stop] for start, stop in pairwise(cuts)])
-
-    def _mark_data(self, value: Any) -> Any:
+    def _mark(self, value: Any, words: bool = False) -> Any:
         if isinstance(value, str):
-            return self._mark_text(value, self._core_places(value))
+            if len(value) > 10_000:
+                hurry.expect(len(value) * _SECONDS_A_CHARACTER)
+            places = self._finder.word_places(value) if words else self._finder.places(value)
+            if not places:
+                return value
+            cuts = [0, *(place + 1 for place in sorted(places)), len(value)]
+            return MARK.join([value[start:stop] for start, stop in pairwise(cuts)])
         if isinstance(value, dict):
-            return {self._mark_data(key): self._mark_data(item) for key, item in value.items()}
+            return {self._mark(key, words): self._mark(item, words) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._mark_data(item) for item in value]
+            items = [self._mark(item, words) for item in value]
+            return items if isinstance(value, list) else tuple(items)
         return value
 
     def _suspects_data(self, data: list[Any], salt: str | None) -> bool:
@@ -189,7 +134,7 @@ class ControlText:
             key = None
         if key in self._clean:
             return False
-        if any(self._places(text) or [*self._core_places(text)] for text in strings_in(data)):
+        if self._finder.in_any_word(_strings_in(data)):
             return True
         if len(self._clean) >= _REMEMBERED:
             self._clean.clear()
@@ -197,8 +142,13 @@ class ControlText:
             self._clean.add(key)
         return False
 
+    def _untrusted(self, role: str, extra: Mapping[str, Any]) -> dict[str, Any]:
+        if role in self._trusted:
+            return {key: extra[key] for key in ("tools", "documents") if key in extra}
+        return dict(extra)
 
-def strings_in(value: Any) -> set[str]:
+
+def _strings_in(value: Any) -> set[str]:
     """Every key and every string in a JSON value."""
     found, pending = set(), [value]
     for item in pending:
@@ -207,12 +157,6 @@ def strings_in(value: Any) -> set[str]:
         elif isinstance(item, dict):
             pending += item
             pending += item.values()
-        elif isinstance(item, list | tuple):
+        elif isinstance(item, (list, tuple)):
             pending += item
     return found
-
-
-def _untrusted_extra(role: str, extra: Any) -> dict[str, Any]:
-    if role in _TRUSTED:
-        return {key: extra[key] for key in ("tools", "documents") if key in extra}
-    return dict(extra)

@@ -33,10 +33,11 @@ def survey(conversation: Conversation) -> set[Feature]:
         found.add(Feature.TOOLS)
     if conversation.documents:
         found.add(Feature.DOCUMENTS)
-    if conversation.continue_final_message or conversation.add_generation_prompt is False:
+    unusual_end = conversation.continue_final_message or conversation.add_generation_prompt is False
+    if unusual_end or roles[-1] == "assistant":
         found.add(Feature.PREFILL)
-    if conversation.truncation:
-        found.add(Feature.TRUNCATION)
+    if conversation.add_special_tokens:
+        found.add(Feature.TEMPLATE_KWARGS)
     return found
 
 

@@ -25,7 +25,7 @@ class VllmProfile:
         if not self._developer and any(m["role"] == "developer" for m in messages):
             notes["developer_as_system"] = "Developer turns became part of the system turn."
             messages = _one_system_turn(messages)
-        return {"messages": messages, "tools": [_tool(t) for t in conversation.tools] or None}
+        return {"messages": messages, "tools": [vllm_tool(t) for t in conversation.tools] or None}
 
     def _message(self, message: Message, notes: Notes) -> Json:
         role, extra = message.role, message.extra or {}
@@ -96,7 +96,7 @@ def _call(call: ToolCall, notes: Notes) -> Json:
     return {"id": call.id, "function": function, "type": "function"}
 
 
-def _tool(tool: Json) -> Json:
+def vllm_tool(tool: Json) -> Json:
     sent = tool.get("function")
     if not isinstance(sent, dict):
         return tool

@@ -32,6 +32,7 @@ class Extension:
     model_types: tuple[str, ...] = ()  # Values of `model_type` in config.json that select it.
     builds_prompt = False  # True: `build` writes every prompt, and no template is needed.
     control_tokens: tuple[str, ...] = ()  # Added tokens, not marked special, that bound turns.
+    escapes_all_roles = False  # True: control-token text stays text in system and assistant turns.
     uncounted_tokens = 0  # Trailing prompt tokens that usage leaves out.
 
     def make_tokenizer(self, own: Tokenizer | None) -> Tokenizer | None:

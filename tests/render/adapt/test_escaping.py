@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from render_serve import RenderError
-from render_serve.protocol.conversation import Conversation, Message
+from render_serve.protocol.conversation import Conversation, Message, ToolCall
 from render_serve.protocol.rendered import Feature
-from render_serve.render.adapt.escaping import ControlText, any_of
+from render_serve.render.adapt.escaping import ControlText
+from render_serve.render.adapt.token_finder import TokenFinder, any_of
 from tests.support.chat_templates import TEMPLATES
 from tests.support.chats import agent_request, answer, call, calling, codes, parts, say, tool
 
@@ -148,3 +149,21 @@ def test_ranges_cover_exactly_the_tokens_in_the_text(text):
 def test_the_trie_matches_as_a_plain_alternation_does(words, text):
     plain = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
     assert any_of(words).findall(text) == re.findall(plain, text)
+
+
+@given(st.lists(TEXTS.map("".join) | st.sampled_from(["[HALT]", "a><b", "<A>", "İ<A"]), max_size=3))
+def test_the_quick_verdicts_agree_with_the_full_search(texts):
+    finder = TokenFinder(TOKENS)
+    assert finder.in_any(texts) == any(map(finder.places, texts))
+    assert finder.in_any_word(texts) == any(map(finder.word_places, texts))
+
+
+def test_a_format_may_distrust_every_role():
+    made = Message("assistant", ("<a>",), (ToolCall("c", "<a>", {"<a>": ["<a>"]}),), "<a>")
+    conversation = Conversation(messages=[Message("system", "<a>"), made])
+    assert not ControlText(TOKENS).suspects(conversation)
+    control = ControlText(TOKENS, all_roles=True)
+    assert control.suspects(Conversation(messages=[made._replace(content="", reasoning=None)]))
+    marked, where = control.mark(conversation, {})
+    text, ranges = control.unmark(repr(marked.messages))
+    assert (text, len(ranges), where) == (repr(conversation.messages), 6, "messages[0]")
