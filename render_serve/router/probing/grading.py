@@ -17,6 +17,7 @@ from render_serve.router.probing.advice import flags_to_try
 from render_serve.router.probing.comparing import Outcome, TooLong, compare
 from render_serve.router.probing.peer import Peer
 from render_serve.router.probing.sources import LocalSource, RemoteSource
+from render_serve.router.probing.transport import Refused
 
 
 @dataclass(frozen=True)
@@ -26,19 +27,27 @@ class Report:
 
     @cached_property
     def failures(self) -> dict[Feature | None, list[Outcome]]:
-        """Probes for which we have IDs that the engine did not confirm."""
+        """Probes for which we have IDs that the engine did not confirm.
+
+        An engine that refuses one shape of a feature has no IDs of its own for it, so ours
+        contradict nothing. That is let pass if it agreed on another shape.
+        """
         failed: dict[Feature | None, list[Outcome]] = {}
         for outcome in self.outcomes:
             ours, theirs = outcome.refusals
-            if not outcome.agrees and ours is None and not isinstance(theirs, TooLong):
+            excused = type(theirs) is Refused and outcome.probe.feature in self._agreed
+            if not (outcome.agrees or ours or excused or isinstance(theirs, TooLong)):
                 failed.setdefault(outcome.probe.feature, []).append(outcome)
         return failed
 
     @cached_property
     def passed(self) -> frozenset[Feature]:
         """Features for which at least one probe agreed and none failed."""
-        agreed = {o.probe.feature for o in self.outcomes if o.agrees}
-        return frozenset(feature for feature in agreed - self.failures.keys() if feature)
+        return frozenset(feature for feature in self._agreed - self.failures.keys() if feature)
+
+    @cached_property
+    def _agreed(self) -> set[Feature | None]:
+        return {outcome.probe.feature for outcome in self.outcomes if outcome.agrees}
 
     def lines(self, names: tuple[str, str] = ("ours", "theirs")) -> list[str]:
         """Each failed feature's first difference, then the flags. Empty if nothing failed."""

@@ -11,6 +11,7 @@ from render_serve.render.probes.probe import CHAT, COMPLETIONS
 from render_serve.router.probing.peer import EngineKind, Peer
 from render_serve.router.probing.transport import (
     Answer,
+    Crashed,
     Refused,
     Unaskable,
     Unprobeable,
@@ -93,7 +94,7 @@ def _accepted(peer: Peer, answer: Answer) -> Answer:
         hint = _HOW_TO_ENABLE.get(peer.kind, "")
         raise Unprobeable(f"{peer.url} has no route that shows its token IDs{hint}")
     if answer.status != 200:
-        raise Refused(answer.complaint)
+        raise (Crashed if answer.status >= 500 else Refused)(answer.complaint)
     return answer
 
 

@@ -3,6 +3,7 @@
 ProbeError        nothing was learnt about how the server renders; try again later
   Unprobeable     it answers, but has no route that shows its token IDs
 Refused           it would not render this one request
+  Crashed         it answered with a server error, which may not happen next time
   Unaskable       no route of its would show what it makes of this request
 """
 
@@ -28,6 +29,10 @@ class Unprobeable(ProbeError):
 
 class Refused(Exception):
     """The message is the server's own, and may quote the request."""
+
+
+class Crashed(Refused):
+    pass
 
 
 class Unaskable(Refused):

@@ -10,11 +10,13 @@ from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import Feature
 from render_serve.render.probes.probe import CHAT, COMPLETIONS, MESSAGES
 from render_serve.render.probes.running import body_ids
+from render_serve.render.dialects.table import read_request
+from render_serve.render.probes.wider import comparison_probes
 from render_serve.router.probing.grading import grade, recheck
 from render_serve.router.probing.peer import EngineKind, detect
 from render_serve.router.probing.remote import fetch_ids
 from render_serve.router.probing.transport import ProbeError, Unaskable, Unprobeable
-from tests.support.toy_model import toy_renderer
+from tests.support.toy_model import SPECIAL, toy_renderer
 
 URL = "http://engine.test"
 TODAY = datetime.date(2026, 1, 1)
@@ -171,8 +173,25 @@ async def test_flags_are_suggested_for_the_engine(ours, tmp_path, engine, flags)
 
 async def test_what_tokenize_would_ignore_is_not_passed(ours):
     report = await StandIn(ours, "vllm, closed").grade(ours)
-    assert ALL - report.passed == {Feature.REASONING, Feature.DOCUMENTS, Feature.TRUNCATION}
+    assert ALL - report.passed == {Feature.DOCUMENTS, Feature.TEMPLATE_KWARGS, Feature.TRUNCATION}
     assert "--enable-scale-out" in report.lines()[0]
+
+
+@pytest.mark.parametrize(("status", "passes"), [(400, True), (500, False)])
+async def test_refusing_one_shape_is_let_pass_but_crashing_on_it_is_not(ours, status, passes):
+    server = StandIn(ours)
+
+    def answer(request):
+        return httpx.Response(status) if b'"sam"' in request.content else server.answer(request)
+
+    server.client = httpx.AsyncClient(transport=httpx.MockTransport(answer))
+    assert (Feature.CHAT in (await server.grade(ours)).passed) == passes
+
+
+def test_a_request_like_a_probe_is_routed_by_that_probes_grade(ours):
+    for probe in comparison_probes(SPECIAL):
+        prompt = read_request(probe.path, probe.body).prompts[0]
+        assert probe.feature in ours.render_prompt(prompt).features, probe.name
 
 
 async def test_a_short_context_does_not_fail_a_feature(ours):
