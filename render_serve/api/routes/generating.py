@@ -38,7 +38,7 @@ async def generate(
     body = await read_body(request, service.options)
     call = dialect.read(body.json, intake.rules)
     check_model(service, call.model)
-    refuse_foreign_sampling({k: v for k, v in call.foreign_sampling.items() if k != "extra_args"})
+    call.warnings = [*call.warnings, *refuse_foreign_sampling(call.foreign_sampling)]
     check_count("prompt", len(call.prompts) * call.n, intake.rules.max_n, "--max-n")
     is_router = service.role == "router"
     results = await intake.render(request, dialect.path, body, call, omit_media=is_router)
@@ -111,7 +111,7 @@ async def generate_from_ids(
         names=TokenNames(replies.token_bytes if replies else bytes),
         usage=Usage(len(template.token_ids)),
         prompt_ids=[template.token_ids],
-        warnings=body.warnings,
+        warnings=all_warnings(body, call),
     )
     sequences: list[Planned] = []
     _add_sequences(sequences, template, reply, replies, options)

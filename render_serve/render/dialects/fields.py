@@ -2,10 +2,10 @@
 
 import math
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from render_serve.protocol.conversation import Json
+from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.errors import LimitError, RenderError
 
 T = TypeVar("T")
@@ -54,6 +54,14 @@ def check_count(param: str, count: int, limit: int, flag: str) -> None:
 def quoted(text: str) -> str:
     """The caller's text, short enough for a message."""
     return repr(text if len(text) <= 80 else text[:77] + "...")
+
+
+def skipped(code: str, what: str, kinds: Sequence[str]) -> list[Notice]:
+    """One warning for all that was left out, however much that was."""
+    if not kinds:
+        return []
+    names = ", ".join(map(quoted, list(dict.fromkeys(kinds))[:16]))
+    return [Notice(code, f"left out {what}: {names}")]
 
 
 class Fields:

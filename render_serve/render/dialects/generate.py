@@ -63,7 +63,8 @@ def read_generate(json: Json, rules: Rules = DEFAULT_RULES) -> GenerateCall:
     if body.child("render_info").flag("approximate"):
         refuse("token_ids", "were rendered without the request's media, and serve for routing only")
     params = body.child("sampling_params")
-    refuse_foreign_sampling(read_foreign_sampling(params), "sampling_params.")
+    foreign = read_foreign_sampling(params, "extra_args")
+    warnings = refuse_foreign_sampling(foreign, "sampling_params.")
     sampling = read_sampling_params(params)
     if sampling.resumed_tokens >= len(ids):
         refuse("sampling_params.extra_args.resumed_tokens", "must be less than the prompt's length")
@@ -85,6 +86,7 @@ def read_generate(json: Json, rules: Rules = DEFAULT_RULES) -> GenerateCall:
         stop=read_stop(params),
         stream=body.flag("stream"),
         reply=read_reply_options(body, params),
+        warnings=warnings,
     )
     mode = body.one_of("output_mode", ("tokens", "text", "derender")) or "tokens"
     context = Fields({})

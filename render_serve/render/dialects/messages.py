@@ -10,6 +10,7 @@ from render_serve.render.dialects.fields import (
     Rules,
     check_count,
     refuse,
+    skipped,
     wrong_type,
 )
 from render_serve.render.dialects.options import (
@@ -18,7 +19,6 @@ from render_serve.render.dialects.options import (
     function_tool,
     read_call,
     read_conversation,
-    skipped,
 )
 
 # Claude Code puts a hash of the request here, which would defeat every prefix cache.

@@ -48,15 +48,12 @@ def read_call(
         refuse(body.param("best_of"), "is not supported unless it equals n")
     if body.flag("return_token_offsets"):
         warnings.append(Notice("no_token_offsets", "return_token_offsets is not supported"))
-    foreign = read_foreign_sampling(body)
-    if extra_args := body.optional("vllm_xargs", dict):
-        foreign["extra_args"] = extra_args
     return Call(
         prompts=prompts,
         model=body.optional("model", str),
         request_id=body.short_text("request_id", 256),
         sampling=read_sampling(body) | {k: v for k, v in sampling.items() if v is not None},
-        foreign_sampling=foreign,
+        foreign_sampling=read_foreign_sampling(body, "vllm_xargs"),
         n=n,
         stop=read_stop(body, stop_key),
         stream=body.flag("stream"),
@@ -153,14 +150,6 @@ def collapse(parts: Sequence[str | Media]) -> str | tuple[str | Media, ...] | No
     if len(parts) == 1 and isinstance(parts[0], str):
         return parts[0]
     return tuple(parts) or None
-
-
-def skipped(code: str, what: str, kinds: Sequence[str]) -> list[Notice]:
-    """One warning for all that was left out, however much that was."""
-    if not kinds:
-        return []
-    names = ", ".join(map(quoted, list(dict.fromkeys(kinds))[:16]))
-    return [Notice(code, f"left out {what}: {names}")]
 
 
 def _thinking(body: Fields) -> bool | None:

@@ -18,6 +18,7 @@ from render_serve.render.dialects.fields import (
     Rules,
     check_count,
     refuse,
+    skipped,
     wrong_type,
 )
 from render_serve.render.dialects.options import (
@@ -25,7 +26,6 @@ from render_serve.render.dialects.options import (
     collapse,
     read_call,
     read_conversation,
-    skipped,
 )
 from render_serve.render.dialects.responses_tools import CUSTOM_ARGUMENT, flat_name, flatten_tools
 from render_serve.render.dialects.sampling import MAX_LOGPROBS
@@ -55,7 +55,10 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     if body.one_of("truncation", ("auto", "disabled")) == "auto":
         conversation.truncation = conversation.truncation or Truncation(-1, "left")
     logprobs = body.integer("top_logprobs", 0, MAX_LOGPROBS) or None
-    if "message.output_text.logprobs" in (body.optional("include", list) or ()):
+    include = body.optional("include", list) or []
+    if not all(isinstance(item, str) for item in include):
+        refuse("include", "must be an array of strings")
+    if "message.output_text.logprobs" in include:
         logprobs = logprobs or 0
     sampling = {"max_tokens": body.integer("max_output_tokens", 1), "logprobs": logprobs}
     call = read_call(body, [conversation], rules, sampling, warnings)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from render_serve.protocol.conversation import Json
+from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.sampling import SamplingParams, StructuredOutputs
 from render_serve.render.dialects.fields import (
     INT32_MAX,
@@ -14,6 +14,7 @@ from render_serve.render.dialects.fields import (
     Fields,
     quoted,
     refuse,
+    skipped,
     wrong_type,
 )
 from render_serve.render.dialects.token_ids import id_list
@@ -52,6 +53,7 @@ _FOREIGN_CONSTRAINTS = (
     "disable_any_whitespace",
     "disable_additional_properties",
 )
+_OWN_EXTRA_ARGS = ("logprobs_mode", "resumed_tokens", "constrain_after_token_ids")
 _LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 _DEFAULTS = dataclasses.asdict(SamplingParams())
 
@@ -83,7 +85,7 @@ def read_sampling(body: Fields) -> Json:
     return found
 
 
-def read_foreign_sampling(body: Fields) -> Json:
+def read_foreign_sampling(body: Fields, extra_key: str) -> Json:
     """The fields for `Call.foreign_sampling`."""
     found = {
         key: body.json[key]
@@ -94,14 +96,20 @@ def read_foreign_sampling(body: Fields) -> Json:
         found["thinking_token_budget"] = budget
     if "structured_outputs" in body.json and _is_foreign(body.child("structured_outputs")):
         found["structured_outputs"] = body.json["structured_outputs"]
+    if extra_args := body.optional(extra_key, dict):
+        found["extra_args"] = extra_args
     return found
 
 
-def refuse_foreign_sampling(foreign: Mapping[str, Any], prefix: str = "") -> None:
+def refuse_foreign_sampling(foreign: Mapping[str, Any], prefix: str = "") -> list[Notice]:
+    """`extra_args` are addressed to vLLM's plug-ins, and only earn a warning."""
     for key, value in foreign.items():
         if key == "structured_outputs":
             key += "." + next(name for name in _FOREIGN_CONSTRAINTS if value.get(name))
-        refuse(prefix + key, "is not supported")
+        if key != "extra_args":
+            refuse(prefix + key, "is not supported")
+    unread = [key for key in foreign.get("extra_args", ()) if key not in _OWN_EXTRA_ARGS]
+    return skipped("extra_args_ignored", "the extra arguments", unread)
 
 
 def read_stop(body: Fields, key: str = "stop") -> tuple[str, ...]:

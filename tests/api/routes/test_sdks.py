@@ -1,0 +1,182 @@
+"""The real SDKs run a call, its result and the answer, and check each reply against their types."""
+
+import json
+
+import anthropic
+import openai
+import pytest
+
+from render_serve.protocol.errors import Unavailable
+from tests.support.dialects import (
+    ANTHROPIC_TOOL,
+    HI,
+    RESPONSES_TOOL,
+    TOOL,
+    agent_renderer,
+    says_call,
+)
+
+TURN = "<think>\nLook it up.\n</think>\n\nChecking." + says_call(item="倉") + says_call(item="nut")
+ANSWER = "41 and 9."
+ARGUMENTS = [{"item": "倉"}, {"item": "nut"}]
+STRICT = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
+
+
+@pytest.fixture
+def oai(url):
+    with openai.OpenAI(base_url=f"{url}/v1", **STRICT) as sdk:
+        yield sdk
+
+
+@pytest.fixture
+def claude(url):
+    with anthropic.Anthropic(base_url=url, **STRICT) as sdk:
+        yield sdk
+
+
+@pytest.fixture(params=[(False, 1), (True, 1), (True, 7)], ids=["whole", "stream", "bursts"])
+def stream(request, engine):
+    streaming, engine.chunk = request.param
+    engine.cached_tokens = 5
+    engine.say(TURN, ANSWER)
+    return streaming
+
+
+def check_second_prompt(engine):
+    """The model sees its own turn again, then both results."""
+    first, second = (
+        agent_renderer().tokenizer.decode(r.token_ids.tolist()) for r in engine.requests
+    )
+    results = "".join(f"<|im_start|>tool\n{count}<|im_end|>\n" for count in (41, 9))
+    turn = TURN.replace("\\u5009", "倉")
+    assert second == f"{first}{turn}<|im_end|>\n{results}<|im_start|>assistant\n"
+
+
+def test_chat(oai, engine, stream):
+    def ask(messages):
+        request = {"model": "m", "messages": messages, "tools": [TOOL]}
+        if not stream:
+            return oai.chat.completions.create(**request)
+        with oai.chat.completions.stream(
+            **request, stream_options={"include_usage": True}
+        ) as events:
+            return events.get_final_completion()
+
+    reply = ask(HI)
+    (choice,) = reply.choices
+    calls = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Checking.")
+    assert [json.loads(call.function.arguments) for call in calls] == ARGUMENTS
+    assert len({call.id for call in calls}) == 2
+    assert reply.usage.prompt_tokens_details.cached_tokens == 5
+    results = [
+        {"role": "tool", "tool_call_id": call.id, "content": count}
+        for call, count in zip(calls, ["41", "9"], strict=True)
+    ]
+    (choice,) = ask([*HI, choice.message, *results]).choices
+    assert (choice.finish_reason, choice.message.content) == ("stop", ANSWER)
+    check_second_prompt(engine)
+
+
+def respond(oai, stream, **request):
+    if not stream:
+        return oai.responses.create(model="m", **request)
+    with oai.responses.stream(model="m", **request) as events:
+        seen = list(events)
+        response = events.get_final_response()
+    assert [event.sequence_number for event in seen] == list(range(len(seen)))
+    text = "".join(event.delta for event in seen if event.type == "response.output_text.delta")
+    assert text == response.output_text
+    return response
+
+
+def test_responses(oai, engine, stream):
+    tools = [RESPONSES_TOOL]
+    response = respond(oai, stream, input=HI, tools=tools)
+    reasoning, _, *calls = response.output
+    assert (reasoning.content[0].text, response.output_text) == ("Look it up.", "Checking.")
+    assert [json.loads(call.arguments) for call in calls] == ARGUMENTS
+    assert response.usage.input_tokens_details.cached_tokens == 5
+    results = [
+        {"type": "function_call_output", "call_id": call.call_id, "output": count}
+        for call, count in zip(calls, ["41", "9"], strict=True)
+    ]
+    response = respond(oai, stream, input=[*HI, *response.output, *results], tools=tools)
+    assert (response.status, response.output_text) == ("completed", ANSWER)
+    check_second_prompt(engine)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses_give_custom_and_namespaced_tools_their_own_form_back(oai, engine, stream):
+    engine.say(says_call("patch", input="+a\n") + says_call("depot__count", item="nut"))
+    depot = {"type": "namespace", "name": "depot", "description": "", "tools": [RESPONSES_TOOL]}
+    tools = [{"type": "custom", "name": "patch"}, depot]
+    custom, spaced = respond(oai, stream, input="Hi", tools=tools).output
+    assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", "+a\n")
+    assert (spaced.type, spaced.name, spaced.namespace) == ("function_call", "count", "depot")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses_logprobs(oai, stream):
+    include = ["message.output_text.logprobs"]
+    (message,) = respond(oai, stream, input="Hi", include=include, top_logprobs=2).output
+    logprobs = message.content[0].logprobs
+    assert [(entry.token, len(entry.top_logprobs)) for entry in logprobs] == [
+        (token, 2) for token in ("Hello", " there", "!")
+    ]
+
+
+def converse(claude, stream, **request):
+    request = {"model": "m", "max_tokens": 200, **request}
+    if not stream:
+        return claude.messages.create(**request)
+    with claude.messages.stream(**request) as events:
+        return events.get_final_message()
+
+
+def test_messages(claude, engine, stream):
+    tools = [ANTHROPIC_TOOL]
+    message = converse(claude, stream, messages=HI, tools=tools)
+    thinking, text, *calls = message.content
+    assert (thinking.thinking, text.text) == ("Look it up.", "Checking.")
+    assert ([call.input for call in calls], message.stop_reason) == (ARGUMENTS, "tool_use")
+    counted = claude.messages.count_tokens(model="m", messages=HI, tools=tools).input_tokens
+    assert (message.usage.input_tokens, message.usage.cache_read_input_tokens) == (counted - 5, 5)
+    assert message.usage.output_tokens == len(engine.encode(TURN)) + 1
+    results = [
+        {"type": "tool_result", "tool_use_id": call.id, "content": count}
+        for call, count in zip(calls, ["41", "9"], strict=True)
+    ]
+    history = [
+        {"role": "assistant", "content": message.content},
+        {"role": "user", "content": results},
+    ]
+    message = converse(claude, stream, messages=[*HI, *history], tools=tools)
+    assert (message.stop_reason, message.content[0].text) == ("end_turn", ANSWER)
+    check_second_prompt(engine)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_messages_stop_reasons(claude, stream):
+    message = converse(claude, stream, messages=HI, stop_sequences=[" the"])
+    assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", " the")
+    assert message.content[0].text == "Hello"
+    assert converse(claude, stream, messages=HI, max_tokens=1).stop_reason == "max_tokens"
+
+
+def test_the_sdks_raise_on_a_failure_in_mid_stream(oai, claude, engine):
+    engine.respond = lambda request: ["Hello", Unavailable("the worker died")]
+    with pytest.raises(openai.APIError, match="the worker died"):
+        list(oai.chat.completions.create(model="m", messages=HI, stream=True))
+    with pytest.raises(openai.APIError, match="the worker died"):
+        respond(oai, True, input="Hi")
+    with pytest.raises(anthropic.APIStatusError, match="the worker died"):
+        converse(claude, True, messages=HI)
+
+
+def test_the_sdks_read_refusals(oai, claude):
+    with pytest.raises(openai.BadRequestError) as caught:
+        oai.responses.create(model="m", input="Hi", previous_response_id="resp_1")
+    assert caught.value.param == "previous_response_id"
+    with pytest.raises(anthropic.NotFoundError):
+        converse(claude, False, messages=HI, model="other")
