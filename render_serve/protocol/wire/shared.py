@@ -20,7 +20,7 @@ ChoiceMode: TypeAlias = Literal["auto", "none", "required"]
 class Open(BaseModel):
     """Unknown fields are accepted, and null is the same as absent."""
 
-    model_config = ConfigDict(extra="allow", defer_build=True, protected_namespaces=())
+    model_config = ConfigDict(extra="allow", protected_namespaces=())
 
 
 class StructuredOutputs(Open):

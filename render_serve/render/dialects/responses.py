@@ -49,6 +49,7 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     if body.flag("store"):
         warnings.append(Notice("not_stored", f"store has no effect: {_STATELESS}"))
     conversation = read_conversation(body, history.messages, flat.tools, _choice(body))
+    conversation.continue_final_message |= history.unfinished
     conversation.response_format = _format(body.child("text").child("format"))
     if effort := body.child("reasoning").one_of("effort", EFFORTS):
         conversation.reasoning_effort = effort
@@ -72,12 +73,14 @@ class _History:
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self.skipped: list[str] = []
+        self.unfinished = False  # The last item is an answer that a limit cut short.
         self._reasoning: list[str] = []
         self._content: str | tuple[str | Media, ...] | None = None
         self._calls: list[ToolCall] = []
 
     def add(self, item: Fields) -> None:
         kind = item.optional("type", str) or "message"
+        self.unfinished = False
         if kind == "message":
             self._add_message(item)
         elif kind == "function_call":
@@ -108,6 +111,8 @@ class _History:
         if role not in ("user", "assistant", "system", "developer"):
             refuse(item.param("role"), "must be 'user', 'assistant', 'system' or 'developer'")
         content = _content(item, "content")
+        cut = item.json.get("status") in ("in_progress", "incomplete")
+        self.unfinished = role == "assistant" and cut and not self._calls
         if role != "assistant":
             self.end_turn()
             self.messages.append(Message(role, content))

@@ -177,7 +177,9 @@ def test_a_format_becomes_a_constraint(post, engine):
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
     for path in (CHAT, COMPLETIONS):
         post(path, SIMPLE[path] | {"response_format": wanted})
-        assert engine.requests[-1].sampling.structured_outputs.json["required"] == ["item"]
+        constraint = engine.requests[-1].sampling.structured_outputs
+        # A chat may reason first, which takes a grammar around the schema.
+        assert '"required"' in constraint.grammar if path == CHAT else constraint.json == SCHEMA
         both = SIMPLE[path] | {"response_format": wanted, "structured_outputs": {"regex": "a"}}
         assert post(path, both, 400)["error"]["param"] == "structured_outputs"
 

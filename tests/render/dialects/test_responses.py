@@ -85,6 +85,13 @@ def test_text_after_a_call_does_not_part_it_from_its_result():
     assert (turn.content, len(turn.tool_calls), result.role) == (("One.", "Two."), 1, "tool")
 
 
+@pytest.mark.parametrize("status", ["incomplete", "completed"])
+def test_only_an_answer_that_was_cut_short_is_continued(status):
+    items = [said("user", "Count."), said("assistant", "One,") | {"status": status}]
+    continued = read_responses({"input": items}).prompts[0].continue_final_message
+    assert continued == (status == "incomplete")
+
+
 def test_a_text_format_takes_the_chat_form():
     wanted = {"name": "n", "schema": SCHEMA}
     call = read_responses({"input": "a", "text": {"format": {"type": "json_schema", **wanted}}})
