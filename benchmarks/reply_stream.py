@@ -55,7 +55,7 @@ def stream(replies, dialect):
     reader = replies.reader(np.empty(0, np.uint32), read_options(call, call.prompts[0]))
     sequence, writer = SequenceReader(0, reader, call.reply, reply.usage), dialect.writer(reply)
     writer.open()
-    return lambda token: writer.step(sequence.read(TokenDelta([token])))
+    return lambda token: writer.step(*sequence.steps(TokenDelta([token])))
 
 
 def derender(renderer, replies):

@@ -153,7 +153,9 @@ class Generation(Response):
             async for delta in stream:
                 if self._started is not None and delta.token_ids:
                     self._first_token(self._started)
-                step = reader.read(delta)
+                *earlier, step = reader.steps(delta)
+                for before in earlier:
+                    await emit(before)
                 if step.finish_reason is not None:
                     break
                 await emit(step)

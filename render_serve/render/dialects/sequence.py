@@ -38,6 +38,23 @@ class SequenceReader:
         self._reasoning_tokens = 0
         self._second_call = False
 
+    def steps(self, delta: TokenDelta) -> list[Step]:
+        """One step; or one for each token, where logprobs must stay beside their own text."""
+        ids, logprobs = delta.token_ids, delta.logprobs
+        if logprobs is None or len(ids) < 2 or self._reader is None:
+            return [self.read(delta)]
+        steps = []
+        for i in range(len(ids)):
+            piece = delta._replace(token_ids=ids[i : i + 1], logprobs=logprobs[i : i + 1])
+            if i > 0:
+                piece = piece._replace(prompt_logprobs=None)
+            if i < len(ids) - 1:
+                piece = piece._replace(finish_reason=None, stop_reason=None)
+            steps.append(self.read(piece))
+            if steps[-1].finish_reason is not None:
+                break
+        return steps
+
     def read(self, delta: TokenDelta, *, stopped: bool | None = None) -> Step:
         """`stopped` says whether the last token is a stop token; by default, as engines promise."""
         ids, finish, stop_token, logprobs, cached, prompt_logprobs = delta

@@ -6,7 +6,7 @@ from tests.support.scripted_engine import ScriptedEngine, make_service, serving
 
 
 @pytest.fixture(scope="session")
-def _front():
+def front():
     """A router's routes over a scripted engine, on a real socket."""
     engine = ScriptedEngine(agent_renderer())
     limits = {"max_messages": 50, "max_tools": 5, "max_n": 4}
@@ -18,19 +18,19 @@ def _front():
 
 
 @pytest.fixture
-def engine(_front):
-    _front[0].__init__(agent_renderer())
-    return _front[0]
+def engine(front):
+    front[0].__init__(agent_renderer())
+    return front[0]
 
 
 @pytest.fixture
-def client(_front, engine):
-    return _front[1]
+def client(front, engine):
+    return front[1]
 
 
 @pytest.fixture
-def url(_front, engine):
-    return _front[2]
+def url(front, engine):
+    return front[2]
 
 
 @pytest.fixture

@@ -52,11 +52,23 @@ def test_one_conversation_gets_the_same_ids_from_every_route(post, engine):
 @pytest.mark.parametrize("path", SIMPLE)
 def test_a_posted_render_reply_asks_the_engine_for_what_the_request_would_have(post, engine, path):
     sampling = {
-        "temperature": 0.3, "top_p": 0.9, "top_k": 4, "min_p": 0.1, "seed": 5, "min_tokens": 1,
-        "presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.2,
-        "logit_bias": {"9": 3}, "stop_token_ids": [11], "prompt_logprobs": 1,
-        "max_tokens": 16, "max_output_tokens": 16, "logprobs_mode": "processed_logprobs",
-        "structured_outputs": {"regex": "a+"}, "ignore_eos": True,
+        "temperature": 0.3,
+        "top_p": 0.9,
+        "top_k": 4,
+        "min_p": 0.1,
+        "seed": 5,
+        "min_tokens": 1,
+        "presence_penalty": 1,
+        "frequency_penalty": -1,
+        "repetition_penalty": 1.2,
+        "logit_bias": {"9": 3},
+        "stop_token_ids": [11],
+        "prompt_logprobs": 1,
+        "max_tokens": 16,
+        "max_output_tokens": 16,
+        "logprobs_mode": "processed_logprobs",
+        "structured_outputs": {"regex": "a+"},
+        "ignore_eos": True,
     }
     body = SIMPLE[path] | sampling | {"cache_salt": "s", "priority": 2}
     post(path, body)

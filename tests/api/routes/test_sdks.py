@@ -3,10 +3,16 @@
 import json
 
 import anthropic
+import httpx
 import openai
 import pytest
+from fastapi import APIRouter
 
 from render_serve.protocol.errors import Unavailable
+from render_serve.protocol.worker import LOAD_PATH
+from render_serve.router.discovery import Discovery
+from render_serve.router.engine import Router
+from render_serve.router.options import RouterOptions, parse_target
 from tests.support.dialects import (
     ANTHROPIC_TOOL,
     HI,
@@ -15,11 +21,49 @@ from tests.support.dialects import (
     agent_renderer,
     says_call,
 )
+from tests.support.processes import wait_until
+from tests.support.scripted_engine import ScriptedEngine, make_service, serving
 
 TURN = "<think>\nLook it up.\n</think>\n\nChecking." + says_call(item="倉") + says_call(item="nut")
 ANSWER = "41 and 9."
 ARGUMENTS = [{"item": "倉"}, {"item": "nut"}]
+ENGINE = {
+    "boot_id": "b", "weights": "w", "accepts_text": True, "escapes_control_tokens": True,
+    "capabilities": ["logprobs"], "max_model_len": 8192, "vocab_size": 49152, "kernels": "none",
+    "block_size": 16, "num_blocks": 1000, "max_num_seqs": 8, "kv_events": None,
+}
+LOAD = {"boot_id": "b"} | dict.fromkeys(
+    ["running", "waiting", "waiting_tokens", "kv_usage", "next_event_seq"], 0
+)
 STRICT = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
+
+
+@pytest.fixture(scope="module")
+def _fleet():
+    """The real router, in front of a worker's routes over a scripted engine."""
+    renderer = agent_renderer()
+    engine = ScriptedEngine(renderer)
+    engine.info = {"engine": ENGINE | {"accepted_digests": [renderer.fingerprint.digest]}}
+    status = APIRouter()
+    status.get(LOAD_PATH)(lambda: LOAD)
+    with serving(make_service(renderer, engine), [status]) as worker:
+        options = RouterOptions(worker=(parse_target(worker),), health_timeout=60)
+        router = Router(renderer, ["m"], options, Discovery(options))
+        with serving(make_service(renderer, router, role="router")) as url:
+            wait_until(lambda: httpx.get(f"{url}/ready", timeout=60).status_code == 200)
+            yield engine, url
+
+
+@pytest.fixture
+def engine(_fleet):
+    _fleet[0].requests.clear()
+    _fleet[0].scripts.clear()
+    return _fleet[0]
+
+
+@pytest.fixture
+def url(_fleet, engine):
+    return _fleet[1]
 
 
 @pytest.fixture
@@ -43,10 +87,11 @@ def stream(request, engine):
 
 
 def check_second_prompt(engine):
-    """The model sees its own turn again, then both results."""
+    """The worker got token IDs, and the model sees its own turn again, then both results."""
     first, second = (
         agent_renderer().tokenizer.decode(r.token_ids.tolist()) for r in engine.requests
     )
+    assert all(request.fingerprint and not request.origin for request in engine.requests)
     results = "".join(f"<|im_start|>tool\n{count}<|im_end|>\n" for count in (41, 9))
     turn = TURN.replace("\\u5009", "倉")
     assert second == f"{first}{turn}<|im_end|>\n{results}<|im_start|>assistant\n"
@@ -117,7 +162,9 @@ def test_responses_give_custom_and_namespaced_tools_their_own_form_back(oai, eng
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_responses_logprobs(oai, stream):
+def test_responses_logprobs_cover_the_text_only(oai, engine, stream):
+    engine.chunk = 50
+    engine.say("<think>Hm.</think>Hello there!")
     include = ["message.output_text.logprobs"]
     (message,) = respond(oai, stream, input="Hi", include=include, top_logprobs=2).output
     logprobs = message.content[0].logprobs
@@ -164,8 +211,11 @@ def test_messages_stop_reasons(claude, stream):
     assert converse(claude, stream, messages=HI, max_tokens=1).stop_reason == "max_tokens"
 
 
-def test_the_sdks_raise_on_a_failure_in_mid_stream(oai, claude, engine):
-    engine.respond = lambda request: ["Hello", Unavailable("the worker died")]
+def test_the_sdks_raise_on_a_failure_in_mid_stream(front):
+    engine, _, url = front  # No router here: it would try again.
+    engine.say(*[["Hello", Unavailable("the worker died")]] * 3)
+    oai = openai.OpenAI(base_url=f"{url}/v1", **STRICT)
+    claude = anthropic.Anthropic(base_url=url, **STRICT)
     with pytest.raises(openai.APIError, match="the worker died"):
         list(oai.chat.completions.create(model="m", messages=HI, stream=True))
     with pytest.raises(openai.APIError, match="the worker died"):
