@@ -39,11 +39,11 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     body.unsupported(*stateful, "background", why=_STATELESS)
     body.integer("n", 1, 1)
     history = _read_history(body, rules)
-    flat = flatten_tools(body)
+    flat = flatten_tools(body, rules.match_vllm)
     check_count("tools", len(flat.tools), rules.max_tools, "--max-tools")
     warnings = [
         *skipped("items_skipped", "input items of type", history.skipped),
-        *skipped("tools_skipped", "tools that only OpenAI's servers run", flat.skipped),
+        *skipped("tools_skipped", "tools of type", flat.skipped),
         *skipped("tool_grammar_ignored", "the check of the grammar of", flat.unenforced),
     ]
     if body.flag("store"):

@@ -21,7 +21,7 @@ class ToolOrigin(NamedTuple):
 class FlatTools(NamedTuple):
     tools: list[Json]
     origins: dict[str, ToolOrigin]  # By the name that the model sees.
-    skipped: list[str]  # Types of tool that OpenAI's servers would run.
+    skipped: list[str]  # Types of tool that the model is not shown.
     unenforced: list[str]  # Custom tools with a grammar.
 
 
@@ -30,14 +30,15 @@ def flat_name(owner: Fields) -> str:
     return _join(owner.optional("namespace", str), owner.name("name"))
 
 
-def flatten_tools(body: Fields) -> FlatTools:
+def flatten_tools(body: Fields, match_vllm: bool = False) -> FlatTools:
+    """vLLM shows the model neither custom tools nor a namespace's description."""
     flat = FlatTools([], {}, [], [])
     for tool in body.children("tools"):
         if tool.json.get("type") != "namespace":
-            _add(flat, tool, None)
+            _add(flat, tool, None, match_vllm)
             continue
         for member in tool.children("tools"):
-            _add(flat, member, tool)
+            _add(flat, member, tool, match_vllm)
     return flat
 
 
@@ -45,9 +46,9 @@ def _join(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def _add(flat: FlatTools, tool: Fields, space: Fields | None) -> None:
+def _add(flat: FlatTools, tool: Fields, space: Fields | None, match_vllm: bool) -> None:
     kind = tool.optional("type", str) or "function"
-    if kind not in ("function", "custom"):
+    if kind != "function" and (kind != "custom" or match_vllm):
         flat.skipped.append(kind)
         return
     origin = ToolOrigin(tool.name("name"), space.name("name") if space else None, kind == "custom")
@@ -63,7 +64,7 @@ def _add(flat: FlatTools, tool: Fields, space: Fields | None) -> None:
         properties = {CUSTOM_ARGUMENT: argument}
         parameters = {"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT]}
     made = function_tool(name, tool, parameters)
-    if space and (about := space.optional("description", str)):
+    if space and not match_vllm and (about := space.optional("description", str)):
         own = made["function"].get("description")
         made["function"]["description"] = f"{about}\n{own}" if own else about
     flat.tools.append(made)

@@ -28,9 +28,18 @@ TURN = "<think>\nLook it up.\n</think>\n\nChecking." + says_call(item="倉") + s
 ANSWER = "41 and 9."
 ARGUMENTS = [{"item": "倉"}, {"item": "nut"}]
 ENGINE = {
-    "boot_id": "b", "weights": "w", "accepts_text": True, "escapes_control_tokens": True,
-    "capabilities": ["logprobs"], "max_model_len": 8192, "vocab_size": 49152, "kernels": "none",
-    "block_size": 16, "num_blocks": 1000, "max_num_seqs": 8, "kv_events": None,
+    "boot_id": "b",
+    "weights": "w",
+    "accepts_text": True,
+    "escapes_control_tokens": True,
+    "capabilities": ["logprobs"],
+    "max_model_len": 8192,
+    "vocab_size": 49152,
+    "kernels": "none",
+    "block_size": 16,
+    "num_blocks": 1000,
+    "max_num_seqs": 8,
+    "kv_events": None,
 }
 LOAD = {"boot_id": "b"} | dict.fromkeys(
     ["running", "waiting", "waiting_tokens", "kv_usage", "next_event_seq"], 0
@@ -166,7 +175,7 @@ def test_responses_logprobs_cover_the_text_only(oai, engine, stream):
     engine.chunk = 50
     engine.say("<think>Hm.</think>Hello there!")
     include = ["message.output_text.logprobs"]
-    (message,) = respond(oai, stream, input="Hi", include=include, top_logprobs=2).output
+    _, message = respond(oai, stream, input="Hi", include=include, top_logprobs=2).output
     logprobs = message.content[0].logprobs
     assert [(entry.token, len(entry.top_logprobs)) for entry in logprobs] == [
         (token, 2) for token in ("Hello", " there", "!")

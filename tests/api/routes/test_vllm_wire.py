@@ -56,10 +56,21 @@ def test_vllm_reads_our_requests_and_replies(client, post, engine):
     if program is None:
         pytest.skip("vllm is not on PATH (or set RENDER_SERVE_TEST_VLLM)")
     rich = SIMPLE[CHAT] | {
-        "tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "count"}},
-        "temperature": 0.2, "top_k": 5, "seed": 1, "n": 2, "stop": "x", "max_tokens": 16,
-        "logit_bias": {"3": 1}, "logprobs": True, "top_logprobs": 2, "prompt_logprobs": 1,
-        "logprobs_mode": "processed_logprobs", "cache_salt": "s", "return_token_ids": True,
+        "tools": [TOOL],
+        "tool_choice": {"type": "function", "function": {"name": "count"}},
+        "temperature": 0.2,
+        "top_k": 5,
+        "seed": 1,
+        "n": 2,
+        "stop": "x",
+        "max_tokens": 16,
+        "logit_bias": {"3": 1},
+        "logprobs": True,
+        "top_logprobs": 2,
+        "prompt_logprobs": 1,
+        "logprobs_mode": "processed_logprobs",
+        "cache_salt": "s",
+        "return_token_ids": True,
     }
     streamed = rich | {"stream": True, "stream_options": {"include_usage": True}}
     schema = {"structured_outputs": {"json": SCHEMA}, "bad_words": ["x"]}

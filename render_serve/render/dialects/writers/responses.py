@@ -83,9 +83,7 @@ class ResponsesWriter(ItemWriter):
 
     def extend_item(self, text: str) -> None:
         if self.kind == "text":
-            logprobs = self.reply.names.chat(self._unshown) if self._unshown else []
-            self._unshown = []
-            self._logprobs += logprobs
+            logprobs = self._show_logprobs(text) if self._unshown else []
             self._emit_in_item(
                 "response.output_text.delta", content_index=0, delta=text, logprobs=logprobs
             )
@@ -113,6 +111,15 @@ class ResponsesWriter(ItemWriter):
             self._emit_in_item(f"response.{part['type']}.done", content_index=0, text=text, **extra)
             self._emit_in_item("response.content_part.done", content_index=0, part=part)
         self._emit("response.output_item.done", output_index=len(self.items) - 1, item=item)
+
+    def _show_logprobs(self, text: str) -> list[Json]:
+        entries, self._unshown = self.reply.names.chat(self._unshown), []
+        if not self._logprobs:  # Markers, such as the one that ended the reasoning, are no text.
+            start = b"".join(bytes(entry["bytes"]) for entry in entries).rfind(text.encode())
+            ends = itertools.accumulate(len(entry["bytes"]) for entry in entries)
+            entries = [entry for entry, end in zip(entries, ends, strict=True) if end > start]
+        self._logprobs += entries
+        return entries
 
     def _call_item(self, call: CallStart) -> Json:
         name, namespace, custom = self._origins.get(call.name) or ToolOrigin(call.name)
