@@ -22,9 +22,9 @@ from render_serve.protocol.sampling import SamplingParams
 
 STEPS = 40
 SETTINGS = {
-    "greedy": {"temperature": 0},
-    "top-p 0.9": {"top_p": 0.9},
-    "top-k, top-p, penalties": {"top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1},
+    "Greedy": {"temperature": 0},
+    "Top-p 0.9": {"top_p": 0.9},
+    "Top-k, top-p and a penalty": {"top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1},
 }
 
 
@@ -47,21 +47,23 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
     engine.model.forward, engine.model.logits = map(
         timed, (engine.model.forward, engine.model.logits)
     )
-    print("| Batch | Sampling | Model, ms | Engine, ms |\n|---|---|---|---|")
-    for batch in (1, 16):
-        for name, settings in SETTINGS.items():
-            params = [SamplingParams(seed=n, ignore_eos=True, **settings) for n in range(batch)]
-            requests = [TokenRequest(request_id="", token_ids=prompt, sampling=p) for p in params]
-            jobs, times = [engine.add(request) for request in requests], []
-            for _ in range(STEPS):
-                inside.clear()
-                began = time.thread_time()
-                engine.step()
-                times.append((sum(inside), time.thread_time() - began - sum(inside)))
-            model_s, engine_s = map(statistics.median, zip(*times, strict=True))
-            print(f"| {batch} | {name} | {model_s * 1e3:.1f} | {engine_s * 1e3:.2f} |")
-            for job in jobs:
-                engine.abort(job)
+
+    def cost(batch, settings):
+        params = [SamplingParams(seed=n, ignore_eos=True, **settings) for n in range(batch)]
+        requests = [TokenRequest(request_id="", token_ids=prompt, sampling=p) for p in params]
+        jobs, times = [engine.add(request) for request in requests], []
+        for _ in range(STEPS):
+            inside.clear()
+            began = time.thread_time()
+            engine.step()
+            times.append(time.thread_time() - began - sum(inside))
+        for job in jobs:
+            engine.abort(job)
+        return f"{statistics.median(times) * 1e3:.2f} ms"
+
+    print("| Sampling | Batch 1 | Batch 16 |\n|---|---|---|")
+    for name, settings in SETTINGS.items():
+        print(f"| {name} | {cost(1, settings)} | {cost(16, settings)} |")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def main() -> int:
     )
     parser.add_argument("--only", choices=_PARTS, action="append", help="run this part; repeatable")
     parser.add_argument(
-        "--seconds", type=float, default=420, help="start nothing after this long (default: 420)"
+        "--seconds", type=float, default=400, help="start nothing after this long (default: 400)"
     )
     arguments = parser.parse_args()
     if arguments.dry_run:

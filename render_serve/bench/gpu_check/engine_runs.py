@@ -11,6 +11,7 @@ import torch
 
 from render_serve.bench.gpu_check.inputs import Cases
 from render_serve.engine_worker.core.engine import Engine
+from render_serve.engine_worker.core.graphs import DecodeGraphs
 from render_serve.engine_worker.core.job import Job
 from render_serve.engine_worker.models.loader import random_model
 from render_serve.engine_worker.options import EngineOptions
@@ -37,8 +38,8 @@ def _config(
 _MOE = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _TINY_GPT_OSS = _config("gpt_oss", 2, 32, 32, (2, 1, 16), sliding_window=9, **_MOE)
 _TINY_QWEN3 = _config("qwen3", 2, 256, 512, (8, 2, 128))
-LLAMA_8B = _config("llama", 32, 4096, 14336, (32, 8, 128), vocab_size=128256)
-QWEN3_30B_PART = _config(
+_LLAMA_8B = _config("llama", 32, 4096, 14336, (32, 8, 128), vocab_size=128256)
+_QWEN3_30B_PART = _config(
     "qwen3_moe", 4, 2048, 768, (32, 4, 128),
     vocab_size=151936, num_local_experts=128, num_experts_per_tok=8,
 )  # fmt: skip
@@ -55,7 +56,7 @@ def engine_timings(device: torch.device) -> Cases:
     if device.type == "cpu":
         yield "engine speed, tiny", partial(_time, _TINY_GPT_OSS, device, 2, 1, (1,))
         return
-    for name, config in (("Llama 8B", LLAMA_8B), ("4 layers of Qwen3 30B", QWEN3_30B_PART)):
+    for name, config in (("Llama 8B", _LLAMA_8B), ("4 layers of Qwen3 30B", _QWEN3_30B_PART)):
         yield f"engine speed, {name}", partial(_time, config, device, 512, 32, (1, 32, 256))
 
 
@@ -102,6 +103,8 @@ def _check_engine(config: Config, device: torch.device, dtype: torch.dtype) -> s
     options = EngineOptions(kv_cache_memory_bytes=64 << 20, max_num_seqs=16)
     model = random_model(config, select_kernels("triton", device, dtype))
     engine = Engine(model, replace(options, max_num_batched_tokens=length - 2))
+    if device.type == "cpu":  # The same padded inputs, run eagerly.
+        engine.graphs = DecodeGraphs(model, engine.caches, 4, 400, capture=lambda step: step)
     stem = np.random.default_rng(0).integers(0, 300, length).tolist()
     prompts = [[*stem, *range(row)] for row in range(count)]
     made = _run(
@@ -124,8 +127,9 @@ def _check_engine(config: Config, device: torch.device, dtype: torch.dtype) -> s
         errors += [abs(a.logprob - b.logprob) for a, b in zip(ours, theirs, strict=True)]
     if not np.max(errors) <= (1e-3 if dtype == torch.float32 else 0.15):
         raise AssertionError(f"logprobs are off by up to {np.max(errors):.2g}")
-    graphs = len(engine.graphs.sizes) if engine.graphs else "no"
-    return f"{len(errors)} logprobs within {max(errors):.1e}, with {graphs} CUDA graphs"
+    if engine.graphs is None:
+        raise AssertionError("no graphs were captured")
+    return f"{len(errors)} logprobs within {max(errors):.1e}"
 
 
 def _time(

@@ -114,12 +114,13 @@ class Engine:
         """Frees this prompt's idle blocks past its first `keep` tokens, and says how many."""
         return self.pool.truncate(_table(token_ids, cache_salt), keep)
 
-    @torch.inference_mode()
     def step(self) -> list[Output]:
         """Runs one forward pass. A step that only advances prompts has no output."""
         chunks = self.scheduler.plan()
-        if not chunks:
-            return []
+        with torch.inference_mode():
+            return self._run(chunks) if chunks else []
+
+    def _run(self, chunks: list[Chunk]) -> list[Output]:
         hidden = self._forward(chunks)
         # A GPU is still at work here, so this bookkeeping costs no time there.
         self.scheduler.complete(chunks)
@@ -133,7 +134,7 @@ class Engine:
                 rows.append(row - 1)
         if not jobs:
             return []
-        if len(rows) < len(hidden):
+        if len(rows) < row:
             hidden = hidden[torch.tensor(rows).to(hidden.device, non_blocking=True)]
         logits = self.model.logits(hidden)
         tokens, logprobs = sample(logits, [job.sampling for job in jobs])
