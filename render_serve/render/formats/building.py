@@ -1,0 +1,43 @@
+"""What the formats that build their own prompt have in common."""
+
+from collections.abc import Collection
+
+from render_serve.protocol.conversation import Conversation, Message, Notice
+from render_serve.protocol.errors import RenderError
+
+
+def text_parts(message: Message) -> list[str]:
+    content = message.content
+    if isinstance(content, str):
+        return [content]
+    return [part for part in content or () if isinstance(part, str)]
+
+
+def opens_reply(conversation: Conversation) -> bool:
+    """Whether the prompt ends with the header of a new assistant turn."""
+    return not conversation.continue_final_message and conversation.add_generation_prompt is not False
+
+
+def check(
+    conversation: Conversation, name: str, roles: Collection[str], kwargs: Collection[str]
+) -> list[Notice]:
+    """Refuses what the format `name` cannot write, and names the options that it ignores."""
+    messages = conversation.messages
+    for index, message in enumerate(messages):
+        if message.role not in roles:
+            param = f"messages[{index}].role"
+            known = ", ".join(roles)
+            raise RenderError(f"{param} must be one of {known} for {name}", param=param)
+    last = messages[-1] if messages else None
+    can_continue = last is not None and last.role == "assistant" and not last.tool_calls
+    if conversation.continue_final_message and not can_continue:
+        message_text = f"{name} can continue only an assistant message without tool calls"
+        raise RenderError(message_text, param="continue_final_message")
+    notices = [
+        Notice("unused_kwarg", f"{name} does not read the template kwarg {key!r}")
+        for key in conversation.chat_template_kwargs
+        if key not in kwargs
+    ]
+    if conversation.documents:
+        notices.append(Notice("documents_dropped", f"{name} has no place for documents"))
+    return notices
