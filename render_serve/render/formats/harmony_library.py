@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from render_serve.protocol.errors import RenderError, SetupError
-from render_serve.render.output.vocabulary import BYTE_OF_CHAR
+from render_serve.render.output.byte_level import CHAR_OF_BYTE
 
 ORDINARY_TOKENS = 199998
 _SPECIAL_TOKENS = 1090
@@ -90,12 +90,11 @@ def _developer_message(functions: list[dict[str, Any]]) -> Any:
 def build_tokenizer() -> Tokenizer:
     """The library's vocabulary as a `tokenizers` pipeline. Takes a few seconds."""
     library = encoding()
-    char_of_byte = {byte: char for char, byte in BYTE_OF_CHAR.items()}
     vocabulary = {
         library.decode([rank], errors="surrogateescape")
         .encode(errors="surrogateescape")
         .decode("latin-1")
-        .translate(char_of_byte): rank
+        .translate(CHAR_OF_BYTE): rank
         for rank in range(ORDINARY_TOKENS)
     }
     # tiktoken joins whichever neighbours make the token of lowest rank, so every cut is a merge.

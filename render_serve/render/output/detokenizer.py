@@ -42,12 +42,13 @@ class Detokenizer:
             return text
         if token_id in self._marks:
             return self.finish() + self._marks[token_id]
-        vocabulary = self._vocabulary
-        if not vocabulary.has(token_id) or (self._skip_special and token_id in vocabulary.special):
+        if self._skip_special and token_id in self._vocabulary.special:
             return ""
-        data = self.pending + vocabulary.piece(token_id, self.previous)
+        data = self._vocabulary.piece(token_id, self.previous)
+        if data is None:  # Many models have more logits than tokens.
+            return ""
         self.previous = token_id
-        return self._decode(data, final=False)
+        return self._decode(self.pending + data, final=False)
 
     def finish(self) -> str:
         return self._decode(self.pending, final=True)

@@ -48,6 +48,6 @@ class OpeningFinder:
         return "".join(
             vocabulary.texts.get(i)
             or vocabulary.added.get(i)
-            or vocabulary.piece(i, i).decode(errors="replace")
+            or vocabulary.inner_piece(i).decode(errors="replace")
             for i in token_ids
         )

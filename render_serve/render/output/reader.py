@@ -15,6 +15,7 @@ class ReadOptions:
     tool_choice: ToolChoice = ToolChoice()
     stop: Sequence[str] = ()
     include_stop_str_in_output: bool = False
+    min_tokens: int = 0  # Stop strings that end within this many tokens are ignored.
     skip_special_tokens: bool = True  # In content. Parsers still see their markers.
 
 

@@ -36,7 +36,7 @@ class ReplyFormat:
     """Built once for a renderer. Raises `SetupError` for an unknown parser."""
 
     def __init__(self, renderer: Renderer) -> None:
-        self._vocabulary = vocabulary = Vocabulary(renderer.tokenizer.backend)
+        self._vocabulary = vocabulary = Vocabulary(renderer.tokenizer)
         self._choose_parsers(renderer)
         calls = families.CALL_FORMATS.get(self.tool_call_parser or "")
         self._reasoning = families.REASONING_FORMATS.get(self.reasoning_parser or "")
@@ -57,9 +57,12 @@ class ReplyFormat:
     def _choose_parsers(self, renderer: Renderer) -> None:
         def render(conversation: Conversation) -> str | None:
             try:
-                return renderer.render_prompt(conversation, check_length=False).text
+                rendered = renderer.render_prompt(conversation, check_length=False)
             except RenderError:
                 return None
+            # Calls that the renderer wrote for the template say nothing about the model.
+            ours = any(notice.code == "tool_calls_as_text" for notice in rendered.warnings)
+            return None if ours else rendered.text
 
         options, tokens = renderer.options, self._vocabulary.added_ids
         source = "\n".join(template.source for template in renderer.templates.values())
@@ -122,7 +125,7 @@ class ReplyFormat:
             stops += {marks.apply(stop) for stop in stops}.difference(stops)
         stop_filter = StopFilter(stops, options.include_stop_str_in_output) if stops else None
         detokenizer = Detokenizer(self._vocabulary, skip, marks.by_id if parses else {})
-        reader = TokenReader(detokenizer, stop_filter, parser, marks, layout)
+        reader = TokenReader(detokenizer, stop_filter, options.min_tokens, parser, marks, layout)
         if earlier is None:
             detokenizer.follow(prompt_ids[-3:].tolist())
         else:
@@ -169,8 +172,7 @@ class ReplyFormat:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, as logprobs report it."""
-        text = self._vocabulary.texts.get(token_id)
-        return self._vocabulary.piece(token_id, token_id) if text is None else text.encode()
+        return self._vocabulary.inner_piece(token_id)
 
 
 def _first_memory(opening: Opening) -> Memory:

@@ -18,14 +18,18 @@ class StopFilter:
         self.held = ""
         self.met: str | None = None
 
-    def feed(self, text: str) -> str:
-        text = self.held + text
+    def feed(self, text: str, may_stop: bool = True) -> str:
+        seen, text = len(self.held), self.held + text
         if self._first.search(text) is None:
             self.held = ""
             return text
         # The stop that ends first wins, as it would if the text came one character at a time.
-        hits = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if hits:
+        hits = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if (at := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
+        ]
+        if hits and may_stop:
             end, start = min(hits)
             self.held, self.met = "", text[start:end]
             return text[: end if self._include else start]

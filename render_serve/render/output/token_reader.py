@@ -15,6 +15,7 @@ class TokenReader:
         "_detokenizer",
         "_layout",
         "_marks",
+        "_min_tokens",
         "_parser",
         "_stops",
         "stop_string",
@@ -25,12 +26,14 @@ class TokenReader:
         self,
         detokenizer: Detokenizer,
         stops: StopFilter | None,
+        min_tokens: int,
         parser: Parser | None,
         marks: Marks,
         layout: str,
     ) -> None:
         self._detokenizer = detokenizer
         self._stops = stops
+        self._min_tokens = min_tokens
         self._parser = parser
         self._marks = marks
         self._layout = layout
@@ -47,8 +50,8 @@ class TokenReader:
             text = step(token_ids[0]) if len(token_ids) == 1 else "".join(map(step, token_ids))
         else:
             pieces = []
-            for token_id in token_ids:
-                pieces.append(stops.feed(step(token_id)))
+            for position, token_id in enumerate(token_ids, self.tokens_read):
+                pieces.append(stops.feed(step(token_id), position >= self._min_tokens))
                 if stops.met is not None:
                     self.stop_string, count = stops.met.translate(self._marks.shown), len(pieces)
                     break

@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Iterable
 
-from tokenizers import Tokenizer
+from render_serve.render.output.byte_level import BYTE_OF_CHAR
+from render_serve.render.tokenizer import ModelTokenizer
 
 # Decoders under which a token's text depends on no neighbour, but only on being the first.
 _CONTEXT_FREE = {"ByteLevel", "ByteFallback", "Fuse", "Metaspace", "Replace", "Strip"}
@@ -12,17 +13,12 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _FIRST_MARK = 0xDD00
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    """Printable bytes stand for themselves, and the rest take the code points from 256 up."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(256)) - set(printable))
-    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
-
-
-BYTE_OF_CHAR = _byte_level_alphabet()
-
-
-def _decoder_types(backend: Tokenizer) -> set[str]:
+def _decoder_types(tokenizer: ModelTokenizer) -> set[str]:
+    backend = tokenizer.backend
+    if backend is None:  # Python code has no decoder to look at, but its tokens give it away.
+        if tokenizer.decode([tokenizer.token_to_id("Ġ") or 0]) == " ":
+            return {"ByteLevel"}
+        return {"ByteFallback"}
     if backend.decoder is None:
         return set()
     pending, types = [json.loads(backend.decoder.__getstate__())], set()
@@ -36,27 +32,28 @@ def _decoder_types(backend: Tokenizer) -> set[str]:
 class Vocabulary:
     """Safe to share between threads."""
 
-    def __init__(self, backend: Tokenizer) -> None:
-        self._backend = backend
-        added = backend.get_added_tokens_decoder()
+    def __init__(self, tokenizer: ModelTokenizer) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens
         self.added = {token_id: token.content for token_id, token in added.items()}
         self.added_ids = {content: token_id for token_id, content in self.added.items()}
         self.special = frozenset(token_id for token_id, token in added.items() if token.special)
-        types = _decoder_types(backend)
+        types = _decoder_types(tokenizer)
         self._byte_level = "ByteLevel" in types
         self.byte_fallback = "ByteFallback" in types
         self._context_free = types <= _CONTEXT_FREE
         # Ordinary tokens seen so far that are whole characters wherever they stand but first.
         self.texts: dict[int, str] = {}
 
-    def piece(self, token_id: int, previous: int | None) -> bytes:
-        """What `token_id` adds after `previous`, or at the start. Empty if there is no such ID."""
-        token = self._backend.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None
+    def piece(self, token_id: int, previous: int | None) -> bytes | None:
+        """What `token_id` adds after `previous`, or at the start. None if there is no such ID."""
+        known = 0 <= token_id < self._tokenizer.vocab_size
+        token = self._tokenizer.id_to_token(token_id) if known else None
         if token is None:
-            return b""
+            return None
         if self._byte_level:
-            known = all(char in BYTE_OF_CHAR for char in token)
-            data = bytes(BYTE_OF_CHAR[char] for char in token) if known else token.encode()
+            mapped = all(char in BYTE_OF_CHAR for char in token)
+            data = bytes(BYTE_OF_CHAR[char] for char in token) if mapped else token.encode()
         elif self.byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
             data = bytes.fromhex(byte[1])
             if previous is None and data.isascii():
@@ -72,12 +69,13 @@ class Vocabulary:
                 self.texts[token_id] = text
         return data
 
-    def has(self, token_id: int) -> bool:
-        return 0 <= token_id < 1 << 32 and self._backend.id_to_token(token_id) is not None
+    def inner_piece(self, token_id: int) -> bytes:
+        """What `token_id` stands for in the middle of a text."""
+        text = self.texts.get(token_id)
+        return (self.piece(token_id, token_id) or b"") if text is None else text.encode()
 
     def _decode(self, token_ids: list[int]) -> bytes:
-        text: str = self._backend.decode(token_ids, skip_special_tokens=False)
-        return text.encode()
+        return self._tokenizer.decode(token_ids).encode()
 
 
 class Marks:

@@ -1,0 +1,179 @@
+"""Constraints as llguidance enforces them, and what the reader then makes of the output."""
+
+import json
+import random
+
+import llguidance
+import pytest
+
+from render_serve.protocol.conversation import Conversation, Message, ToolChoice
+from render_serve.protocol.errors import RenderError
+from render_serve.protocol.sampling import StructuredOutputs
+from render_serve.render.output.reader import ReadOptions
+from tests.support.call_samples import template_for
+from tests.support.replies import NO_PROMPT, Model, write_model
+
+SIZE = {
+    "type": "object",
+    "properties": {"size": {"$ref": "#/$defs/Size"}},
+    "required": ["size"],
+    "additionalProperties": False,
+    "$defs": {"Size": {"enum": ["S", "L"]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "order", "parameters": SIZE}},
+    {"type": "function", "function": {"name": "wait"}},
+]
+VALID = [("order", {"size": "S"}), ("order", {"size": "L"}), ("wait", {})]
+FORMAT = {"type": "json_schema", "json_schema": {"name": "size", "schema": SIZE}}
+ANSWER, CALLS = '{"size": "S"}', '[{"name": "wait", "arguments": {}}]'
+THINK = ["<think>", "</think>"]
+HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
+MODELS = {
+    "no reasoning": ({}, {"reasoning_parser": "none"}),
+    "added tokens": ({"added": THINK}, {}),
+    "special tokens": ({"special": THINK}, {}),
+    "plain text": ({}, {}),
+    "harmony": ({"special": HARMONY}, {"reasoning_parser": "harmony"}),
+}
+# For each kind of model and end of prompt: what may come before the answer.
+OPENINGS = [
+    ("no reasoning", "", ""),
+    *[
+        (kind, turn, before)
+        for kind in ("added tokens", "special tokens", "plain text")
+        for turn, before in [
+            ("", ""),
+            ("", "<think>\nA < b.\n</think>\n\n"),
+            ("<think>\n", "A < b.\n</think>"),
+            ("<think></think>", ""),
+        ]
+    ],
+    ("harmony", "", "<|channel|>final<|message|>"),
+    (
+        "harmony",
+        "",
+        "<|channel|>analysis<|message|>A < b.<|end|><|start|>assistant<|channel|>final<|message|>",
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {
+        kind: Model(
+            write_model(tmp_path_factory.mktemp("model"), template_for("hermes"), **tokens), **flags
+        )
+        for kind, (tokens, flags) in MODELS.items()
+    }
+
+
+def conversation(**fields):
+    return Conversation(messages=[Message("user", "Hi")], **fields)
+
+
+def matcher_after(model, constraint, before):
+    """Enforces `constraint` as an engine does, from after the text `before`."""
+    (eos,) = model.encode("<|eos|>")
+    tokenizer = llguidance.LLTokenizer(model.renderer.tokenizer.backend.to_str(), eos_token=eos)
+    grammar = constraint.grammar or llguidance.LLMatcher.grammar_from_json_schema(
+        json.dumps(constraint.json), defaults={"whitespace_pattern": " ?"}
+    )
+    matcher, ids = llguidance.LLMatcher(tokenizer, grammar, log_level=0), model.encode(before)
+    if constraint.after_token_ids:
+        assert tuple(ids[-1:]) == constraint.after_token_ids
+    else:
+        assert matcher.consume_tokens(ids), matcher.get_error()
+    return matcher
+
+
+def allows(model, constraint, before, text):
+    matcher = matcher_after(model, constraint, before)
+    return matcher.consume_tokens(model.encode(text)) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize(("kind", "turn", "before"), OPENINGS)
+@pytest.mark.parametrize("choice", [ToolChoice("required"), ToolChoice("named", "order")])
+def test_whatever_a_forced_model_picks_is_read_as_calls(models, kind, turn, before, choice):
+    model, rng = models[kind], random.Random(1)
+    prompt = model.prompt(f"<|turn|>assistant\n{turn}")
+    constraint = model.format.constraint(conversation(tools=TOOLS, tool_choice=choice), prompt)
+    for _ in range(4):
+        matcher, ids = matcher_after(model, constraint, before), model.encode(before)
+        while not matcher.is_accepting():
+            mask = matcher.compute_logit_bias()
+            first = len(ids) == 0  # Thinking is the case with a `before`.
+            ids.append(ord("[") if first else rng.choice([i for i in range(256) if mask[i]]))
+            assert matcher.consume_token(ids[-1]), matcher.get_error()
+        reply = model.read([ids], ReadOptions(tools=TOOLS, tool_choice=choice), prompt).parsed()
+        assert (reply.content, reply.reasoning) == ("", "A < b." if "A" in before else "")
+        assert reply.calls
+        assert all(call in VALID for call in reply.calls)
+        assert choice.mode == "required" or [name for name, _ in reply.calls] == ["order"]
+
+
+@pytest.mark.parametrize(("kind", "turn", "before"), OPENINGS)
+def test_a_response_format_binds_the_answer_alone(models, kind, turn, before):
+    model = models[kind]
+    prompt = model.prompt(f"<|turn|>assistant\n{turn}")
+    constraint = model.format.constraint(conversation(response_format=FORMAT), prompt)
+    assert allows(model, constraint, before, ANSWER)
+    assert not allows(model, constraint, before, '{"size": "M"}')
+    assert not allows(model, constraint, before, f"Here: {ANSWER}")
+    assert model.read_text(before + ANSWER, ReadOptions(), prompt).content == ANSWER
+
+
+def test_a_response_format_leaves_room_for_calls(models):
+    model = models["no reasoning"]
+    constraint = model.format.constraint(conversation(response_format=FORMAT, tools=TOOLS), NO_PROMPT)
+    assert allows(model, constraint, "", ANSWER)
+    assert allows(model, constraint, "", CALLS)
+    assert model.read_text(CALLS, ReadOptions(tools=TOOLS)).calls == (("wait", "{}"),)
+
+
+def test_parallel_calls_can_be_ruled_out(models):
+    model, two = models["no reasoning"], f"{CALLS[:-1]}, {CALLS[1:]}"
+    request = conversation(tools=TOOLS, tool_choice=ToolChoice("required"))
+    assert allows(model, model.format.constraint(request, NO_PROMPT), "", two)
+    assert not allows(model, model.format.constraint(request, NO_PROMPT, False), "", two)
+
+
+def test_plain_requests_get_the_plainest_constraint(models):
+    constrain = models["no reasoning"].format.constraint
+    assert constrain(conversation(tools=TOOLS, response_format={"type": "text"}), NO_PROMPT) is None
+    any_object = conversation(response_format={"type": "json_object"})
+    assert constrain(any_object, NO_PROMPT) == StructuredOutputs(json_object=True)
+    assert constrain(conversation(response_format=FORMAT), NO_PROMPT) == StructuredOutputs(json=SIZE)
+
+
+@pytest.mark.parametrize(
+    ("schema", "path"),
+    [
+        ("object", ""),
+        ({"type": "objekt"}, ".type"),
+        ({"type": [{}]}, ".type"),
+        ({"properties": []}, ".properties"),
+        ({"properties": {"a": "string"}}, ".properties.a"),
+        ({"required": "a"}, ".required"),
+        ({"anyOf": [{"minLength": -1}]}, ".anyOf[0].minLength"),
+        ({"items": {"enum": []}}, ".items.enum"),
+        ({"$ref": "#/$defs/Missing"}, ".$ref"),
+        ({"$ref": "other.json"}, ".$ref"),
+    ],
+)
+def test_an_invalid_schema_is_refused_by_its_path(models, schema, path):
+    constrain = models["no reasoning"].format.constraint
+    response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
+    with pytest.raises(RenderError) as refusal:
+        constrain(conversation(response_format=response_format), NO_PROMPT)
+    assert refusal.value.param == f"response_format.json_schema.schema{path}"
+    tools = [TOOLS[0], {"type": "function", "function": {"name": "f", "parameters": schema}}]
+    with pytest.raises(RenderError) as refusal:
+        constrain(conversation(tools=tools, tool_choice=ToolChoice("required")), NO_PROMPT)
+    assert refusal.value.param == f"tools[1].function.parameters{path}"
+
+
+def test_a_choice_without_its_tool_is_refused(models):
+    request = conversation(tools=TOOLS, tool_choice=ToolChoice("named", "cancel"))
+    with pytest.raises(RenderError, match="'cancel'"):
+        models["no reasoning"].format.constraint(request, NO_PROMPT)
