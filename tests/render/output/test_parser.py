@@ -102,7 +102,7 @@ def test_a_call_that_is_cut_off_does_not_look_complete(family, text, arguments):
     [
         ("hermes", '<tool_call>{"name": "find", "arguments": {"text": "'),
         ("qwen3_coder", "<tool_call>\n<function=find>\n<parameter=text>\n"),
-        ("pythonic", "[find(text='"),
+        ("pythonic", "[find(text='a"),
         ("gemma4", '<|tool_call>call:find{text:<|"|>'),
     ],
 )
