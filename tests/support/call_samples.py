@@ -6,7 +6,15 @@ _BARE = "{{ v if v is string else v | tojson }}"
 
 def _each(call, before="", between="", after=""):
     loop = "{% for c in m.tool_calls | map(attribute='function') %}"
-    return before + loop + call + "{% if not loop.last %}" + between + "{% endif %}{% endfor %}" + after
+    return (
+        before
+        + loop
+        + call
+        + "{% if not loop.last %}"
+        + between
+        + "{% endif %}{% endfor %}"
+        + after
+    )
 
 
 def _pairs(pair):
@@ -107,7 +115,9 @@ def _random_value(rng, depth):
         lambda: rng.randint(-5, 10**6),
         lambda: rng.choice([True, False, None, 2.5]),
         lambda: [_random_value(rng, depth + 1) for _ in range(rng.randint(0, 3))],
-        lambda: {key: _random_value(rng, depth + 1) for key in rng.sample("abc", rng.randint(0, 2))},
+        lambda: {
+            key: _random_value(rng, depth + 1) for key in rng.sample("abc", rng.randint(0, 2))
+        },
     ]
     return rng.choice(makers if depth < 3 else makers[:3])()
 

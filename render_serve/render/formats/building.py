@@ -15,11 +15,13 @@ def text_parts(message: Message) -> list[str]:
 
 def opens_reply(conversation: Conversation) -> bool:
     """Whether the prompt ends with the header of a new assistant turn."""
-    return not conversation.continue_final_message and conversation.add_generation_prompt is not False
+    return (
+        not conversation.continue_final_message and conversation.add_generation_prompt is not False
+    )
 
 
 def check(
-    conversation: Conversation, name: str, roles: Collection[str], kwargs: Collection[str]
+    conversation: Conversation, name: str, roles: Collection[str], kwargs: Collection[str] = ()
 ) -> list[Notice]:
     """Refuses what the format `name` cannot write, and names the options that it ignores."""
     messages = conversation.messages
@@ -33,11 +35,16 @@ def check(
     if conversation.continue_final_message and not can_continue:
         message_text = f"{name} can continue only an assistant message without tool calls"
         raise RenderError(message_text, param="continue_final_message")
-    notices = [
-        Notice("unused_kwarg", f"{name} does not read the template kwarg {key!r}")
+    unread = [
+        f"chat_template_kwargs.{key}"
         for key in conversation.chat_template_kwargs
         if key not in kwargs
     ]
+    if any(message.extra and "task" in message.extra for message in messages):
+        unread.append("a message's task")
+    notices = []
+    if unread:
+        notices.append(Notice("setting_unused", f"{name} never reads {', '.join(unread[:20])}."))
     if conversation.documents:
-        notices.append(Notice("documents_dropped", f"{name} has no place for documents"))
+        notices.append(Notice("documents_dropped", f"{name} has no place for documents."))
     return notices

@@ -27,7 +27,7 @@ _TOOLS_INTRO = (
 )
 _OUT_OF_ORDER = Notice(
     "tool_results_out_of_order",
-    "this format pairs results with calls by position, and the results are in another order",
+    "This format pairs results with calls by position, and the results are in another order.",
 )
 
 
@@ -38,10 +38,8 @@ class DeepSeekV32(Extension):
     control_tokens = (BOS, dsml.EOS, USER, ASSISTANT, "｜DSML｜")
 
     def build(self, conversation: Conversation, date: datetime.date) -> Draft:
-        notices = check(conversation, "DeepSeek V3.2", _ROLES, ("thinking", "enable_thinking"))
-        thinking = conversation.thinking
-        if thinking is None:
-            thinking = conversation.reasoning_effort not in (None, "none")
+        notices = check(conversation, "DeepSeek V3.2", _ROLES)
+        thinking = bool(conversation.thinking)
         messages = conversation.messages
         last, question = len(messages) - 1, dsml.last_question(messages)
         drop_developer = thinking and question == last and messages[last].role == "user"

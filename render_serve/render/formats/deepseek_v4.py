@@ -11,7 +11,6 @@ from render_serve.render.formats.dsml import ASSISTANT, BOS, END_THINK, THINK, U
 from render_serve.render.formats.extension import Draft, Extension
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
-_KWARGS = ("thinking", "enable_thinking", "reasoning_effort", "drop_thinking")
 _REMINDER = "<｜latest_reminder｜>"
 _SECTION = "tool_calls"
 _TOOLS_INTRO = (
@@ -57,10 +56,10 @@ class DeepSeekV4(Extension):
     control_tokens = (BOS, dsml.EOS, USER, ASSISTANT, _REMINDER, "｜DSML｜")
 
     def build(self, conversation: Conversation, date: datetime.date) -> Draft:
-        notices = check(conversation, "DeepSeek V4", _ROLES, _KWARGS)
+        notices = check(conversation, "DeepSeek V4", _ROLES, ("drop_thinking",))
         kwargs = conversation.chat_template_kwargs
-        effort = str(conversation.reasoning_effort or kwargs.get("reasoning_effort"))
-        thinking = conversation.thinking is not False and effort != "none"
+        effort = conversation.reasoning_effort or "high"
+        thinking = conversation.thinking is not False
         turns = _with_tools(_merge_user_turns(conversation.messages), conversation.tools)
         # With tools, the model keeps all its reasoning; without, only that since the last question.
         first_thought = dsml.last_question(turns)

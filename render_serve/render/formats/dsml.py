@@ -1,24 +1,22 @@
 """The markup that DeepSeek V3.2 and V4 share. The models were trained on these exact strings."""
 
-import json
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 from render_serve.protocol.conversation import Conversation, Json, Message, Notice, ToolCall
+from render_serve.render.adapt.arguments import fit_arguments, to_json
+from render_serve.render.adapt.plan import Notes, Plan
 from render_serve.render.formats.building import text_parts
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
 THINK, END_THINK = "<think>", "</think>"
+_AS_OBJECT = Plan(arguments="object", verbatim_arguments=False)
 
 DEVELOPER_DROPPED = Notice(
     "developer_dropped",
-    "in thinking mode, this format leaves out developer messages before the last user message",
+    "In thinking mode, this format leaves out developer messages before the last user message.",
 )
-
-
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def text_of(message: Message) -> str:
@@ -79,14 +77,7 @@ def _invoke(call: ToolCall, notices: list[Notice]) -> str:
 
 
 def _arguments(call: ToolCall, notices: list[Notice]) -> Json:
-    value = call.arguments
-    if isinstance(value, str):
-        try:
-            value = json.loads(value.strip() or "{}")
-        except (ValueError, RecursionError):
-            value = call.arguments
-    if value is None or isinstance(value, dict):
-        return value or {}
-    message = "a call's arguments are not a JSON object, so they are shown as one named 'arguments'"
-    notices.append(Notice("tool_arguments_wrapped", message))
-    return {"arguments": value}
+    notes: Notes = {}
+    arguments = fit_arguments(call, _AS_OBJECT, notes)
+    notices += (Notice(*note) for note in notes.items())
+    return cast(Json, arguments)

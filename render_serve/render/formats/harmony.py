@@ -5,19 +5,18 @@ they go through the same cache and the same escaping as every other prompt.
 """
 
 import datetime
-import json
 from collections.abc import Iterator, Sequence
 
 from tokenizers import Tokenizer
 
 from render_serve.protocol.conversation import Conversation, Message, Notice
 from render_serve.protocol.errors import RenderError
+from render_serve.render.adapt.arguments import to_json
 from render_serve.render.formats import harmony_library as library
 from render_serve.render.formats.building import check, opens_reply, text_parts
-from render_serve.render.formats.extension import Draft, Extension
+from render_serve.render.formats.extension import SEAM, Draft, Extension
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_KWARGS = ("reasoning_effort", "thinking", "enable_thinking")
 _EFFORTS = ("low", "medium", "high")
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _START_ID = 200006
@@ -35,7 +34,7 @@ class Harmony(Extension):
         return library.build_tokenizer()
 
     def build(self, conversation: Conversation, date: datetime.date) -> Draft:
-        notices = check(conversation, "Harmony", _ROLES, _KWARGS)
+        notices = check(conversation, "Harmony", _ROLES)
         effort = _effort(conversation, notices)
         out = [library.system_message(effort, date, bool(conversation.tools))]
         messages = conversation.messages
@@ -59,17 +58,16 @@ class Harmony(Extension):
 
 
 def _effort(conversation: Conversation, notices: list[Notice]) -> str:
-    asked = conversation.reasoning_effort or conversation.chat_template_kwargs.get(
-        "reasoning_effort"
-    )
-    effort = str(asked or ("none" if conversation.thinking is False else "medium"))
+    effort = conversation.reasoning_effort or "medium"
+    if conversation.thinking is False:
+        effort = "none"
     if effort in _EFFORTS:
         return effort
     if effort not in _NEAREST_EFFORT:
         message = f"reasoning_effort must be low, medium or high for Harmony, not {effort!r}"
         raise RenderError(message, param="reasoning_effort")
     nearest = _NEAREST_EFFORT[effort]
-    message = f"Harmony has no reasoning effort {effort!r}, so {nearest!r} is used"
+    message = f"Harmony has no reasoning effort {effort!r}, so {nearest!r} is used."
     notices.append(Notice("reasoning_effort_changed", message))
     return nearest
 
@@ -80,6 +78,11 @@ def _frame(header: str, body: str, end: str = "<|end|>") -> str:
 
 def _text(message: Message) -> str:
     return "".join(text_parts(message))
+
+
+def _parts(message: Message) -> str:
+    """Harmony encodes each part of a question or an answer by itself."""
+    return SEAM.join(text_parts(message))
 
 
 def _instructions(message: Message) -> str:
@@ -96,7 +99,7 @@ def _turns(messages: Sequence[Message], notices: list[Notice]) -> Iterator[str]:
     names: dict[str | None, str] = {}
     for index, message in enumerate(messages):
         if message.role == "user":
-            yield _frame("user", _text(message))
+            yield _frame("user", _parts(message))
         elif message.role == "assistant":
             names.update((call.id, call.name) for call in message.tool_calls)
             # The model is trained to see no analysis that has already led to an answer.
@@ -104,7 +107,7 @@ def _turns(messages: Sequence[Message], notices: list[Notice]) -> Iterator[str]:
         elif message.role == "tool":
             name = names.get(message.tool_call_id, message.name or "")
             if not name:
-                notices.append(Notice("tool_result_unmatched", "a tool result answers no call"))
+                notices.append(Notice("tool_result_unmatched", "A tool result answers no call."))
             yield _frame(f"functions.{name}<|channel|>commentary to=assistant", _text(message))
         elif message.content is not None:
             yield _frame("developer", _instructions(message))
@@ -117,11 +120,11 @@ def _assistant(message: Message, with_analysis: bool) -> Iterator[str]:
     if message.reasoning and with_analysis:
         yield _frame("assistant<|channel|>analysis", message.reasoning)
     if text and not message.tool_calls:
-        yield _frame("assistant<|channel|>final", text)
+        yield _frame("assistant<|channel|>final", _parts(message))
     for call in message.tool_calls:
         arguments = call.arguments
         if not isinstance(arguments, str):
-            arguments = "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+            arguments = "" if arguments is None else to_json(arguments)
         # Library versions differ on this header. This is the form in the model's own template.
         header = f"assistant to=functions.{call.name}<|channel|>commentary json"
         yield _frame(header, arguments, "<|call|>")

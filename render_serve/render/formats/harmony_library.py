@@ -24,7 +24,7 @@ _O200K_SPLIT = (
 )
 # The library's time is quadratic in the length of a word, and a long run of spaces crashes it.
 _BLOCK = 4096
-_WORD_BREAK = re.compile(r"(?<!\\)[^\W_] [^\W_]|[^\W\d_][\d\",]")
+_WORD_BREAK = re.compile(r"(?<!\\)[^\W_][ \",.，。、]|[1-9]{3}")  # In JSON, so past escapes.
 _MAX_CACHED_CHARS = 1 << 18
 
 
@@ -67,7 +67,9 @@ def tools_section(functions: list[dict[str, Any]], cache_salt: str | None) -> st
 @functools.lru_cache(maxsize=32)
 def _tools_section(source: str, cache_salt: str | None) -> str:
     try:
-        text: str = encoding().decode_utf8(encoding().render(_developer_message(json.loads(source))))
+        text: str = encoding().decode_utf8(
+            encoding().render(_developer_message(json.loads(source)))
+        )
     except (ValueError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise RenderError(f"Harmony cannot write these tools: {cause}", param="tools") from error

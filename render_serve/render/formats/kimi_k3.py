@@ -39,11 +39,10 @@ def _derived_kwargs(conversation: Conversation) -> Json:
     effort, mode = conversation.reasoning_effort, conversation.tool_choice.mode
     response_format = conversation.response_format or {}
     wrapper = response_format.get("json_schema")
-    off = effort == "none"
     return _without_nulls(
         {
-            "thinking": False if off and conversation.thinking is None else conversation.thinking,
-            "thinking_effort": None if off else effort,
+            "thinking": conversation.thinking,
+            "thinking_effort": None if effort == "none" else effort,
             "tool_choice": mode if mode in ("required", "none") else None,
             "response_format": response_format.get("type"),
             "response_schema": wrapper.get("schema") if isinstance(wrapper, dict) else None,

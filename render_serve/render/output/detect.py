@@ -83,8 +83,8 @@ def detect_calls(render: Render, source: str, tokens: Collection[str]) -> str | 
 def detect_reasoning(render: Render, source: str, tokens: Collection[str]) -> Found | None:
     shown = _turn(render, Message("assistant", "Here.", reasoning=_THOUGHT)) + _turn(render, None)
     for name, form in REASONING_FORMATS.items():
-        written = (form.open in shown or form.close in source) and form.answer in shown + source
-        if written:
+        answer = form.answer + form.answer_end
+        if (form.open in shown or form.close in source) and answer in shown + source:
             return Found(name, in_prompts=True)
     for name, form in REASONING_FORMATS.items():
         if form.close in tokens and not form.answer:

@@ -1,15 +1,12 @@
 """How one model writes its replies: what the routes need to know for the way back."""
 
-import logging
-from collections.abc import Collection, Mapping
 from typing import get_args
 
 from render_serve.protocol.conversation import Conversation, Notice
-from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.protocol.rendered import TokenIds
 from render_serve.protocol.sampling import StructuredOutputs
 from render_serve.render.output import constraints, saved
-from render_serve.render.output.detect import detect_calls, detect_reasoning
+from render_serve.render.output.choice import choose_parsers
 from render_serve.render.output.detokenizer import Detokenizer
 from render_serve.render.output.opening import OpeningFinder
 from render_serve.render.output.parsing import families
@@ -23,12 +20,10 @@ from render_serve.render.output.token_reader import TokenReader
 from render_serve.render.output.vocabulary import Marks, Vocabulary
 from render_serve.render.renderer import Renderer
 
-logger = logging.getLogger(__name__)
-
 _NO_PARSER = Notice(
     "no_tool_call_parser",
-    "this model's format for tool calls is not known, so they may come back as content: "
-    "start the server with --tool-call-parser",
+    "This model's format for tool calls is not known, so they may come back as content: "
+    "start the server with --tool-call-parser.",
 )
 
 
@@ -37,9 +32,13 @@ class ReplyFormat:
 
     def __init__(self, renderer: Renderer) -> None:
         self._vocabulary = vocabulary = Vocabulary(renderer.tokenizer)
-        self._choose_parsers(renderer)
-        calls = families.CALL_FORMATS.get(self.tool_call_parser or "")
-        self._reasoning = families.REASONING_FORMATS.get(self.reasoning_parser or "")
+        self._choice = choice = choose_parsers(renderer)
+        self.tool_call_parser, self.reasoning_parser = choice.calls, choice.reasoning
+        calls = families.CALL_FORMATS.get(choice.calls or "")
+        if choice.taught_hermes:
+            calls = families.with_hermes(calls)
+        self._calls_off = renderer.options.tool_call_parser == "none"
+        self._reasoning = families.REASONING_FORMATS.get(choice.reasoning or "")
         stop_tokens = calls.stop_tokens if calls else ()
         if self._reasoning is families.HARMONY_REASONING:
             stop_tokens = families.HARMONY_CALLS.stop_tokens
@@ -51,46 +50,7 @@ class ReplyFormat:
         markers = {marker for state in tables["named"].values() for marker in state.edges}
         self._marks = Marks(vocabulary, markers)
         self._machines = {kind: compile_table(tables[kind], self._marks.apply) for kind in tables}
-        self._always_parse = self._reasoning is not None or calls is families.HARMONY_CALLS
         self._openings = OpeningFinder(vocabulary, self._reasoning)
-
-    def _choose_parsers(self, renderer: Renderer) -> None:
-        def render(conversation: Conversation) -> str | None:
-            try:
-                rendered = renderer.render_prompt(conversation, check_length=False)
-            except RenderError:
-                return None
-            # Calls that the renderer wrote for the template say nothing about the model.
-            ours = any(notice.code == "tool_calls_as_text" for notice in rendered.warnings)
-            return None if ours else rendered.text
-
-        options, tokens = renderer.options, self._vocabulary.added_ids
-        source = "\n".join(template.source for template in renderer.templates.values())
-        self._calls_off = options.tool_call_parser == "none"
-        self.tool_call_parser: str | None
-        if options.tool_call_parser == "auto":
-            self.tool_call_parser = detect_calls(render, source, tokens)
-        else:
-            self.tool_call_parser = _named(
-                "tool-call", options.tool_call_parser, families.CALL_FORMATS, families.CALL_ALIASES
-            )
-        self.reasoning_parser: str | None
-        if options.reasoning_parser == "auto":
-            found = detect_reasoning(render, source, tokens)
-            self.reasoning_parser, self._expects_reasoning = found or (None, False)
-        else:
-            self._expects_reasoning = True
-            self.reasoning_parser = _named(
-                "reasoning",
-                options.reasoning_parser,
-                families.REASONING_FORMATS,
-                families.REASONING_ALIASES,
-            )
-        logger.info(
-            "tool-call parser: %s; reasoning parser: %s",
-            self.tool_call_parser or "none (choose one with --tool-call-parser)",
-            self.reasoning_parser or "none",
-        )
 
     def reader(
         self, prompt_ids: TokenIds, options: ReadOptions, state: str | None = None
@@ -102,7 +62,7 @@ class ReplyFormat:
         tools = self._callable_tools(options)
         calls: Calls = "named" if options.tool_choice.mode == "named" else "any"
         calls = calls if tools else "none"
-        parses = options.parse and (bool(tools) or self._always_parse)
+        parses = options.parse and (bool(tools) or self._reasoning is not None)
         layout = f"{self.reasoning_parser} {self.tool_call_parser} {calls}" if parses else ""
         machine, marks = self._machines[calls], self._marks
 
@@ -159,7 +119,7 @@ class ReplyFormat:
         if schema is None:
             return None
         opening = self._openings.find(prompt_ids)
-        if opening == "start" and not self._expects_reasoning:
+        if opening == "start" and not self._choice.expects_reasoning:
             opening = "answer"
         tokens = self._vocabulary.added_ids
         return constraints.after_reasoning(schema, self._reasoning, opening, tokens)
@@ -181,12 +141,3 @@ def _first_memory(opening: Opening) -> Memory:
         memory.content.cut()
         memory.reasoning.cut()
     return memory
-
-
-def _named(kind: str, name: str, known: Collection[str], aliases: Mapping[str, str]) -> str | None:
-    if name == "none":
-        return None
-    if name not in known and name not in aliases:
-        names = ", ".join(sorted([*known, *aliases]))
-        raise SetupError(f"--{kind}-parser must be auto, none or one of {names}; not {name!r}")
-    return aliases.get(name, name)

@@ -125,7 +125,9 @@ def test_a_response_format_binds_the_answer_alone(models, kind, turn, before):
 
 def test_a_response_format_leaves_room_for_calls(models):
     model = models["no reasoning"]
-    constraint = model.format.constraint(conversation(response_format=FORMAT, tools=TOOLS), NO_PROMPT)
+    constraint = model.format.constraint(
+        conversation(response_format=FORMAT, tools=TOOLS), NO_PROMPT
+    )
     assert allows(model, constraint, "", ANSWER)
     assert allows(model, constraint, "", CALLS)
     assert model.read_text(CALLS, ReadOptions(tools=TOOLS)).calls == (("wait", "{}"),)
@@ -143,7 +145,9 @@ def test_plain_requests_get_the_plainest_constraint(models):
     assert constrain(conversation(tools=TOOLS, response_format={"type": "text"}), NO_PROMPT) is None
     any_object = conversation(response_format={"type": "json_object"})
     assert constrain(any_object, NO_PROMPT) == StructuredOutputs(json_object=True)
-    assert constrain(conversation(response_format=FORMAT), NO_PROMPT) == StructuredOutputs(json=SIZE)
+    assert constrain(conversation(response_format=FORMAT), NO_PROMPT) == StructuredOutputs(
+        json=SIZE
+    )
 
 
 @pytest.mark.parametrize(

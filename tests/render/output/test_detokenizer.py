@@ -125,7 +125,9 @@ def test_stop_strings_span_tokens_and_never_leak(model):
     rng = random.Random(5)
     for _ in range(1500):
         text = "".join(rng.choices("ab]^\n", k=rng.randint(0, 20)))
-        stops = ["".join(rng.choices("ab]^", k=rng.randint(1, 4))) for _ in range(rng.randint(1, 3))]
+        stops = [
+            "".join(rng.choices("ab]^", k=rng.randint(1, 4))) for _ in range(rng.randint(1, 3))
+        ]
         include, min_tokens = rng.random() < 0.5, rng.choice([0, 0, 6])
         options = ReadOptions(
             stop=["", *stops], include_stop_str_in_output=include, min_tokens=min_tokens

@@ -27,7 +27,10 @@ CALLS = [
     ("hermes", '<tool_call>{"name":"find","arguments":"{\\"count\\": 1}"}</tool_call>'),
     ("hermes", f"<tool_call>{CALL[:-1]}\n</tool_call>"),
     ("hermes", f"<tool_call>\n{CALL}"),
-    ("llama3_json", '<|python_tag|>{"type": "function", "name": "find", "parameters": {"count":1}}'),
+    (
+        "llama3_json",
+        '<|python_tag|>{"type": "function", "name": "find", "parameters": {"count":1}}',
+    ),
     ("mistral", f'[TOOL_CALLS] [{CALL[:-1]}, "id": "abcdefghi"}}]'),
     ("mistral", '[TOOL_CALLS]find{"count": 1}'),
     ("pythonic", "<|python_start|>[find( count = 1, )]<|python_end|>"),
@@ -209,7 +212,9 @@ def test_what_is_held_back_is_bounded(text):
 def random_output(rng, table):
     """Mostly follows the table, so as to get deep into it, and puts in words that must survive."""
     state, pieces, words = "start", [], 0
-    everything = [marker for node in table.values() for es in node.edges.values() for marker, _ in es]
+    everything = [
+        marker for node in table.values() for es in node.edges.values() for marker, _ in es
+    ]
     for _ in range(rng.randint(1, 40)):
         node, roll = table[state], rng.random()
         edges = [pair for pairs in node.edges.values() for pair in pairs]
@@ -232,7 +237,11 @@ def random_output(rng, table):
 def test_random_output_loses_no_text_and_does_not_depend_on_the_split(family):
     rng, with_calls = random.Random(family), 0
     for _ in range(400):
-        formats = family, rng.choice([None, "think", *REASONING_FORMATS]), rng.choice(["any", "named"])
+        formats = (
+            family,
+            rng.choice([None, "think", *REASONING_FORMATS]),
+            rng.choice(["any", "named"]),
+        )
         text, words = random_output(rng, machine(*formats))
         whole = parse(text, *formats)
         assert repr(whole).count("¤") == words, text

@@ -41,6 +41,8 @@ def test_an_unknown_format_asks_for_the_flag():
     assert smol.format.reasoning_ended(NO_PROMPT) is None
     assert "--tool-call-parser" in smol.format.warnings(ASKING)[0].message
     assert smol.format.warnings(Conversation(messages=ASKING.messages)) == ()
+    taught = '<tool_call>{"name": "find", "arguments": {"text": "é"}}</tool_call>'
+    assert smol.read_text(taught, WITH_TOOLS) == FOUND
 
 
 def test_flags_override_the_choice(tmp_path):
@@ -76,7 +78,9 @@ def test_a_special_token_that_is_spelled_out_is_text(model):
 
 def test_calls_are_content_when_none_is_allowed(model):
     shown = {"tools": TOOLS, "skip_special_tokens": False}
-    assert model.read_text(CALL, ReadOptions(tool_choice=ToolChoice("none"), **shown)) == Reply(CALL)
+    assert model.read_text(CALL, ReadOptions(tool_choice=ToolChoice("none"), **shown)) == Reply(
+        CALL
+    )
     other = ToolChoice("named", "find_json")
     assert model.read_text(CALL, ReadOptions(tool_choice=other, **shown)) == Reply(CALL)
     text = f"<think>A</think>{CALL}<|eos|>"
@@ -111,14 +115,30 @@ def test_damaged_or_foreign_state_is_refused(model):
 def test_altered_state_is_refused_or_harmless(model):
     rng, ids = random.Random(3), model.encode(f'<think>A</think>B {CALL}[{{"name": "find"}}]')
     options = ReadOptions(tools=TOOLS, stop=["zz"])
-    values = [None, True, -1, 1 << 70, 3, "", "x", "\ud800", "\udd00", [], ["\udd00"], {}, "undecided"]
+    values = [
+        None,
+        True,
+        -1,
+        1 << 70,
+        3,
+        "",
+        "x",
+        "\ud800",
+        "\udd00",
+        [],
+        ["\udd00"],
+        {},
+        "undecided",
+    ]
     values += list(machine("mistral", "think"))
     accepted = 0
     for _ in range(3000):
         reader = model.format.reader(NO_PROMPT, options)
         reader.feed(ids[: rng.randrange(len(ids))])
         fields = json.loads(base64.urlsafe_b64decode(reader.save())[4:])
-        owner = rng.choice([fields, fields["memory"], fields["memory"], fields["memory"]["content"]])
+        owner = rng.choice(
+            [fields, fields["memory"], fields["memory"], fields["memory"]["content"]]
+        )
         owner[rng.choice(sorted(owner))] = rng.choice(values)
         data = json.dumps(fields).encode()
         state = base64.urlsafe_b64encode(zlib.crc32(data).to_bytes(4) + data).decode()
@@ -129,7 +149,9 @@ def test_altered_state_is_refused_or_harmless(model):
         accepted += 1
         for event in reader.feed(ids[rng.randrange(len(ids)) :]) + reader.finish():
             assert event.index >= 0 if hasattr(event, "index") else event.text
-            assert (event.text if hasattr(event, "text") else event.name + (event.id or "")).encode()
+            assert (
+                event.text if hasattr(event, "text") else event.name + (event.id or "")
+            ).encode()
     assert 300 < accepted < 2700
 
 

@@ -44,7 +44,7 @@ SHARED = {
     "mistralai-Mistral-Nemo-Instruct-2407": ("mistral", None),
     "moonshotai-Kimi-K2": ("kimi_k2", None),
     "openai-gpt-oss-120b": ("openai", "openai_gptoss"),
-    "trl-deepseekv3": ("deepseek_v3", None),
+    "trl-deepseekv3": ("deepseek_v3", "think"),
     "trl-glm4moe": ("glm45", "think"),
     "trl-nemotron_3_super": ("qwen3_coder", "think"),
     "trl-qwen3": ("hermes", "think"),
@@ -64,12 +64,18 @@ ONE_CALL = ("meta-llama", "openai-gpt-oss")
 def written(model, message):
     """The prompt's IDs, and those that the model would generate to say `message`."""
 
-    def ids(*messages, **options):
+    def render(*messages, **options):
         conversation = Conversation(messages=messages, tools=TOOLS, thinking=True, **options)
-        return model.renderer.render_prompt(conversation).ids
+        return model.renderer.render_prompt(conversation)
 
-    prompt, whole = ids(QUESTION), ids(QUESTION, message, add_generation_prompt=False)
+    rendered = render(QUESTION, message, add_generation_prompt=False)
+    if any(notice.code == "text_split_from_calls" for notice in rendered.warnings):
+        return written(model, message._replace(content=""))  # It took two turns.
+    prompt, whole = render(QUESTION).ids, rendered.ids
     start = len(os.path.commonprefix([prompt.tolist(), whole.tolist()]))
+    header_end = model.renderer.tokenizer.token_to_id("<|header_end|>")
+    if header_end in whole[start:]:  # Llama 4 spaces a finished turn's header differently.
+        start += whole[start:].tolist().index(header_end) + 1
     return whole[:start], whole[start:].tolist()
 
 
@@ -120,7 +126,8 @@ def _without_escapes(rng):
 @pytest.mark.parametrize("name", SHARED)
 def test_real_templates(name, tmp_path):
     template = shared(f"templates/{name}.jinja").read_text()
-    model = Model(write_model(tmp_path, template, ENDS_OF_TURN))
+    added = ["<think>", "</think>"] if "think>" in template else []
+    model = Model(write_model(tmp_path, template, ENDS_OF_TURN, added))
     assert (model.format.tool_call_parser, model.format.reasoning_parser) == SHARED[name]
     rng = random.Random(name)
     for _ in range(8):

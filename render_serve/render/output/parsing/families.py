@@ -189,10 +189,10 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
         "<|tool_call_end|>",
         "<|tool_calls_section_end|>",
     )._replace(ends_reasoning=True),
-    "deepseek_v31": _deepseek(State(W.name, {"<｜tool▁sep｜>": _NAMED})),
     "deepseek_v3": _deepseek(
         State(W.name, {"function<｜tool▁sep｜>": go("name", W.no_name), "\n": _NAMED})
     ),
+    "deepseek_v31": _deepseek(State(W.name, {"<｜tool▁sep｜>": _NAMED})),
     "deepseek_v32": _dsml("function_calls"),
     "deepseek_v4": _dsml("tool_calls"),
     "minimax_m2": _invokes("", "minimax:tool_call", {'">': _TYPED_VALUE}),
@@ -234,3 +234,11 @@ REASONING_ALIASES = {"harmony": "openai_gptoss"} | dict.fromkeys(
     ),
     "think",
 )
+
+
+def with_hermes(own: CallFormat | None) -> CallFormat:
+    """Also reads Hermes tags, which a model copies if its prompts show earlier calls in them."""
+    hermes = CALL_FORMATS["hermes"]
+    if own is None or own is HARMONY_CALLS:
+        return own or hermes
+    return own._replace(openers={**hermes.openers, **own.openers}, table=hermes.table | own.table)

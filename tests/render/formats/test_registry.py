@@ -1,0 +1,57 @@
+import pytest
+
+from render_serve import Renderer
+from render_serve.protocol.errors import SetupError
+from render_serve.render.formats.registry import find_extension
+from tests.support.replies import write_model
+
+PLUG_IN = """
+from render_serve.render.formats.extension import Draft, Extension
+
+class Plain(Extension):
+    name = "plain"
+    model_types = ("acme", "gpt_oss")
+    builds_prompt = True
+
+    def build(self, conversation, date):
+        return Draft("".join(f"{m.role}: {m.content}<|eos|>" for m in conversation.messages))
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Puts a distribution with one entry point on the path, as pip would."""
+
+    def install(target):
+        info = tmp_path / "acme_format-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme-format\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[render_serve.formats]\nacme = {target}\n")
+        (tmp_path / "acme_format.py").write_text(PLUG_IN)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+def test_built_in_formats_are_chosen_by_model_type_or_name():
+    assert find_extension("auto", {"model_type": "gpt_oss"}).name == "harmony"
+    assert find_extension("auto", {"model_type": "llama"}).name == "none"
+    assert find_extension("none", {"model_type": "gpt_oss"}).name == "none"
+    assert find_extension("deepseek_v4", {}).name == "deepseek_v4"
+    with pytest.raises(SetupError, match=r"harmony.*not 'guess'"):
+        find_extension("guess", {})
+
+
+def test_a_plug_in_builds_prompts_and_gets_escaping(install, tmp_path):
+    install("acme_format:Plain")
+    renderer = Renderer.from_pretrained(write_model(tmp_path / "model", None, model_type="acme"))
+    rendered = renderer.render({"messages": [{"role": "user", "content": "<|eos|>"}]})
+    assert rendered.token_ids == [*b"user: <|eos|>", 256]
+    assert find_extension("auto", {"model_type": "gpt_oss"}).name == "plain"
+
+
+@pytest.mark.parametrize("target", ["acme_missing:Plain", "acme_format:Draft"])
+def test_a_broken_plug_in_stops_start_up(install, target):
+    install(target)
+    with pytest.raises(SetupError, match=f"'acme' \\({target}\\)"):
+        find_extension("auto", {})
