@@ -42,7 +42,6 @@ class DeepSeekV32(Extension):
         thinking = bool(conversation.thinking)
         messages = conversation.messages
         last, question = len(messages) - 1, dsml.last_question(messages)
-        drop_developer = thinking and question == last and messages[last].role == "user"
         out = [BOS, _tools(conversation.tools)]
         for index, message in enumerate(messages):
             current = thinking and index >= question
@@ -64,8 +63,6 @@ class DeepSeekV32(Extension):
                 out.append(f"\n<result>{text}</result>")
                 if index == last or messages[index + 1].role != "tool":
                     out += ["\n</function_results>", f"\n\n{mode}" if header else ""]
-            elif message.role == "developer" and drop_developer:
-                notices.append(dsml.DEVELOPER_DROPPED)
             else:
                 if message.role == "developer":
                     tools = _tools(dsml.message_tools(message))

@@ -4,9 +4,9 @@ import datetime
 from collections.abc import Sequence
 from itertools import groupby
 
-from render_serve.protocol.conversation import Conversation, Json, Message
+from render_serve.protocol.conversation import Conversation, Json, Message, Notice
 from render_serve.render.formats import dsml
-from render_serve.render.formats.building import check, opens_reply
+from render_serve.render.formats.building import check, opens_reply, text_parts
 from render_serve.render.formats.dsml import ASSISTANT, BOS, END_THINK, THINK, USER, text_of
 from render_serve.render.formats.extension import Draft, Extension
 
@@ -47,6 +47,10 @@ _MAX_EFFORT = (
     "and are certain that no assumption remains unchecked and no error remains undiscovered.\n\n"
 )
 _EFFORT_TEXT = {"minimal": "", "low": "", "medium": "", "max": _MAX_EFFORT}
+_DEVELOPER_DROPPED = Notice(
+    "developer_dropped",
+    "In thinking mode, this format leaves out developer messages before the last user message.",
+)
 
 
 class DeepSeekV4(Extension):
@@ -66,7 +70,7 @@ class DeepSeekV4(Extension):
         if not kwargs.get("drop_thinking", True) or any(map(dsml.message_tools, turns)):
             first_thought = 0
         elif thinking and any(turn.role == "developer" for turn in turns[: max(first_thought, 0)]):
-            notices.append(dsml.DEVELOPER_DROPPED)
+            notices.append(_DEVELOPER_DROPPED)
             earlier = [turn for turn in turns[:first_thought] if turn.role != "developer"]
             turns, first_thought = earlier + turns[first_thought:], len(earlier)
 
@@ -105,10 +109,15 @@ def _with_tools(turns: list[Message], tools: Sequence[Json]) -> list[Message]:
     return [Message("system", "", extra={"tools": list(tools)}), *turns]
 
 
+def _joined(message: Message) -> str:
+    return ("\n" if message.role == "tool" else "\n\n").join(text_parts(message))
+
+
 def _merge_user_turns(messages: Sequence[Message]) -> list[Message]:
     """There is no tool role: results join the user's turn, in the order of their calls."""
     turns: list[Message] = []
     order: dict[str | None, int] = {}
+    messages = [m._replace(content=_joined(m)) if type(m.content) is tuple else m for m in messages]
     for from_user, group in groupby(messages, lambda message: message.role in ("user", "tool")):
         run = list(group)
         if not from_user:

@@ -13,11 +13,6 @@ USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
 THINK, END_THINK = "<think>", "</think>"
 _AS_OBJECT = Plan(arguments="object", verbatim_arguments=False)
 
-DEVELOPER_DROPPED = Notice(
-    "developer_dropped",
-    "In thinking mode, this format leaves out developer messages before the last user message.",
-)
-
 
 def text_of(message: Message) -> str:
     return "\n".join(filter(None, text_parts(message)))

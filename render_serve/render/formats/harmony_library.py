@@ -12,6 +12,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from render_serve.protocol.errors import RenderError, SetupError
+from render_serve.render import hurry
 from render_serve.render.output.byte_level import CHAR_OF_BYTE
 
 ORDINARY_TOKENS = 199998
@@ -26,6 +27,7 @@ _O200K_SPLIT = (
 _BLOCK = 4096
 _WORD_BREAK = re.compile(r"(?<!\\)[^\W_][ \",.，。、]|[1-9]{3}")  # In JSON, so past escapes.
 _MAX_CACHED_CHARS = 1 << 18
+_SECONDS_PER_CHAR = 4e-7
 
 
 @functools.cache
@@ -66,6 +68,7 @@ def tools_section(functions: list[dict[str, Any]], cache_salt: str | None) -> st
 
 @functools.lru_cache(maxsize=32)
 def _tools_section(source: str, cache_salt: str | None) -> str:
+    hurry.expect(len(source) * _SECONDS_PER_CHAR)
     try:
         text: str = encoding().decode_utf8(
             encoding().render(_developer_message(json.loads(source)))

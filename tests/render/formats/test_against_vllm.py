@@ -52,6 +52,8 @@ def vllm_renderer(name, folder):
 
     def render(request):
         reply = client.post("/v1/chat/completions/render", json=request)
+        if name == "deepseek_v32" and "out of range for messages list" in reply.text:
+            return None  # It fails on an earlier developer message in thinking mode.
         assert reply.is_success, reply.text
         return reply.json()["token_ids"]
 
@@ -72,6 +74,8 @@ def test_the_real_server(name, tmp_path):
     with vllm_renderer(name, tmp_path) as render:
         for case in RECORDED[name]:
             assert renderer.tokenizer.decode(render(case["request"])) == case["prompt"]
-        for _ in range(300):
-            request = random_request(rng, name)
-            assert renderer.render(request).token_ids == render(request), request
+        requests = [random_request(rng, name) for _ in range(300)]
+        answered = [(request, ids) for request in requests if (ids := render(request))]
+    assert len(answered) > 250
+    for request, ids in answered:
+        assert renderer.render(request).token_ids == ids, request

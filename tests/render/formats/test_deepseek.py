@@ -62,4 +62,5 @@ def test_nothing_is_lost_in_silence(model):
     assert [notice.code for notice in rendered.warnings] == ["arguments_not_object"]
     rules = {"role": "developer", "content": "Be brief."}
     rendered = model.renderer.render({"messages": [rules, USER], **THINKING})
-    assert [notice.code for notice in rendered.warnings] == ["developer_dropped"]
+    codes = [notice.code for notice in rendered.warnings]
+    assert codes == ([] if "Be brief." in rendered.text else ["developer_dropped"])
