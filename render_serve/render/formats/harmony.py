@@ -26,6 +26,7 @@ class Harmony(Extension):
     name = "harmony"
     model_types = ("gpt_oss",)
     builds_prompt = True
+    escapes_all_roles = True  # As the library does.
 
     def make_tokenizer(self, own: Tokenizer | None) -> Tokenizer | None:
         library.encoding()  # So that a missing vocabulary stops start-up, not the first request.
