@@ -12,9 +12,10 @@ from render_serve.protocol.reply import ArgumentsDelta, CallStart, ContentDelta,
 from render_serve.render.output.byte_level import CHAR_OF_BYTE
 from render_serve.render.output.parsing.families import CALL_FORMATS, REASONING_FORMATS
 from render_serve.render.output.parsing.layout import reply_table
+from render_serve.render.output.parsing.memory import Memory
 from render_serve.render.output.parsing.parser import Parser
 from render_serve.render.output.parsing.table import compile_table
-from render_serve.render.output.parsing.writer import Memory, Writer
+from render_serve.render.output.parsing.writer import Writer
 from render_serve.render.output.reply_format import ReplyFormat
 from render_serve.render.renderer import Renderer
 

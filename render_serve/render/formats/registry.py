@@ -12,7 +12,7 @@ from render_serve.render.formats.harmony import Harmony
 from render_serve.render.formats.kimi_k3 import KimiK3
 
 ENTRY_POINT_GROUP = "render_serve.formats"
-_BUILT_IN = (Harmony, DeepSeekV32, DeepSeekV4, KimiK3, Extension)
+_BUILT_IN: tuple[type[Extension], ...] = (Harmony, DeepSeekV32, DeepSeekV4, KimiK3, Extension)
 
 
 def _plug_ins() -> Iterator[type[Extension]]:
@@ -35,7 +35,7 @@ def find_extension(name: str, config: Json) -> Extension:
     """
     if name == "none":
         return Extension()
-    known = [*_plug_ins(), *_BUILT_IN]
+    known: list[type[Extension]] = [*_plug_ins(), *_BUILT_IN]
     for kind in known:
         if kind.name == name or (name == "auto" and config.get("model_type") in kind.model_types):
             return kind()

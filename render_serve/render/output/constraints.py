@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from render_serve.protocol.conversation import Conversation, Json
 from render_serve.protocol.errors import RenderError
@@ -13,6 +12,8 @@ from render_serve.render.output.parsing.layout import Opening
 from render_serve.render.output.schemas import checked
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+# With no bound on whitespace, a model can write it until it runs out of tokens.
+_JSON_WHITESPACE = r"[ ]|\n[ \t]{0,32}"
 _FORMAT_PARAM = "response_format.json_schema.schema"
 
 
@@ -109,9 +110,7 @@ def _grammar(
     if opening == "start":
         before = f"({' '.join(_terminals(reasoning.open, tokens))} {before})?"
     answer = " ".join(_terminals(reasoning.answer, tokens))
-    # Without this option, a model can write whitespace until it runs out of tokens.
-    options: dict[str, Any] = {"whitespace_pattern": " ?"}
-    body = json.dumps(schema | {"x-guidance": options})
+    body = json.dumps(schema | {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}})
     return f"start: {before} {answer} body\n{thought}\nSPACE: /\\n{{1,2}}| /\nbody: %json {body}\n"
 
 

@@ -8,9 +8,10 @@ from render_serve.protocol.conversation import Conversation, Message, ToolCall
 from render_serve.protocol.reply import ArgumentsDelta, CallStart, ContentDelta
 from render_serve.render.output.parsing.families import CALL_FORMATS, REASONING_FORMATS
 from render_serve.render.output.parsing.layout import reply_table
+from render_serve.render.output.parsing.memory import Memory
 from render_serve.render.output.parsing.parser import Parser
 from render_serve.render.output.parsing.table import compile_table
-from render_serve.render.output.parsing.writer import Memory, Writer
+from render_serve.render.output.parsing.writer import Writer
 
 # Gives a conversation's prompt, or None if the model's own format cannot show all of it.
 Render: TypeAlias = Callable[[Conversation], str | None]

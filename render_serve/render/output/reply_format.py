@@ -10,10 +10,11 @@ from render_serve.render.output.choice import choose_parsers
 from render_serve.render.output.detokenizer import Detokenizer
 from render_serve.render.output.opening import OpeningFinder
 from render_serve.render.output.parsing import families
-from render_serve.render.output.parsing.layout import Calls, Opening, reply_table
+from render_serve.render.output.parsing.layout import Calls, reply_table
+from render_serve.render.output.parsing.memory import Memory
 from render_serve.render.output.parsing.parser import Parser
 from render_serve.render.output.parsing.table import compile_table
-from render_serve.render.output.parsing.writer import Memory, Writer
+from render_serve.render.output.parsing.writer import Writer
 from render_serve.render.output.reader import ReadOptions, ReplyReader
 from render_serve.render.output.stops import StopFilter
 from render_serve.render.output.token_reader import TokenReader
@@ -73,7 +74,7 @@ class ReplyFormat:
             if earlier.layout != layout or parses != (memory is not None) or not fits:
                 raise saved.damaged("it belongs to another model or request")
         else:
-            memory = _first_memory(self._openings.find(prompt_ids)) if parses else None
+            memory = self._first_memory(prompt_ids, options) if parses else None
 
         skip = options.skip_special_tokens
         parser = None
@@ -91,6 +92,16 @@ class ReplyFormat:
         else:
             reader.restore(earlier)
         return reader
+
+    def _first_memory(self, prompt_ids: TokenIds, options: ReadOptions) -> Memory:
+        opening = self._openings.find(prompt_ids)
+        if opening == "content" and options.tool_choice.mode in ("required", "named"):
+            opening = "answer"  # The constraint's list of calls starts here.
+        memory = Memory(opening, "reasoning" if opening in ("thinking", "reasoning") else "content")
+        if opening in ("thinking", "answer"):
+            memory.content.cut()
+            memory.reasoning.cut()
+        return memory
 
     def _callable_tools(self, options: ReadOptions) -> dict[str, object]:
         choice = options.tool_choice
@@ -133,11 +144,3 @@ class ReplyFormat:
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, as logprobs report it."""
         return self._vocabulary.inner_piece(token_id)
-
-
-def _first_memory(opening: Opening) -> Memory:
-    memory = Memory(opening, "reasoning" if opening in ("thinking", "reasoning") else "content")
-    if opening in ("thinking", "answer"):
-        memory.content.cut()
-        memory.reasoning.cut()
-    return memory

@@ -9,9 +9,10 @@ from typing import Annotated
 import msgspec
 
 from render_serve.protocol.errors import RenderError
-from render_serve.render.output.parsing.writer import Memory
+from render_serve.render.output.parsing.memory import MAX_HELD, Memory
 
-MAX_STATE_CHARS = 2 << 20
+_MAX_STATE_CHARS = 2 << 20
+_MAX_MARKER_CHARS = 256
 
 
 @dataclasses.dataclass(slots=True)
@@ -34,7 +35,7 @@ def dump(saved: Saved) -> str:
 def load(state: str, marks: dict[int, str]) -> Saved:
     """The checksum catches accidents. A forged state can spoil only its sender's reply."""
     try:
-        if len(state) > MAX_STATE_CHARS:
+        if len(state) > _MAX_STATE_CHARS:
             raise ValueError("it is too long")
         raw = base64.urlsafe_b64decode(state)
         if zlib.crc32(raw[4:]).to_bytes(4) != raw[:4]:
@@ -49,6 +50,8 @@ def load(state: str, marks: dict[int, str]) -> Saved:
             for prose in (memory.content, memory.reasoning):
                 if (prose.trailing + (prose.leading or "")).strip():
                     raise ValueError("it holds text in place of whitespace")
+            if len(memory.tail) > _MAX_MARKER_CHARS or len(memory.word) > MAX_HELD:
+                raise ValueError("it holds too much")
             if not int(memory.announced) <= memory.calls <= 1 << 32:
                 raise ValueError("its count of calls is wrong")
     except (ValueError, RecursionError, msgspec.ValidationError) as error:

@@ -52,10 +52,14 @@ def resolve(reference: str, root: Any) -> Any:
     head, *steps = unquote(reference).split("/")
     node = root if head == "#" else None
     for step in steps:
-        if isinstance(node, list):
-            node = {str(index): item for index, item in enumerate(node)}
-        key = step.replace("~1", "/").replace("~0", "~")
-        node = node.get(key) if isinstance(node, dict) else None
+        if isinstance(node, dict):
+            node = node.get(step.replace("~1", "/").replace("~0", "~"))
+        elif (
+            isinstance(node, list) and step.isdecimal() and len(step) < 9 and int(step) < len(node)
+        ):
+            node = node[int(step)]
+        else:
+            return None
     return node
 
 

@@ -47,6 +47,7 @@ OPENINGS = [
             ("", "<think>\nA < b.\n</think>\n\n"),
             ("<think>\n", "A < b.\n</think>"),
             ("<think></think>", ""),
+            ("<think></think>Begun: ", ""),
         ]
     ],
     ("harmony", "", "<|channel|>final<|message|>"),
@@ -119,6 +120,7 @@ def test_a_response_format_binds_the_answer_alone(models, kind, turn, before):
     constraint = model.format.constraint(conversation(response_format=FORMAT), prompt)
     assert allows(model, constraint, before, ANSWER)
     assert not allows(model, constraint, before, '{"size": "M"}')
+    assert not allows(model, constraint, before, ANSWER.replace(" ", " " * 99))
     assert not allows(model, constraint, before, f"Here: {ANSWER}")
     assert model.read_text(before + ANSWER, ReadOptions(), prompt).content == ANSWER
 

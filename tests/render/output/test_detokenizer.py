@@ -1,5 +1,7 @@
+import dataclasses
 import functools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -73,6 +75,17 @@ def test_equals_the_one_shot_decode(name):
             )
         for skip in (True, False):
             assert stream(vocabulary, ids, skip) == model.decode(ids, skip_special_tokens=skip), ids
+
+
+@pytest.mark.parametrize("name", [GPT2, "byte fallback"])
+def test_a_tokenizer_that_is_python_code(name):
+    model = tokenizer(name)
+    methods = ("decode", "token_to_id", "id_to_token")
+    code = SimpleNamespace(**{method: getattr(model.backend, method) for method in methods})
+    vocabulary = Vocabulary(dataclasses.replace(model, pipeline=code))
+    for text in TEXTS:
+        ids = model.backend.encode(text).ids
+        assert stream(vocabulary, ids) == model.decode(ids)
 
 
 def test_a_bad_fallback_byte_does_not_spoil_its_neighbours():

@@ -7,7 +7,7 @@ import pytest
 
 from render_serve.protocol.reply import ArgumentsDelta, CallStart, ContentDelta
 from render_serve.render.output.parsing.families import CALL_FORMATS, REASONING_FORMATS
-from render_serve.render.output.parsing.parser import MAX_HELD
+from render_serve.render.output.parsing.memory import MAX_HELD
 from render_serve.render.output.parsing.values import parameter_types, typed_json
 from tests.support.replies import Reply, collect, machine, new_parser, parse, random_split
 

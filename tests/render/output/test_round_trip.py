@@ -1,7 +1,6 @@
 """A message that a template writes is read back as it was, by the parser chosen for it."""
 
 import json
-import os
 import random
 
 import pytest
@@ -72,7 +71,8 @@ def written(model, message):
     if any(notice.code == "text_split_from_calls" for notice in rendered.warnings):
         return written(model, message._replace(content=""))  # It took two turns.
     prompt, whole = render(QUESTION).ids, rendered.ids
-    start = len(os.path.commonprefix([prompt.tolist(), whole.tolist()]))
+    pairs = enumerate(zip(prompt, whole, strict=False))
+    start = next((at for at, (a, b) in pairs if a != b), len(prompt))
     header_end = model.renderer.tokenizer.token_to_id("<|header_end|>")
     if header_end in whole[start:]:  # Llama 4 spaces a finished turn's header differently.
         start += whole[start:].tolist().index(header_end) + 1

@@ -4,10 +4,10 @@ How the text is split never changes the result, and the cost is linear in its le
 """
 
 from render_serve.protocol.reply import ReplyEvent
+from render_serve.render.output.parsing.memory import MAX_HELD
 from render_serve.render.output.parsing.table import Edge, Machine, Node
 from render_serve.render.output.parsing.writer import Writer
 
-MAX_HELD = 32768  # Characters that may pass before a call shows both a name and arguments.
 _SLICE = 1024  # Bounds the strings that are built by appending.
 
 
