@@ -1,5 +1,6 @@
 """Checks and combines the JSON Schemas that callers send."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -7,6 +8,7 @@ from urllib.parse import unquote
 from render_serve.protocol.errors import RenderError
 
 _MAX_DEPTH = 100
+_INDEX = re.compile(r"[0-9]{1,9}")
 _TYPES = ("string", "number", "integer", "boolean", "object", "array", "null")
 # Keywords by what they hold: one schema, a list of them, or schemas by name.
 _ONE = {"items", "additionalItems", "additionalProperties", "contains", "propertyNames", "not"}
@@ -55,7 +57,7 @@ def resolve(reference: str, root: Any) -> Any:
         if isinstance(node, dict):
             node = node.get(step.replace("~1", "/").replace("~0", "~"))
         elif (
-            isinstance(node, list) and step.isdecimal() and len(step) < 9 and int(step) < len(node)
+            isinstance(node, list) and _INDEX.fullmatch(step) and int(step) < len(node)
         ):
             node = node[int(step)]
         else:

@@ -164,6 +164,7 @@ def test_plain_requests_get_the_plainest_constraint(models):
         ({"anyOf": [{"minLength": -1}]}, ".anyOf[0].minLength"),
         ({"items": {"enum": []}}, ".items.enum"),
         ({"$ref": "#/$defs/Missing"}, ".$ref"),
+        ({"anyOf": [{"$ref": "#/anyOf/0"}, {"$ref": "#/anyOf/2"}]}, ".anyOf[1].$ref"),
         ({"$ref": "other.json"}, ".$ref"),
     ],
 )
