@@ -22,6 +22,14 @@ typedef vec Tile[TILE_ROWS][TILE_VECS];
 #define FOR_TILE(r, v, rows) \
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < TILE_VECS; v++)
 
+// The first or second element of each word, as floats. Given plain shifts, compilers use a mask,
+// which needs a register that AVX2 cannot spare.
+INLINE vec widen(const word *words, int half) {
+    static const uint32_t shifts[2][LANES] = {{0}, {[0 ... LANES - 1] = 16}};
+    uvec bits = (uvec)load(words);
+    return (vec)(PER_WORD == 1 ? bits : bits >> (uvec)load(shifts[half]) << 16);
+}
+
 // Adds word `k` of each row of `left`, times the vectors of words at `right[v] + offset`.
 INLINE void tile_step(int rows, Tile sums, const operand *const *left, int64_t k,
                       const word *const *right, int64_t offset) {
@@ -34,14 +42,9 @@ INLINE void tile_step(int rows, Tile sums, const operand *const *left, int64_t k
     }
 #else
     UNROLL for (int half = 0; half < PER_WORD; half++) {
-        UNROLL for (int v = 0; v < TILE_VECS; v++) {
-            uvec bits = (uvec)load(right[v] + offset);
-            columns[v] = (vec)(PER_WORD == 1 ? bits : half ? bits & 0xffff0000 : bits << 16);
-        }
+        UNROLL for (int v = 0; v < TILE_VECS; v++) columns[v] = widen(right[v] + offset, half);
         FOR_TILE(r, v, rows)
             sums[r][v] = multiply_add(columns[v], splat(left[r][k * PER_WORD + half]), sums[r][v]);
-        // Makes the compiler load the words again. Keeping them would spill sums under AVX2.
-        __asm__("" : "+r"(offset));
     }
 #endif
 }
