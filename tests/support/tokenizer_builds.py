@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+from pathlib import Path
 from pydoc_data.topics import topics
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
@@ -137,6 +139,11 @@ BUILDS = {
         pre.Split(" ", "merged_with_previous"), norm.Replace(" ", "▁"), _plain
     ),
 }
+
+
+# More folders with a tokenizer.json, such as conversions of Llama's, Qwen's and Mistral's.
+OTHERS = list(filter(None, os.environ.get("RENDER_SERVE_TEST_TOKENIZERS", "").split(os.pathsep)))
+BUILDS.update({folder: functools.partial(_file, Path(folder)) for folder in OTHERS})
 
 
 @functools.cache

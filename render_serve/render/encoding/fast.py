@@ -16,6 +16,7 @@ from render_serve.render.encoding.stages import Stages
 logger = logging.getLogger(__name__)
 
 _SECONDS_PER_CHAR = 3e-8
+_UTF8_BYTES = (*range(0xC0), *range(0xC2, 0xF5))
 
 # What pre-tokenizers tell apart: contractions, case, digits, line ends and runs of spaces.
 _ASCII_PARTS = (
@@ -50,7 +51,7 @@ class FastPieces:
         names = _byte_level_alphabet() if byte_level else [f"<0x{b:02X}>" for b in range(256)]
         # `tokenizers` drops a byte that has no token, or writes `unk`. fastokens may fail on it.
         known = stages.backend.model.token_to_id
-        self._missing = bytes(b for b, name in enumerate(names) if known(name) is None)
+        self._missing = bytes(b for b in _UTF8_BYTES if known(names[b]) is None)
         self._misses_ascii = min(self._missing, default=128) < 128
 
     def accepts(self, text: str) -> bool:
@@ -62,7 +63,7 @@ class FastPieces:
         if not self._missing:
             return True
         data = text.encode(errors="replace")
-        return len(data.translate(None, self._missing)) == len(data)
+        return not any(map(data.__contains__, self._missing))
 
     def encode(self, texts: list[str]) -> dict[str, bytes]:
         """Packed IDs for those of the texts that it can be trusted with."""

@@ -51,9 +51,10 @@ class Budget:
 
     def allow(self, size: int) -> None:
         """Call this before building a value of about this size."""
-        if size > self.max_chars:
-            self.refuse()
-        hurry.expect(size * _SECONDS_PER_CHAR)
+        if size > self.unchecked_chars:
+            if size > self.max_chars:
+                self.refuse()
+            hurry.expect(size * _SECONDS_PER_CHAR)
 
     def sized(self, value: T) -> T:
         """Checks a value that is at most a few times the size of what it was made from."""

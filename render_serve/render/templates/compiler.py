@@ -4,7 +4,7 @@ Each shortcut tests the exact type of a value, and leaves any other to the sandb
 is written keeps that value in `_v`, which is always read before anything else can set it.
 """
 
-from typing import Any
+from typing import Any, TypeGuard
 
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame, operators
@@ -52,8 +52,9 @@ class Compiler(CodeGenerator):
         loops = sum(node.name == "loop" for node in tree.find_all(nodes.Name))
         read = sum(_is_name(node.node, "loop") for node in tree.find_all(nodes.Getattr))
         self._plain_loops = loops == read and not mutates(tree)
-        # Expressions that are only tested, where no error can show which name was absent.
-        self._tested: set[int] = set()
+        # What stands for an absent key in expressions that are only tested. No error can name it.
+        self._if_absent: dict[int, str] = {}
+        self._has_blocks = tree.find(nodes.Block) is not None
         for loop in tree.find_all(nodes.For):
             if loop.test is not None:
                 loop.test = nodes.And(nodes.EnvironmentAttribute("in_time"), loop.test)
@@ -71,11 +72,11 @@ class Compiler(CodeGenerator):
         self.visit(node, frame)
         self.write(f") is {test} else {slow})")
 
-    def _mark_tested(self, node: nodes.Node) -> None:
-        self._tested.add(id(node))
+    def _mark_tested(self, node: nodes.Node, if_absent: str) -> None:
+        self._if_absent[id(node)] = if_absent
         if isinstance(node, nodes.And | nodes.Or):
-            self._mark_tested(node.left)
-            self._mark_tested(node.right)
+            self._mark_tested(node.left, if_absent)
+            self._mark_tested(node.right, if_absent)
 
     def write_commons(self) -> None:
         super().write_commons()
@@ -83,6 +84,8 @@ class Compiler(CodeGenerator):
         self.writeline("_next_check, _unchecked = _budget.next_check, _budget.unchecked_chars")
         self.writeline("_keep, concat = _budget.keep, _budget.concat")
         self.writeline("str_join, markup_join = _budget.str_join, _budget.markup_join")
+        if not self._has_blocks:  # Only a block can see the template's own variables by name.
+            self.writeline("resolve = context.parent.__getitem__")
         if self._plain_loops:
             self.writeline("LoopContext = _start_loop")
 
@@ -125,21 +128,21 @@ class Compiler(CodeGenerator):
 
     def visit_If(self, node: nodes.If, frame: Frame) -> None:
         for branch in (node, *node.elif_):
-            self._mark_tested(branch.test)
+            self._mark_tested(branch.test, "None")
         super().visit_If(node, frame)
 
     def visit_Not(self, node: nodes.UnaryExpr, frame: Frame) -> None:
-        self._mark_tested(node.node)
+        self._mark_tested(node.node, "None")
         self._emit("(not {})", node.node, frame)
 
     def visit_Compare(self, node: nodes.Compare, frame: Frame) -> None:
         if all(operators[op.op] in ("==", "!=", "in", "not in") for op in node.ops):
-            self._mark_tested(node.expr)
+            self._mark_tested(node.expr, "_absent")
         super().visit_Compare(node, frame)
 
     def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
         if node.name in _TESTS and _has_no_arguments(node):
-            self._mark_tested(node.node)
+            self._mark_tested(node.node, "_absent")
             pattern = _TESTS[node.name]
             # Python warns about `is` with a literal.
             self._emit(pattern.replace("({} is", "((_v := {}) is"), node.node, frame)
@@ -176,8 +179,8 @@ class Compiler(CodeGenerator):
     def _read_key(
         self, node: nodes.Getattr | nodes.Getitem, key: str, slow: str, frame: Frame
     ) -> None:
-        if id(node) in self._tested:
-            self._shortcut(f"_v.get({key!r}, _absent)", "dict", slow, node.node, frame)
+        if default := self._if_absent.get(id(node)):
+            self._shortcut(f"_v.get({key!r}, {default})", "dict", slow, node.node, frame)
         else:
             self._shortcut(f"_v[{key!r}]", f"dict and {key!r} in _v", slow, node.node, frame)
 
@@ -212,12 +215,21 @@ class Compiler(CodeGenerator):
         terms: list[nodes.Expr] = [node]
         while isinstance(head := terms[0], nodes.Add) and len(terms) < _TERMS_PER_CHECK:
             terms[:1] = head.left, head.right
-        is_number = any(_is_const(term, int) for term in terms)
-        self.write("(" if is_number else "(_v if type(_v := ")
+        if any(_is_const(term, int) for term in terms):
+            for at, term in enumerate(terms):
+                self._emit(" + {}" if at else "({}", term, frame)
+            self.write(")")
+            return
+        # Strings are joined in one step, where `+` would copy the first of them at each.
+        texts = {at: repr(t.value) for at, t in enumerate(terms) if _is_const(t, str)}
+        names = [texts.get(at) or self.temporary_identifier() for at in range(len(terms))]
+        joined = " ".join(texts.get(at) or f"f'{{{name}}}'" for at, name in enumerate(names))
+        self.write(f"(_v if type(_v := ({joined} if True")
         for at, term in enumerate(terms):
-            self._emit(" + {}" if at else "{}", term, frame)
-        checked = ") is str and len(_v) <= _unchecked else _budget.added(_v))"
-        self.write(")" if is_number else checked)
+            if at not in texts:
+                self._emit(f" & (type({names[at]} := {{}}) is str)", term, frame)
+        self.write(f" else {' + '.join(names)})) is str and len(_v) <= _unchecked")
+        self.write(" else _budget.added(_v))")
 
     def _container(self, node: Any, frame: Frame) -> None:
         is_fixed = all(isinstance(item, nodes.Const) for item in node.items)
@@ -233,7 +245,7 @@ def _is_name(node: nodes.Node, name: str) -> bool:
     return isinstance(node, nodes.Name) and node.name == name
 
 
-def _is_const(node: nodes.Node, kind: type) -> bool:
+def _is_const(node: nodes.Node, kind: type) -> TypeGuard[nodes.Const]:
     return isinstance(node, nodes.Const) and type(node.value) is kind
 
 

@@ -66,7 +66,7 @@ def mutates(tree: nodes.Template) -> bool:
 def copy_data(value: Any) -> Any:
     """A copy of JSON-like data that shares no container with it."""
     if isinstance(value, dict):
-        return {key: copy_data(item) for key, item in value.items()}
+        return {k: item if type(item) is str else copy_data(item) for k, item in value.items()}
     if isinstance(value, list):
         return [copy_data(item) for item in value]
     if isinstance(value, tuple):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import jinja2
+from jinja2.utils import missing
 
 from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.render.templates.budget import Budget, current
@@ -35,6 +36,7 @@ class ChatTemplate:
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise RenderError(f"the chat template does not compile: {error}") from error
         self.variables = frozenset(compiler.variables)
+        self._defaults = {**dict.fromkeys(self.variables, missing), **sandbox.globals}
         self._mutates = mutates(self.tree)
         self._template = jinja2.Template.from_code(sandbox, code, sandbox.globals)
 
@@ -43,7 +45,7 @@ class ChatTemplate:
         budget = Budget(self._timeout_s, self._max_chars)
         token = current.set(budget)
         try:
-            names = {**self._template.globals, "strftime_now": date.strftime}
+            names = {**self._defaults, "strftime_now": date.strftime}
             names.update(copy_data(dict(variables)) if self._mutates else variables)
             chunks, room = [], self._max_chars
             context = self._template.new_context(names, shared=True)

@@ -19,7 +19,7 @@ from render_serve.render.encoding.regex_cuts import SplitPattern, Unsupported
 from render_serve.render.encoding.stages import Stages
 from render_serve.render.encoding.tuned import CHUNK_CHARS, TunedEncoder
 from render_serve.render.options import RenderOptions
-from tests.support.tokenizer_builds import BUILDS, PROSE, build
+from tests.support.tokenizer_builds import BUILDS, OTHERS, PROSE, build
 
 
 def tuned(name, **options):
@@ -176,7 +176,9 @@ def test_a_word_that_no_merge_leads_to():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["granite", "smol", "gpt2", "phi-3-mini", "qwen", "o200k-flagged"])
+@pytest.mark.parametrize(
+    "name", ["granite", "smol", "phi-3-mini", "qwen", "o200k-flagged", *OTHERS]
+)
 def test_every_character_and_every_token(name):
     encoder, backend = TunedEncoder(*_parts(name)), build(name)
     points = [*range(0xD800), *range(0xE000, 0x33500), *range(0x33500, 0x110000, 97)]

@@ -1,13 +1,15 @@
 """A template that runs away is stopped, before it has taken the memory."""
 
+import random
 import tracemalloc
 
 import pytest
 
-from render_serve.protocol.errors import LimitError
+from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.render import hurry
 from render_serve.render.templates.template import ChatTemplate
-from tests.support.templates import DATE
+from tests.support.data import shared
+from tests.support.templates import DATE, random_chat
 
 MAX_CHARS = 100_000
 FOR_EVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -125,3 +127,24 @@ def test_a_prompt_may_reach_the_limit_by_any_ordinary_route():
     assert len(template.render({"texts": texts}, DATE)) == MAX_CHARS
     with pytest.raises(LimitError):
         template.render({"texts": [*texts, "a"]}, DATE)
+
+
+def test_real_templates_need_little_more_room_than_their_prompt():
+    chat = random_chat(random.Random(3))
+    call = {"id": "abcde1234", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    turn = [
+        {"role": "user", "content": "u" * 500},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "t" * 500, "tool_call_id": "abcde1234"},
+        {"role": "assistant", "content": "a" * 500},
+    ]
+    chat["messages"], checked = turn * 25, 0
+    for path in sorted(shared("templates").glob("*.jinja")):
+        try:
+            text = ChatTemplate(path.read_text()).render(chat, DATE)
+        except RenderError:
+            continue
+        limit = max(2 * len(text), 40_000)
+        assert ChatTemplate(path.read_text(), max_chars=limit).render(chat, DATE) == text, path.name
+        checked += 1
+    assert checked > 30

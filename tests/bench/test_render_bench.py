@@ -1,0 +1,72 @@
+"""`render-serve bench render`, against real servers."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from benchmarks.render_bench import plot
+from render_serve.bench.render import BenchOptions, compare
+from render_serve.bench.render_workloads import Workloads
+from render_serve.cli.bench_render import command
+from render_serve.protocol.errors import SetupError
+from tests.support.data import GRANITE, model_folder
+from tests.support.processes import Server
+
+
+@pytest.fixture(scope="module")
+def urls():
+    folder = model_folder(GRANITE)
+    usual = Server(folder, "--api-key", "k")
+    odd = Server(folder, "--chat-template", "{{ messages[-1].content }}")
+    try:
+        yield usual.wait().url, odd.wait().url
+    finally:
+        usual.stop()
+        odd.stop()
+
+
+def test_it_reports_each_server_and_whether_the_ids_agree(urls):
+    arguments = [urls[0], urls[0] + "/v1", urls[1], "--requests", "2", "--messages", "6"]
+    run = CliRunner().invoke(command, [*arguments, "--api-key", "k", "--json"])
+    rows = [json.loads(line) for line in run.output.splitlines()]
+    assert [row["workload"] for row in rows] == ["short"] * 3 + ["cold"] * 3 + ["next"] * 3
+    assert [row["same_ids"] for row in rows] == [10, 10, 0, 2, 2, 0, 2, 2, 0]
+    assert all(0 < row["median_ms"] <= row["p99_ms"] and row["requests_per_s"] for row in rows)
+
+
+def test_the_table(urls):
+    run = CliRunner().invoke(command, [urls[1], "--requests", "1", "--workload", "short"])
+    heading, row = run.output.splitlines()
+    assert "median ms" in heading
+    assert (row.split()[:2], row.split()[-1]) == (["short", urls[1]], "5/5")
+
+
+def test_failures_name_the_server_and_the_cause(urls):
+    with pytest.raises(SetupError, match=f"{urls[0]} answered /v1/models with 401"):
+        next(compare(urls, BenchOptions()))
+    with pytest.raises(SetupError, match="not a URL"):
+        next(compare(["nonsense"], BenchOptions()))
+
+
+@pytest.mark.parametrize("tool_calls", [False, True])
+def test_no_timed_request_repeats_and_cold_ones_share_no_text(tool_calls):
+    work = Workloads("m", 0, tool_calls)
+    requests = [request for make in work.by_name().values() for request in make(12)]
+    assert len({request.body for request in requests}) == len(requests)
+    chats = [json.loads(request.body)["messages"] for request in work.cold(3)]
+    texts = [message["content"] for chat in chats for message in chat if message["content"]]
+    assert len(set(texts)) == len(texts)
+    first, second = (json.loads(request.body)["messages"] for request in work.next_turn(1))
+    assert second[:-2] == first
+
+
+def test_the_plot_draws_bars_to_scale():
+    rows = [
+        {"server": server, "workload": workload, "median_ms": ms}
+        for server, ms in (("render-serve", 1), ("floor", 3))
+        for workload in ("short", "cold", "next")
+    ]
+    svg = plot.draw({"A <b>": {"rows": rows}})
+    assert (svg.count('width="65.0"'), svg.count('width="195.0"')) == (3, 3)
+    assert "A &lt;b&gt;" in svg
