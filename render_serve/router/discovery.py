@@ -54,6 +54,7 @@ class Discovery:
         self._resolve = resolve
         self._listed = read_worker_file(options.worker_file) if options.worker_file else []
         self._resolved: dict[Target, list[Target]] = {}
+        self._before: dict[str, Target] = {}
         self._problems: set[str] = set()
 
     async def targets(self) -> list[Target]:
@@ -74,7 +75,10 @@ class Discovery:
             log.warning("keeping the workers as they are: %s", problem)
         self._problems = problems
         resolved = [target for targets in self._resolved.values() for target in targets]
-        return list({t.url: t for t in (*resolved, *self._listed, *self._options.worker)}.values())
+        found = {t.url: t for t in (*resolved, *self._listed, *self._options.worker)}
+        # A worker must be missing twice: a file that is written in place is empty for a moment.
+        both, self._before = self._before | found, found
+        return list(both.values())
 
 
 def _at(name: Target, address: str) -> Target:

@@ -186,6 +186,8 @@ class Dispatcher:
                 limit = max(limit, options.queue_timeout)
             elif usable:
                 limit = max(limit, options.outage_wait)
+        if not decisions:
+            limit = options.outage_wait
         if waited_s < limit:
             return limit - waited_s
         reason, error = refusal(ticket.needs, decisions, busy)

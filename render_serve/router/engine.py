@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ssl
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -64,6 +65,7 @@ class Router:
                 timeout=options.health_timeout,
                 limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
                 trust_env=False,
+                verify=ssl.create_default_context(),  # The same authorities as the transport.
             )
         )
         around = Surroundings(

@@ -119,8 +119,7 @@ class _Stream:
             except WorkerFault as fault:
                 if self._closed:
                     return
-                limit = self._request.sampling.max_tokens
-                if limit is not None and len(self._output) >= max(limit, 1):
+                if self._is_full():
                     attempt.fail(fault)
                     yield TokenDelta([], "length")
                     return
@@ -147,6 +146,12 @@ class _Stream:
     async def aclose(self) -> None:
         self._closed = True
         self._attempt.close()
+
+    def _is_full(self) -> bool:
+        """Whether the output has reached its limit, so that only the finish reason was lost."""
+        done, limit = len(self._output), self._request.sampling.max_tokens
+        context = self._attempt.lease.known.profile.max_model_len
+        return done > 0 and (done == limit or len(self._request.token_ids) + done == context)
 
     async def _move(self, fault: WorkerFault) -> None:
         self._tries.count(self._attempt, fault)

@@ -23,7 +23,7 @@ from render_serve.router.worker import Known, State, Worker
 
 log = logging.getLogger(__name__)
 
-# A refused connection costs nothing, so a worker that is starting is noticed quickly.
+# For a worker that is absent or not ready, which is cheap to ask and may be about to start.
 _STARTING_INTERVAL_S = 0.25
 _FAILURES_TO_EJECT = 3
 _EJECTION_INTERVALS = 5
@@ -68,7 +68,7 @@ class Monitor:
     async def _check(self) -> float:
         """Returns the time until the next check."""
         worker, interval = self._worker, self._options.health_interval
-        before, started = (worker.state, worker.known), time.monotonic()
+        before, started = (worker.changes, worker.known), time.monotonic()
         try:
             await self._update()
         except WorkerFault as fault:
@@ -78,7 +78,7 @@ class Monitor:
             # A worker too busy to answer a check is alive for as long as it sends tokens.
             if silent or fault.kind != "silent" or worker.state is not State.UP:
                 worker.become(State.DOWN, fault.summary)
-            if fault.kind in ("unreachable", "silent"):
+            if fault.kind in ("unreachable", "broken", "silent", "busy"):
                 interval = min(interval, _STARTING_INTERVAL_S)
         except Exception:
             log.exception("cannot check worker %s", worker.url)
@@ -86,7 +86,7 @@ class Monitor:
         else:
             self._silences = 0
             self._admit()
-        if (worker.state, worker.known) != before:
+        if (worker.changes, worker.known) != before:
             self._around.on_change()
         return interval
 

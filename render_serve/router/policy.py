@@ -16,7 +16,7 @@ Cost: TypeAlias = Callable[[Offer], float]
 
 
 def kv_cost(offer: Offer) -> float:
-    return (offer.queued_tokens + offer.new_tokens) * (offer.requests + 1)
+    return (offer.queued_tokens + 3 * offer.new_tokens) * (offer.requests + 4)
 
 
 COSTS: dict[str, Cost] = {

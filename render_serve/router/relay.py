@@ -1,15 +1,17 @@
 """Text mode: the caller's own request goes to a worker, and its reply comes back unchanged."""
 
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 
 from render_serve.protocol.engine import RelayedReply, TokenRequest
 from render_serve.protocol.errors import Unavailable
 from render_serve.router.attempt import Attempt
 from render_serve.router.transport import WorkerFault
+from render_serve.router.worker import Known
 
 _PASSED_HEADERS = ("content-type", "cache-control")
-_CALLERS_FAULT = (400, 413, 422)
+# An engine that lacks the caller's route is not at fault either.
+_CALLERS_FAULT = (400, 404, 405, 413, 422, 501)
 
 
 async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
@@ -17,7 +19,7 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     origin, exchange = request.origin, attempt.exchange
     assert origin is not None
     known = attempt.lease.known
-    body = _with_known_model(origin.body, known.profile.model_names, known.adapter.model)
+    body = _with_known_model(origin.body, known)
     headers = {**request.trace_headers, "x-render-date": origin.date.isoformat()}
     await attempt.send(origin.path, body, headers)
     if exchange.status != 200 and exchange.status not in _CALLERS_FAULT:
@@ -36,12 +38,13 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     return RelayedReply(exchange.status, passed | attempt.headers, _Body(attempt, first, streams))
 
 
-def _with_known_model(body: bytes, names: Sequence[str], name: str) -> bytes:
-    """The same bytes, unless the caller named no model, or an alias that the worker lacks."""
+def _with_known_model(body: bytes, known: Known) -> bytes:
+    """The same bytes, unless they name an alias that the worker lacks, or no model at all."""
     fields = json.loads(body)
-    if fields.get("model") in names:
+    model = fields.get("model")
+    if model in known.profile.model_names or (not model and known.profile.engine == "render-serve"):
         return body
-    return json.dumps({**fields, "model": name}).encode()
+    return json.dumps({**fields, "model": known.adapter.model}).encode()
 
 
 class _Body:

@@ -47,6 +47,7 @@ class Worker:
         self.cache = cache
         self.state = State.STARTING
         self.detail = ""
+        self.changes = 0  # Of state. One may be made and undone during a single check.
         self.known: Known | None = None
         self.stale = True  # Whether `known` must be fetched again.
         self.demotions: dict[Feature, str] = {}  # What live requests disproved, and how.
@@ -72,6 +73,7 @@ class Worker:
             log.warning("worker %s is down: %s", self.url, detail)
         elif state is State.UP and self.state in (State.DOWN, State.STARTING):
             log.info("worker %s is up", self.url)
+        self.changes += state is not self.state
         self.state, self.detail = state, detail
         self.stale |= state is State.DOWN
 

@@ -145,7 +145,7 @@ class Feed:
         for start in range(0, len(events), 256):
             self._index.apply(self._cache, events[start : start + 256])
             await asyncio.sleep(0)
-        self._boot_id, self._next = boot_id, sequence
+        self._boot_id, self._next, self._cache.following = boot_id, sequence, True
         return True
 
     def _apply(self, batch: Batch) -> None:
