@@ -1,0 +1,112 @@
+import contextlib
+import itertools
+import random
+
+import msgspec
+import pytest
+
+from render_serve.router.kv.events import BadEvents, Cleared, Removed, decode_batch
+from render_serve.router.kv.index import KvIndex
+from tests.support.kv_events import CLEARED, batch, handles, removed, stored
+
+TOKENS = [1, 2, 3, 4]
+NAMES = handles(TOKENS, 2)
+
+
+@pytest.mark.parametrize(
+    ("event", "salt"),
+    [
+        (stored(TOKENS, 2), None),
+        (stored(TOKENS, 2, extra_keys=[["s"], None]), "s"),
+        (stored(TOKENS, 2, cache_salt="s", session_id="x"), "s"),
+        (stored(TOKENS, 2, token_ids=[[1, 2], [2, 3], [3, 4], [4, 5]]), None),
+        (["BlockStored", NAMES, None, TOKENS, 2, None], None),
+        (["BlockStored", NAMES, None, TOKENS, 2, None, "GPU", None, [["s"], None]], "s"),
+    ],
+)
+def test_stored_blocks_in_each_form(event, salt):
+    (read,) = decode_batch(batch(event)).events
+    assert (read.handles, read.token_ids.tolist(), read.block_size) == (NAMES, TOKENS, 2)
+    assert (read.parent, read.cache_salt, read.foreign_from) == (None, salt, None)
+
+
+def test_other_events_and_the_boot_id():
+    events = removed([b"ab"]), ["BlockRemoved", [1]], CLEARED, ["AllBlocksCleared"]
+    read = decode_batch(batch(*events, boot_id="b"))
+    assert read == ([Removed([b"ab"]), Removed([1]), Cleared(), Cleared()], "b")
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"type": "SomethingNewer"},
+        stored(TOKENS, 2, medium="CPU"),
+        removed([1], medium="CPU"),
+        stored(TOKENS, 2, kv_cache_spec_kind="sliding_window"),
+    ],
+)
+def test_what_cannot_serve_a_prefix_is_left_out(event):
+    assert decode_batch(batch(event)).events == []
+
+
+@pytest.mark.parametrize(
+    ("more", "position"), [({"lora_name": "a"}, 0), ({"extra_keys": [None, [["image", 0]]]}, 1)]
+)
+def test_adapters_and_media_are_marked(more, position):
+    assert decode_batch(batch(stored(TOKENS, 2, **more))).events[0].foreign_from == position
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"token_ids": [1, 2, 3]},
+        {"token_ids": [1, 2, 3, -4]},
+        {"token_ids": [1.0] * 4},
+        {"block_size": 0},
+    ],
+)
+def test_a_malformed_event_is_refused(more):
+    with pytest.raises(BadEvents):
+        decode_batch(batch(stored(TOKENS, 2, **more)))
+
+
+def survives(payloads):
+    """Returns how many of them could be decoded."""
+    index, decoded = KvIndex(50, 1, lambda: 0), 0
+    cache = index.add()
+    for payload in payloads:
+        with contextlib.suppress(BadEvents):
+            index.apply(cache, decode_batch(payload).events)
+            decoded += 1
+        index.check()
+    return decoded
+
+
+def test_damaged_bytes_never_crash_the_decoder_or_the_index():
+    rng = random.Random(0)
+    tokens = list(range(40))
+    valid = batch(
+        stored(tokens[:8], 4, salt="s"), stored(tokens, 4, 2, "s"), removed(NAMES), CLEARED
+    )
+
+    def damaged():
+        data = bytearray(valid)
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(data))
+            data[at : at + rng.choice((0, 1, 1, 1, 5))] = rng.randbytes(rng.choice((0, 1, 1, 1)))
+        return bytes(data)
+
+    huge = [b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff", b"\x81\x80\x01", b""]
+    assert 500 < survives([*huge, *(damaged() for _ in range(10_000))]) < 9500
+
+
+ATOMS = [None, True, -1, 0, 2, 2**32, 2**64 - 1, 1.5, "", "BlockStored", b"x", {}, {"type": 1}, []]
+VALUES = [*ATOMS, *([a] * 4 for a in ATOMS), *([[a, a]] * 4 for a in ATOMS)]
+FIELDS = [*stored(TOKENS, 2, salt="s"), "cache_salt", "group_idx", "kv_cache_spec_kind"]
+
+
+def test_a_field_of_any_type_never_crashes_them():
+    for name, value in itertools.product(FIELDS, VALUES):
+        event = stored(TOKENS, 2) | {name: value}
+        odd = [batch(event), batch(list(event.values())), batch(removed(NAMES) | {name: value})]
+        assert survives([*odd, msgspec.msgpack.encode(value), batch(CLEARED)]) >= 1

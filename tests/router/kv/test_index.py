@@ -1,0 +1,153 @@
+import random
+
+import numpy as np
+import pytest
+
+from render_serve.router.kv.events import decode_batch
+from render_serve.router.kv.index import KvIndex
+from render_serve.router.kv.keys import PromptKeys
+from tests.support.kv_events import CLEARED, batch, handles, removed, stored
+
+PROMPT = list(range(100))
+
+
+def keys(tokens=PROMPT, salt=None, as_text=False):
+    return PromptKeys(np.array(tokens, np.uint32), salt, as_text)
+
+
+class One:
+    """An index with one worker, and a clock."""
+
+    def __init__(self, max_blocks=10_000, following=False):
+        self.now = 0.0
+        self.index = KvIndex(max_blocks, 100, lambda: self.now)
+        self.cache = self.index.add()
+        self.cache.following = following
+
+    def hear(self, *events):
+        self.index.apply(self.cache, decode_batch(batch(*events)).events)
+        self.index.check()
+
+    def serve(self, prompt, computed=True):
+        self.index.book(self.cache, prompt)
+        self.index.release(self.cache, prompt, computed)
+
+    def overlap(self, prompt, after=0):
+        self.now += after
+        self.index.expire(self.cache)
+        return self.index.overlaps(prompt, [self.cache])[0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_it_agrees_with_a_plain_set_of_prefixes(seed):
+    rng = random.Random(seed)
+    index = KvIndex(1 << 20, 1, lambda: 0)
+    sizes = [1, 4, 16, 16, 24, 32]
+    caches, held = [index.add() for _ in sizes], [set() for _ in sizes]
+    hits = 0
+
+    def some_prompt():
+        pieces = [[rng.randrange(2)] * rng.choice((8, 24)) for _ in range(rng.randint(1, 5))]
+        return [token for piece in pieces for token in piece], rng.choice([None, None, "salt"])
+
+    for _ in range(300):
+        n, (tokens, salt) = rng.randrange(len(sizes)), some_prompt()
+        names = handles(tokens, sizes[n], salt)
+        if rng.random() < 0.02:
+            event, held[n] = CLEARED, set()
+        elif rng.random() < 0.3 and names:
+            event = removed([rng.choice(names)])
+            held[n] -= set(event["block_hashes"])
+        else:
+            first = next((i for i, name in enumerate(names) if name not in held[n]), len(names))
+            event = stored(tokens, sizes[n], first, salt)
+            held[n] |= set(names)
+        index.apply(caches[n], decode_batch(batch(event)).events)
+        index.check()
+        tokens, salt = some_prompt()
+        steps = [max(size, 16) for size in sizes]
+        expected = []
+        for size, step, blocks in zip(sizes, steps, held, strict=True):
+            ends = handles(tokens, size, salt)[step // size - 1 :: step // size]
+            expected.append(step * [*(end in blocks for end in ends), False].index(False))
+        assert index.overlaps(keys(tokens, salt), caches) == expected
+        hits += any(expected)
+    assert hits > 100
+
+
+def test_a_booking_counts_at_once_and_goes_if_the_request_failed():
+    one = One()
+    one.index.book(one.cache, prompt := keys())
+    assert one.overlap(keys(PROMPT[:40] + [0] * 60), after=1000) == 32
+    one.index.release(one.cache, prompt, computed=False)
+    assert one.overlap(keys()) == 0
+
+
+def test_predictions_expire_soon_with_events_and_late_without():
+    for following, kept in ((True, 0), (False, 96)):
+        one = One(following=following)
+        one.serve(keys())
+        assert [one.overlap(keys(), after) for after in (0.5, 50, 60)] == [96, kept, 0]
+        assert len(one.cache.sent) == one.cache.sent.remembered_tokens == 0
+
+
+def test_long_prompts_are_predicted_to_within_a_mark():
+    one = One()
+    one.serve(keys(range(5000)))
+    assert one.overlap(keys([*range(3000), *[0] * 2000])) == 2944
+
+
+def test_predictions_fit_the_workers_cache_and_lose_their_ends_first():
+    one = One()
+    one.cache.capacity = 128
+    one.serve(keys())
+    one.serve(keys(range(1, 101)))
+    assert (one.overlap(keys()), one.overlap(keys(range(1, 101)))) == (32, 96)
+
+
+def test_text_is_scored_by_affinity_and_never_against_events():
+    one = One(following=True)
+    one.hear(stored(PROMPT))
+    assert one.overlap(keys(as_text=True)) == 0
+    one.hear(CLEARED)
+    one.serve(keys(as_text=True))
+    assert (one.overlap(keys(as_text=True), after=50), one.overlap(keys())) == (96, 0)
+
+
+def test_blocks_with_an_unknown_parent_turn_predictions_on():
+    one = One(following=True)
+    one.hear(stored(PROMPT, first=2))
+    one.serve(keys())
+    assert (one.index.blocks, one.overlap(keys(), after=50)) == (0, 96)
+    one.now += 100
+    assert one.index.is_precise(one.cache)
+
+
+def test_adapters_blocks_and_their_children_match_nothing():
+    one = One(following=True)
+    one.hear(stored(PROMPT[:32], lora_name="a"), stored(PROMPT, first=2))
+    assert (one.overlap(keys()), one.index.is_precise(one.cache)) == (0, True)
+
+
+def test_only_one_of_a_hybrid_models_caches_is_followed():
+    one = One()
+    one.hear(stored(PROMPT, group_idx=1), removed(handles(PROMPT, 16), group_idx=0))
+    assert one.overlap(keys()) == 96
+
+
+def test_memory_is_bounded():
+    one = One(max_blocks=80, following=True)
+    for n in range(100):
+        one.hear(stored(range(n, n + 100)))
+        one.serve(keys(range(n, n + 100)))
+    assert (one.index.blocks, len(one.cache.sent)) == (78, 10)
+    assert not one.index.is_precise(one.cache)
+
+
+def test_a_new_worker_inherits_nothing_from_one_that_left():
+    one = One()
+    one.hear(stored(PROMPT))
+    one.index.discard(one.cache)
+    one.cache = one.index.add()
+    one.hear(stored(range(1, 20)))
+    assert (one.index.blocks, one.overlap(keys())) == (1, 0)

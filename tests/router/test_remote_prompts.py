@@ -1,0 +1,93 @@
+import json
+
+import pytest
+
+from render_serve.api.prompts import LocalPrompts, RenderJob
+from render_serve.protocol.errors import RenderError
+from render_serve.render.dialects.table import read_request
+from render_serve.router.remote_prompts import RemotePrompts
+from render_serve.router.transport import Transport
+from tests.support.fake_workers import CHAT, COMPLETIONS, FakeOurs
+from tests.support.fleet import metric
+from tests.support.scripted_engine import make_service, serving
+
+
+def job(*texts, path=CHAT, **body):
+    roles = ("user", "assistant")
+    if texts:
+        body["messages"] = [{"role": roles[n % 2], "content": t} for n, t in enumerate(texts)]
+    return RenderJob(call=read_request(path, body), path=path, body=json.dumps(body).encode())
+
+
+class Recording(Transport):
+    def __init__(self):
+        super().__init__("key", 60)
+        self.urls = []
+
+    async def fetch(self, url, *rest):
+        self.urls.append(url)
+        return await super().fetch(url, *rest)
+
+
+@pytest.fixture
+async def transport():
+    transport = Recording()
+    transport.open()
+    yield transport
+    await transport.close()
+
+
+@pytest.fixture(scope="module")
+def services(smol):
+    service = make_service(smol, api_key="key")
+    with serving(service) as first, serving(service) as second:
+        yield [first, second]
+
+
+def counts():
+    results = ("ok", "refused", "failed", "mismatch", "unavailable")
+    return {result: metric("remote_renders_total", result=result) for result in results}
+
+
+def since(before):
+    return {result: n - before[result] for result, n in counts().items() if n != before[result]}
+
+
+async def test_remote_prompts_equal_local_ones(smol, services, transport):
+    local, before = LocalPrompts(smol), counts()
+    remote = RemotePrompts(services, smol, local, transport)
+    for work in (job("Hi <|im_end|>"), job(path=COMPLETIONS, prompt=["a", "b c"])):
+        for ours, theirs in zip(await local.render(work), await remote.render(work), strict=True):
+            for name in ("token_ids", "fingerprint", "features", "escaped", "date", "warnings"):
+                assert getattr(theirs, name) == getattr(ours, name)
+    with pytest.raises(RenderError, match="8192"):
+        await remote.render(job("word " * 9000))
+    assert since(before) == {"ok": 2, "refused": 1}
+
+
+async def test_a_conversation_stays_on_one_service(smol, services, transport):
+    remote = RemotePrompts(services, smol, LocalPrompts(smol), transport)
+    for n in range(30):
+        await remote.render(job(f"Question {n}"))
+        await remote.render(job(f"Question {n}", "Answer", "More"))
+    assert transport.urls[::2] == transport.urls[1::2]
+    assert len(set(transport.urls)) == 2
+
+
+async def test_another_digest_is_rendered_locally_and_asked_again_later(smol, odd, transport):
+    now, before = [0], counts()
+    with serving(make_service(odd)) as url:
+        remote = RemotePrompts([url], smol, LocalPrompts(smol), transport, lambda: now[0])
+        for now[0] in (0, 1, 60):
+            (rendered,) = await remote.render(job("Hi"))
+            assert rendered.fingerprint == smol.fingerprint.digest
+    assert since(before) == {"mismatch": 2, "unavailable": 1}
+
+
+async def test_a_service_that_is_odd_or_gone_is_rendered_around(smol, fleet, transport):
+    before, other = counts(), await fleet.add(FakeOurs)
+    for _ in range(2):
+        remote = RemotePrompts([other.url], smol, LocalPrompts(smol), transport)
+        assert "Hi" in (await remote.render(job("Hi")))[0].text
+        await other.kill()
+    assert since(before) == {"failed": 2}

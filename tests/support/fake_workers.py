@@ -1,0 +1,347 @@
+"""Workers on loopback that speak each engine's wire format, and fail when told to.
+
+Their one "model" makes each token from all before it, so a stream that moves goes on unchanged
+only if the new worker was given exactly the old prompt and output.
+"""
+
+import asyncio
+import base64
+import contextlib
+import json
+import secrets
+from collections import deque
+
+import numpy as np
+from aiohttp import web
+
+from render_serve.protocol.errors import RenderError
+from render_serve.render.probes.running import body_ids
+from render_serve.render.renderer import utc_today
+
+CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/inference/v1/generate"
+DONE = b"data: [DONE]\n\n"
+
+
+def continuation(prompt, count):
+    tokens, total = [], sum(map(int, prompt))
+    for _ in range(count):
+        tokens.append(1000 + total % 997)
+        total += tokens[-1]
+    return tokens
+
+
+def event(value):
+    return b"data: " + json.dumps(value).encode() + b"\n\n"
+
+
+def error(status, message):
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+class FakeWorker:
+    """`faults` holds one entry for each coming request that generates.
+
+    An entry is a status, or `(events, what)`: after that many events, "cut" the connection,
+    "end" the reply, "hang" until `resume` is set, or send these bytes.
+    """
+
+    def __init__(self, renderer, model="m"):
+        self.renderer, self.model = renderer, model
+        self.port = 0
+        self.faults = deque()
+        self.healthy = True
+        self.thawed = asyncio.Event()  # While it is clear, nothing is answered.
+        self.thawed.set()
+        self.resume = asyncio.Event()
+        self.token_requests, self.text_requests, self.headers = [], [], []
+        self.rendered = self.open_streams = self.other_load = 0
+        self.max_model_len = 8192
+        self.misrender = lambda body: False
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    async def start(self):
+        self.boot_id = secrets.token_hex(4)
+        app = web.Application(client_max_size=1 << 26)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()
+        self.port = self._runner.addresses[0][1]
+        return self
+
+    async def kill(self):
+        if self._runner.server is not None:
+            for connection in self._runner.server.connections:
+                if connection.transport:
+                    connection.transport.abort()
+            await self._runner.cleanup()
+
+    def status(self):
+        """The JSON or text of each GET route."""
+        raise NotImplementedError
+
+    async def post(self, request, body):
+        raise NotImplementedError
+
+    async def _handle(self, request):
+        await self.thawed.wait()
+        if request.method == "POST":
+            raw = await request.read()
+            body = json.loads(raw)
+            if request.path == CHAT or (
+                request.path == COMPLETIONS and isinstance(body.get("prompt"), str)
+            ):
+                self.text_requests.append(raw)
+                return await self.text(request, body)
+            reply = await self.post(request, body)
+            return error(404, "no such route") if reply is None else reply
+        if request.path in ("/health", "/ready"):
+            return web.Response() if self.healthy else error(503, "not ready")
+        match self.status().get(request.path):
+            case None:
+                return error(404, "no such route")
+            case str(text):
+                return web.Response(text=text)
+            case value:
+                return web.json_response(value)
+
+    async def text(self, request, body):
+        if body.get("stream"):
+            chunks = [event({"choices": [{"delta": {"content": word}}]}) for word in "abc"]
+            return await self.stream(request, [*chunks, DONE])
+        self.headers.append(request.headers)
+        if self.faults:
+            return error(self.faults.popleft(), "as scripted")
+        return web.json_response({"choices": [{"message": {"content": "abc"}}]})
+
+    def ids(self, path, body):
+        self.rendered += 1
+        return body_ids(self.renderer, path, body, utc_today()) + [7] * self.misrender(body)
+
+    def render_reply(self, path, body, key):
+        try:
+            return web.json_response({key: self.ids(path, body)})
+        except RenderError as refusal:
+            return error(400, refusal.message)
+
+    def output(self, body, prompt, limit):
+        self.token_requests.append({**body, "ids": prompt})
+        return continuation(prompt, limit)
+
+    async def stream(self, request, events):
+        self.headers.append(request.headers)
+        fault = self.faults.popleft() if self.faults else (None, None)
+        if isinstance(fault, int):
+            return error(fault, "as scripted")
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        self.open_streams += 1
+        try:
+            for number, data in enumerate(events):
+                what = fault[1] if number == fault[0] else None
+                if what == "cut":
+                    request.transport.close()
+                if what in ("cut", "end"):
+                    break
+                if what == "hang":
+                    await self.resume.wait()
+                await self.thawed.wait()
+                with contextlib.suppress(ConnectionError):
+                    await response.write(what if isinstance(what, bytes) else data)
+        finally:
+            self.open_streams -= 1
+        return response
+
+    async def choices(self, request, tokens, **more):
+        """The stream of vLLM's generate route, and of completions with token IDs."""
+        last = len(tokens) - 1
+        events = [
+            event(
+                {
+                    "choices": [
+                        {"token_ids": [t], "finish_reason": "length" if n == last else None, **more}
+                    ]
+                }
+            )
+            for n, t in enumerate(tokens)
+        ]
+        usage = event({"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": 3}}})
+        return await self.stream(request, [*events, usage, DONE])
+
+
+class FakeOurs(FakeWorker):
+    def __init__(self, renderer, model="m", **info):
+        super().__init__(renderer, model)
+        self.info = info
+        self.truncations = []
+
+    def status(self):
+        engine = {
+            "boot_id": self.boot_id,
+            "weights": "w",
+            "accepted_digests": [self.renderer.fingerprint.digest],
+            "accepts_text": True,
+            "escapes_control_tokens": self.renderer.fingerprint.escapes,
+            "capabilities": ["logprobs", "min_tokens", "resume", "something_newer"],
+            "max_model_len": self.max_model_len,
+            "vocab_size": 49152,
+            "block_size": 16,
+            "num_blocks": 30_000,
+            "max_num_seqs": 256,
+            "kernels": "none",
+            "kv_events": None,
+        }
+        load = {"running": self.open_streams + self.other_load, "waiting": 0, "waiting_tokens": 0}
+        return {
+            "/server_info": {
+                "role": "worker",
+                "model_names": [self.model],
+                "render_fingerprint": self.renderer.fingerprint.to_json(),
+                "engine": engine | self.info,
+            },
+            "/load": {**load, "boot_id": self.boot_id, "kv_usage": 0.0, "next_event_seq": 0},
+        }
+
+    async def post(self, request, body):
+        if request.path.endswith("/render"):
+            return self.render_reply(request.path.removesuffix("/render"), body, "token_ids")
+        if request.path == "/kv_cache/truncate":
+            self.truncations.append((body, request.headers.get("authorization")))
+            return web.json_response({})
+        if request.path != GENERATE:
+            return None
+        if body["fingerprint"] != self.renderer.fingerprint.digest:
+            return error(409, "another fingerprint")
+        prompt = np.frombuffer(base64.b64decode(body["token_ids_b64"]), "<u4").tolist()
+        tokens = self.output(body, prompt, body["sampling_params"]["max_tokens"])
+        return await self.choices(request, tokens)
+
+
+class FakeVllm(FakeWorker):
+    scale_out = True
+    event_sources = None
+
+    def status(self):
+        card = {"id": self.model, "owned_by": "vllm", "root": "/weights", "permission": []}
+        labels = '{engine="0",model_name="m"}'
+        return {
+            "/v1/models": {"data": [{**card, "max_model_len": self.max_model_len}]},
+            "/kv_event_sources": self.event_sources,
+            "/metrics": f"process_start_time_seconds {int(self.boot_id, 16)}.0\n"
+            f"vllm:num_requests_running{labels} {self.other_load}.0\n"
+            f'vllm:num_requests_waiting_by_reason{{reason="capacity"}} 50.0\n'
+            'vllm:cache_config_info{block_size="16",num_gpu_blocks="1000"} 1.0\n',
+        }
+
+    async def post(self, request, body):
+        if request.path == "/tokenize":
+            return self.render_reply(CHAT if "messages" in body else COMPLETIONS, body, "tokens")
+        if request.path == COMPLETIONS:
+            tokens = self.output(body, body["prompt"], body.get("max_tokens", 16))
+            assert body["return_token_ids"]
+            return await self.choices(request, tokens, text="x")
+        if request.path != GENERATE and not request.path.endswith("/render"):
+            return None
+        if not self.scale_out:
+            return error(403, "Scale-out endpoints are disabled.")
+        if request.path != GENERATE:
+            return self.render_reply(request.path.removesuffix("/render"), body, "token_ids")
+        if "token_ids" not in body:
+            return error(400, "token_ids is required")
+        tokens = self.output(body, body["token_ids"], body["sampling_params"]["max_tokens"])
+        return await self.choices(request, tokens)
+
+
+class FakeSglang(FakeWorker):
+    incremental = False
+
+    def status(self):
+        card = {"id": self.model, "owned_by": "sglang", "max_model_len": self.max_model_len}
+        return {"/v1/models": {"data": [card]}, "/server_info": {"model_path": "/weights"}}
+
+    async def post(self, request, body):
+        if request.path == "/tokenize":
+            return self.render_reply(CHAT if "messages" in body else COMPLETIONS, body, "tokens")
+        if request.path != "/generate":
+            return None
+        limit = body["sampling_params"].get("max_new_tokens", 128)
+        tokens, events = self.output(body, body["input_ids"], limit), []
+        for count in range(1, limit + 1):
+            finish = {"type": "length", "length": limit} if count == limit else None
+            meta = {"completion_tokens": count, "cached_tokens": 3, "finish_reason": finish}
+            ids = tokens[count - 1 if self.incremental else 0 : count]
+            events.append(event({"text": "x", "output_ids": ids, "meta_info": meta}))
+        return await self.stream(request, [*events, DONE])
+
+
+class FakeTrtllm(FakeWorker):
+    renders = True
+    _FIELDS = frozenset(
+        [
+            "model",
+            "prompt",
+            "frequency_penalty",
+            "logit_bias",
+            "max_tokens",
+            "presence_penalty",
+            "seed",
+            "stream",
+            "top_p",
+            "stream_options",
+            "temperature",
+            "top_k",
+            "min_p",
+            "repetition_penalty",
+            "stop_token_ids",
+            "ignore_eos",
+            "min_tokens",
+            "detokenize",
+            "response_format",
+        ]
+    )
+
+    def status(self):
+        return {
+            "/v1/models": {"data": [{"id": self.model, "owned_by": "tensorrt_llm"}]},
+            "/server_info": {"disaggregated_params": {}, "tokens_per_block": 32},
+        }
+
+    async def post(self, request, body):
+        if request.path.endswith("/render") and self.renders:
+            return self.render_reply(request.path.removesuffix("/render"), body, "token_ids")
+        if request.path != COMPLETIONS:
+            return None
+        if body.keys() - self._FIELDS or body["detokenize"]:
+            flat = {"object": "error", "message": "extra_forbidden", "code": 400}
+            return web.json_response(flat, status=400)
+        return await self.choices(request, self.output(body, body["prompt"], body["max_tokens"]))
+
+
+class FakeLlamaCpp(FakeWorker):
+    def status(self):
+        settings = {"n_ctx": self.max_model_len}
+        return {
+            "/v1/models": {"data": [{"id": self.model, "owned_by": "llamacpp"}]},
+            "/props": {"default_generation_settings": settings, "model_path": "/m.gguf"},
+        }
+
+    async def post(self, request, body):
+        if request.path == "/apply-template":
+            try:
+                return web.json_response({"prompt": self.renderer.render(body).text})
+            except RenderError as refusal:
+                return error(400, refusal.message)
+        if request.path == "/tokenize":
+            return self.render_reply(COMPLETIONS, {"prompt": body["content"]}, "tokens")
+        if request.path != "/completion":
+            return None
+        tokens = self.output(body, body["prompt"], body["n_predict"])
+        events = [
+            event({"content": "x", "tokens": [token], "stop": False, "tokens_predicted": n})
+            for n, token in enumerate(tokens, 1)
+        ]
+        last = {"stop": True, "tokens": [], "stop_type": "limit", "timings": {"cache_n": 3}}
+        return await self.stream(request, [*events, event(last)])

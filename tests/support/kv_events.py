@@ -1,0 +1,76 @@
+"""KV events as vLLM writes them, and a publisher with its replay socket."""
+
+import asyncio
+import hashlib
+
+import msgspec
+import zmq
+
+CLEARED = {"type": "AllBlocksCleared"}
+
+
+def handles(tokens, size, salt=None):
+    """An engine's own names for the blocks, unrelated to the router's hashes."""
+    ends = range(size, len(tokens) + 1, size)
+    digests = (hashlib.sha256(repr((salt, list(tokens[:end]))).encode()).digest() for end in ends)
+    return [int.from_bytes(digest[-8:]) for digest in digests]
+
+
+def stored(tokens, size=16, first=0, salt=None, **more):
+    """The prompt's full blocks, from block number `first` on."""
+    names = handles(tokens, size, salt)
+    event = {
+        "type": "BlockStored",
+        "block_hashes": names[first:],
+        "parent_block_hash": names[first - 1] if first else None,
+        "token_ids": list(tokens[first * size : len(names) * size]),
+        "block_size": size,
+        "lora_id": None,
+        "medium": "GPU",
+        "lora_name": None,
+    }
+    if salt is not None and not first:
+        event["extra_keys"] = [[salt], *[None] * (len(names) - 1)]
+    return event | more
+
+
+def removed(names, **more):
+    return {"type": "BlockRemoved", "block_hashes": names, "medium": "GPU", **more}
+
+
+def batch(*events, boot_id=None):
+    return msgspec.msgpack.encode([1.5, events, 0, *([boot_id] if boot_id else [])])
+
+
+class Publisher:
+    def __init__(self, context, topic_in_replay=True):
+        self._live, self._replay = context.socket(zmq.XPUB), context.socket(zmq.ROUTER)
+        self.endpoint, self.replay_endpoint = (
+            f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}"
+            for socket in (self._live, self._replay)
+        )
+        self._topic = [b"kv"] if topic_in_replay else []
+        self.kept, self.next, self.boot_id, self.replays = {}, 0, None, 0
+        self.task = asyncio.create_task(self._serve_replays())
+
+    async def subscribed(self):
+        await self._live.recv()
+
+    async def publish(self, *events, lost=False, payload=None):
+        number, self.next = self.next, self.next + 1
+        self.kept[number] = payload or batch(*events, boot_id=self.boot_id)
+        if not lost:
+            await self._live.send_multipart([b"kv", number.to_bytes(8), self.kept[number]])
+
+    def restart(self, boot_id=None):
+        self.kept, self.next, self.boot_id = {}, 0, boot_id
+
+    async def _serve_replays(self):
+        while True:
+            client, _, start = await self._replay.recv_multipart()
+            for number, payload in list(self.kept.items()):
+                if number >= int.from_bytes(start):
+                    frames = [client, b"", *self._topic, number.to_bytes(8), payload]
+                    await self._replay.send_multipart(frames)
+            await self._replay.send_multipart([client, b"", *self._topic, b"\xff" * 8, b""])
+            self.replays += 1
