@@ -1,0 +1,55 @@
+"""The CPU that choosing a worker takes, beside that of rendering the same prompt."""
+
+import argparse
+import json
+import statistics
+import time
+
+from render_serve import Renderer
+from render_serve.bench.render_workloads import Workloads
+from render_serve.protocol.engine import TokenRequest
+from render_serve.protocol.sampling import SamplingParams
+from render_serve.router.dispatch import Dispatcher
+from render_serve.router.gate import needs_of
+from render_serve.router.kv.events import Stored
+from render_serve.router.kv.index import KvIndex
+from render_serve.router.options import RouterOptions
+from render_serve.router.profile import Grade, Profile
+from render_serve.router.targets import Target
+from render_serve.router.worker import Known, State, Worker
+
+WORKERS, BLOCK, ROUNDS = 64, 16, 20
+
+
+async def choice(args: argparse.Namespace) -> None:
+    """Gate, hash, score, book and release, when each of 64 workers holds part of the prompt."""
+    renderer, options = Renderer.from_pretrained(args.model), RouterOptions()
+    digest = renderer.fingerprint.digest
+    index = KvIndex(options.max_index_blocks, options.prediction_ttl, time.monotonic)
+    workers = [Worker(Target(f"http://worker-{n}"), index.add()) for n in range(WORKERS)]
+    profile = Profile(engine="render-serve", model_names=(), grade=Grade.MATCHED, digests=(digest,))
+    for worker in workers:
+        worker.known, worker.state, worker.cache.following = Known(None, profile), State.UP, True
+    dispatcher = Dispatcher(workers, index, options)
+    renders, choices, lengths = [], [], []
+    for number, request in enumerate(Workloads("m", 0, messages=160).cold(ROUNDS)):
+        body, start = json.loads(request.body), time.process_time()
+        ids = renderer.render(body).ids
+        renders.append(time.process_time() - start)
+        for n, worker in enumerate(workers, 1):
+            blocks = len(ids) // BLOCK * n // WORKERS
+            handles = range(number << 20, (number << 20) + blocks)
+            index.apply(worker.cache, [Stored(handles, None, ids[: blocks * BLOCK], BLOCK)])
+        sequence = TokenRequest(request_id="r", token_ids=ids, sampling=SamplingParams())
+        start = time.process_time()
+        lease = await dispatcher.acquire(sequence, needs_of(sequence, digest))
+        lease.first_output()
+        dispatcher.release(lease)
+        choices.append(time.process_time() - start)
+        assert lease.worker is workers[-1]
+        lengths.append(len(ids))
+    chosen, rendered = statistics.median(choices) * 1e3, statistics.median(renders) * 1e3
+    print(
+        f"{statistics.median(lengths):.0f} tokens, {index.blocks} blocks in the index: "
+        f"choice {chosen:.2f} ms of CPU, cold render {rendered:.2f} ms"
+    )

@@ -1,0 +1,1 @@
+"""A trace-replay simulator: the real index and policy, in front of modelled workers."""
