@@ -7,11 +7,10 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from render_serve.protocol.rendered import TokenIds
-from render_serve.render import hurry
 from render_serve.render.encoding.added_tokens import Gap
 from render_serve.render.encoding.encoded import Encoded
 from render_serve.render.encoding.fast import admit
-from render_serve.render.encoding.stages import SECONDS_PER_CHAR, Ranges, Stages, clip
+from render_serve.render.encoding.stages import Ranges, Stages, clip, encode_batch
 from render_serve.render.encoding.tuned import TunedEncoder
 from render_serve.render.options import RenderOptions
 
@@ -49,11 +48,10 @@ class PlainEncoder:
         literal: Sequence[tuple[int, int]] = (),
         cache_salt: str | None = None,
     ) -> Encoded:
-        hurry.expect(len(text) * SECONDS_PER_CHAR)
         if literal:
             return Encoded(self._encode_around(text, literal, add_special_tokens))
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return Encoded(np.array(encoding.ids, dtype=np.uint32))
+        (ids,) = encode_batch(self._backend, [text], add_special_tokens)
+        return Encoded(np.array(ids, dtype=np.uint32))
 
     def _encode_around(self, text: str, literal: Ranges, add_special_tokens: bool) -> TokenIds:
         body: list[int] = []

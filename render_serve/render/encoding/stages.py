@@ -13,14 +13,30 @@ from typing import Any, TypeAlias
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import WordLevel
 
+from render_serve.protocol.errors import RenderError
 from render_serve.render import hurry
 from render_serve.render.encoding.added_tokens import AddedTokens, Gap, Rule, token_finder
 
 Ranges: TypeAlias = Sequence[tuple[int, int]]
 Step: TypeAlias = dict[str, Any]
 
-SECONDS_PER_CHAR = 4e-7  # Roughly, for `tokenizers`.
+_SECONDS_PER_CHAR = 4e-7  # Roughly, for `tokenizers`.
 _BODY = 0xFFFF_FFFF
+
+
+def encode_batch(
+    tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool = False
+) -> list[list[int]]:
+    hurry.expect(sum(map(len, texts)) * _SECONDS_PER_CHAR)
+    try:
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    except BaseException as error:
+        # Its regular expression engine gives up on, say, ten million spaces in a row. That
+        # arrives as a Rust panic, whose class cannot be imported and is not an `Exception`.
+        if type(error).__name__ != "PanicException":
+            raise
+        raise RenderError(f"the model's tokenizer cannot encode this text: {error}") from None
+    return [encoding.ids for encoding in encodings]
 
 
 def overlaps(ranges: Ranges, start: int, stop: int) -> bool:
@@ -94,8 +110,7 @@ class Stages:
 
     def encode_bare(self, texts: list[str], first: bool) -> list[list[int]]:
         """The IDs of gaps that hold no added token of either kind."""
-        hurry.expect(sum(map(len, texts)) * SECONDS_PER_CHAR)
-        return [encoding.ids for encoding in self._bare[first].encode_batch_fast(texts)]
+        return encode_batch(self._bare[first], texts)
 
     def bare_json(self) -> str:
         """The tokenizer behind `encode_bare`, in the form of a tokenizer.json."""
@@ -109,7 +124,7 @@ class Stages:
         """With literal ranges, added tokens are marked as `~id`, so that they are not spelled."""
         if not self.holds_normalized_token(text):
             return self.encode_bare([text], first)[0]
-        hurry.expect(len(text) * SECONDS_PER_CHAR)
+        hurry.expect(len(text) * _SECONDS_PER_CHAR)
         normalized = self._normalize(text)
         found = self._finder.encode(text)
         spans = (span for i, span in zip(found.ids, found.offsets, strict=True) if i)
@@ -124,7 +139,7 @@ class Stages:
         for part in self.normalized_tokens.split(normalized, is_literal if literal else None):
             if isinstance(part, Gap):
                 tokenizer = self._bare_normalized[first and part.start == 0]
-                ids += tokenizer.encode_batch_fast([normalized[part.start : part.stop]])[0].ids
+                ids += encode_batch(tokenizer, [normalized[part.start : part.stop]])[0]
             else:
                 ids.append(~part if literal else part)
         return ids
@@ -144,7 +159,7 @@ class Stages:
     def _normalize(self, text: str) -> str:
         if not self.normalizers:
             return text
-        hurry.expect(len(text) * SECONDS_PER_CHAR / 8)
+        hurry.expect(len(text) * _SECONDS_PER_CHAR / 8)
         return str(self.backend.normalizer.normalize_str(text))
 
     def _assemble(self, normalizer: Any, pre_tokenizer: Any) -> Tokenizer:

@@ -20,6 +20,7 @@ CHUNK_CHARS = 2048
 # Results are converted while the GIL is held, so one call to a library gets only this many pieces.
 _BATCH = 128
 _CUTTING_SECONDS_PER_CHAR = 3e-9
+_SECONDS_PER_RANGE = 2e-5
 _pack_one = struct.Struct("=I").pack
 
 
@@ -71,7 +72,7 @@ class TunedEncoder:
         literal: Sequence[tuple[int, int]] = (),
         cache_salt: str | None = None,
     ) -> Encoded:
-        hurry.expect(len(text) * _CUTTING_SECONDS_PER_CHAR)
+        hurry.expect(len(text) * _CUTTING_SECONDS_PER_CHAR + len(literal) * _SECONDS_PER_RANGE)
         tally = _Tally()
         if literal or self._has_flags:
             packed = self._encode_by_rules(text, literal, cache_salt, tally)

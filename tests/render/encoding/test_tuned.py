@@ -9,6 +9,7 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer
 from tokenizers.pre_tokenizers import Split
 
+from render_serve.protocol.errors import RenderError
 from render_serve.render import hurry
 from render_serve.render.encoding import fast
 from render_serve.render.encoding.cache import PieceCache
@@ -130,6 +131,14 @@ def test_endless_runs(name, unit):
     text = unit * 20_000 + "x"
     expected = build(name).encode(text, add_special_tokens=False).ids
     assert TunedEncoder(*_parts(name)).encode(text).ids.tolist() == expected
+
+
+def test_text_on_which_the_library_panics_is_the_callers_error():
+    backend = Tokenizer.from_str(build("llama3").to_str())
+    backend.pre_tokenizer = Split(Regex(r"(?:a|aa)+(?!\S)"), "isolated")
+    for encoder in (PlainEncoder(backend), TunedEncoder(Stages(backend), 0, None)):
+        with pytest.raises(RenderError, match="cannot encode this text"):
+            encoder.encode("a" * 80 + "b")
 
 
 def _parts(name, made={}):  # noqa: B006
