@@ -14,6 +14,7 @@ from render_serve.api.routes.intake import Intake, all_warnings, check_model
 from render_serve.api.service import Service
 from render_serve.protocol.conversation import Completion, Conversation, Prompt
 from render_serve.protocol.engine import Origin, TokenEngine, TokenRequest
+from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import Feature, Rendered
 from render_serve.protocol.reply import Usage
 from render_serve.render.dialects.fields import Rules, check_count, refuse
@@ -43,7 +44,7 @@ async def generate(
     is_router = service.role == "router"
     results = await intake.render(request, dialect.path, body, call, omit_media=is_router)
     if not is_router and any(Feature.MEDIA in rendered.features for rendered in results):
-        refuse("messages", "hold media, which this worker cannot read")
+        raise RenderError("the request holds media, which this worker cannot read")
     warnings = all_warnings(body, call, *results)
     reply = Reply(
         id=dialect.id_prefix + call.request_id if call.request_id else new_id(dialect.id_prefix),
@@ -108,7 +109,7 @@ async def generate_from_ids(
         model=service.model_names[0],
         created=int(time.time()),
         call=call,
-        names=TokenNames(replies.token_bytes if replies else bytes),
+        names=TokenNames(replies.token_bytes if replies else lambda _: b""),
         usage=Usage(len(template.token_ids)),
         prompt_ids=[template.token_ids],
         warnings=all_warnings(body, call),

@@ -4,6 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from render_serve.api.bodies import json_response, read_body
+from render_serve.api.id_json import ReplyWriter
 from render_serve.api.routes.intake import Intake, all_warnings, header
 from render_serve.protocol.conversation import Conversation
 from render_serve.render.dialects.fields import quoted, refuse
@@ -15,7 +16,9 @@ from render_serve.render.dialects.writers.base import new_id
 _IDS_HEADER = IDS_HEADER.encode()
 
 
-async def render(intake: Intake, dialect: Dialect, request: Request) -> Response:
+async def render(
+    intake: Intake, writer: ReplyWriter, dialect: Dialect, request: Request
+) -> Response:
     service, text = intake.service, intake.text
     body = await read_body(request, service.options)
     call = dialect.read(body.json, intake.rules)
@@ -44,4 +47,6 @@ async def render(intake: Intake, dialect: Dialect, request: Request) -> Response
         if (transfer := body.json.get("kv_transfer_params")) and isinstance(transfer, dict):
             reply["kv_transfer_params"] = transfer
         replies.append(reply)
-    return json_response(replies if dialect is COMPLETIONS else replies[0])
+    if dialect is COMPLETIONS:
+        return json_response(replies)
+    return Response(writer.write(replies[0], results[0]), media_type="application/json")

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
+from render_serve.api.id_json import ReplyWriter
 from render_serve.api.routes import generating, rendering, tokens
 from render_serve.api.routes.intake import Intake, service_rules
 from render_serve.api.service import Service
@@ -44,6 +45,7 @@ def dialect_routes(service: Service) -> list[APIRouter]:
     if service.text is None:
         return [routes]
     intake = Intake(service, service.text, rules)
+    writer = ReplyWriter(service.text.renderer.options)
     for dialect, body, name in _DIALECTS:
         if engine is not None:
             handler = partial(generating.generate, intake, engine, dialect)
@@ -51,7 +53,7 @@ def dialect_routes(service: Service) -> list[APIRouter]:
         reply = token_bodies.RenderReply
         add(
             f"{dialect.path}/render",
-            partial(rendering.render, intake, dialect),
+            partial(rendering.render, intake, writer, dialect),
             body,
             f"Render {name} request to token IDs",
             list[reply] if dialect is COMPLETIONS else reply,  # type: ignore[valid-type]

@@ -22,6 +22,7 @@ from render_serve.render.dialects.writers.base import Reply, new_id, write_usage
 from render_serve.render.dialects.writers.chat import ChatWriter
 from render_serve.render.dialects.writers.chunks import ChunkWriter, Progress
 from render_serve.render.dialects.writers.completions import CompletionWriter
+from render_serve.render.model_defaults import embedding_count
 from render_serve.render.output.reader import ReplyReader
 from render_serve.render.output.reply_format import ReplyFormat
 from render_serve.render.renderer import Renderer
@@ -148,7 +149,9 @@ class Derender:
         return sequence.read(delta, stopped=stopped)
 
     def _check_ids(self, ids: list[int], param: str) -> None:
-        check_vocabulary(ids, self._renderer.tokenizer.vocab_size, param)
+        # A model may have more embeddings than its tokenizer has tokens, and may generate them.
+        size = max(self._renderer.tokenizer.vocab_size, embedding_count(self._renderer.files))
+        check_vocabulary(ids, size, param)
 
     def _for_prompt(self, key: str, i: int, count: int) -> tuple[object, str]:
         """A whole completions request has a list of these, with one for each prompt."""

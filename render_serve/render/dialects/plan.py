@@ -61,6 +61,7 @@ def read_options(call: Call, prompt: Prompt | None) -> ReadOptions:
     options = ReadOptions(
         parse=False,
         stop=call.stop,
+        min_tokens=call.sampling.get("min_tokens", 0),
         include_stop_str_in_output=call.reply.include_stop_str_in_output,
         skip_special_tokens=call.reply.skip_special_tokens,
     )

@@ -96,6 +96,14 @@ def test_a_render_reply_reads_back_as_what_was_rendered(post):
         assert getattr(remote, name) == getattr(local, name)
 
 
+def test_each_turn_of_a_long_conversation_gets_its_own_ids(post):
+    messages = [{"role": "user", "content": "A hinge turns. " * 1200}]
+    for turn in range(4):
+        messages += [{"role": "assistant", "content": f"Yes, {turn}."}, *HI]
+        wanted = agent_renderer(cache=False).render({"messages": messages}).token_ids
+        assert post(RENDER, {"messages": messages})["token_ids"] == wanted
+
+
 @pytest.mark.parametrize("name", ["x-render-date", "x-render-ids"])
 def test_a_bad_header_is_named(post, name):
     assert post(RENDER, SIMPLE[CHAT], 400, headers={name: "soon"})["error"]["param"] == name
