@@ -14,6 +14,7 @@ import pytest
 from render_serve.fingerprint.canonical import hash_value
 from render_serve.protocol.errors import RenderError
 from render_serve.render.adapt.rules import RULES_VERSION
+from render_serve.render.formats.registry import DeepSeekV4, DeepSeekV32, Harmony, KimiK3
 from render_serve.render.model_files import load_model_files
 from render_serve.render.options import RenderOptions
 from render_serve.render.probes.fixed import FIXED_PROBES, PROBE_DATE
@@ -24,21 +25,27 @@ from tests.support.toy_model import FULL, PARTS, SPECIAL, STRICT, write_toy_mode
 
 GOLDEN = Path(__file__).with_name("rules_golden.json")
 PROBES = {probe.name: probe for probe in (*FIXED_PROBES, *comparison_probes(SPECIAL))}
+FORMATS = [kind.name for kind in (DeepSeekV32, DeepSeekV4, KimiK3, Harmony)]
 CASES = {
     "full": (FULL, {}),
     "strict": (STRICT, {}),
     "parts": (PARTS, {}),
     "full like vllm": (FULL, {"match": "vllm"}),
     "parts like vllm": (PARTS, {"match": "vllm"}),
+    **{name: (None, {"prompt_format": name}) for name in FORMATS},
 }
 
 
 def observe(case, folder):
     """The case's key, which holds the versions, and a hash of each probe's IDs."""
     template, settings = CASES[case]
+    write_toy_model(folder, template or (FULL if case == KimiK3.name else None))
+    if case == Harmony.name:
+        (folder / "tokenizer.json").unlink()  # It brings its own.
+        (folder / "tokenizer_config.json").unlink()
     options = RenderOptions(encoder="tokenizers", **settings)
     object.__setattr__(options, "tokenizer_loader", "file")  # The loader is not under test.
-    renderer = Renderer(load_model_files(str(write_toy_model(folder, template))), options)
+    renderer = Renderer(load_model_files(str(folder)), options)
     hashes = {}
     for name, probe in PROBES.items():
         try:
@@ -48,7 +55,9 @@ def observe(case, folder):
     return f"{case}, rules {RULES_VERSION}, format {renderer.extension.version}", hashes
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[pytest.mark.slow] * (c == Harmony.name)) for c in CASES]
+)
 def test_output_changes_only_with_a_version(case, tmp_path):
     key, hashes = observe(case, tmp_path)
     recorded = json.loads(GOLDEN.read_text()).get(key, {})

@@ -18,7 +18,7 @@ _ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "DO_NOT
 
 
 @contextlib.contextmanager
-def vllm_render_server(name, folder):
+def vllm_render_server(name, folder, *flags):
     """`name` is 'vllm' or 'vllm-rs'. Yields the URL, or skips the test."""
     program = os.environ.get(_PROGRAMS[name]) or shutil.which(name)
     if program is None:
@@ -29,7 +29,11 @@ def vllm_render_server(name, folder):
     command = [program, *start[:2], str(folder), *start[2:], *where, "--tool-call-parser", "hermes"]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
-            command, stdout=log, stderr=log, env=os.environ | _ENVIRONMENT, start_new_session=True
+            [*command, *map(str, flags)],
+            stdout=log,
+            stderr=log,
+            env=os.environ | _ENVIRONMENT,
+            start_new_session=True,
         )
         try:
             url = f"http://127.0.0.1:{port}"

@@ -16,6 +16,7 @@ class Probe(NamedTuple):
     feature: Feature | None  # What it tests. Its text is bland, so that only this is at stake.
     path: str  # The route that would generate from `body`.
     body: Json
+    needs: Feature | None = None  # A second feature that it uses. If that fails, it tells nothing.
 
 
 def text(name: str, prompt: str) -> Probe:

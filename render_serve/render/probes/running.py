@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING
 
 from render_serve.fingerprint.tokens import Piece
 from render_serve.protocol.conversation import Json
-from render_serve.protocol.errors import RenderError
 from render_serve.render.dialects.fields import Rules
-from render_serve.render.dialects.table import DIALECTS, read_request
+from render_serve.render.dialects.table import read_request
 
 if TYPE_CHECKING:
     from render_serve.render.renderer import Renderer
@@ -15,8 +14,6 @@ if TYPE_CHECKING:
 
 def body_ids(renderer: "Renderer", path: str, body: Json, date: datetime.date) -> list[int]:
     """The IDs of the body's first prompt, whatever its length. Raises `RenderError`."""
-    if path not in DIALECTS:
-        raise RenderError(f"no dialect reads {path}")
     rules = Rules(match_vllm=renderer.options.match == "vllm")
     prompt = read_request(path, body, rules).prompts[0]
     return renderer.render_prompt(prompt, date=date, check_length=False).token_ids

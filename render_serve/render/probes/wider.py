@@ -45,10 +45,13 @@ def _calling(name: str, arguments: str) -> Probe:
     return chat(name, Feature.TOOL_HISTORY, ASK, asked, COLD, tools=[WEATHER])
 
 
-def _thought(name: str, key: str) -> Probe:
+def _thoughts(key: str) -> list[Probe]:
     # Many templates show reasoning only after the last user turn.
-    answer = {**ANSWER, key: "It is winter."}
-    return chat(name, Feature.REASONING, ASK, answer, add_generation_prompt=False)
+    feature, thought = Feature.REASONING, {key: "It is winter."}
+    last = chat(f"last-{key}", feature, ASK, ANSWER | thought, add_generation_prompt=False)
+    asked = turn("assistant", "", tool_calls=[OSLO], **thought)
+    in_call = chat(f"{key}-in-call", feature, ASK, asked, COLD, tools=[WEATHER])
+    return [last._replace(needs=Feature.PREFILL), in_call._replace(needs=Feature.TOOL_HISTORY)]
 
 
 _WIDER = (
@@ -81,8 +84,9 @@ _WIDER = (
         {**COLD, "name": "get_weather"},
         tools=[WEATHER],
     ),
-    _thought("last-reasoning", "reasoning"),
-    _thought("last-reasoning-content", "reasoning_content"),
+    chat("reasoning_content", Feature.REASONING, ASK, ANSWER | {"reasoning_content": "Hm."}, AGAIN),
+    *_thoughts("reasoning"),
+    *_thoughts("reasoning_content"),
     chat("low-effort", Feature.TEMPLATE_KWARGS, ASK, reasoning_effort="low"),
     chat("trailing-answer", Feature.PREFILL, ASK, ANSWER),
     chat("thinking-on", Feature.TEMPLATE_KWARGS, ASK, chat_template_kwargs={"thinking": True}),

@@ -27,27 +27,18 @@ class Report:
 
     @cached_property
     def failures(self) -> dict[Feature | None, list[Outcome]]:
-        """Probes for which we have IDs that the engine did not confirm.
-
-        An engine that refuses one shape of a feature has no IDs of its own for it, so ours
-        contradict nothing. That is let pass if it agreed on another shape.
-        """
-        failed: dict[Feature | None, list[Outcome]] = {}
-        for outcome in self.outcomes:
-            ours, theirs = outcome.refusals
-            excused = type(theirs) is Refused and outcome.probe.feature in self._agreed
-            if not (outcome.agrees or ours or excused or isinstance(theirs, TooLong)):
-                failed.setdefault(outcome.probe.feature, []).append(outcome)
-        return failed
+        """By feature, the probes for which we have IDs that the engine did not confirm."""
+        return _failures(self._telling)
 
     @cached_property
     def passed(self) -> frozenset[Feature]:
         """Features for which at least one probe agreed and none failed."""
-        return frozenset(feature for feature in self._agreed - self.failures.keys() if feature)
+        return _passed(self._telling)
 
     @cached_property
-    def _agreed(self) -> set[Feature | None]:
-        return {outcome.probe.feature for outcome in self.outcomes if outcome.agrees}
+    def _telling(self) -> list[Outcome]:
+        passed = _passed([outcome for outcome in self.outcomes if outcome.probe.needs is None])
+        return [o for o in self.outcomes if o.probe.needs is None or o.probe.needs in passed]
 
     def lines(self, names: tuple[str, str] = ("ours", "theirs")) -> list[str]:
         """Each failed feature's first difference, then the flags. Empty if nothing failed."""
@@ -56,6 +47,24 @@ class Report:
             first, *rest = failed[0].lines(names)
             lines += [f"{feature} (probe {failed[0].probe.name}): {first}", *rest]
         return lines + ([f"try, on {names[0]}: {' '.join(self.flags)}"] if self.flags else [])
+
+
+def _failures(outcomes: Sequence[Outcome]) -> dict[Feature | None, list[Outcome]]:
+    agreed = {outcome.probe.feature for outcome in outcomes if outcome.agrees}
+    failed: dict[Feature | None, list[Outcome]] = {}
+    for outcome in outcomes:
+        ours, theirs = outcome.refusals
+        # An engine that refuses one shape of a feature has no IDs of its own for that shape, so
+        # ours contradict nothing.
+        excused = type(theirs) is Refused and outcome.probe.feature in agreed
+        if not (outcome.agrees or ours or excused or isinstance(theirs, TooLong)):
+            failed.setdefault(outcome.probe.feature, []).append(outcome)
+    return failed
+
+
+def _passed(outcomes: Sequence[Outcome]) -> frozenset[Feature]:
+    agreed = {outcome.probe.feature for outcome in outcomes if outcome.agrees}
+    return frozenset(feature for feature in agreed - _failures(outcomes).keys() if feature)
 
 
 def control_tokens(renderer: Renderer) -> list[str]:
@@ -74,7 +83,7 @@ def failed_features(outcomes: Iterable[Outcome]) -> set[Feature]:
 async def grade(
     client: httpx.AsyncClient, peer: Peer, renderer: Renderer, today: datetime.date | None = None
 ) -> Report:
-    """Sends some 50 small requests, one at a time. Raises `Unprobeable` or `ProbeError`."""
+    """Sends some 55 small requests, one at a time. Raises `Unprobeable` or `ProbeError`."""
     ours, theirs, date = LocalSource(renderer), RemoteSource(client, peer), today or utc_today()
     probes = comparison_probes(control_tokens(renderer))
     outcomes = [await compare(ours, theirs, probe, date) for probe in probes]

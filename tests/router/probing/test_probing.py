@@ -8,9 +8,9 @@ import pytest
 
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import Feature
+from render_serve.render.dialects.table import read_request
 from render_serve.render.probes.probe import CHAT, COMPLETIONS, MESSAGES
 from render_serve.render.probes.running import body_ids
-from render_serve.render.dialects.table import read_request
 from render_serve.render.probes.wider import comparison_probes
 from render_serve.router.probing.grading import grade, recheck
 from render_serve.router.probing.peer import EngineKind, detect
@@ -137,6 +137,13 @@ def glue_parts(body):
     return body
 
 
+def drop_reasoning_in_calls(body):
+    for message in body.get("messages", ()):
+        if "tool_calls" in message:
+            message.pop("reasoning", None)
+    return body
+
+
 def without(key):
     return lambda body: {name: value for name, value in body.items() if name != key}
 
@@ -153,6 +160,8 @@ def refuse_documents(body):
         (glue_parts, Feature.PARTS, "parts (probe parts): token "),
         (without("truncate_prompt_tokens"), Feature.TRUNCATION, "token 0, at the start"),
         (without("chat_template_kwargs"), Feature.TEMPLATE_KWARGS, "(probe thinking-off)"),
+        (without("add_generation_prompt"), Feature.PREFILL, "(probe no-generation-prompt)"),
+        (drop_reasoning_in_calls, Feature.REASONING, "(probe reasoning-in-call)"),
         (refuse_documents, Feature.DOCUMENTS, "theirs refuses it: HTTP 400: no documents"),
     ],
 )
@@ -191,7 +200,8 @@ async def test_refusing_one_shape_is_let_pass_but_crashing_on_it_is_not(ours, st
 def test_a_request_like_a_probe_is_routed_by_that_probes_grade(ours):
     for probe in comparison_probes(SPECIAL):
         prompt = read_request(probe.path, probe.body).prompts[0]
-        assert probe.feature in ours.render_prompt(prompt).features, probe.name
+        features = ours.render_prompt(prompt).features
+        assert {probe.feature, probe.needs} - {None} <= features, probe.name
 
 
 async def test_a_short_context_does_not_fail_a_feature(ours):
