@@ -40,7 +40,7 @@ def command(
     import asyncio
 
     from render_serve.cli.diff_report import compare_targets
-    from render_serve.cli.diff_requests import read_requests
+    from render_serve.cli.diff_requests import read_probes
     from render_serve.cli.fingerprint_targets import is_model, open_target
 
     if not is_model(a) and not is_model(b):
@@ -51,7 +51,7 @@ def command(
         if not is_model(name):
             refuse_render_flags(own, name)
         sides.append((name, values | typed_values(own)))
-    bodies = None if requests is None else read_requests(requests)
+    bodies = None if requests is None else read_probes(requests)
 
     async def run() -> bool:
         async with AsyncExitStack() as stack:

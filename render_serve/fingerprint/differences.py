@@ -5,11 +5,11 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from render_serve.fingerprint.canonical import json_text
 from render_serve.fingerprint.manifest import Facts, Manifest
+from render_serve.fingerprint.tokens import shared_prefix
 
 _FACTS_SHOWN = 6
 _LONGEST_VALUE = 100
@@ -111,7 +111,7 @@ def _from_difference(a: str | None, b: str | None) -> tuple[str | None, str | No
     """Long values lose a shared start, which would otherwise be all that is shown of them."""
     if a is None or b is None or max(len(a), len(b)) <= _LONGEST_VALUE:
         return a, b
-    skip = len(commonprefix([a, b])) - _LONGEST_VALUE // 3
+    skip = shared_prefix(a, b) - _LONGEST_VALUE // 3
     return (f"...{a[skip:]}", f"...{b[skip:]}") if skip > 0 else (a, b)
 
 

@@ -31,17 +31,14 @@ class Encoding(NamedTuple):
 
 
 def vocabulary_facts(backend: Tokenizer) -> Facts:
-    model = backend.model
     added = {(i, token.content) for i, token in backend.get_added_tokens_decoder().items()}
     size = backend.get_vocab_size(with_added_tokens=False)
+    tokens = list(map(backend.model.id_to_token, range(size)))
     entries: Iterable[tuple[int, str]]
-    # The usual layout has no gaps, and can be read in order without building a dictionary.
-    if None not in map(model.id_to_token, range(size)) and all(
-        model.id_to_token(i) == text for i, text in added if i < size
-    ):
+    # The usual layout has no gaps, and needs neither a dictionary nor sorting.
+    if None not in tokens and all(tokens[i] == text for i, text in added if i < size):
         later = sorted(entry for entry in added if entry[0] >= size)
-        entries = chain(enumerate(map(model.id_to_token, range(size))), later)
-        count = size + len(later)
+        entries, count = chain(enumerate(tokens), later), size + len(later)
     else:
         own = backend.get_vocab(with_added_tokens=False)
         entries = sorted(added | {(i, text) for text, i in own.items()})
@@ -88,7 +85,7 @@ def encoding_facts(backend: Tokenizer) -> Encoding:
 def _hash_array(items: Iterator[Any]) -> str:
     """`hash_value(list(items))`, in bounded memory."""
     state, separator = hashlib.sha256(b"["), b""
-    while chunk := list(islice(items, 4096)):
+    while chunk := list(islice(items, 512)):
         state.update(separator + orjson.dumps(chunk)[1:-1])
         separator = b","
     state.update(b"]")

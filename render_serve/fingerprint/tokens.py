@@ -38,7 +38,7 @@ class TokenDifference(NamedTuple):
         ]
 
 
-def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     unequal = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(unequal, min(len(a), len(b)))
 

@@ -151,7 +151,7 @@ def test_trouble_is_one_line_and_exit_code_2(cli, export, model, server, tmp_pat
         "--match applies to a model": (model, stored, "--b-flags", "--match vllm"),
         "--a-flags: No such option": (model, model, "--a-flags", "--nonsense"),
         "--a-flags: No closing quotation": (model, model, "--a-flags", "'"),
-        "line 2 is not valid JSON": (model, model, "--requests", bad),
+        "line 2: not JSON": (model, model, "--requests", bad),
         "is a manifest": (model, stored, "--requests", good),
     }
     for said, args in cases.items():
