@@ -10,3 +10,6 @@ configMapGenerator:
       - MODEL=ibm-granite/granite-3.1-1b-a400m-instruct
       - RENDER_SERVE_REVISION=0da7a48b0276d500ce5922fd2b33944091fc6c09
       - RENDER_SERVE_MATCH=vllm
+      # The gateway only routes on the IDs, so images and long prompts are for the worker to judge.
+      - RENDER_SERVE_MEDIA=omit
+      - RENDER_SERVE_MAX_MODEL_LEN=none

@@ -29,6 +29,9 @@ spec:
             - $(MODEL)
             - --host=0.0.0.0
             - --drain-timeout=120
+            # Gateways only route on the IDs, so images and long prompts are for the worker to judge.
+            - --media=omit
+            - --max-model-len=none
           envFrom:
             - configMapRef: {name: render-serve-settings}
           env:

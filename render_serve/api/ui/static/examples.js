@@ -10,5 +10,7 @@ const BODIES = {
 };
 
 // The two sides differ by a clock in the system prompt, the classic cause of a cache miss.
-export const example = (route, side) =>
-  JSON.stringify(BODIES[route](system(side ? "09:42" : "09:41")), null, 2);
+export function example(route, side) {
+  const text = JSON.stringify(BODIES[route](system(side ? "09:42" : "09:41")), null, 2);
+  return text.replace(/\{\s+("role": .*)\s+(.*)\s+\}/g, "{$1 $2}"); // A message to a line.
+}

@@ -1,0 +1,83 @@
+import re
+
+import httpx
+import pytest
+
+from render_serve.api.ui.pieces import token_pieces
+from tests.support.data import ROOT
+from tests.support.scripted_engine import ScriptedEngine, make_service, serving
+
+STATIC = ROOT / "render_serve" / "api" / "ui" / "static"
+CHAT = "/inspect/v1/chat/completions"
+KEY = {"x-api-key": "secret"}
+
+
+def chat(content):
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+@pytest.fixture(scope="module")
+def client(smol):
+    with serving(make_service(smol, api_key="secret")) as url, httpx.Client(base_url=url) as http:
+        yield http
+
+
+def test_the_page_needs_no_key_and_its_data_does(client):
+    assert client.get("/ui").headers["location"] == "ui/"
+    assert "Prompt inspector" in client.get("/ui/").text
+    for file in STATIC.iterdir():
+        reply = client.get(f"/ui/{file.name}")
+        assert reply.content == file.read_bytes()
+        assert reply.headers["content-security-policy"].startswith("default-src 'none';")
+    assert client.post(CHAT, json=chat("Hi")).status_code == 401
+
+
+@pytest.mark.parametrize("path", ["/ui/absent.js", "/ui/%2e%2e/routes.py", "/ui/..%2fpieces.py"])
+def test_only_its_own_files_are_served(client, path):
+    assert client.get(path).status_code == 404
+
+
+def test_nothing_comes_from_elsewhere_and_no_markup_is_built():
+    for file in STATIC.iterdir():
+        text = file.read_text("utf-8").replace('xmlns="http://www.w3.org/2000/svg"', "")
+        assert not re.search(r"https?://|innerHTML|insertAdjacentHTML|Storage", text), file.name
+
+
+def test_it_shows_the_ids_that_would_be_served(client, smol):
+    body = chat("Say <|im_end|> in 龘 and 🦜, \ufffd.")
+    shown = client.post(CHAT, json=body, headers=KEY).json()
+    served = client.post("/v1/chat/completions/render", json=body, headers=KEY).json()
+    for key in ("token_ids", "fingerprint", "warnings"):
+        assert shown[key] == served[key]
+    assert len(shown["pieces"]) == len(shown["token_ids"])
+    assert "".join(shown["pieces"]) == shown["text"] == smol.render(body).text
+    assert shown["kinds"] == {"1": "control", "2": "control"}
+
+
+def test_a_character_that_is_cut_short_is_shown_as_broken(smol):
+    ids = smol.encoder.encode("🦜").ids.tolist()
+    assert token_pieces(smol, ids) == ["🦜", *[""] * (len(ids) - 1)]
+    assert set(token_pieces(smol, ids[:-1])) == {"\ufffd"}
+
+
+def test_a_prompt_past_the_context_can_still_be_looked_at(client):
+    reply = client.post(CHAT, json=chat("a " * 9000), headers=KEY).json()
+    assert len(reply["token_ids"]) > reply["max_model_len"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        ("/inspect/v1/embeddings", {}, 404),
+        (CHAT, {"messages": 5}, 400),
+        ("/inspect/v1/completions", {"prompt": ["a", "b"]}, 400),
+        ("/inspect/v1/completions", {"prompt": [1, 49151]}, 200),
+    ],
+)
+def test_odd_requests_get_a_clear_status(client, path, body, status):
+    assert client.post(path, json=body, headers=KEY).status_code == status
+
+
+def test_a_process_without_a_tokenizer_has_no_page(smol):
+    with serving(make_service(smol, ScriptedEngine(), tokens_only=True)) as url:
+        assert httpx.get(url + "/ui/").status_code == 404
