@@ -55,7 +55,7 @@ def measure(
     if renderer and options.tokenize:
         texts = [renderer.tokenizer.decode(prompt.tolist()) for prompt in prompts]
     if renderer and options.detokenize:
-        vocabulary = Vocabulary(renderer.tokenizer.pipeline)
+        vocabulary = Vocabulary(renderer.tokenizer)
         readers = {str(i): Detokenizer(vocabulary, False, {}) for i in range(len(prompts))}
     sampling = SamplingParams(
         max_tokens=options.output_len, temperature=options.temperature, ignore_eos=True

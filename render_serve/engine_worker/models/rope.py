@@ -32,7 +32,7 @@ class Rope:
 def read_rope(settings: Parameters, head_dim: int, positions: int) -> Rope:
     """Takes `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
     keys = ("rope_scaling", "rope_parameters", "rope_fallback")
-    given = next((settings[key] for key in keys if settings.get(key)), {})
+    given: Parameters = next((settings[key] for key in keys if settings.get(key)), {})
     try:
         parameters = {
             "rope_theta": settings.get("rope_theta", 10000.0),

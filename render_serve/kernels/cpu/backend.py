@@ -42,7 +42,7 @@ def _floats(vector: Tensor | None, count: int) -> int | None:
 
 def _cache(cache: KVCache) -> tuple[Argument, ...]:
     pages, heads, _, head_dim = cache.keys.shape
-    return cache.keys, cache.values, (pages - 1) * _PAGE, heads, head_dim
+    return cache.keys, cache.values, pages * _PAGE, heads, head_dim
 
 
 def _new(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -120,8 +120,12 @@ class CpuKernels(Kernels):
         )
 
     def new_cache(self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
-        shape = (-(-num_blocks * block_size // _PAGE) + 1, kv_heads, _PAGE, head_dim)
-        keys, values = (self.allocate(shape, self.dtype) for _ in range(2))
+        slots = -(-num_blocks * block_size // _PAGE) * _PAGE
+        count, spare = slots * kv_heads * head_dim, self._packer.panel * 4 // self.dtype.itemsize
+        keys, values = (
+            self.allocate([count + spare], self.dtype)[:count].view(-1, kv_heads, _PAGE, head_dim)
+            for _ in range(2)
+        )
         return KVCache(keys, values, block_size)
 
     def embed(self, token_ids: Tensor, table: Linear, scale: float = 1.0) -> Tensor:

@@ -27,12 +27,12 @@ class Packer:
         packed = allocate((-(-outputs // columns), words, parts, columns), torch.int32)
         step = max(1, _ELEMENTS_AT_ONCE // (columns * inputs))
         for part, rows in enumerate(weight.chunk(parts)):
-            for source, target in zip(rows.split(step * columns), packed.split(step), strict=True):
-                source = source.to("cpu", self.dtype)
+            for first in range(0, len(packed), step):
+                source = rows[first * columns : (first + step) * columns].to("cpu", self.dtype)
                 padding = (0, -inputs % per_word, 0, -len(source) % columns)
                 source = F.pad(source, padding) if any(padding) else source
                 as_words = source.reshape(-1).view(torch.int32).view(-1, columns, words)
-                target[:, :, part] = as_words.transpose(1, 2)
+                packed[first : first + step, :, part] = as_words.transpose(1, 2)
         return packed.flatten(2)
 
     def bias(self, bias: Tensor | None, parts: int) -> Tensor | None:

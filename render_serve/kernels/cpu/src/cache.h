@@ -5,7 +5,7 @@
 //   keys    [head_dim / PER_WORD][PAGE] words
 //   values  [PAGE / PER_WORD][head_dim] words
 //
-// Both arrays end with a spare page, because a vector may read past a value row.
+// PANEL spare words follow the last page, because a tile may read past the end of a value row.
 #pragma once
 
 #include "simd.h"
