@@ -1,5 +1,8 @@
 """Reads OpenAI Responses requests. Nothing is stored, so each one holds its whole history."""
 
+from collections.abc import Sequence
+from typing import TypeVar
+
 from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import (
     Json,
@@ -29,6 +32,8 @@ from render_serve.render.dialects.options import (
 )
 from render_serve.render.dialects.responses_tools import CUSTOM_ARGUMENT, flat_name, flatten_tools
 from render_serve.render.dialects.sampling import MAX_LOGPROBS
+
+T = TypeVar("T")
 
 _STATELESS = "this server stores nothing, so send the whole history in input"
 
@@ -70,7 +75,8 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
 class _History:
     """A turn of the assistant arrives as several items: reasoning, then text, then calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, match_vllm: bool) -> None:
+        self._match_vllm = match_vllm
         self.messages: list[Message] = []
         self.skipped: list[str] = []
         self.unfinished = False  # The last item is an answer that a limit cut short.
@@ -111,6 +117,8 @@ class _History:
         if role not in ("user", "assistant", "system", "developer"):
             refuse(item.param("role"), "must be 'user', 'assistant', 'system' or 'developer'")
         content = _content(item, "content")
+        if role == "assistant" and isinstance(content, tuple):
+            content = collapse(self._kept(content)) or ""
         cut = item.json.get("status") in ("in_progress", "incomplete")
         self.unfinished = role == "assistant" and cut and not self._calls
         if role != "assistant":
@@ -130,11 +138,18 @@ class _History:
             self.skipped.append("encrypted reasoning")
         if parts and self._content is not None and not self._calls:
             self.end_turn()
-        self._reasoning += [part.required("text", str) for part in parts]
+        self._reasoning += [part.required("text", str) for part in self._kept(parts)]
+
+    def _kept(self, parts: Sequence[T]) -> Sequence[T]:
+        """vLLM reads only the first part of the assistant's messages and reasoning."""
+        if not self._match_vllm or len(parts) < 2:
+            return parts
+        self.skipped.append("assistant parts after the first")
+        return parts[:1]
 
 
 def _read_history(body: Fields, rules: Rules) -> _History:
-    history = _History()
+    history = _History(rules.match_vllm)
     if instructions := body.optional("instructions", str):
         history.messages.append(Message("system", instructions))
     items = body.json.get("input")

@@ -2,6 +2,7 @@ import pytest
 
 from render_serve.protocol.conversation import Message, ToolCall, ToolChoice, Truncation
 from render_serve.protocol.errors import RenderError
+from render_serve.render.dialects.fields import Rules
 from render_serve.render.dialects.responses import read_responses
 from tests.support.dialects import RESPONSES_TOOL, SCHEMA, TOOL
 
@@ -90,6 +91,14 @@ def test_only_an_answer_that_was_cut_short_is_continued(status):
     items = [said("user", "Count."), said("assistant", "One,") | {"status": status}]
     continued = read_responses({"input": items}).prompts[0].continue_final_message
     assert continued == (status == "incomplete")
+
+
+def test_matching_vllm_keeps_one_part_of_an_answer_and_says_so():
+    answer = said("assistant", "One.", "output_text")
+    answer["content"] *= 2
+    call = read_responses({"input": [answer]}, Rules(match_vllm=True))
+    assert call.prompts[0].messages == [Message("assistant", "One.")]
+    assert [warning.code for warning in call.warnings] == ["items_skipped"]
 
 
 def test_a_text_format_takes_the_chat_form():
