@@ -43,6 +43,7 @@ def vllm_renderer(name, folder):
     url = f"http://127.0.0.1:{port}"
     command = [program, "launch", "render", folder, "--host", "127.0.0.1", "--port", str(port)]
     env = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_SYSTEM_START_DATE": DATE}
+    env |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     server = subprocess.Popen([*command, "--enable-auto-tool-choice", *flags], env=env)
 
     def ready():

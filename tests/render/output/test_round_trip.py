@@ -136,3 +136,18 @@ def test_real_templates(name, tmp_path):
         if "gpt-oss" in name and message.tool_calls:
             message = message._replace(content="")  # The template would write it as analysis.
         check_round_trip(model, message, rng)
+
+
+@pytest.mark.parametrize(
+    ("name", "parsers"),
+    [
+        ("ibm-granite-granite-3.3-2B-Instruct", ("granite", "think_response")),
+        ("HuggingFaceTB-SmolLM3-3B", ("hermes", "think")),
+        ("CohereForAI-c4ai-command-r7b-12-2024-tool_use", (None, None)),
+        ("meetkai-functionary-medium-v3.2", (None, None)),
+        ("google-gemma-2-2b-it", (None, None)),
+    ],
+)
+def test_real_templates_that_write_no_call_of_a_known_family(name, parsers, tmp_path):
+    model = Model(write_model(tmp_path, shared(f"templates/{name}.jinja").read_text()))
+    assert (model.format.tool_call_parser, model.format.reasoning_parser) == parsers
