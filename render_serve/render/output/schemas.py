@@ -56,9 +56,7 @@ def resolve(reference: str, root: Any) -> Any:
     for step in steps:
         if isinstance(node, dict):
             node = node.get(step.replace("~1", "/").replace("~0", "~"))
-        elif (
-            isinstance(node, list) and _INDEX.fullmatch(step) and int(step) < len(node)
-        ):
+        elif isinstance(node, list) and _INDEX.fullmatch(step) and int(step) < len(node):
             node = node[int(step)]
         else:
             return None

@@ -45,6 +45,14 @@ def test_an_unknown_format_asks_for_the_flag():
     assert smol.read_text(taught, WITH_TOOLS) == FOUND
 
 
+def test_the_vocabulary_decides_when_the_template_is_silent(tmp_path):
+    quiet = Model(write_model(tmp_path, added=["<tool_call>", "<think>", "</think>"])).format
+    assert (quiet.tool_call_parser, quiet.reasoning_parser) == ("hermes", "think")
+    # Such a model is not expected to reason, so any worker can enforce its constraint.
+    request = Conversation(messages=ASKING.messages, response_format={"type": "json_object"})
+    assert quiet.constraint(request, NO_PROMPT).json_object
+
+
 def test_flags_override_the_choice(tmp_path):
     folder = write_model(tmp_path, template_for("mistral"))
     chosen = Model(folder, tool_call_parser="qwen3_xml", reasoning_parser="none").format

@@ -142,7 +142,7 @@ def test_real_templates(name, tmp_path):
     ("name", "parsers"),
     [
         ("ibm-granite-granite-3.3-2B-Instruct", ("granite", "think_response")),
-        ("HuggingFaceTB-SmolLM3-3B", ("hermes", "think")),
+        ("HuggingFaceTB-SmolLM3-3B", (None, "think")),
         ("CohereForAI-c4ai-command-r7b-12-2024-tool_use", (None, None)),
         ("meetkai-functionary-medium-v3.2", (None, None)),
         ("google-gemma-2-2b-it", (None, None)),
