@@ -26,6 +26,7 @@ _side_flags = target_flags(click.Command("", add_help_option=False))
 @click.pass_context
 def command(
     ctx: click.Context,
+    /,
     a: str,
     b: str,
     requests: BinaryIO | None,

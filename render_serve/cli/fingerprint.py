@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Write the manifest, for diff or a worker.")
 @target_flags
 @click.pass_context
-def command(ctx: click.Context, target: str, as_json: bool, **values: Any) -> None:
+def command(ctx: click.Context, /, target: str, as_json: bool, **values: Any) -> None:
     """Show the fingerprint of a model, a manifest file or a running server."""
     import asyncio
 

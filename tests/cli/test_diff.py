@@ -5,8 +5,10 @@ import pytest
 
 from render_serve.cli.main import main
 from render_serve.fingerprint.manifest import Manifest
+from tests.support.fake_workers import FakeVllm
 from tests.support.processes import free_port
 from tests.support.scripted_engine import ScriptedEngine, make_service, serving
+from tests.support.stock_servers import in_background
 from tests.support.toy_model import FULL, toy_renderer, write_toy_model
 
 EDITED = FULL.replace("{{ message.content }}", "> {{ message.content }}")
@@ -108,6 +110,30 @@ def test_a_worker_without_a_tokenizer_is_compared_by_its_manifest(cli, renderer,
     assert code == 1
     assert "control_tokens: A parse, B escape" in out
     assert "no probe was compared" in out
+
+
+class Stock(FakeVllm):
+    """Not vLLM by name, so that the advice does not need the transformers loader."""
+
+    def status(self):
+        return {"/v1/models": {"data": [{"id": "m", "owned_by": "someone"}]}}
+
+
+def test_a_stock_engine_is_probed_and_the_advice_is_tried(cli, export, model, tmp_path):
+    with in_background(Stock(toy_renderer(tmp_path, control_tokens="parse"))) as url:
+        code, out, _ = cli("diff", url, model)
+        assert code == 1
+        assert "\ncontrol_text: 2 of 2 differ. In 'control-text', token " in out
+        assert "\nThe same for: text, chat, completion, " in out
+        assert out.endswith("With --control-tokens parse on B, none do.\n")
+        assert cli("diff", model, url, "--control-tokens", "parse")[0] == 0
+        assert "can only be probed" in cli("fingerprint", url)[2]
+
+        # This template shows the date, and an export knows only the probes' own.
+        code, out, err = cli("diff", export("a.json", model), url)
+        assert code == 2
+        assert "chat is not fully checked: A cannot be asked" in out
+        assert "could not both be compared" in err
 
 
 def test_requests_are_compared_and_numbered(cli, model, server, tmp_path):

@@ -1,4 +1,4 @@
-"""Runs vLLM's two render servers on loopback, where they are installed."""
+"""Runs other engines' servers on loopback: vLLM's real ones where installed, or a fake."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ import time
 
 import httpx
 import pytest
+from anyio.from_thread import start_blocking_portal
 
 from tests.support.processes import free_port
 
@@ -47,6 +48,17 @@ def vllm_render_server(name, folder, *flags):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+@contextlib.contextmanager
+def in_background(fake):
+    """Runs one of `fake_workers` for a test that has no event loop. Yields the URL."""
+    with start_blocking_portal() as portal:
+        portal.call(fake.start)
+        try:
+            yield fake.url
+        finally:
+            portal.call(fake.kill)
 
 
 def _is_up(url):
