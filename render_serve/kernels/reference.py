@@ -8,6 +8,8 @@ from torch import Tensor
 
 from render_serve.kernels.interface import Batch, Experts, Kernels, KVCache, Linear, Routing
 
+_SCORES_AT_ONCE = 1 << 24  # Bounds attention's memory at long contexts.
+
 
 class TorchKernels(Kernels):
     """Pages are [blocks, block_size, kv_heads, head_dim]."""
@@ -80,19 +82,21 @@ class TorchKernels(Kernels):
         for row, length in enumerate(batch.context_lens.tolist()):
             if length == 0:
                 continue
-            span = slice(starts[row], starts[row + 1])
             blocks = batch.block_tables[row, : -(-length // cache.block_size)]
             keys = cache.keys[blocks].flatten(0, 1)[:length].float()
             values = cache.values[blocks].flatten(0, 1)[:length].float()
-            groups = torch.unflatten(q[span].float(), 1, (keys.shape[1], -1))
-            scores = torch.einsum("qhgd,khd->hgqk", groups, keys) * scale
-            age = batch.positions[span, None] - torch.arange(length, device=q.device)
-            scores.masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
-            if sinks is not None:
-                sink = sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
-                scores = torch.cat([scores, sink], dim=-1)
-            weights = scores.softmax(-1)[..., :length]
-            out[span] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
+            stride = max(1, _SCORES_AT_ONCE // (length * q.shape[1]))
+            for first in range(starts[row], starts[row + 1], stride):
+                span = slice(first, min(first + stride, starts[row + 1]))
+                groups = torch.unflatten(q[span].float(), 1, (keys.shape[1], -1))
+                scores = torch.einsum("qhgd,khd->hgqk", groups, keys) * scale
+                age = batch.positions[span, None] - torch.arange(length, device=q.device)
+                scores.masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
+                if sinks is not None:
+                    sink = sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+                    scores = torch.cat([scores, sink], dim=-1)
+                weights = scores.softmax(-1)[..., :length]
+                out[span] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
         return out
 
     def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:

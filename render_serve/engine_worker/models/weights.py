@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -107,13 +108,18 @@ class RandomWeights(Weights):
 
     def read(self, name: str, *shape: int, packed: bool = False) -> Tensor:
         count = torch.Size(shape).numel()
-        noise = torch.randn(min(count, self._PERIOD), generator=self._generator)
-        if len(shape) > 1:
-            noise *= shape[-1] ** -0.5
+        if count <= self._PERIOD:
+            noise = torch.randn(count, generator=self._generator)
         else:
-            noise = noise * 0.1 + ("norm" in name)
+            start = int(torch.randint(self._PERIOD, (), generator=self._generator))
+            noise = self._pattern.roll(start)
+        noise = noise * shape[-1] ** -0.5 if len(shape) > 1 else noise * 0.1 + ("norm" in name)
         noise = noise.to(self._device, self._dtype)
         return noise.repeat(-(-count // len(noise)))[:count].view(shape)
+
+    @cached_property
+    def _pattern(self) -> Tensor:
+        return torch.randn(self._PERIOD, generator=self._generator).to(self._device)
 
     def read_row(self, name: str, index: int, *shape: int, packed: bool = False) -> Tensor:
         return self.read(name, *shape[1:])
