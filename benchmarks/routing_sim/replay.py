@@ -60,9 +60,10 @@ class _Seat:
         blocks, active, shared = job.request.blocks, self.active, 0
         while shared < len(blocks) and blocks[shared] in active:
             shared += 1
+        underway = self.cache.sent.underway(job.keys.marks)
         return View(
             overlap,
-            Offer(job.request.length - overlap, self.queued, self.requests),
+            Offer(job.request.length - overlap, self.queued, self.requests, underway),
             (len(active) + len(blocks) - shared) * BLOCK,
             len(self.engine.waiting),
             self.engine.used / model.CACHE_BLOCKS,
@@ -74,10 +75,12 @@ class _Seat:
         self.queued += new_tokens
         self.active.update(job.request.blocks)
         self.index.book(self.cache, job.keys)
+        self.cache.sent.start_computing(job.keys.marks_past(job.request.length - new_tokens))
         self.engine.waiting.append(job)
 
     def _started(self, job: Job) -> None:
         self.queued -= job.booked
+        self.cache.sent.stop_computing(job.keys.marks_past(job.request.length - job.booked))
 
     def _ended(self, job: Job) -> None:
         self.requests -= 1

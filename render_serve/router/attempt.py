@@ -24,6 +24,8 @@ class Attempt:
         return headers
 
     async def send(self, path: str, body: bytes, headers: Mapping[str, str]) -> None:
+        if not self.lease.known.adapter.reuses_connections:
+            headers = {**headers, "connection": "close"}
         await self.exchange.send(self.worker.url + path, body, headers)
 
     def accepted(self) -> None:

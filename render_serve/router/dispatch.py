@@ -39,6 +39,8 @@ class Lease:
         if not (self.prefilled or self.released):
             self.prefilled = True
             self.worker.prefill_tokens -= self.new_tokens
+            predictions = self.worker.cache.predictions(self.keys)
+            predictions.stop_computing(self.keys.marks_past(self.overlap))
 
 
 @dataclass(slots=True, eq=False)
@@ -157,6 +159,7 @@ class Dispatcher:
                 keys.length - overlap,
                 worker.prefill_tokens + worker.other_tokens,
                 worker.requests + worker.other_requests,
+                worker.cache.predictions(keys).underway(keys.marks),
             )
             for worker, overlap in zip(workers, overlaps, strict=True)
         ]
@@ -167,6 +170,7 @@ class Dispatcher:
         worker.prefill_tokens += lease.new_tokens
         worker.last_used = next(self._turns)
         self._index.book(worker.cache, keys)
+        worker.cache.predictions(keys).start_computing(keys.marks_past(lease.overlap))
         return lease
 
     def _patience(self, ticket: _Ticket, waited_s: float) -> float:

@@ -10,13 +10,21 @@ class Offer(NamedTuple):
     new_tokens: int  # The part of the prompt that it would have to compute.
     queued_tokens: int  # Other prompts' tokens that it has yet to compute.
     requests: int  # How many it runs or has waiting.
+    shared_tokens: int = 0  # The queued tokens that this prompt begins with.
 
 
 Cost: TypeAlias = Callable[[Offer], float]
 
 
 def kv_cost(offer: Offer) -> float:
-    return (offer.queued_tokens + 3 * offer.new_tokens) * (offer.requests + 4)
+    """Tokens to wait for, times the requests that would be slowed.
+
+    A new token counts twice: this request waits for it, and so does the next. Waiting for one's
+    own prefix is free, since it must be computed somewhere, and that keeps a burst together.
+    The constant keeps the first few requests on an idle worker from multiplying its cost.
+    """
+    others = max(offer.queued_tokens - offer.shared_tokens, 0)
+    return (others + 2 * offer.new_tokens) * (offer.requests + 4)
 
 
 COSTS: dict[str, Cost] = {

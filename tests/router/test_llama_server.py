@@ -34,7 +34,7 @@ def server(tmp_path_factory):
 
 
 async def test_it_is_probed_and_generates_from_ids_what_it_would_from_text(server, fleet, smol):
-    router = await fleet.route(server, health_interval=0.5)
+    router = await fleet.route(server, health_interval=0.5, max_retries=0)
     await until(lambda: router.health().ready)
     (row,) = fleet.rows()
     assert (row["engine"], row["grade"]) == ("llama.cpp", "probed")

@@ -124,7 +124,7 @@ async def test_conversations_spread_out_and_then_stay(fleet):
 async def test_a_burst_with_one_prefix_stays_together(fleet):
     workers = [await fleet.add(FakeOurs) for _ in range(3)]
     await fleet.route(*workers)
-    requests = [ids_request([*prompt(1, 4096), n]) for n in range(6)]
+    requests = [ids_request([*prompt(1, 4096), *prompt(n + 2, 20)]) for n in range(12)]
     assert len(set(await asyncio.gather(*map(fleet.served_by, requests)))) == 1
 
 

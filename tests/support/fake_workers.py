@@ -280,27 +280,9 @@ class FakeSglang(FakeWorker):
 class FakeTrtllm(FakeWorker):
     renders = True
     _FIELDS = frozenset(
-        [
-            "model",
-            "prompt",
-            "frequency_penalty",
-            "logit_bias",
-            "max_tokens",
-            "presence_penalty",
-            "seed",
-            "stream",
-            "top_p",
-            "stream_options",
-            "temperature",
-            "top_k",
-            "min_p",
-            "repetition_penalty",
-            "stop_token_ids",
-            "ignore_eos",
-            "min_tokens",
-            "detokenize",
-            "response_format",
-        ]
+        {"model", "prompt", "stream", "stream_options", "detokenize", "response_format", "seed"}
+        | {"max_tokens", "min_tokens", "stop_token_ids", "ignore_eos", "logit_bias", "temperature"}
+        | {"top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"}
     )
 
     def status(self):

@@ -42,6 +42,7 @@ class Adapter(ABC):
 
     # The Prometheus gauges that add up to its running and waiting requests.
     load_gauges: tuple[str, ...] = ()
+    reuses_connections = True
 
     def __init__(self, peer: Peer, transport: Transport) -> None:
         self.peer = peer

@@ -24,6 +24,7 @@ Speller = Callable[[str], Sequence[int]]
 
 class LlamaCppAdapter(Adapter):
     load_gauges = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
+    reuses_connections = False  # It hangs up after a stream, without saying that it will.
 
     def __init__(self, peer: Peer, transport: Transport, spell: Speller) -> None:
         super().__init__(peer, transport)

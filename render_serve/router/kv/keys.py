@@ -1,5 +1,6 @@
 """A prompt's chained hashes, computed once and only for the block sizes that are asked for."""
 
+from bisect import bisect_right
 from functools import cached_property
 
 from render_serve.fingerprint.blocks import block_hashes, root_hash
@@ -30,6 +31,10 @@ class PromptKeys:
         if block_size not in self._blocks:
             self._blocks[block_size] = block_hashes(self._token_ids, block_size, self._root)
         return self._blocks[block_size]
+
+    def marks_past(self, tokens: int) -> list[int]:
+        """The marks that end after the prompt's first `tokens` tokens."""
+        return self.marks[bisect_right(range(1, len(self.marks) + 1), tokens, key=marked_tokens) :]
 
     @cached_property
     def marks(self) -> list[int]:

@@ -19,6 +19,7 @@ class Predictions:
 
     def __init__(self) -> None:
         self._holds: dict[int, int] = {}  # Running requests, plus one if it is remembered.
+        self._computing: dict[int, int] = {}
         self._recent: OrderedDict[int, tuple[float, int]] = OrderedDict()  # Time and position.
         self.remembered_tokens = 0
 
@@ -27,19 +28,26 @@ class Predictions:
 
     def overlap(self, marks: Sequence[int]) -> int:
         """In tokens."""
-        holds = self._holds
-        if not marks or marks[0] not in holds:
-            return 0
-        return marked_tokens(bisect_left(marks, True, key=lambda mark: mark not in holds))
+        return marked_tokens(self._held(marks))
+
+    def underway(self, marks: Sequence[int]) -> int:
+        """How many tokens at the end of the overlap are still being computed."""
+        end = start = self._held(marks) if self._computing else 0
+        while start and marks[start - 1] in self._computing:
+            start -= 1
+        return marked_tokens(end) - marked_tokens(start)
 
     def hold(self, marks: Sequence[int]) -> None:
-        holds = self._holds
-        for mark in marks:
-            holds[mark] = holds.get(mark, 0) + 1
+        _add(self._holds, marks)
 
     def release(self, marks: Sequence[int]) -> None:
-        for mark in marks:
-            self._drop(mark)
+        _subtract(self._holds, marks)
+
+    def start_computing(self, marks: Sequence[int]) -> None:
+        _add(self._computing, marks)
+
+    def stop_computing(self, marks: Sequence[int]) -> None:
+        _subtract(self._computing, marks)
 
     def remember(self, marks: Sequence[int], now: float) -> None:
         recent, holds = self._recent, self._holds
@@ -60,10 +68,23 @@ class Predictions:
                 return
             del recent[mark]
             self.remembered_tokens -= _span(position)
-            self._drop(mark)
+            _subtract(self._holds, (mark,))
 
-    def _drop(self, mark: int) -> None:
-        if self._holds[mark] == 1:
-            del self._holds[mark]
+    def _held(self, marks: Sequence[int]) -> int:
+        holds = self._holds
+        if not marks or marks[0] not in holds:
+            return 0
+        return bisect_left(marks, True, key=lambda mark: mark not in holds)
+
+
+def _add(counts: dict[int, int], marks: Sequence[int]) -> None:
+    for mark in marks:
+        counts[mark] = counts.get(mark, 0) + 1
+
+
+def _subtract(counts: dict[int, int], marks: Sequence[int]) -> None:
+    for mark in marks:
+        if counts[mark] == 1:
+            del counts[mark]
         else:
-            self._holds[mark] -= 1
+            counts[mark] -= 1
