@@ -1,6 +1,7 @@
 """`--match vllm` against the real `vllm launch render`."""
 
 import contextlib
+import json
 import os
 import random
 import shutil
@@ -50,6 +51,70 @@ def varied_request(seed):
     return request
 
 
+def blocks(message, kind="text"):
+    content = message["content"] or []
+    texts = [content] if isinstance(content, str) else [part["text"] for part in content]
+    return [{"type": kind, "text": text} for text in texts]
+
+
+def as_messages(request):
+    """The same conversation for Anthropic's API."""
+    body = {"messages": [], "max_tokens": 9}
+    for m in request["messages"]:
+        role = "system" if m["role"] == "developer" else m["role"]
+        content = (
+            m["content"] if isinstance(m["content"], str) and role != "assistant" else blocks(m)
+        )
+        if role == "system" and not body["messages"]:
+            body["system"] = body.get("system", []) + blocks(m)
+            continue
+        if role == "tool":
+            role = "user"
+            content = [
+                {"type": "tool_result", "tool_use_id": m["tool_call_id"], "content": content}
+            ]
+        if "reasoning" in m:
+            content.insert(0, {"type": "thinking", "thinking": m["reasoning"], "signature": "s"})
+        for call in m.get("tool_calls", ()):
+            name, text = call["function"].values()
+            arguments = json.loads(text) if text.endswith("}") else {}
+            content.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
+        body["messages"].append(say(role, content))
+    for tool in request.get("tools", ()):
+        function = {"parameters": {"type": "object"}, **tool["function"]}
+        body.setdefault("tools", []).append(
+            {"input_schema": function.pop("parameters"), **function}
+        )
+    return body
+
+
+def as_responses(request):
+    """The same conversation for the Responses API."""
+    items = []
+    for m in request["messages"]:
+        if m["role"] == "tool":
+            output = m["content"] if isinstance(m["content"], str) else blocks(m, "input_text")
+            items.append(
+                {"type": "function_call_output", "call_id": m["tool_call_id"], "output": output}
+            )
+            continue
+        if "reasoning" in m:
+            thought = [{"type": "reasoning_text", "text": m["reasoning"]}]
+            items.append({"type": "reasoning", "id": "rs_1", "summary": [], "content": thought})
+        if m["content"]:
+            parts = blocks(m, "output_text" if m["role"] == "assistant" else "input_text")
+            items.append(
+                {
+                    "type": "message",
+                    **say(m["role"], m["content"] if isinstance(m["content"], str) else parts),
+                }
+            )
+        for call in m.get("tool_calls", ()):
+            items.append({"type": "function_call", "call_id": call["id"], **call["function"]})
+    tools = [{"type": "function", **tool["function"]} for tool in request.get("tools", ())]
+    return {"input": items, "tools": tools}
+
+
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory):
     program = os.environ.get("RENDER_SERVE_TEST_VLLM") or shutil.which("vllm")
@@ -57,7 +122,15 @@ def vllm(tmp_path_factory):
         pytest.skip("vllm is not on PATH (or set RENDER_SERVE_TEST_VLLM)")
     port, log = free_port(), tmp_path_factory.mktemp("vllm") / "log"
     command = [program, "launch", "render", str(model_folder(SMOL)), "--host", "127.0.0.1"]
-    command += ["--port", str(port), "--trust-request-chat-template"]
+    command += [
+        "--port",
+        str(port),
+        "--served-model-name",
+        "m",
+        "--trust-request-chat-template",
+        "--chat-template",
+        TEMPLATES["able"],
+    ]
     command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     env = {
         "VLLM_TARGET_DEVICE": "cpu",
@@ -90,21 +163,24 @@ def vllm(tmp_path_factory):
 @pytest.fixture(scope="module")
 def renderer():
     return Renderer.from_pretrained(
-        model_folder(SMOL), match="vllm", trust_request_chat_template=True
+        model_folder(SMOL),
+        chat_template=TEMPLATES["able"],
+        match="vllm",
+        trust_request_chat_template=True,
     )
 
 
-def compare(vllm, renderer, requests):
+def compare(vllm, renderer, requests, path="/v1/chat/completions"):
     """How many requests vLLM rendered, and those for which we gave something else."""
     served, differences = 0, []
     for label, request in requests:
-        reply = vllm.post("/v1/chat/completions/render", json=request)
+        reply = vllm.post(f"{path}/render", json=request | {"model": "m"})
         if not reply.is_success:
             continue
         served += 1
         theirs = reply.json()["token_ids"]
         try:
-            ours = renderer.render(request).token_ids
+            ours = renderer.render_request(path, request)[0].token_ids
         except RenderError as error:
             differences.append((label, error.message))
             continue
@@ -117,7 +193,7 @@ def compare(vllm, renderer, requests):
     return served, differences
 
 
-def test_the_models_own_template(vllm, renderer):
+def test_the_servers_template(vllm, renderer):
     served, differences = compare(vllm, renderer, ((n, varied_request(n)) for n in range(200)))
     assert differences == []
     assert served > 180
@@ -135,3 +211,13 @@ def test_other_templates(vllm, renderer):
     served, differences = compare(vllm, renderer, requests)
     assert differences == []
     assert served > len(requests) / 2
+
+
+@pytest.mark.parametrize(
+    ("path", "convert"), [("/v1/messages", as_messages), ("/v1/responses", as_responses)]
+)
+def test_the_other_apis(vllm, renderer, path, convert):
+    requests = [(seed, convert(agent_request(seed, CONTROL_TEXT))) for seed in range(80)]
+    served, differences = compare(vllm, renderer, requests, path)
+    assert differences == []
+    assert served > 40
