@@ -9,6 +9,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, ModelInfo, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
+    HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
@@ -81,5 +82,10 @@ def _explain(model: str, revision: str | None, error: Exception) -> str:
     if isinstance(error, RepositoryNotFoundError):
         return f"{model!r} is neither a folder nor a hub model (a private one needs HF_TOKEN)"
     if isinstance(error, LocalEntryNotFoundError):
-        return f"{model!r} is neither a folder nor cached, and the hub did not supply it: {cause}"
+        refusal = error.__cause__
+        answered = isinstance(refusal, HfHubHTTPError) and refusal.response.status_code
+        outcome = (
+            f"answered {answered}: check the name and HF_TOKEN" if answered else "is out of reach"
+        )
+        return f"{model!r} is neither a folder nor fully cached, and the hub {outcome}"
     return f"cannot download {model!r}: {cause}"

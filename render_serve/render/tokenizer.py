@@ -15,6 +15,7 @@ from render_serve.render.options import RenderOptions
 from render_serve.render.transformers_loader import HostedTokenizer
 
 _VOCABULARY_FILES = ("*.model", "*.tiktoken", "vocab*", "merges.txt", "tekken.json")
+_CLASSES_WITHOUT_DEFAULTS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -50,14 +51,15 @@ def load_tokenizer(
         supplied = extension.make_tokenizer(None)
         return _from_transformers(files, options) if supplied is None else _wrap(supplied, {})
     if options.tokenizer_loader == "file":
-        own = _from_file(path, files.tokenizer_config)
+        own = _from_file(path, files)
     else:
         own = _from_transformers(files, options)
     supplied = extension.make_tokenizer(own.backend)
     return own if supplied is None else _wrap(supplied, own.special_tokens)
 
 
-def _from_file(path: Path, config: Json) -> ModelTokenizer:
+def _from_file(path: Path, files: ModelFiles) -> ModelTokenizer:
+    config = files.tokenizer_config
     try:
         backend = Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing narrower.
@@ -70,7 +72,19 @@ def _from_file(path: Path, config: Json) -> ModelTokenizer:
         _add_special_tokens(backend, [*named.values(), *_extra_tokens(config)])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SetupError(f"a token in {path.parent} is declared wrongly: {error!r}") from error
+    if "bos_token" not in config and "eos_token" not in config:
+        named = dict(_implied_tokens(backend, files)) | named
     return _wrap(backend, named)
+
+
+def _implied_tokens(backend: Tokenizer, files: ModelFiles) -> Iterator[tuple[str, str]]:
+    """Old folders leave these to the defaults of a transformers class, which config.json echoes."""
+    if files.tokenizer_config.get("tokenizer_class") not in _CLASSES_WITHOUT_DEFAULTS:
+        added = backend.get_added_tokens_decoder()
+        for name in ("bos_token", "eos_token", "pad_token"):
+            token_id = files.config.get(f"{name}_id")
+            if type(token_id) is int and token_id in added:
+                yield name, added[token_id].content
 
 
 def _content(token: Any) -> str:

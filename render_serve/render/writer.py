@@ -214,7 +214,8 @@ class PromptWriter:
             return self._text(probe, template, survey(probe), samples.DATE, {})
 
         added = self._tokenizer.added_tokens.values()
-        special = {token.content for token in added if token.special}
+        named = set(self._tokenizer.special_tokens.values())
+        special = {token.content for token in added if token.special or token.content in named}
         special.update(self._extension.control_tokens)
         if template and any(not token.special for token in added):
             special |= boundary_tokens(write, [token.content for token in added])

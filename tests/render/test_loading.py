@@ -10,7 +10,7 @@ import pytest
 from render_serve import RenderError, SetupError
 from render_serve.render.options import RenderOptions
 from tests.support.chats import load, say, write_model
-from tests.support.data import ROOT, SMOL, model_folder
+from tests.support.data import GPT2, ROOT, SMOL, model_folder
 
 CHAT = {"messages": [say("user", "Q")]}
 
@@ -135,6 +135,11 @@ def test_context_length(tmp_path, config, length):
         load(write_model(tmp_path, config=config, model_max_length=int(1e30))).max_model_len
         == length
     )
+
+
+def test_an_old_folder_has_the_special_tokens_that_transformers_gives_it():
+    renderer = load(model_folder(GPT2), "{{ bos_token }}|{{ eos_token }}|{{ pad_token }}")
+    assert renderer.render(CHAT).text == "<|endoftext|>|<|endoftext|>|"
 
 
 def test_generation_defaults(tmp_path):

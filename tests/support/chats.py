@@ -109,6 +109,8 @@ class _Agent:
         tools = [self._tool(i) for i in range(rng.choice([0, 1, 3]))]
         if rng.random() < 0.1:
             messages.append(say("assistant", self._text()))
+        elif tools and rng.random() < 0.1:
+            messages += self._round(len(tools))
         for _ in range(rng.randint(1, 3)):
             messages += [say("user", self._content(True)) for _ in range(rng.choice([1, 1, 1, 2]))]
             for _ in range(rng.choice([0, 1, 2]) if tools else 0):

@@ -70,6 +70,7 @@ def usual_requests():
         "text_and_call": loop(arguments, content="w11x"),
         "reasoning": loop(arguments, content="", reasoning_content="w12x"),
         "answered": [system, *loop(arguments), reply, again],
+        "greeting": [reply, ask],
         "parallel": [ask, both, answer("w9x", first), answer("w13x", second)],
     }
     return {

@@ -15,10 +15,10 @@ import orjson
 from render_serve.protocol.conversation import Conversation, Json, Message
 from render_serve.render.adapt.arguments import to_json
 from render_serve.render.adapt.content import texts_of
-from render_serve.render.adapt.plan import Notes, Plan
+from render_serve.render.adapt.plan import STANDARD_ROLES, Notes, Plan
 
 _NEAR = 2048
-_EDGE = 24
+_EDGE = 16
 _TAGS = re.compile(r"<[^<>\n]{1,40}>|\n")
 
 
@@ -37,6 +37,7 @@ def shows(text: str, piece: str) -> bool:
 
 def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> None:
     end = 0  # Of the last text that was found.
+    quoted: set[str] = set()  # Roles whose text was last seen as JSON.
     find, endswith = text.find, text.endswith
 
     def check(piece: str, code: str, field: str) -> int:
@@ -46,18 +47,26 @@ def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> Non
         return end if found < 0 else found
 
     for index, (role, content, calls, reasoning, _, name, _) in enumerate(messages):
+        if role not in STANDARD_ROLES:
+            notes.setdefault(
+                "unknown_role",
+                f"messages[{index}].role is not a standard role, and was passed on as it is.",
+            )
         if name and role != "tool":
             check(name, "name_dropped", "name")
         if reasoning:
             end = check(reasoning, "reasoning_dropped", "reasoning")
         if type(content) is str:
             # Both ends at the right distance show that nothing was cut, whatever the length.
-            piece = content.strip()
+            piece = _quoted(content.strip()) if role in quoted else content.strip()
             at = find(piece[:_EDGE], end, end + _NEAR)
             if at >= 0 and endswith(piece[-_EDGE:], at, stop := at + len(piece)):
                 end = stop
+            elif role not in quoted and (stop := _close_by(text, _quoted(piece), end)) >= 0:
+                quoted.add(role)
+                end = stop
             else:
-                end = check(piece, "text_dropped", "content")
+                end = check(content, "text_dropped", "content")
         elif content:
             for part in texts_of(messages[index]):
                 end = check(part, "text_dropped", "content")

@@ -49,3 +49,7 @@ def _around(marks: list[str], gaps: list[list[str]], with_tools: bool) -> Iterat
         elif not with_tools and mark != ANSWER.content:
             yield from before
             yield from after[:1]  # What follows may open the assistant's reasoning.
+        elif not with_tools and gaps[0]:
+            # The assistant's header runs up to the token that closed the first header.
+            header_end = gaps[0][-1]
+            yield from before[: before.index(header_end)] if header_end in before else ()

@@ -18,14 +18,13 @@ import orjson
 from render_serve.protocol.conversation import Conversation, Message, ToolCall
 from render_serve.render import hurry
 from render_serve.render.adapt.arguments import plain_id
-from render_serve.render.adapt.plan import Notes
+from render_serve.render.adapt.plan import STANDARD_ROLES, Notes
 from render_serve.render.adapt.token_finder import TokenFinder
 
 # Digits pass unchanged through tojson, repr and changes of case. Random, so no text holds them.
 MARK = f"0{secrets.randbelow(10**30):030}"
 
 _TRUSTED = frozenset({"system", "developer", "assistant"})
-_STANDARD_ROLES = _TRUSTED | {"user", "tool"}
 _REMEMBERED = 4096
 _SECONDS_A_CHARACTER = 2e-7  # At worst, in a text that is all control tokens.
 
@@ -52,7 +51,7 @@ class ControlText:
                     texts.append(call_id)
                 if name:
                     texts.append(name)
-                if role not in _STANDARD_ROLES:
+                if role not in STANDARD_ROLES:
                     texts.append(role)
                 if calls or reasoning:
                     texts += _strings_in([reasoning, [call[1:] for call in calls]])

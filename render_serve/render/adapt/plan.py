@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 # A request's warnings, as messages by code. The first message for a code is the one that stays.
 Notes: TypeAlias = dict[str, str]
 
+STANDARD_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # transformers' aliases.
 
 
@@ -37,6 +38,7 @@ class Plan:
     arguments: Literal["either", "object", "text"] = "either"
     verbatim_arguments: bool = True  # It copies argument text, so broken JSON does no harm.
     call_ids: Literal["any", "present", "nine"] = "any"
+    call_first: bool = True  # A call with no user turn before it.
     parallel_calls: bool = True
     text_with_calls: bool = True
     text_with_reasoned_calls: bool = True

@@ -1,15 +1,15 @@
 """Ends a prompt inside the last message, for `continue_final_message`."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
 from render_serve.protocol.conversation import Conversation, Message
 from render_serve.protocol.errors import RenderError
 from render_serve.render.adapt.content import texts_of
-from render_serve.render.adapt.escaping import MARK
 from render_serve.render.adapt.plan import Notes
 
-_END = f"END{MARK[::-1]}"
+_END = f"0{secrets.randbelow(10**30):030}"  # Random, so that no text holds it.
 
 
 def continue_prompt(

@@ -15,7 +15,7 @@ from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.arguments import to_json
 from render_serve.render.adapt.fitting import fit
-from render_serve.render.adapt.plan import Plan
+from render_serve.render.adapt.plan import STANDARD_ROLES, Plan
 from render_serve.render.adapt.samples import (
     ANSWER,
     ARGUMENTS,
@@ -50,7 +50,7 @@ def learn(render: Callable[[Json], str]) -> Plan:
         prober.learn_calls()
         prober.learn_parts()
     except LimitError:
-        return Plan()  # Each further probe could take as long.
+        pass  # Each further probe could take as long.
     return prober.plan
 
 
@@ -126,7 +126,7 @@ class _Prober:
         developer = [turn("developer", "more"), ASK]
         probes = [[ASK, ANSWER, ASK_AGAIN], talk, developer, [SYSTEM, ASK, spoken, RESULT]]
         roles = set()
-        for role in ("system", "developer", "user", "assistant", "tool"):
+        for role in STANDARD_ROLES:
             as_parts = replace(self.plan, part_roles=frozenset({role}))
             if all(self._same_in_parts(probe, role, as_parts) for probe in probes):
                 roles.add(role)
@@ -147,6 +147,7 @@ class _Prober:
         self._set(verbatim_arguments=self.plan.arguments != "object" and broken in text)
 
     def _learn_call_turns(self) -> None:
+        self._adopt([{}, {"call_first": False}], [CALL, RESULT])
         both = calling(ARGUMENTS, {"word": mark("second")})
         self._set(parallel_calls=self._whole([ASK, both, RESULT, result("other", "ghiJKL456")]))
         reasoned = CALL._replace(reasoning=mark("thought"))

@@ -1,7 +1,6 @@
 """Changes the roles and the order of turns to ones that a template accepts."""
 
 from collections.abc import Sequence
-from itertools import groupby
 
 from render_serve.protocol.conversation import Message
 from render_serve.render.adapt.content import paragraphs, text_of
@@ -61,34 +60,43 @@ def _late(message: Message, plan: Plan, notes: Notes) -> Message:
 def alternate(messages: Sequence[Message], plan: Plan, notes: Notes) -> Sequence[Message]:
     """For templates that insist on user, assistant, user."""
     if not plan.repeats:
-        merged: list[Message] = []
-        for (role, has_calls), group in groupby(messages, lambda m: (m.role, bool(m.tool_calls))):
-            run = list(group)
-            if len(run) > 1 and role in ("user", "assistant") and not has_calls:
-                notes.setdefault("turns_merged", f"Consecutive {role} turns were merged into one.")
-                run = [_merge(run, notes)]
-            if has_calls and merged and merged[-1].role == role:
-                notes.setdefault("turns_merged", f"Consecutive {role} turns were merged into one.")
-                run[0] = _merge([merged.pop(), run[0]], notes)
-            merged += run
-        messages = merged
-    if not plan.assistant_first:
+        messages = _merge_repeats(messages, notes)
+    if not (plan.assistant_first and plan.call_first):
         first = next((i for i, m in enumerate(messages) if m.role not in INSTRUCTION_ROLES), None)
-        if first is not None and messages[first].role == "assistant":
+        if first is not None and _cannot_open(messages[first], plan):
             notes.setdefault("turn_added", "The template needs a user turn first: it is empty.")
             messages = [*messages[:first], Message("user", ""), *messages[first:]]
-    if plan.bridge is not None:
-        bridged: list[Message] = []
-        for message in messages:
-            if message.role == "user" and bridged and bridged[-1].role == "tool":
-                notes.setdefault(
-                    "turn_added",
-                    "The template needs an assistant turn after a tool result: it is blank.",
-                )
-                bridged.append(Message("assistant", plan.bridge))
-            bridged.append(message)
-        messages = bridged
-    return messages
+    return messages if plan.bridge is None else _bridge(messages, plan.bridge, notes)
+
+
+def _cannot_open(first: Message, plan: Plan) -> bool:
+    fits = plan.assistant_first and (plan.call_first or not first.tool_calls)
+    return first.role == "assistant" and not fits
+
+
+def _merge_repeats(messages: Sequence[Message], notes: Notes) -> list[Message]:
+    runs: list[list[Message]] = []
+    for message in messages:
+        last = runs[-1][-1] if runs else None
+        repeats = last is not None and last.role == message.role and not last.tool_calls
+        if repeats and message.role in ("user", "assistant"):
+            notes.setdefault("turns_merged", f"Consecutive {message.role} turns were merged.")
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [run[0] if len(run) == 1 else _merge(run, notes) for run in runs]
+
+
+def _bridge(messages: Sequence[Message], text: str, notes: Notes) -> list[Message]:
+    bridged: list[Message] = []
+    for message in messages:
+        if message.role == "user" and bridged and bridged[-1].role == "tool":
+            notes.setdefault(
+                "turn_added", "The template needs an assistant turn after a result: it is blank."
+            )
+            bridged.append(Message("assistant", text))
+        bridged.append(message)
+    return bridged
 
 
 def _merge(run: Sequence[Message], notes: Notes) -> Message:

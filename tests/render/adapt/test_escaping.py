@@ -91,6 +91,14 @@ def test_added_tokens_are_control_tokens_only_where_they_bound_turns(render):
     assert {"<think>", "</think>"}.isdisjoint(render.renderer("hoisting").control_tokens)
 
 
+def test_a_token_that_only_the_assistants_header_holds_is_a_boundary(render):
+    header = "{{ '<|speaker|>' if m.role == 'assistant' }}{{ m.role }}[TURN]"
+    template = "{% for m in messages %}" + header + "{{ '<think>' if m.role == 'assistant' }}"
+    tokens = render.renderer(template + "{{ m.content }}</s>{% endfor %}").control_tokens
+    assert "<|speaker|>" in tokens
+    assert "<think>" not in tokens
+
+
 def test_text_that_only_begins_a_token_is_not_reported(render):
     out = render("able", say("user", "a <"), options={"control_tokens": "reject"})
     assert (out.warnings, out.escaped) == ((), False)

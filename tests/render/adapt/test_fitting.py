@@ -148,6 +148,13 @@ def test_parallel_calls_are_paired_with_their_own_results(render):
     assert codes(out) == {"parallel_calls_split", "text_split_from_calls"}
 
 
+def test_a_call_is_not_lost_to_a_template_that_takes_the_first_turn_for_the_users(render):
+    first = "{% if tools %}{{ messages[0].content }}{% set messages = messages[1:] %}{% endif %}"
+    out = render(first + TEMPLATES["single_call"], calling(call('{"n": 41}')), tools=[tool()])
+    assert '{"n": 41}' in out.text
+    assert codes(out) == {"turn_added"}
+
+
 def test_a_template_that_knows_no_tools_gets_them_as_text(render):
     out = render("alternating", ASK, calling(call('{"n": 1}')), answer("41"), tools=[tool()])
     assert json.dumps(tool()) in out.text
@@ -215,7 +222,7 @@ def test_a_refusal_that_no_form_avoids_gives_the_templates_own_words(render):
     ("template", "message", "more", "code", "where"),
     [
         ("hoisting", say("assistant", "<think>R</think>Yes"), {}, "text_dropped", "messages[1]"),
-        ("hoisting", say("narrator", "Later"), {}, "text_dropped", "messages[1]"),
+        ("plain", say("USER", "Later"), {}, "unknown_role", "messages[1].role"),
         ("plain", say("assistant", "A", reasoning="Why"), {}, "reasoning_dropped", "messages[1]"),
         ("plain", say("user", "A", name="clerk"), {}, "name_dropped", "messages[1].name"),
         ("plain", ASK, {"documents": [{"text": "D"}]}, "documents_dropped", "documents"),
@@ -232,6 +239,10 @@ def test_what_cannot_be_shown_is_named(render, template, message, more, code, wh
     (notice,) = render(template, ASK, message, **more).warnings
     assert notice.code == code
     assert where in notice.message
+
+
+def test_a_turn_that_the_template_skips_is_noticed(render):
+    assert "text_dropped" in codes(render("hoisting", ASK, say("narrator", "Later")))
 
 
 def test_a_cut_in_the_middle_of_a_long_text_is_noticed(render):
