@@ -1,12 +1,9 @@
 """`--match vllm` against the real `vllm launch render`."""
 
-import contextlib
 import json
 import os
 import random
-import shutil
-import signal
-import subprocess
+from unittest import mock
 
 import httpx
 import pytest
@@ -15,7 +12,7 @@ from render_serve import Renderer, RenderError
 from tests.support.chat_templates import TEMPLATES
 from tests.support.chats import agent_request, say
 from tests.support.data import SHARED, SMOL, model_folder
-from tests.support.processes import free_port, wait_until
+from tests.support.stock_servers import vllm_render_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -116,48 +113,14 @@ def as_responses(request):
 
 
 @pytest.fixture(scope="module")
-def vllm(tmp_path_factory):
-    program = os.environ.get("RENDER_SERVE_TEST_VLLM") or shutil.which("vllm")
-    if not program:
-        pytest.skip("vllm is not on PATH (or set RENDER_SERVE_TEST_VLLM)")
-    port, log = free_port(), tmp_path_factory.mktemp("vllm") / "log"
-    command = [program, "launch", "render", str(model_folder(SMOL)), "--host", "127.0.0.1"]
-    command += [
-        "--port",
-        str(port),
-        "--served-model-name",
-        "m",
-        "--trust-request-chat-template",
-        "--chat-template",
-        TEMPLATES["able"],
-    ]
-    command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    env = {
-        "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "TZ": "UTC",
-    }
+def vllm():
+    flags = "--trust-request-chat-template", "--chat-template", TEMPLATES["able"]
     with (
-        log.open("w") as output,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as client,
+        mock.patch.dict(os.environ, TZ="UTC"),
+        vllm_render_server("vllm", model_folder(SMOL), *flags) as url,
+        httpx.Client(base_url=url, timeout=60) as client,
     ):
-        process = subprocess.Popen(
-            command, env=os.environ | env, stdout=output, stderr=output, start_new_session=True
-        )
-
-        def ready():
-            assert process.poll() is None, log.read_text()
-            with contextlib.suppress(httpx.TransportError):
-                return client.get("/health").is_success
-
-        try:
-            wait_until(ready, timeout=600)
-            yield client
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        yield client
 
 
 @pytest.fixture(scope="module")
@@ -190,6 +153,7 @@ def compare(vllm, renderer, requests, path="/v1/chat/completions"):
             differences.append(
                 (label, *(renderer.tokenizer.decode(i[around]) for i in (ours, theirs)))
             )
+    print(f"{path}: vLLM served {served}, and {len(differences)} differ")
     return served, differences
 
 
