@@ -56,7 +56,10 @@ class _Pair:
 
     async def run(self, sources: Sequence[Source] = ()) -> list[Outcome]:
         a, b = sources or self.sources
-        return [await compare(a, b, probe, self.date) for probe in self.probes]
+        outcomes = [await compare(a, b, probe, self.date) for probe in self.probes]
+        # One that also uses a feature that differs would put the blame on the wrong feature.
+        known = {outcome.probe.feature for outcome in outcomes if outcome.differs}
+        return [outcome for outcome in outcomes if outcome.probe.needs not in known]
 
 
 def _source(target: Target, other: Target) -> Source:

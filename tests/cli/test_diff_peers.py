@@ -53,4 +53,4 @@ def test_the_rust_server_follows_smollm2s_tokenizer_file():
     with vllm_render_server("vllm-rs", model_folder(SMOL)) as url:
         found = differing(diff(SMOL, url)[1])
     assert "parts" in found
-    assert "text" not in found
+    assert not {"text", "reasoning"} & found
