@@ -117,10 +117,11 @@ class Renderer:
         notes: Notes = {}
         started = perf_counter()
         if isinstance(prompt, Conversation):
-            text, features, literal = self._write(prompt, date, omit_media, notes)
+            text, features, literal, escaped = self._write(prompt, date, omit_media, notes)
             source: str | Sequence[int] = text
         else:
-            source, features, literal = prompt.prompt, {Feature.TEXT, Feature.COMPLETION}, ()
+            source, features = prompt.prompt, {Feature.TEXT, Feature.COMPLETION}
+            literal, escaped = (), False
         was_written = perf_counter()
         if isinstance(source, str):
             text, (ids, cached_tokens) = self._encode(source, literal, prompt, notes)
@@ -145,7 +146,7 @@ class Renderer:
             date=date,
             warnings=_notices(notes) if notes else (),
             features=frozenset(features),
-            escaped=bool(literal),
+            escaped=escaped,
             uncounted_tokens=uncounted,
             stats=stats,
         )

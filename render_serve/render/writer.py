@@ -34,6 +34,7 @@ class Written(NamedTuple):
     text: str
     features: set[Feature]
     literal: Sequence[tuple[int, int]] = ()  # Control-token text to encode as ordinary text.
+    escaped: bool = False
 
 
 class _Format(NamedTuple):
@@ -71,13 +72,7 @@ class PromptWriter:
         )
         self.templates = {n: f.template.template for n, f in self._formats.items() if f.template}
         if self.templates:
-            read = {name for template in self.templates.values() for name in template.variables}
-            unread: Notes = {}
-            note_unread(
-                Conversation(messages=(), chat_template_kwargs=self._defaults), read, unread
-            )
-            for message in unread.values():
-                logger.warning("--default-chat-template-kwargs: %s", message)
+            self._log_unread_defaults()
 
     def write(
         self, request: Conversation, date: datetime.date, omit_media: bool, notes: Notes
@@ -121,21 +116,27 @@ class PromptWriter:
             return Written(write(conversation, notes), features | {Feature.CONTROL_TEXT})
         found: Notes = {}
         marked, where = control_text.mark(conversation, found)
+        new_ids = bool(found)
         try:
             text, literal = control_text.unmark(write(marked, found))
         except RenderError as error:
             raise type(error)(error.message.replace(MARK, ""), param=error.param) from None
-        if literal or "call_ids_changed" in found:
-            features.add(Feature.CONTROL_TEXT)
+        if not literal and not new_ids:  # No token came together after all.
+            return Written(write(conversation, notes), features)
+        token = repr(text[slice(*literal[0])][:80]) if literal else "in a call ID"
+        if mode == "reject":
+            raise RenderError(f"{where} holds a control token: {token}", param=where)
         if literal:
-            token = text[slice(*literal[0])][:80]
-            if mode == "reject":
-                raise RenderError(f"{where} holds the control token {token!r}", param=where)
-            notes["control_text_escaped"] = f"{token!r} in {where} was encoded as plain text."
-        if Feature.CONTROL_TEXT in features:
-            notes.update({code: message.replace(MARK, "") for code, message in found.items()})
-            return Written(text, features, literal)
-        return Written(write(conversation, notes), features)
+            notes["control_text_escaped"] = f"{token} in {where} was encoded as plain text."
+        notes.update({code: message.replace(MARK, "") for code, message in found.items()})
+        return Written(text, features | {Feature.CONTROL_TEXT}, literal, escaped=True)
+
+    def _log_unread_defaults(self) -> None:
+        read = {name for template in self.templates.values() for name in template.variables}
+        unread: Notes = {}
+        note_unread(Conversation(messages=(), chat_template_kwargs=self._defaults), read, unread)
+        for message in unread.values():
+            logger.warning("--default-chat-template-kwargs: %s", message)
 
     def _resolve(self, request: Conversation, notes: Notes) -> Conversation:
         if self._options.match == "vllm" and not self._extension.builds_prompt:

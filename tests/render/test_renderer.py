@@ -109,8 +109,10 @@ def test_media_is_refused_or_omitted_without_a_fingerprint(folder):
     assert omitting.render(chat("Look")).fingerprint == load(folder).fingerprint.digest
 
 
-def test_lone_surrogates_are_replaced(folder):
-    renderer = load(folder)
+@pytest.mark.parametrize("encoder", ["auto", "tokenizers"])
+@pytest.mark.parametrize("cache", [True, False])
+def test_lone_surrogates_are_replaced(folder, encoder, cache):
+    renderer = load(folder, encoder=encoder, cache=cache)
     for out in (
         renderer.render(chat("a\ud83db")),
         renderer.render_prompt(Completion(prompt="a\ud83db", add_special_tokens=False)),

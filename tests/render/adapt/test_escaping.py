@@ -81,6 +81,9 @@ def test_a_call_id_cannot_carry_a_token(render):
     first, second = re.findall(r"\((.+?)\)", out.text)
     assert first == second
     assert count(render, out, "<s>") == 0
+    assert out.escaped
+    with pytest.raises(RenderError, match="call ID"):
+        render("nine", ASK, answer("1", call_id), options={"control_tokens": "reject"})
 
 
 def test_added_tokens_are_control_tokens_only_where_they_bound_turns(render):
