@@ -20,6 +20,7 @@ from render_serve.render.formats.extension import SEAM
 from render_serve.render.formats.registry import find_extension
 from render_serve.render.identity import build_manifest
 from render_serve.render.lengths import check_fits, checked_ids, truncate
+from render_serve.render.memory import release_free_memory
 from render_serve.render.model_defaults import (
     context_length,
     embedding_count,
@@ -77,6 +78,7 @@ class Renderer:
         self._digest: str | None = None
         self.fingerprint = build_manifest(self)
         self._digest = self.fingerprint.digest if self.fingerprint.complete else None
+        release_free_memory()
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> Self:

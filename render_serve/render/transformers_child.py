@@ -67,8 +67,9 @@ def _serve(host: _Host) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever the tokenizer prints must stay out of the replies.
-    while sys.stdin.buffer.peek(1):
-        method, *arguments = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        method, *arguments = pickle.load(requests)
         try:
             reply = ("", getattr(host, method)(*arguments))
         except Exception as error:  # noqa: BLE001  The parent reports it.
