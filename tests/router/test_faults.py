@@ -175,3 +175,33 @@ async def test_a_worker_that_returns_with_another_template_serves_no_old_ids(clu
     as_ids, as_text = ({n for n, _, mode in served if mode == m} for m in ("tokens", "text"))
     assert as_text
     assert as_ids.isdisjoint(as_text)
+
+
+async def test_a_new_router_learns_the_caches_and_truncation_frees_them(cluster):
+    workers = [cluster.start("worker"), cluster.start("worker")]
+    question = {"role": "user", "content": "Count. " + "one two three " * 60}
+    messages = [question, {"role": "assistant", "content": "four " * 90}, question]
+
+    async def ask():
+        reply = await cluster.client.post(
+            "/v1/chat/completions", json={"messages": messages, "max_tokens": 1}
+        )
+        usage = reply.json()["usage"]
+        return reply.headers["x-render-worker"], usage["prompt_tokens_details"]["cached_tokens"]
+
+    cluster.route([workers[1]])
+    await cluster.until(workers[1], is_up)
+    assert await ask() == (workers[1].url, 0)
+    await cluster.client.aclose()
+    cluster.route(workers)
+    await cluster.until(workers[0], is_up)
+    held = await cluster.until(workers[1], lambda row: is_up(row) and row["cache"]["blocks"])
+    home, whole = await ask()
+    cache = (await cluster.until(workers[1], is_up))["cache"]
+    assert (home, cache["hit_rate"]) == (workers[1].url, cache["predicted_hit_rate"])
+    assert whole > 450
+
+    body = {"messages": messages, "messages_to_retain": [question]}
+    assert (await cluster.client.post("/_resource_governor/truncate", json=body)).is_success
+    await cluster.until(workers[1], lambda row: row["cache"]["blocks"] < held["cache"]["blocks"])
+    assert 180 < (await ask())[1] < 260
