@@ -1,6 +1,5 @@
 """fastokens, for the tokenizers and the texts on which it agrees with `tokenizers`."""
 
-import ctypes
 import itertools
 import logging
 import os
@@ -86,7 +85,6 @@ def admit(stages: Stages) -> FastPieces | None:
     except ValueError as error:
         logger.info("fastokens cannot load this tokenizer, so new text is slower: %s", error)
         return None
-    _release_free_memory()
     samples = _samples(stages)
     if not _agree(fast, stages, samples):
         fast.ascii_only = True
@@ -95,12 +93,6 @@ def admit(stages: Stages) -> FastPieces | None:
             return None
         logger.info("fastokens is exact only on ASCII for this tokenizer, and is kept to that")
     return fast
-
-
-def _release_free_memory() -> None:
-    """Loading leaves 30 to 150 MB of parsed JSON behind, which glibc would keep."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _agree(fast: FastPieces, stages: Stages, samples: list[str]) -> bool:
