@@ -44,7 +44,8 @@ static Query query_of(const Job *job, const Band *band, int row) {
     uint32_t number = band->first_row + row, group = job->group;
     int64_t token = job->step->query_starts[band->sequence] + number / group;
     int64_t end = job->step->positions[token] + 1, window = job->op->window;
-    return (Query){token, band->kv_head * group + number % group, window ? max(end - window, 0) : 0, end};
+    int64_t first = window ? max(end - window, 0) : 0;
+    return (Query){token, band->kv_head * group + number % group, first, end};
 }
 
 // `spare` has room for a segment's keys and values.
@@ -60,8 +61,9 @@ static void find_pages(Pages *pages, const Job *job, const Band *band, int64_t s
         pages->keys[page] = keys;
         pages->values[page] = values;
         for (uint32_t row = 0; row < filled; row++, position++) {
-            int64_t slot = (int64_t)table[position / block_size] * block_size + position % block_size;
-            int64_t from = page_start(cache, slot, band->kv_head);
+            int64_t slot = (int64_t)table[position / block_size] * block_size;
+            slot += position % block_size;
+            int64_t from = page_start(cache, slot, band->kv_head), source = slot % PAGE;
             if (block_size % PAGE == 0) {
                 pages->keys[page] = cache->keys + from;
                 if (filled % PER_WORD == 0) pages->values[page] = cache->values + from;
@@ -70,8 +72,8 @@ static void find_pages(Pages *pages, const Job *job, const Band *band, int64_t s
             }
             // Blocks that do not line up with pages are copied together, slot by slot.
             for (int64_t i = 0; i < size; i++) {
-                keys[key_at(row, i)] = cache->keys[from + key_at(slot % PAGE, i)];
-                values[value_at(row, i, size)] = cache->values[from + value_at(slot % PAGE, i, size)];
+                keys[key_at(row, i)] = cache->keys[from + key_at(source, i)];
+                values[value_at(row, i, size)] = cache->values[from + value_at(source, i, size)];
             }
         }
         // The rest of the last word is stale, and a NaN there would survive a weight of 0.
@@ -84,6 +86,7 @@ static void find_pages(Pages *pages, const Job *job, const Band *band, int64_t s
     }
 }
 
+// Not inlined, so that both callers round alike.
 __attribute__((noinline)) static void merge(Partial *into, const Partial *part, int64_t width) {
     if (part->total == 0) return;
     float peak = into->peak > part->peak ? into->peak : part->peak;
@@ -128,7 +131,8 @@ static void attend(const Job *job, const Band *band, int first_segment, int coun
 
     for (int64_t start = first_segment * SEGMENT; count--; start += SEGMENT) {
         Pages pages;
-        find_pages(&pages, job, band, start, min(SEGMENT, queries[band->rows - 1].end - start), spare);
+        int length = min(SEGMENT, queries[band->rows - 1].end - start);
+        find_pages(&pages, job, band, start, length, spare);
         for (int first = 0; first < band->rows; first += TILE_ROWS) {
             int tile_rows = min(TILE_ROWS, band->rows - first);
             Row rows[TILE_ROWS];
@@ -234,6 +238,6 @@ OPERATION(attention, Attention) {
     if (!values || !job.parts) return NO_MEMORY;
     for (int64_t i = 0; i < parts; i++) job.parts[i].values = values + i * job.padded_dim;
     parallel_for(job.band_count * job.most_segments, segment_task, &job);
-    parallel_rows(job.band_count, job.most_segments * job.most_rows * job.padded_dim, merge_band, &job);
+    parallel_rows(job.band_count, parts / job.band_count * job.padded_dim, merge_band, &job);
     return OK;
 }

@@ -4,20 +4,17 @@
 #include "program.h"
 
 // A slab is the part of a panel that all rows use before any goes on, while it is in cache.
-#ifndef SLAB_BYTES
-#define SLAB_BYTES 32768
-#endif
-#ifndef HINT
-#define HINT 2
-#endif
-#ifndef NEAR
-#define NEAR 4096
-#endif
-enum { WORD_ROW_BYTES = PANEL * sizeof(word), SLAB_WORDS = SLAB_BYTES / WORD_ROW_BYTES };
+// With one pass nothing is reused, and a slab is only the distance at which to prefetch.
+enum {
+    WORD_ROW_BYTES = PANEL * sizeof(word),
+    SLAB_WORDS = 32768 / WORD_ROW_BYTES,
+    ONE_PASS_SLAB_WORDS = 4096 / WORD_ROW_BYTES,
+};
 
 Operands new_operands(int64_t rows, int64_t width) {
     // An odd number of cache lines keeps rows out of each other's cache sets.
-    int64_t bytes = (ceil_div(round_up(width, LANES) * sizeof(operand), CACHE_LINE) | 1) * CACHE_LINE;
+    int64_t lines = ceil_div(round_up(width, LANES) * sizeof(operand), CACHE_LINE) | 1;
+    int64_t bytes = lines * CACHE_LINE;
     return (Operands){scratch(rows * bytes), bytes / sizeof(operand)};
 }
 
@@ -41,7 +38,7 @@ Operands convert_rows(const float *x, int64_t stride, int64_t rows, int64_t widt
 typedef struct {
     const word *weights;
     int64_t first, end;  // Words.
-    const char *ahead;   // Memory to prefetch, `pace` bytes for each vector of weights read.
+    const char *ahead;   // Memory to prefetch, `pace` bytes for each cache line of weights read.
     int64_t pace;
 } Slab;
 
@@ -56,7 +53,7 @@ INLINE void multiply_slab(int rows, vec (*out)[TILE_VECS], const operand *const 
     }
     for (int64_t k = slab.first; k < slab.end; k++) {
         UNROLL for (int line = 0; line < WORD_ROW_BYTES / CACHE_LINE; line++) {
-            __builtin_prefetch(slab.ahead, 0, HINT);
+            prefetch(slab.ahead);
             slab.ahead += slab.pace;
         }
         tile_step(rows, sums, left, k, right, k * PANEL);
@@ -70,7 +67,8 @@ void multiply_panel(vec (*sums)[TILE_VECS], const operand *const *rows, int coun
         for (int v = 0; v < TILE_VECS; v++)
             sums[r][v] = panel.bias ? load(panel.bias + v * LANES) : splat(0);
     int passes = ceil_div(count, TILE_ROWS);
-    int64_t slab_words = ceil_div(panel.words, ceil_div(panel.words, passes == 1 ? NEAR / WORD_ROW_BYTES : SLAB_WORDS));
+    int64_t slabs = ceil_div(panel.words, passes == 1 ? ONE_PASS_SLAB_WORDS : SLAB_WORDS);
+    int64_t slab_words = ceil_div(panel.words, slabs);
     for (int64_t first = 0; first < panel.words; first += slab_words) {
         int64_t end = min(first + slab_words, panel.words);
         const word *next = end < panel.words ? panel.weights + end * PANEL : panel.following;

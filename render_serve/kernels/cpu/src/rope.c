@@ -40,7 +40,10 @@ static void rope_row(const void *context, int64_t token) {
         rotate(rotated, op->k + token * op->k_stride + head * size, cos_sin, size / 2);
         const float *v = op->v + token * op->v_stride + head * size;
         stored key[size], value[size];
-        for (int64_t i = 0; i < size; i++) key[i] = to_stored(rotated[i]), value[i] = to_stored(v[i]);
+        for (int64_t i = 0; i < size; i++) {
+            key[i] = to_stored(rotated[i]);
+            value[i] = to_stored(v[i]);
+        }
         int64_t page = page_start(&op->cache, slot, head);
         stored *keys = op->cache.keys + page, *values = op->cache.values + page;
         for (int64_t i = 0; i < size; i += PER_WORD)

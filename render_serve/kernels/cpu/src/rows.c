@@ -34,8 +34,8 @@ static void norm_row(const void *context, int64_t token) {
         if (residual) x = residual;
         float factor = 1 / sqrtf(sum_of(squares) / width + (float)op->eps);
         for (int64_t i = 0; i < width; i += LANES) {
-            vec value = load_first(x + i, width - i) * factor * load_first(op->weight + i, width - i);
-            store_first(op->out + at + i, value, width - i);
+            vec value = load_first(x + i, width - i) * factor;
+            store_first(op->out + at + i, value * load_first(op->weight + i, width - i), width - i);
         }
     }
 }
@@ -80,7 +80,8 @@ static void score_experts(const Route *op, const float *logits, float *scores) {
     for (int64_t e = 0; e < op->experts; e++) peak = logits[e] > peak ? logits[e] : peak;
     for (int64_t e = 0; e < op->experts; e += LANES) {
         vec x = load_first(logits + e, op->experts - e);
-        store_first(scores + e, op->use_sigmoid ? sigmoid(x) : exponential(x - peak), op->experts - e);
+        x = op->use_sigmoid ? sigmoid(x) : exponential(x - peak);
+        store_first(scores + e, x, op->experts - e);
     }
     if (op->use_sigmoid) return;
     for (int64_t e = 0; e < op->experts; e++) total += scores[e];

@@ -24,7 +24,7 @@ INLINE void score(int count, float (*scores)[SEGMENT], const Row *rows, Span spa
         for (int64_t k = 0; k < span.head_dim / PER_WORD; k++) {
             if (span.cold)
                 UNROLL for (int v = 0; v < TILE_VECS; v += PAGE / LANES)
-                    __builtin_prefetch(values[v] + k * PAGE, 0, 2);
+                    prefetch(values[v] + k * PAGE);
             tile_step(count, sums, left, k, right, k * PAGE);
         }
         FOR_TILE(r, v, count) store(scores[r] + at + v * LANES, sums[r][v]);
@@ -65,8 +65,9 @@ INLINE void mix(int count, Partial *out, operand (*weights)[SEGMENT], Span span)
             UNROLL for (int v = 0; v < TILE_VECS; v++)
                 right[v] = (const word *)span.pages->values[page] + channel + v * LANES;
             int words = ceil_div(min(PAGE, span.end - page * PAGE), PER_WORD);
+            int first = page * (PAGE / PER_WORD);
             for (int64_t k = 0; k < words; k++)
-                tile_step(count, sums, left, page * (PAGE / PER_WORD) + k, right, k * span.head_dim);
+                tile_step(count, sums, left, first + k, right, k * span.head_dim);
         }
         FOR_TILE(r, v, count) store(out[r].values + channel + v * LANES, sums[r][v]);
     }

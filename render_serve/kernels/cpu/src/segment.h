@@ -22,6 +22,6 @@ typedef struct {
     int first, end;  // The positions that it sees, counted from the segment's start. May be none.
 } Row;
 
-// Fills one partial for each of up to TILE_ROWS rows. `cold` says to prefetch the pages.
+// Fills one partial for each of up to TILE_ROWS rows. `cold` says to prefetch the values.
 void attend_segment(Partial *out, const Row *rows, int count, const Pages *pages, int64_t head_dim,
                     float scale, int cold);

@@ -45,6 +45,8 @@ INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+INLINE void prefetch(const void *line) { __builtin_prefetch(line, 0, 2); }  // Into L2.
+
 INLINE vec splat(float x) { return INTRINSIC(set1_ps)(x); }
 INLINE vec load(const void *from) { return INTRINSIC(loadu_ps)(from); }
 INLINE void store(void *to, vec x) { INTRINSIC(storeu_ps)(to, x); }
