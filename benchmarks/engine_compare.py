@@ -3,7 +3,8 @@
     python benchmarks/engine_compare.py --llama-python ENV/bin/python
 
 ENV holds `pip install llama-cpp-python gguf`, which compiles llama.cpp for this CPU. llama.cpp runs
-with and without flash attention, and the faster counts.
+with and without flash attention, and the faster counts. The machine must be idle, except with
+`--threads 1`, which counts CPU time.
 """
 
 import argparse
@@ -116,7 +117,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     args = parser.parse_args()
-    if (load := os.getloadavg()[0]) > 1:
+    if (load := os.getloadavg()[0]) > 1 and args.threads > 1:
         print(f"The load average is {load:.1f}. That hurts the peers most, and flatters us.")
     for model in args.models:
         print(f"\n{model}, {args.threads} threads, tokens/s, median of {args.rounds} rounds\n")

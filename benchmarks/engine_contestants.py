@@ -100,11 +100,11 @@ def llama_cpp(path, threads):
     return generate
 
 
-def timed(generate, request):
-    reply, began = {"tokens": [], "times": []}, time.perf_counter()
+def timed(generate, request, clock):
+    reply, began = {"tokens": [], "times": []}, clock()
 
     def report(tokens):
-        reply["times"].append(time.perf_counter() - began)
+        reply["times"].append(clock() - began)
         reply["tokens"].append(tokens)
 
     generate(report=report, **request)
@@ -115,5 +115,6 @@ if __name__ == "__main__":
     name, path, threads = sys.argv[1:]
     contestants = {f.__name__: f for f in (render_serve, transformers, llama_cpp)}
     generate = contestants[name](path, int(threads))
+    clock = time.process_time if int(threads) == 1 else time.perf_counter
     for line in sys.stdin:
-        print(json.dumps(timed(generate, json.loads(line))), flush=True)
+        print(json.dumps(timed(generate, json.loads(line), clock)), flush=True)
