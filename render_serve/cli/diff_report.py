@@ -34,10 +34,12 @@ async def compare_targets(
         raise SetupError(f"--requests needs models or servers, and {stored.name} is a manifest")
     echo(f"A: {a}\nB: {b}\n")
     pair = _Pair(a, b)
-    if a.manifest is not None and b.manifest is not None:
-        same = await _by_fingerprint(pair, a.manifest, b.manifest, echo)
-    else:
+    if a.manifest is None or b.manifest is None:
         same = await _by_probes(pair, echo)
+    elif same := _by_digests(set(a.digests), set(b.digests), echo):
+        _note_context(a.manifest, b.manifest, echo)
+    else:
+        await _explain(pair, a.manifest, b.manifest, echo)
     if requests is not None:
         echo("")
         same &= await _by_requests(pair, requests, echo)
@@ -71,11 +73,26 @@ def _source(target: Target, other: Target) -> Source:
     return StoredSource(target.manifest, same_date=free)
 
 
-async def _by_fingerprint(pair: _Pair, a: Manifest, b: Manifest, echo: Echo) -> bool:
+def _by_digests(a: set[str], b: set[str], echo: Echo) -> bool:
+    if not (a and b and (a <= b or b <= a)):
+        return False
+    wider, other = NAMES if a > b else NAMES[::-1]
+    echo("The fingerprints are equal." if a == b else f"{wider} takes the IDs of {other}.")
+    return True
+
+
+def _note_context(a: Manifest, b: Manifest, echo: Echo) -> None:
+    ours, theirs = a.info.get("max_model_len"), b.info.get("max_model_len")
+    if ours and theirs and ours != theirs:
+        lengths = printable(f"The context lengths differ: A {ours}, B {theirs}.")
+        echo(f"{lengths} Only a prompt that asks to be cut to fit gets other IDs.")
+
+
+async def _explain(pair: _Pair, a: Manifest, b: Manifest, echo: Echo) -> None:
     explanation = explain(a, b)
     if explanation.equal:
-        echo("The fingerprints are equal.")
-        return True
+        echo("Each side takes a fingerprint that the other refuses.")
+        return
     echo("\n".join(explanation.findings(NAMES)) + "\n")
     try:
         outcomes = [outcome for outcome in await pair.run() if outcome.asked]
@@ -91,7 +108,6 @@ async def _by_fingerprint(pair: _Pair, a: Manifest, b: Manifest, echo: Echo) -> 
     ways = [printable(f"on {name}: {', '.join(flags)}") for name, flags in advice if flags]
     if ways:
         echo("\nTo agree, " + "\n      or, ".join(ways))
-    return False
 
 
 async def _by_probes(pair: _Pair, echo: Echo) -> bool:

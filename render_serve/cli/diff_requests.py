@@ -11,7 +11,8 @@ from render_serve.render.probes.probe import CHAT, COMPLETIONS, RESPONSES, Probe
 def read_probes(file: BinaryIO) -> list[Probe]:
     """Raises `SetupError` for any bad line: a gate must not pass on part of its input."""
     name = file.name
-    probes = [_probe(record, name) for record in read_requests(file, lambda size: None)]
+    records = read_requests(file, lambda size: None)
+    probes = [probe for record in records for probe in _each_prompt(_probe(record, name))]
     if not probes:
         raise SetupError(f"{name} holds no request")
     return probes
@@ -28,3 +29,14 @@ def _probe(record: Record, source: str) -> Probe:
         if key in body:
             return Probe(record.where, None, path, body)
     raise SetupError(f"{source}, {record.where}: no messages, prompt or input")
+
+
+def _each_prompt(probe: Probe) -> list[Probe]:
+    """A comparison looks at one prompt, so a batch is taken apart."""
+    batch = probe.body.get("prompt") if probe.path == COMPLETIONS else None
+    if not (batch and isinstance(batch, list) and isinstance(batch[0], str | list)):
+        return [probe]
+    return [
+        probe._replace(name=f"{probe.name}, prompt {number}", body={**probe.body, "prompt": prompt})
+        for number, prompt in enumerate(batch, 1)
+    ]

@@ -10,6 +10,7 @@ from render_serve.cli.fingerprint_options import refuse_render_flags, target_fla
 from render_serve.protocol.errors import SetupError
 
 if TYPE_CHECKING:
+    from render_serve.cli.fingerprint_targets import Target
     from render_serve.fingerprint.manifest import Manifest
 
 
@@ -24,17 +25,16 @@ def command(ctx: click.Context, /, target: str, as_json: bool, **values: Any) ->
 
     from render_serve.cli.fingerprint_targets import is_model, open_target
 
-    async def read() -> "Manifest":
+    async def read() -> "Target":
         async with AsyncExitStack() as stack:
-            opened = await open_target(target, values, stack)
-        if opened.manifest is None:
-            raise SetupError(f"{opened} can only be probed: run `render-serve diff MODEL {target}`")
-        return opened.manifest
+            return await open_target(target, values, stack)
 
     if not is_model(target):
         refuse_render_flags(ctx, target)
-    manifest = asyncio.run(read())
-    click.echo(_export(manifest) if as_json else "\n".join(_summary(manifest)))
+    opened = asyncio.run(read())
+    if (manifest := opened.manifest) is None:
+        raise SetupError(f"{opened} can only be probed: run `render-serve diff MODEL {target}`")
+    click.echo(_export(manifest) if as_json else "\n".join(_summary(manifest, opened.digests[1:])))
 
 
 def _export(manifest: "Manifest") -> str:
@@ -47,10 +47,10 @@ def _export(manifest: "Manifest") -> str:
     return f'{text[:-2]},\n  "samples": {json.dumps(samples, separators=(",", ":"))}\n}}'
 
 
-def _summary(manifest: "Manifest") -> list[str]:
+def _summary(manifest: "Manifest", others: tuple[str, ...]) -> list[str]:
     from render_serve.fingerprint.differences import abridge, printable
 
-    lines = [manifest.digest]
+    lines = [manifest.digest, *(f"also takes {digest}" for digest in others)]
     if not manifest.complete:
         lines.append(f"INCOMPLETE, so it matches nothing: {manifest.info.get('incomplete')}")
     for name, facts in manifest.parts.items():

@@ -27,11 +27,20 @@ class Target(NamedTuple):
     manifest: Manifest | None  # None for a stock engine.
     source: LocalSource | RemoteSource | None  # None for a manifest file.
 
+    @property
+    def digests(self) -> tuple[str, ...]:
+        """Those whose IDs it vouches for. A worker without a tokenizer may have several."""
+        if self.manifest is None or not self.manifest.complete:
+            return ()
+        more = self.source.peer.accepted_digests if isinstance(self.source, RemoteSource) else ()
+        return tuple(dict.fromkeys((self.manifest.digest, *more)))
+
     def __str__(self) -> str:
         facts = [self.source.peer.kind.value] if isinstance(self.source, RemoteSource) else []
         facts.append(
             f"fingerprint {self.manifest.digest[:12]}" if self.manifest else "no fingerprint"
         )
+        facts += (f"also takes {digest[:12]}" for digest in self.digests[1:])
         return printable(f"{self.name} ({', '.join(facts)})")
 
 

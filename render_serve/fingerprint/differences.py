@@ -171,7 +171,10 @@ def _notes(
         for key, value in ours.items()
         if key.startswith("version.") and theirs.get(key) != value
     ]
-    by_code = "rules" in changed or [c.fact for c in changed.get("extension", ())] == ["version"]
+    of_format = {change.fact for change in changed.get("extension", ())}
+    if "package" in of_format:
+        yield "a plug-in writes the prompt: install the same plug-ins on both sides"
+    by_code = "rules" in changed or of_format == {"version"}
     if by_code or changed.keys() == {"behaviour"}:
         detail = f" ({', '.join(versions)})" if versions else ""
         yield f"the code that renders differs: install the same versions on both sides{detail}"

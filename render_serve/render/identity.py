@@ -17,6 +17,7 @@ from render_serve.fingerprint.samples import Samples
 from render_serve.fingerprint.templates import identify_template
 from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.render.adapt.rules import RULES_VERSION
+from render_serve.render.formats.extension import Extension
 from render_serve.render.options import RenderOptions
 from render_serve.render.probes.fixed import FIXED_PROBES, PROBE_DATE
 from render_serve.render.probes.running import body_ids, piece_reader
@@ -44,7 +45,10 @@ def build_manifest(renderer: "Renderer") -> Manifest:
     else:
         vocabulary = vocabulary_facts(tokenizer.backend)
         encoding = encoding_facts(tokenizer.backend)
-    templates = {name: identify_template(t.source) for name, t in renderer.templates.items()}
+    templates = {
+        name: identify_template(template.source, like_vllm=options.match == "vllm")
+        for name, template in renderer.templates.items()
+    }
     ids, stopped = _run_probes(renderer)
     parts = {
         "vocabulary": vocabulary,
@@ -53,7 +57,7 @@ def build_manifest(renderer: "Renderer") -> Manifest:
         "variables": _json_facts(tokenizer.special_tokens),
         "kwargs": _json_facts(options.default_chat_template_kwargs or {}),
         "options": option_facts(options),
-        "extension": {"name": extension.name, "version": str(extension.version)},
+        "extension": _extension_facts(extension),
         "rules": {"version": str(RULES_VERSION)},
         "behaviour": {
             probe.name: hash_value(ids[probe.name]) if probe.name in ids else "refused"
@@ -79,6 +83,13 @@ def option_facts(options: RenderOptions) -> dict[str, str]:
             plain = isinstance(value, bool | list | tuple | dict)
             facts[field.name] = json_text(value, sort_keys=False) if plain else str(value)
     return facts
+
+
+def _extension_facts(extension: Extension) -> Facts:
+    facts = {"name": extension.name, "version": str(extension.version)}
+    # A plug-in may take a built-in format's name, or inherit "none". Its package tells them apart.
+    package = type(extension).__module__.partition(".")[0]
+    return facts if package == "render_serve" else {**facts, "package": package}
 
 
 def _json_facts(variables: Mapping[str, Any]) -> Facts:
@@ -113,6 +124,7 @@ def _info(renderer: "Renderer", gap: str | None) -> Facts:
         "commit": folder.name if folder.parent.name == "snapshots" else None,
         "chat_template": None if options.chat_template is None else "given",
         "tokenizer_loader": options.tokenizer_loader,
+        "max_model_len": str(renderer.max_model_len or "none"),
         "reads_date": "true" if dated else None,
         "incomplete": gap,
         "version.render-serve": version("render-serve"),

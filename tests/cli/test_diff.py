@@ -112,6 +112,47 @@ def test_a_worker_without_a_tokenizer_is_compared_by_its_manifest(cli, renderer,
     assert "no probe was compared" in out
 
 
+def test_a_worker_with_several_manifests_agrees_with_each(cli, renderer, model, tmp_path):
+    edited = toy_renderer(tmp_path, EDITED).fingerprint.digest
+
+    def worker(*more):
+        engine = ScriptedEngine()
+        engine.info = {"engine": {"accepted_digests": [renderer.fingerprint.digest, *more]}}
+        return serving(make_service(renderer, engine, tokens_only=True))
+
+    with worker(edited) as url, worker("f" * 64) as other:
+        for folder in (model, tmp_path):
+            code, out, _ = cli("diff", folder, url)
+            assert (code, out.splitlines()[-1]) == (0, "B takes the IDs of A.")
+        assert cli("diff", url, tmp_path)[1].endswith("A takes the IDs of B.\n")
+        assert cli("diff", model, url, "--control-tokens", "parse")[0] == 1
+        assert cli("diff", url, other)[0] == 1
+        assert cli("fingerprint", url)[1].splitlines()[1] == f"also takes {edited}"
+
+
+def test_a_context_length_is_noted_and_counts_only_for_a_cut(cli, model, server, tmp_path):
+    path = tmp_path / "requests.json"
+    command = ("diff", model, server, "--api-key", "secret", "--requests", path)
+    path.write_text(json.dumps([{"prompt": "x"}, {"prompt": "x" * 9000}]))
+    code, out, _ = cli(*command)
+    assert (code, out.splitlines()[-1]) == (0, "0 of 2 requests differ. 1 could not be compared.")
+    assert "context lengths" not in out
+
+    path.write_text(json.dumps({"prompt": "x" * 200, "truncate_prompt_tokens": -1}))
+    code, out, _ = cli(*command, "--max-model-len", 100)
+    assert code == 1
+    assert "are equal.\nThe context lengths differ: A 100, B 8192." in out
+
+
+def test_every_prompt_of_a_batch_is_compared(cli, model, tmp_path):
+    path = tmp_path / "requests.jsonl"
+    bodies = [{"prompt": p, "truncate_prompt_tokens": 3} for p in (["x", "wxyz"], [5, 6])]
+    path.write_text("\n".join(map(json.dumps, bodies)))
+    out = cli("diff", model, model, "--requests", path, "--b-flags=--truncation-side right")[1]
+    assert "\nline 1, prompt 2: token 0" in out
+    assert out.endswith("1 of 3 requests differ.\n")
+
+
 class Stock(FakeVllm):
     """Not vLLM by name, so that the advice does not need the transformers loader."""
 

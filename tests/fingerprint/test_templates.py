@@ -45,6 +45,12 @@ def test_what_counts_as_the_same_template(a, b, same):
         ("{{ lipsum(1) }}", False),
         ("{{ [[1, 2]] | map('random') | list }}", False),
         ("{% filter random %}ab{% endfilter %}", False),
+        ("{% set f = lipsum %}{{ f(1) }}", False),
+        ("{{ [[1, 2]] | map(name) | list }}", False),
+        ("{{ [[1, 2]] | map('ran' ~ 'dom') | list }}", False),
+        ("{{ (message.keys() - ['role']) | join }}", False),
+        ("{{ a | map('trim') | map(attribute='b') | map('d', 1) }}{{ a.lipsum }}", True),
+        ("{{ a.keys() | length - 1 }}{{ a.items() -}}", True),
         ("| random {{ random }} {{ 'random' }}", True),
     ],
 )

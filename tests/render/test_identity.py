@@ -121,6 +121,35 @@ def test_the_versions_of_the_rules_and_of_the_extension_count(plain, monkeypatch
     assert differing(plain, Renderer(plain.files, plain.options)) == ["extension", "rules"]
 
 
+@pytest.mark.parametrize("match", ["none", "vllm"])
+def test_a_comment_counts_only_where_vllm_reads_it(plain, match):
+    """This template joins turns as vLLM merges them, so that no probe shows the merging."""
+    template = "{% for message in messages %}{{ message.content }}\n\n{% endfor %}"
+    body = {"messages": [{"role": r, "content": r} for r in ("user", "developer")]}
+
+    def load(source):
+        options = RenderOptions(chat_template=source, match=match, encoder="tokenizers")
+        object.__setattr__(options, "tokenizer_loader", "file")  # The loader is not under test.
+        return Renderer(plain.files, options)
+
+    a, b = load(template), load("{# No 'developer' role. #}" + template)
+    assert (a.render(body).token_ids != b.render(body).token_ids) == (match == "vllm")
+    assert differing(a, b) == (["templates"] if match == "vllm" else [])
+
+
+def test_a_plug_in_is_not_taken_for_the_format_whose_name_it_has(plain, monkeypatch):
+    class Recent(Extension):
+        def edit(self, conversation):
+            return dataclasses.replace(conversation, messages=conversation.messages[-20:])
+
+    monkeypatch.setattr("render_serve.render.renderer.find_extension", lambda *_: Recent())
+    other = Renderer(plain.files, plain.options)
+    body = {"messages": [{"role": "user", "content": "Hi"}] * 21}
+    assert other.render(body).token_ids != plain.render(body).token_ids
+    assert differing(plain, other) == ["extension"]
+    assert "install the same plug-ins" in str(explain(plain.fingerprint, other.fingerprint))
+
+
 def test_what_cannot_be_pinned_down_is_incomplete(tmp_path):
     dropout = toy_tokenizer()
     dropout.model.dropout = 0.1

@@ -1,5 +1,6 @@
 """Tells engines apart by their status routes."""
 
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -38,6 +39,12 @@ class Peer:
     manifest: Manifest | None = None  # Only for our own servers.
     manifest_error: str | None = None  # Why one of our servers has none: damaged, or too new.
 
+    @property
+    def accepted_digests(self) -> tuple[str, ...]:
+        """Those whose IDs one of our workers takes. `manifest` describes only the first."""
+        engine = self.info.get("engine")
+        return _names(engine.get("accepted_digests")) if isinstance(engine, dict) else ()
+
 
 async def detect(client: httpx.AsyncClient, url: str) -> Peer:
     """`client` carries the API key and the timeout. Raises `ProbeError`."""
@@ -69,10 +76,12 @@ def _ours(url: str, info: Json) -> Peer:
         manifest = Manifest.from_json(info, f"the fingerprint of {url}")
     except ManifestError as error:
         problem = str(error)
+    length = manifest.info.get("max_model_len", "") if manifest else ""
     return Peer(
         url=url,
         kind=EngineKind.RENDER_SERVE,
         models=_names(info.get("model_names") or [info.get("model")]),
+        max_model_len=int(length) if re.fullmatch(r"[0-9]{1,18}", length) else None,
         info=info,
         manifest=manifest,
         manifest_error=problem,
