@@ -1,8 +1,9 @@
 """Output must not change unless a version in the fingerprint does.
 
-After raising `RULES_VERSION` or an extension's `version`, or adding a probe, record the new cases:
+After raising `RULES_VERSION` or an extension's `version`, or changing the requests or templates
+that are used here, record the new cases:
     python -m tests.render.test_rules_golden
-That never replaces a recorded value.
+That never replaces what was recorded for the same input and versions.
 """
 
 import json
@@ -18,57 +19,87 @@ from render_serve.render.formats.registry import DeepSeekV4, DeepSeekV32, Harmon
 from render_serve.render.model_files import load_model_files
 from render_serve.render.options import RenderOptions
 from render_serve.render.probes.fixed import FIXED_PROBES, PROBE_DATE
+from render_serve.render.probes.probe import CHAT, Probe
 from render_serve.render.probes.running import body_ids
 from render_serve.render.probes.wider import comparison_probes
 from render_serve.render.renderer import Renderer
-from tests.support.toy_model import FULL, PARTS, SPECIAL, STRICT, write_toy_model
+from tests.support import chats, toy_model
+from tests.support.chat_templates import TEMPLATES
+from tests.support.toy_model import FULL, PARTS, STRICT, write_toy_model
 
 GOLDEN = Path(__file__).with_name("rules_golden.json")
-PROBES = {probe.name: probe for probe in (*FIXED_PROBES, *comparison_probes(SPECIAL))}
-FORMATS = [kind.name for kind in (DeepSeekV32, DeepSeekV4, KimiK3, Harmony)]
+SETTINGS = (
+    {},
+    {"reasoning_effort": "none"},
+    {"documents": [{"title": "T", "text": "<s>"}]},
+    {"add_special_tokens": True},
+    {"truncate_prompt_tokens": 99},
+    {"continue_final_message": True},
+)
+
+
+def conversation(seed):
+    body = chats.agent_request(seed, chats.SPECIAL if seed % 5 == 0 else ()) | SETTINGS[seed % 6]
+    if "continue_final_message" in body:
+        body["messages"].append(chats.say("assistant", "<think>So.</think>It is "))
+    return Probe(f"conversation-{seed}", None, CHAT, body)
+
+
+PROBES = [*FIXED_PROBES, *comparison_probes(toy_model.SPECIAL), *map(conversation, range(36))]
+TOYS = {"full": FULL, "strict": STRICT, "parts": PARTS}
 CASES = {
-    "full": (FULL, {}),
-    "strict": (STRICT, {}),
-    "parts": (PARTS, {}),
-    "full like vllm": (FULL, {"match": "vllm"}),
-    "parts like vllm": (PARTS, {"match": "vllm"}),
-    **{name: (None, {"prompt_format": name}) for name in FORMATS},
+    f"{name}, match {match}": (write, template, {"match": match})
+    for write, templates in ((write_toy_model, TOYS), (chats.write_model, TEMPLATES))
+    for name, template in templates.items()
+    for match in ("none", "vllm")
+} | {
+    kind.name: (write_toy_model, FULL if kind is KimiK3 else None, {"prompt_format": kind.name})
+    for kind in (DeepSeekV32, DeepSeekV4, KimiK3, Harmony)
 }
 
 
 def observe(case, folder):
-    """The case's key, which holds the versions, and a hash of each probe's IDs."""
-    template, settings = CASES[case]
-    write_toy_model(folder, template or (FULL if case == KimiK3.name else None))
+    """The case's key, which holds the versions, and a hash of the IDs for each input's hash."""
+    write, template, settings = CASES[case]
+    write(folder, template)
     if case == Harmony.name:
         (folder / "tokenizer.json").unlink()  # It brings its own.
         (folder / "tokenizer_config.json").unlink()
-    options = RenderOptions(encoder="tokenizers", **settings)
+    options = RenderOptions(encoder="tokenizers", cache=False, **settings)
     object.__setattr__(options, "tokenizer_loader", "file")  # The loader is not under test.
     renderer = Renderer(load_model_files(str(folder)), options)
-    hashes = {}
-    for name, probe in PROBES.items():
+    model = [template, renderer.fingerprint.vocabulary]
+    seen = {}
+    for probe in PROBES:
         try:
-            hashes[name] = hash_value(body_ids(renderer, probe.path, probe.body, PROBE_DATE))[:8]
+            output = hash_value(body_ids(renderer, probe.path, probe.body, PROBE_DATE))[:6]
         except RenderError:
-            hashes[name] = "refused"
-    return f"{case}, rules {RULES_VERSION}, format {renderer.extension.version}", hashes
+            output = "no"
+        seen[hash_value([model, probe.path, json.dumps(probe.body)])[:6]] = probe.name, output
+    return f"{case}, rules {RULES_VERSION}, format {renderer.extension.version}", seen
+
+
+def recorded(key):
+    line = json.loads(GOLDEN.read_text()).get(key, "") if GOLDEN.exists() else ""
+    return dict(pair.split(":") for pair in line.split())
 
 
 @pytest.mark.parametrize(
     "case", [pytest.param(c, marks=[pytest.mark.slow] * (c == Harmony.name)) for c in CASES]
 )
 def test_output_changes_only_with_a_version(case, tmp_path):
-    key, hashes = observe(case, tmp_path)
-    recorded = json.loads(GOLDEN.read_text()).get(key, {})
-    assert hashes.keys() <= recorded.keys(), f"not recorded yet. {__doc__}"
-    changed = [name for name in hashes if hashes[name] != recorded[name]]
+    key, seen = observe(case, tmp_path)
+    old = recorded(key)
+    changed = [name for given, (name, output) in seen.items() if old.get(given, output) != output]
     assert not changed, f"these probes' IDs changed, and no version did. {__doc__}"
+    assert seen.keys() <= old.keys(), f"not recorded yet. {__doc__}"
 
 
 if __name__ == "__main__":
-    old = json.loads(GOLDEN.read_text()) if GOLDEN.exists() else {}
-    with tempfile.TemporaryDirectory() as scratch:
-        seen = dict(observe(case, Path(scratch)) for case in CASES)
-    merged = {key: hashes | old.get(key, {}) for key, hashes in seen.items()}
-    GOLDEN.write_text(json.dumps(merged, indent=1) + "\n")
+    lines = {}
+    for case in CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            key, seen = observe(case, Path(scratch))
+        old = recorded(key)
+        lines[key] = " ".join(f"{k}:{old.get(k, output)}" for k, (_, output) in seen.items())
+    GOLDEN.write_text(json.dumps(lines, indent=1) + "\n")
