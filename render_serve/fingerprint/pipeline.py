@@ -104,7 +104,9 @@ def _steps(node: dict[str, Any] | None) -> list[dict[str, Any]]:
     if node["type"] == "Sequence":
         (children,) = (value for value in node.values() if isinstance(value, list))
         return [step for child in children for step in _steps(child)]
-    return [{name: value for name, value in node.items() if name != "trim_offsets"}]
+    # A switch that is off is left out, so that a library which gains one keeps the digest.
+    on = {name: value for name, value in node.items() if value is not None and value is not False}
+    return [{name: value for name, value in on.items() if name != "trim_offsets"}]
 
 
 def _wrapping(steps: Sequence[dict[str, Any]]) -> list[Any]:

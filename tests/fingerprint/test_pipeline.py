@@ -1,10 +1,12 @@
+import hashlib
 import json
+import struct
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from render_serve.fingerprint.canonical import hash_value
 from render_serve.fingerprint.pipeline import encoding_facts, vocabulary_facts
@@ -73,6 +75,46 @@ def test_unigram_scores_and_the_unknown_id_count():
         return hash_value(encoding_facts(Tokenizer(model)).facts)
 
     assert len({facts(-1.0, 0), facts(-1.000001, 0), facts(-1.0, 1), facts(-1.0, None)}) == 4
+
+
+def test_the_library_writes_each_step_as_it_did():
+    """If this fails, an upgrade has moved digests: bring the new form back to this one."""
+    tokenizer = toy_tokenizer()
+    n, p = normalizers, pre_tokenizers
+    tokenizer.normalizer = n.Sequence(
+        [n.BertNormalizer(), n.Strip(), n.Prepend("_"), n.Replace(Regex(" +"), ""), n.NFKC()]
+    )
+    split = p.Split("-", "isolated", invert=True)
+    tokenizer.pre_tokenizer = p.Sequence(
+        [split, p.Digits(True), p.Punctuation(), p.Metaspace(), p.ByteLevel(), p.Digits(False)]
+    )
+    facts = encoding_facts(tokenizer).facts
+    assert json.loads(facts["normalizer"]) == [
+        dict.fromkeys(("clean_text", "handle_chinese_chars", "lowercase"), True)
+        | {"type": "BertNormalizer"},
+        {"type": "Strip", "strip_left": True, "strip_right": True},
+        {"type": "Prepend", "prepend": "_"},
+        {"type": "Replace", "pattern": {"Regex": " +"}, "content": ""},
+        {"type": "NFKC"},
+    ]
+    assert json.loads(facts["pre_tokenizer"]) == [
+        {"type": "Split", "pattern": {"String": "-"}, "behavior": "Isolated", "invert": True},
+        {"type": "Digits", "individual_digits": True},
+        {"type": "Punctuation", "behavior": "Isolated"},
+        {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True},
+        {"type": "ByteLevel", "add_prefix_space": True, "use_regex": True},
+        {"type": "Digits"},
+    ]
+
+
+def test_scores_are_read_as_the_specification_says():
+    """The library's parser does not round correctly, and another language has to follow it."""
+    written = "-9.134364128112793"
+    held = float(-9134364128112793) / 1e15
+    assert held != float(written)
+    source = f'{{"model": {{"type": "Unigram", "unk_id": 0, "vocab": [["a", {written}]]}}}}'
+    scores = encoding_facts(Tokenizer.from_str(source)).facts["scores"]
+    assert scores == hashlib.sha256(struct.pack("<d", held)).hexdigest()
 
 
 def test_a_component_in_python_leaves_a_gap():

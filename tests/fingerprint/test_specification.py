@@ -46,7 +46,7 @@ def test_the_rules_as_written_give_the_vectors():
         f'{{"added_tokens":"{added}","merges":"{merges}",'
         r'"model":"{\"size\":3,\"type\":\"BPE\"}","normalizer":"[{\"type\":\"NFC\"}]",'
         r'"post_processor":"[3,\"$\",3]","pre_tokenizer":'
-        r'"[{\"add_prefix_space\":false,\"type\":\"ByteLevel\",\"use_regex\":true}]"}'
+        r'"[{\"type\":\"ByteLevel\",\"use_regex\":true}]"}'
     )
     parts = f'{{"encoding":"{encoding}","templates":"{templates}","vocabulary":"{vocabulary}"}}'
     assert sha256(f'{{"complete":true,"parts":{parts},"version":1}}') == MANIFEST["digest"]
