@@ -22,18 +22,23 @@ def function_of(tool: Json) -> Json:
     return function if isinstance(function, dict) else {}
 
 
-def answer_schema(conversation: Conversation, parallel_calls: bool) -> Json | None:
-    """The schema that the answer must fit, if the request sets one."""
+def answer_schema(
+    conversation: Conversation, parallel_calls: bool, loosened: set[str]
+) -> Json | None:
+    """The schema that the answer must fit, if the request sets one.
+
+    Keywords that are left unenforced in tools that are not `strict` are added to `loosened`.
+    """
     mode = conversation.tool_choice.mode
     if mode in ("required", "named"):
-        return _calls_schema(conversation, parallel_calls and mode == "required")
+        return _calls_schema(conversation, parallel_calls and mode == "required", loosened)
     schema = _format_schema(conversation.response_format or {})
     if schema is None:
         return None
     if mode == "none" or not conversation.tools:
         return dict(checked(schema, _FORMAT_PARAM))
     # The format binds the answer, and must not keep the model from calling a tool first.
-    calls = _calls_schema(conversation, parallel_calls)
+    calls = _calls_schema(conversation, parallel_calls, loosened)
     definitions = calls.pop("$defs") | {"answer": checked(schema, _FORMAT_PARAM, "#/$defs/answer")}
     return {"anyOf": [{"$ref": "#/$defs/answer"}, calls], "$defs": definitions}
 
@@ -54,7 +59,7 @@ def _format_schema(response_format: Json) -> Json | None:
     return schema
 
 
-def _calls_schema(conversation: Conversation, several: bool) -> Json:
+def _calls_schema(conversation: Conversation, several: bool, loosened: set[str]) -> Json:
     choice = conversation.tool_choice
     definitions: Json = {}
     calls = []
@@ -64,7 +69,8 @@ def _calls_schema(conversation: Conversation, several: bool) -> Json:
         if not isinstance(name, str) or (choice.mode == "named" and name != choice.name):
             continue
         param, location = f"tools[{index}].function.parameters", f"#/$defs/tool{index}"
-        schema = checked(function.get("parameters") or _NO_ARGUMENTS, param, location)
+        parameters = function.get("parameters") or _NO_ARGUMENTS
+        schema = checked(parameters, param, location, None if function.get("strict") else loosened)
         if not isinstance(schema, dict) or "object" not in schema.get("type", "object"):
             raise RenderError(f"{param} must describe an object", param=param)
         definitions[f"tool{index}"] = schema | {"type": "object"}

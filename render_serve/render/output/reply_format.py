@@ -26,6 +26,10 @@ _NO_PARSER = Notice(
     "This model's format for tool calls is not known, so they may come back as content: "
     "start the server with --tool-call-parser.",
 )
+_NOT_STRICT = Notice(
+    "strict_not_enforced",
+    "A strict tool's schema is enforced only if tool_choice forces a call or a format is set.",
+)
 
 
 class ReplyFormat:
@@ -123,10 +127,21 @@ class ReplyFormat:
         return self._openings.find(prompt_ids) in ("answer", "content")
 
     def constraint(
-        self, conversation: Conversation, prompt_ids: TokenIds, parallel_calls: bool = True
+        self,
+        conversation: Conversation,
+        prompt_ids: TokenIds,
+        parallel_calls: bool = True,
+        notices: list[Notice] | None = None,
     ) -> StructuredOutputs | None:
-        """What enforces `tool_choice` and `response_format`. Raises `RenderError` if none can."""
-        schema = constraints.answer_schema(conversation, parallel_calls)
+        """What enforces `tool_choice` and `response_format`. Raises `RenderError` if none can.
+
+        What it leaves unenforced is added to `notices`.
+        """
+        loosened: set[str] = set()
+        schema = constraints.answer_schema(conversation, parallel_calls, loosened)
+        if loosened and notices is not None:
+            why = f"Not enforced in the tools' schemas: {', '.join(sorted(loosened))}."
+            notices.append(Notice("tool_schema_loosened", why))
         if schema is None:
             return None
         opening = self._openings.find(prompt_ids)
@@ -139,7 +154,12 @@ class ReplyFormat:
         """What to tell a caller who asks for a reply to `conversation`."""
         free_to_call = conversation.tools and conversation.tool_choice.mode == "auto"
         unknown = self.tool_call_parser is None and not self._calls_off
-        return (_NO_PARSER,) if free_to_call and unknown else ()
+        notices = (_NO_PARSER,) if free_to_call and unknown else ()
+        functions = map(constraints.function_of, conversation.tools)
+        unconstrained = free_to_call and conversation.response_format is None
+        if unconstrained and any(function.get("strict") for function in functions):
+            return (*notices, _NOT_STRICT)
+        return notices
 
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, as logprobs report it."""

@@ -15,6 +15,13 @@ _ONE = {"items", "additionalItems", "additionalProperties", "contains", "propert
 _ONE |= {"if", "then", "else", "unevaluatedItems", "unevaluatedProperties"}
 _MANY = {"anyOf", "oneOf", "allOf", "prefixItems"}
 _NAMED = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
+# What Pydantic and Zod write into tools' schemas, and llguidance has no grammar for.
+_UNENFORCEABLE = {"uniqueItems", "contains", "minContains", "maxContains", "propertyNames", "not"}
+_UNENFORCEABLE |= {"if", "then", "else", "unevaluatedItems", "unevaluatedProperties"}
+_UNENFORCEABLE |= {"dependencies", "dependentRequired", "dependentSchemas"}
+_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6"}
+_FORMATS |= {"uuid", "uri"}
+_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9kbB]")  # Look-around, back-references and word edges.
 
 
 def _is_count(value: Any) -> bool:
@@ -63,10 +70,27 @@ def resolve(reference: str, root: Any) -> Any:
     return node
 
 
-def checked(schema: Any, param: str, location: str = "#") -> Any:
+def _loosen(schema: dict[str, Any], loosened: set[str]) -> None:
+    """Every value that fitted `schema` still fits."""
+    keys = _UNENFORCEABLE.intersection(schema)
+    if "format" in schema and schema["format"] not in _FORMATS:
+        numeric = schema.get("type") in ("integer", "number")  # Only strings have formats.
+        keys.update(() if numeric else ["format"])
+    if _NOT_REGULAR.search(schema.get("pattern", "")):
+        keys.add("pattern")
+    if "oneOf" in schema:
+        schema.setdefault("anyOf", schema["oneOf"])
+        keys.add("oneOf")
+    for key in keys:
+        del schema[key]
+    loosened |= keys
+
+
+def checked(schema: Any, param: str, location: str = "#", loosened: set[str] | None = None) -> Any:
     """A copy of `schema` whose references hold once it stands at `location` in a larger one.
 
     Raises `RenderError` if it is no JSON Schema. `param` is its path in the request.
+    With `loosened`, keywords that no grammar can enforce move from the copy to that set.
     """
 
     def visit(node: Any, path: str, depth: int) -> Any:
@@ -94,6 +118,8 @@ def checked(schema: Any, param: str, location: str = "#") -> Any:
                 copy[key] = location + value[1:]
         if location != "#":
             copy.pop("$id", None)  # It would make this schema the base of its references.
+        if loosened is not None:
+            _loosen(copy, loosened)
         return copy
 
     return visit(schema, param, 0)

@@ -184,3 +184,32 @@ def test_a_choice_without_its_tool_is_refused(models):
     request = conversation(tools=TOOLS, tool_choice=ToolChoice("named", "cancel"))
     with pytest.raises(RenderError, match="'cancel'"):
         models["no reasoning"].format.constraint(request, NO_PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword", "good", "bad"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems", [1], 1),
+        ({"type": "object", "propertyNames": {"type": "string"}}, "propertyNames", {"a": 1}, 1),
+        ({"type": "string", "format": "path"}, "format", "/a", 1),
+        ({"type": "string", "pattern": r"^(?!\.)\w+$"}, "pattern", "a", 1),
+        ({"type": "string", "pattern": r"\ba"}, "pattern", "a", 1),
+        ({"type": "integer", "not": {"const": 0}}, "not", 1, "a"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf", 1.5, "a"),
+        ({"type": "string", "format": "date"}, None, "2026-01-31", "soon"),
+        ({"type": "integer", "format": "int32"}, None, 1, "a"),
+        ({"type": "object", "properties": {"not": {"const": 1}}}, None, {"not": 1}, {"not": 2}),
+    ],
+)
+def test_a_tool_can_be_forced_whatever_its_schema_holds(models, schema, keyword, good, bad):
+    model, notices = models["no reasoning"], []
+    function = {"name": "f", "parameters": {"properties": {"x": schema}}}
+    request = conversation(tools=[{"function": function}], tool_choice=ToolChoice("required"))
+    constraint = model.format.constraint(request, NO_PROMPT, notices=notices)
+    for value, fits in ((good, True), (bad, False)):
+        text = json.dumps([{"name": "f", "arguments": {"x": value}}])
+        assert allows(model, constraint, "", text) == fits
+    assert [n.message.split()[-1] for n in notices] == ([f"{keyword}."] if keyword else [])
+    function["strict"] = True
+    strict = model.format.constraint(request, NO_PROMPT)
+    assert strict.json["$defs"]["tool0"]["properties"]["x"] == schema

@@ -81,6 +81,20 @@ def test_what_is_no_call_comes_back_unchanged(family, text):
     assert every_way(text, family) == Reply(text)
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("a\r\n\tb", "a\r\n\tb"),
+        ("ls \\\n -l", "ls \\\n -l"),
+        (r"it\'s \\'", r"it's \'"),
+        (r"a\n\\n\"", 'a\n\\n"'),
+    ],
+)
+def test_line_breaks_that_a_model_leaves_unescaped_make_valid_json(written, meant):
+    text = f'<tool_call>{{"name": "find", "arguments": {{\n"text": "{written}"}}}}</tool_call>'
+    assert every_way(text, "hermes").parsed() == Reply(calls=(("find", {"text": meant}),))
+
+
 def test_text_around_calls_and_a_bad_call_among_good_ones():
     bad = '<tool_call>{"name": "lose"}</tool_call>'
     reply = every_way(f"One. <tool_call>{CALL}</tool_call>{bad}<tool_call>{CALL}\nTwo.", "hermes")

@@ -6,6 +6,17 @@ from render_serve.render.output.parsing.table import Edge, State, Table, go
 from render_serve.render.output.parsing.writer import Writer as W
 
 _PYTHON_ESCAPES = {"\\": "\\", "'": "'", '"': '"', "/": "/", "n": "\n", "t": "\t", "r": "\r"}
+# Escapes that must not end a string, and what models write unescaped although JSON forbids it.
+_IN_JSON = {
+    **{pair: pair for pair in ('\\"', "\\\\")},
+    "\n": r"\n",
+    "\r": r"\r",
+    "\t": r"\t",
+    "\\'": "'",
+    "\\\n": r"\\\n",
+    "\\\r": r"\\\r",
+    "\\\t": r"\\\t",
+}
 
 
 def gap(edges: Mapping[str, Edge]) -> State:
@@ -32,7 +43,7 @@ def json_arguments(name: str, then: Edge, breaks: Mapping[str, Edge]) -> Table:
         ),
         string: State(
             W.json,
-            {'"': go(body, text='"'), **{pair: go(string, text=pair) for pair in ('\\"', "\\\\")}},
+            {'"': go(body, text='"'), **{raw: go(string, text=to) for raw, to in _IN_JSON.items()}},
         ),
     }
 
