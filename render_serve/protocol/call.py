@@ -23,6 +23,15 @@ class ReplyOptions(NamedTuple):
     tokens_as_ids: bool = False  # Logprobs name tokens as `token_id:N`.
 
 
+class Sources(NamedTuple):
+    """Where the caller's body holds the parts of its `Conversation`. Empty: at the same paths."""
+
+    messages: Sequence[str] = ()  # One path for each message.
+    tools: Sequence[str] = ()
+    tool_schema: str = ""  # The key of a tool's schema.
+    fields: Sequence[tuple[str, str]] = ()  # A chat path and the caller's; longest first.
+
+
 @dataclass(slots=True, kw_only=True)
 class Call:
     prompts: Sequence[Prompt]  # Several only for a batch of completions.
@@ -41,3 +50,5 @@ class Call:
     priority: int = 0
     reply: ReplyOptions = ReplyOptions()
     warnings: Sequence[Notice] = ()
+    sources: Sources = Sources()
+    trims_history: bool = False  # Old turns may be left out so that the prompt and a reply fit.

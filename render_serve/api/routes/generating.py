@@ -3,6 +3,7 @@
 import dataclasses
 import secrets
 import time
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -23,6 +24,7 @@ from render_serve.render.dialects.logprobs import TokenNames
 from render_serve.render.dialects.plan import nth_sampling, plan_sampling, read_options
 from render_serve.render.dialects.sampling import refuse_foreign_sampling
 from render_serve.render.dialects.sequence import SequenceReader
+from render_serve.render.dialects.sources import locate_refusal
 from render_serve.render.dialects.table import Dialect
 from render_serve.render.dialects.writers.base import Reply, new_id
 from render_serve.render.dialects.writers.generate import GenerateWriter
@@ -79,7 +81,8 @@ async def generate(
             origin=origin,
         )
         _add_sequences(sequences, template, reply, text.replies, read_options(call, prompt))
-    return Generation(engine, sequences, dialect.writer(reply), stream=call.stream, started=started)
+    writer, locate = dialect.writer(reply), partial(locate_refusal, call=call)
+    return Generation(engine, sequences, writer, stream=call.stream, started=started, locate=locate)
 
 
 async def generate_from_ids(

@@ -15,7 +15,7 @@ from render_serve.api.bodies import json_response
 from render_serve.api.errors import error_body
 from render_serve.api.metrics import observe_first_token
 from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenRequest, TokenStream
-from render_serve.protocol.errors import ServeError, Unavailable
+from render_serve.protocol.errors import RenderError, ServeError, Unavailable
 from render_serve.protocol.reply import Step
 from render_serve.render.dialects.sequence import SequenceReader
 from render_serve.render.dialects.writers.base import Writer
@@ -72,8 +72,12 @@ class Generation(Response):
         stream: bool,
         started: float,
         reports_abort: bool = False,
+        locate: Callable[[RenderError], RenderError] = lambda error: error,
     ) -> None:
-        """Unless the dialect `reports_abort` as a finish reason, an engine's abort is an error."""
+        """Unless the dialect `reports_abort` as a finish reason, an engine's abort is an error.
+
+        `locate` rewords an engine's refusal for the caller.
+        """
         super().__init__()
         self._engine = engine
         self._sequences = sequences
@@ -81,8 +85,15 @@ class Generation(Response):
         self._stream = stream
         self._started: float | None = started
         self._reports_abort = reports_abort
+        self._locate = locate
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._respond(scope, receive, send)
+        except RenderError as error:
+            raise self._locate(error) from None
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with AsyncExitStack() as cleanup, _until_disconnect(receive):
             first = await self._engine.generate(self._sequences[0].request)
             if isinstance(first, RelayedReply):

@@ -1,6 +1,7 @@
 """The first steps of every route that renders: read the body, the headers and the prompts."""
 
 import datetime
+from dataclasses import replace
 from typing import NamedTuple
 
 from starlette.requests import Request
@@ -11,10 +12,13 @@ from render_serve.api.prompts import RenderJob
 from render_serve.api.service import Service, TextSide
 from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Notice
-from render_serve.protocol.errors import NotFound
+from render_serve.protocol.errors import NotFound, RenderError
 from render_serve.protocol.rendered import Rendered
 from render_serve.render.dialects.fields import Rules, quoted, refuse
 from render_serve.render.dialects.render_reply import DATE_HEADER
+from render_serve.render.dialects.sources import locate_error, locate_notices
+from render_serve.render.dialects.trimming import cut_points, reply_room, trimmed
+from render_serve.render.lengths import check_fits
 
 _DATE_HEADER = DATE_HEADER.encode()
 
@@ -36,6 +40,7 @@ class Intake(NamedTuple):
         check_length: bool = True,
         omit_media: bool = False,
     ) -> list[Rendered]:
+        """Errors and warnings name the fields of the caller's own body."""
         job = RenderJob(
             call=call,
             path=path,
@@ -44,10 +49,41 @@ class Intake(NamedTuple):
             check_length=check_length,
             omit_media=omit_media,
         )
-        results = await self.text.prompts.render(job)
+        context = self.text.renderer.max_model_len
+        if call.trims_history and check_length and context is not None:
+            results = [await self._render_to_fit(replace(job, check_length=False), context)]
+        else:
+            results = await self._render(job)
         for rendered in results:
             observe_render(rendered)
         return results
+
+    async def _render(self, job: RenderJob) -> list[Rendered]:
+        sources = job.call.sources
+        try:
+            results = await self.text.prompts.render(job)
+        except RenderError as error:
+            raise locate_error(error, sources) from None
+        if not sources.messages:
+            return results
+        return [replace(r, warnings=locate_notices(r.warnings, sources)) for r in results]
+
+    async def _render_to_fit(self, job: RenderJob, context: int) -> Rendered:
+        """Bisects for the longest history that leaves room, or else takes the shortest."""
+        (whole,) = await self._render(job)
+        best, most, starts = whole, context - reply_room(job.call, context), cut_points(job.call)
+        while len(whole.ids) > most and starts:
+            middle = len(starts) // 2
+            (tried,) = await self._render(replace(job, call=trimmed(job.call, starts[middle])))
+            fits = len(tried.ids) <= most
+            if fits or len(best.ids) > most:
+                best = tried
+            starts = starts[:middle] if fits else starts[middle + 1 :]
+        check_fits(len(best.ids), context, "input")
+        if (dropped := len(whole.ids) - len(best.ids)) <= 0:
+            return best
+        why = f"left out the oldest turns, {dropped} of {len(whole.ids)} tokens, to fit the context"
+        return replace(best, warnings=(*best.warnings, Notice("truncated", why)))
 
 
 def service_rules(service: Service) -> Rules:

@@ -9,6 +9,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
+from render_serve.api.bodies import json_response
+from render_serve.api.errors import error_body
 from render_serve.api.id_json import ReplyWriter
 from render_serve.api.routes import generating, rendering, tokens
 from render_serve.api.routes.intake import Intake, service_rules
@@ -16,6 +18,7 @@ from render_serve.api.service import Service
 from render_serve.protocol.wire import requests
 from render_serve.protocol.wire import tokens as token_bodies
 from render_serve.render.dialects.generate import GENERATE_PATH
+from render_serve.render.dialects.messages import ThreadRefusal
 from render_serve.render.dialects.table import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 _DIALECTS = (
@@ -98,7 +101,12 @@ def _add(
     reply: Any = None,
 ) -> None:
     async def endpoint(request: Request) -> Response:
-        return await handler(request)
+        try:
+            return await handler(request)
+        except ThreadRefusal as refusal:
+            answer = error_body(path, refusal)
+            answer["error"]["details"] = {"error_code": refusal.error_code}
+            return json_response(answer, refusal.status)
 
     parameter = inspect.Parameter("body", inspect.Parameter.KEYWORD_ONLY, annotation=body)
     endpoint.__signature__ = inspect.Signature([parameter])  # type: ignore[attr-defined]

@@ -1,9 +1,11 @@
 """Reads Anthropic Messages requests."""
 
+import re
 from typing import Literal
 
-from render_serve.protocol.call import Call
+from render_serve.protocol.call import Call, Sources
 from render_serve.protocol.conversation import Json, Media, Message, Notice, ToolCall, ToolChoice
+from render_serve.protocol.errors import RenderError
 from render_serve.render.dialects.fields import (
     DEFAULT_RULES,
     Fields,
@@ -13,16 +15,19 @@ from render_serve.render.dialects.fields import (
     skipped,
     wrong_type,
 )
+from render_serve.render.dialects.messages_tools import TOOL_CHANGES, read_tools
 from render_serve.render.dialects.options import (
     EFFORTS,
+    NO_CONTEXT_MANAGEMENT,
     collapse,
-    function_tool,
     read_call,
     read_conversation,
 )
 
 # Claude Code puts a hash of the request here, which would defeat every prefix cache.
 _BILLING = "x-anthropic-billing-header"
+# Also fits "ValueError" and "<tool_use_error>".
+_SAYS_ERROR = re.compile(r"\W{0,8}\w{0,64}error", re.IGNORECASE)
 _MODES: dict[str, Literal["auto", "none", "required", "named"]] = {
     "auto": "auto",
     "none": "none",
@@ -31,9 +36,18 @@ _MODES: dict[str, Literal["auto", "none", "required", "named"]] = {
 }
 
 
+class ThreadRefusal(RenderError):
+    """The SDK's tool runner sends only each new turn, unless it is refused with this code."""
+
+    error_code = "thread_unsupported_request"
+
+
 def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     body = Fields(json)
-    body.unsupported("mcp_servers", "container")
+    body.unsupported("mcp_servers", "container", "compaction")
+    if json.get("thread"):
+        why = "this server stores nothing, so send the whole history in messages"
+        raise ThreadRefusal(f"thread is not supported: {why}", param="thread")
     body.integer("n", 1, 1)
     items = body.required("messages", list)
     if not items:
@@ -42,40 +56,56 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     history = _History(rules.match_vllm)
     if json.get("system") is not None:
         history.add_system(body, "system")
-    for message in body.children("messages"):
-        history.add(message)
+    messages = body.children("messages")
+    last_user = max((i for i, m in enumerate(messages) if m.json.get("role") == "user"), default=0)
+    for i, message in enumerate(messages):
+        history.add(message, superseded=i < last_user)
     check_count("messages", len(history.messages), rules.max_messages, "--max-messages")
     if not history.messages:
         refuse("messages", "hold nothing that can be rendered")
     warnings = [*history.notices, *skipped("blocks_skipped", "blocks of type", history.skipped)]
     choice = body.child("tool_choice")
-    conversation = read_conversation(
-        body, history.messages, _tools(body, rules, warnings), _choice(choice)
-    )
+    tools = read_tools(body, history.tool_changes, rules, warnings)
+    conversation = read_conversation(body, history.messages, [*tools.values()], _choice(choice))
     last = history.messages[-1]
     if last.role == "assistant" and last.content and not last.tool_calls and not rules.match_vllm:
         # In this API a final assistant turn is the start of the answer, unless the caller objects.
         stated = ("add_generation_prompt", "continue_final_message")
         conversation.continue_final_message |= all(json.get(key) is None for key in stated)
     config = body.child("output_config")
-    conversation.response_format = _format(config, "format") or _format(body, "output_format")
-    if (effort := config.one_of("effort", EFFORTS)) and conversation.thinking is False:
+    owner, key = (body, "output_format")
+    if config.json.get("format") is not None:
+        owner, key = config, "format"
+    conversation.response_format = _format(owner, key)
+    effort = config.one_of("effort", EFFORTS)
+    if (effort := history.effort or effort) and conversation.thinking is False:
         warnings.append(Notice("effort_ignored", "effort has no effect while thinking is disabled"))
     elif effort:
         conversation.reasoning_effort = effort
     if isinstance(json.get("thinking"), dict) and json["thinking"].get("budget_tokens"):
         why = "thinking.budget_tokens is not enforced; max_tokens limits the whole reply"
         warnings.append(Notice("thinking_budget_ignored", why))
+    if body.child("context_management").json.get("edits"):
+        warnings.append(NO_CONTEXT_MANAGEMENT)
     sampling = {"max_tokens": body.integer("max_tokens", 1)}
     call = read_call(body, [conversation], rules, sampling, warnings, stop_key="stop_sequences")
     if choice.flag("disable_parallel_tool_use"):
         call.reply = call.reply._replace(parallel_tool_calls=False)
+    fields = (
+        ("response_format.json_schema", owner.param(key)),
+        ("response_format", owner.param(key)),
+        ("reasoning_effort", "output_config.effort" if effort else "reasoning_effort"),
+    )
+    call.sources = Sources(history.paths, [*tools], "input_schema", fields)
     return call
 
 
 class _History:
     def __init__(self, match_vllm: bool) -> None:
         self.messages: list[Message] = []
+        self.paths: list[str] = []
+        self.effort: str | None = None  # The last that a system message set.
+        self.tool_changes: list[Fields] = []
         self.skipped: list[str] = []
         self.notices: dict[Notice, None] = {}
         self._match_vllm = match_vllm
@@ -91,25 +121,42 @@ class _History:
         if self._match_vllm and parts and all(isinstance(part, str) for part in parts):
             parts = ["".join(map(str, parts))]
         if parts:
-            self.messages.append(Message("system", collapse(parts)))
+            self._append(Message("system", collapse(parts)), owner.path or key)
 
-    def add(self, message: Fields) -> None:
+    def add(self, message: Fields, *, superseded: bool) -> None:
+        """`superseded`: a user message follows."""
         role, content = message.json.get("role"), message.json.get("content")
         if role == "system":
-            self.add_system(message, "content")
+            self._add_directive(message, superseded)
         elif role not in ("user", "assistant"):
             refuse(message.param("role"), "must be 'user', 'assistant' or 'system'")
         elif isinstance(content, str):
-            self.messages.append(Message(role, content))
+            self._append(Message(role, content), message.path)
         elif isinstance(content, list):
-            self._add_blocks(role, message.children("content"))
+            self._add_blocks(role, message)
         else:
             wrong_type(message.param("content"), "a string or an array of blocks", content)
 
-    def _add_blocks(self, role: str, blocks: list[Fields]) -> None:
+    def _add_directive(self, message: Fields, superseded: bool) -> None:
+        effort = message.child("output_config").one_of("effort", EFFORTS)
+        if effort and not self._match_vllm:
+            self.effort = effort
+        if effort and message.json.get("content") is None:
+            return
+        expires = message.one_of("clear_at", ("next_user_message", "never")) == "next_user_message"
+        if expires and superseded and not self._match_vllm:
+            self._parts(message, "content")  # Its text goes, and its tool changes stay.
+        else:
+            self.add_system(message, "content")
+
+    def _append(self, message: Message, path: str) -> None:
+        self.messages.append(message)
+        self.paths.append(path)
+
+    def _add_blocks(self, role: str, message: Fields) -> None:
         parts: list[str | Media] = []
-        calls, thoughts, results = [], [], []
-        for block in blocks:
+        calls, thoughts, has_results = [], [], False
+        for block in message.children("content"):
             kind = block.required("type", str)
             if kind in ("tool_use", "thinking") and role != "assistant":
                 refuse(block.param("type"), f"cannot be {kind!r} in a user message")
@@ -121,20 +168,32 @@ class _History:
             elif kind == "tool_result":
                 if role != "user":
                     refuse(block.param("type"), "cannot be 'tool_result' in an assistant message")
-                results.append(self._result(block))
+                self._append(self._result(block), block.path)
+                has_results = True
             else:
                 parts += self._block(block, kind)
-        self.messages += results
-        if parts or not results:
+        if parts or not has_results:
             reasoning = "".join(thoughts) or None
             content = collapse(parts) or (None if calls else "")
-            self.messages.append(Message(role, content, tuple(calls), reasoning))
+            self._append(Message(role, content, tuple(calls), reasoning), message.path)
 
     def _result(self, block: Fields) -> Message:
-        if block.flag("is_error"):
-            self._notice("is_error_ignored", "a failed tool result is shown like any other")
         parts = [] if block.json.get("content") is None else self._parts(block, "content")
+        if block.flag("is_error"):
+            parts = self._as_failure(parts)
         return Message("tool", collapse(parts) or "", tool_call_id=block.name("tool_use_id"))
+
+    def _as_failure(self, parts: list[str | Media]) -> list[str | Media]:
+        """No template has a place for the flag, so only the text can tell the model."""
+        if self._match_vllm:
+            self._notice("is_error_ignored", "a failed tool result is shown like any other")
+            return parts
+        first = parts[0] if parts and isinstance(parts[0], str) else None
+        if first and _SAYS_ERROR.match(first):
+            return parts
+        self._notice("is_error_as_text", "a failed tool result was made to start with 'Error'")
+        label = f"Error: {first}" if first else "Error"
+        return [label, *(parts if first is None else parts[1:])]
 
     def _parts(self, owner: Fields, key: str) -> list[str | Media]:
         value = owner.json.get(key)
@@ -160,7 +219,12 @@ class _History:
             if key is None:
                 return [Media("file", block.path)]
             return [*_labels(block, "title", "context"), *self._parts(source, key)]
-        self.skipped.append(kind)
+        if kind == "compaction" and block.json.get("content") and not self._match_vllm:
+            return [block.required("content", str)]
+        if kind in TOOL_CHANGES and not self._match_vllm:
+            self.tool_changes.append(block)
+        else:
+            self.skipped.append(kind)
         return []
 
     def _notice(self, code: str, message: str) -> None:
@@ -169,19 +233,6 @@ class _History:
 
 def _labels(block: Fields, *keys: str) -> list[str]:
     return [text for key in keys if (text := block.optional(key, str))]
-
-
-def _tools(body: Fields, rules: Rules, warnings: list[Notice]) -> list[Json]:
-    check_count("tools", len(body.optional("tools", list) or ()), rules.max_tools, "--max-tools")
-    tools, unusable = [], []
-    for tool in body.children("tools"):
-        kind, schema = tool.optional("type", str), tool.optional("input_schema", dict)
-        if schema is None and kind not in (None, "custom"):
-            unusable.append(str(kind))
-        else:
-            tools.append(function_tool(tool.name("name"), tool, schema))
-    warnings += skipped("tools_skipped", "tools that only Anthropic's servers know", unusable)
-    return tools
 
 
 def _choice(choice: Fields) -> ToolChoice:

@@ -25,6 +25,7 @@ from render_serve.render.dialects.fields import (
 from render_serve.render.dialects.sampling import read_foreign_sampling, read_sampling, read_stop
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+NO_CONTEXT_MANAGEMENT = Notice("context_management_ignored", "the history was left as it was sent")
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 

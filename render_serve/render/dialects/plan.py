@@ -4,9 +4,11 @@ import dataclasses
 
 from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Conversation, Notice, Prompt
+from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import TokenIds
 from render_serve.protocol.sampling import SamplingParams
 from render_serve.render.dialects.fields import INT64_MAX, refuse
+from render_serve.render.dialects.sources import locate_error
 from render_serve.render.output.reader import ReadOptions
 from render_serve.render.output.reply_format import ReplyFormat
 from render_serve.render.renderer import Renderer
@@ -42,7 +44,10 @@ def plan_sampling(
         if replies.stop_token_ids and not values.get("ignore_eos"):
             stops = (*values.get("stop_token_ids", ()), *replies.stop_token_ids)
             values["stop_token_ids"] = tuple(dict.fromkeys(stops))
-        constraint = replies.constraint(prompt, ids, call.reply.parallel_tool_calls)
+        try:
+            constraint = replies.constraint(prompt, ids, call.reply.parallel_tool_calls, warnings)
+        except RenderError as error:
+            raise locate_error(error, call.sources) from None
         if constraint is not None:
             if "structured_outputs" in values or "structured_outputs" in call.foreign_sampling:
                 refuse("structured_outputs", "cannot be combined with a format or a forced tool")

@@ -10,6 +10,7 @@ from render_serve.protocol.sampling import SamplingParams
 from render_serve.render.dialects.fields import Fields
 from render_serve.render.dialects.generate import SCHEMA_VERSION
 from render_serve.render.dialects.sampling import write_sampling_params
+from render_serve.render.dialects.sources import LocatedNotice
 from render_serve.render.dialects.token_ids import encode_ids, read_ids
 from render_serve.render.dialects.writers.base import write_warnings
 
@@ -77,7 +78,7 @@ def read_render_reply(json: Json) -> Rendered:
         fingerprint=reply.optional("fingerprint", str),
         date=datetime.date.fromisoformat(reply.required("date", str)),
         warnings=tuple(
-            Notice(warning.required("code", str), warning.required("message", str))
+            LocatedNotice(warning.required("code", str), warning.required("message", str))
             for warning in reply.children("warnings")
         ),
         features=frozenset(map(Feature, info.required("features", list))),

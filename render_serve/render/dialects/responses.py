@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from render_serve.protocol.call import Call
+from render_serve.protocol.call import Call, Sources
 from render_serve.protocol.conversation import (
     Json,
     Media,
@@ -26,11 +26,17 @@ from render_serve.render.dialects.fields import (
 )
 from render_serve.render.dialects.options import (
     EFFORTS,
+    NO_CONTEXT_MANAGEMENT,
     collapse,
     read_call,
     read_conversation,
 )
-from render_serve.render.dialects.responses_tools import CUSTOM_ARGUMENT, flat_name, flatten_tools
+from render_serve.render.dialects.responses_tools import (
+    CUSTOM_ARGUMENT,
+    TOOLS_ITEM,
+    flat_name,
+    flatten_tools,
+)
 from render_serve.render.dialects.sampling import MAX_LOGPROBS
 
 T = TypeVar("T")
@@ -51,6 +57,8 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
         *skipped("tools_skipped", "tools of type", flat.skipped),
         *skipped("tool_grammar_ignored", "the check of the grammar of", flat.unenforced),
     ]
+    if json.get("context_management"):
+        warnings.append(NO_CONTEXT_MANAGEMENT)
     if body.flag("store"):
         warnings.append(Notice("not_stored", f"store has no effect: {_STATELESS}"))
     conversation = read_conversation(body, history.messages, flat.tools, _choice(body))
@@ -58,7 +66,8 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     conversation.response_format = _format(body.child("text").child("format"))
     if effort := body.child("reasoning").one_of("effort", EFFORTS):
         conversation.reasoning_effort = effort
-    if body.one_of("truncation", ("auto", "disabled")) == "auto":
+    truncates = body.one_of("truncation", ("auto", "disabled")) == "auto"
+    if truncates and rules.match_vllm:
         conversation.truncation = conversation.truncation or Truncation(-1, "left")
     logprobs = body.integer("top_logprobs", 0, MAX_LOGPROBS) or None
     include = body.optional("include", list) or []
@@ -69,6 +78,14 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     sampling = {"max_tokens": body.integer("max_output_tokens", 1), "logprobs": logprobs}
     call = read_call(body, [conversation], rules, sampling, warnings)
     call.max_tokens_param = "max_output_tokens"
+    call.trims_history = truncates and conversation.truncation is None
+    fields = (
+        ("messages", "input"),
+        ("response_format.json_schema", "text.format"),
+        ("response_format", "text.format"),
+        ("reasoning_effort", "reasoning.effort" if effort else "reasoning_effort"),
+    )
+    call.sources = Sources(history.paths, flat.paths, "parameters", fields)
     return call
 
 
@@ -78,11 +95,17 @@ class _History:
     def __init__(self, match_vllm: bool) -> None:
         self._match_vllm = match_vllm
         self.messages: list[Message] = []
+        self.paths: list[str] = []
         self.skipped: list[str] = []
         self.unfinished = False  # The last item is an answer that a limit cut short.
         self._reasoning: list[str] = []
         self._content: str | tuple[str | Media, ...] | None = None
         self._calls: list[ToolCall] = []
+        self._turn_path = ""  # Of the first item of the assistant's open turn.
+
+    def append(self, message: Message, path: str) -> None:
+        self.messages.append(message)
+        self.paths.append(path)
 
     def add(self, item: Fields) -> None:
         kind = item.optional("type", str) or "message"
@@ -98,19 +121,22 @@ class _History:
         elif kind in ("function_call_output", "custom_tool_call_output"):
             self.end_turn()
             content = _content(item, "output")
-            self.messages.append(Message("tool", content, tool_call_id=item.name("call_id")))
+            self.append(Message("tool", content, tool_call_id=item.name("call_id")), item.path)
         elif kind == "reasoning":
             self._add_reasoning(item)
         elif kind == "item_reference":
             refuse(item.param("type"), f"cannot be 'item_reference': {_STATELESS}")
-        else:
+        elif kind != TOOLS_ITEM or self._match_vllm:
             self.skipped.append(kind)
+        if not self._turn_path and (self._reasoning or self._calls or self._content is not None):
+            self._turn_path = item.path
 
     def end_turn(self) -> None:
-        if self._reasoning or self._calls or self._content is not None:
+        if self._turn_path:
             reasoning = "\n".join(self._reasoning) or None
-            self.messages.append(Message("assistant", self._content, tuple(self._calls), reasoning))
-            self._reasoning, self._content, self._calls = [], None, []
+            turn = Message("assistant", self._content, tuple(self._calls), reasoning)
+            self.append(turn, self._turn_path)
+            self._reasoning, self._content, self._calls, self._turn_path = [], None, [], ""
 
     def _add_message(self, item: Fields) -> None:
         role = item.name("role")
@@ -123,7 +149,7 @@ class _History:
         self.unfinished = role == "assistant" and cut and not self._calls
         if role != "assistant":
             self.end_turn()
-            self.messages.append(Message(role, content))
+            self.append(Message(role, content), item.path)
         elif self._content is None:
             self._content = content
         elif self._calls:  # A new turn here would part the calls from their results.
@@ -151,10 +177,10 @@ class _History:
 def _read_history(body: Fields, rules: Rules) -> _History:
     history = _History(rules.match_vllm)
     if instructions := body.optional("instructions", str):
-        history.messages.append(Message("system", instructions))
+        history.append(Message("system", instructions), "instructions")
     items = body.json.get("input")
     if isinstance(items, str):
-        history.messages.append(Message("user", items))
+        history.append(Message("user", items), "input")
     elif isinstance(items, list):
         check_count("input", len(items), rules.max_messages, "--max-messages")
         for item in body.children("input"):

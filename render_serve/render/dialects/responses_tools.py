@@ -8,6 +8,7 @@ from render_serve.render.dialects.options import function_tool
 
 # A custom tool takes free text. The model passes it as the one argument of a function.
 CUSTOM_ARGUMENT = "input"
+TOOLS_ITEM = "additional_tools"  # The type of an input item that declares tools.
 
 
 class ToolOrigin(NamedTuple):
@@ -20,6 +21,7 @@ class ToolOrigin(NamedTuple):
 
 class FlatTools(NamedTuple):
     tools: list[Json]
+    paths: list[str]
     origins: dict[str, ToolOrigin]  # By the name that the model sees.
     skipped: list[str]  # Types of tool that the model is not shown.
     unenforced: list[str]  # Custom tools with a grammar.
@@ -31,9 +33,14 @@ def flat_name(owner: Fields) -> str:
 
 
 def flatten_tools(body: Fields, match_vllm: bool = False) -> FlatTools:
-    """vLLM shows the model neither custom tools nor a namespace's description."""
-    flat = FlatTools([], {}, [], [])
-    for tool in body.children("tools"):
+    """vLLM shows the model no custom tools, no tools from items and no namespace's description."""
+    flat = FlatTools([], [], {}, [], [])
+    declared = body.children("tools")
+    if isinstance(items := body.json.get("input"), list) and not match_vllm:
+        for i, item in enumerate(items):
+            if isinstance(item, dict) and item.get("type") == TOOLS_ITEM:
+                declared += Fields(item, f"input[{i}]").children("tools")
+    for tool in declared:
         if tool.json.get("type") != "namespace":
             _add(flat, tool, None, match_vllm)
             continue
@@ -68,3 +75,4 @@ def _add(flat: FlatTools, tool: Fields, space: Fields | None, match_vllm: bool) 
         own = made["function"].get("description")
         made["function"]["description"] = f"{about}\n{own}" if own else about
     flat.tools.append(made)
+    flat.paths.append(tool.path)

@@ -173,6 +173,48 @@ def test_a_call_that_the_limit_cut_is_not_offered_as_complete(post, engine):
     assert reply["content"] == [{"type": "text", "text": 'count({"item": "a very'}]
 
 
+BROKEN = '<tool_call>{"name": "count", "arguments": {"item": nut}}</tool_call>'
+
+
+def test_a_malformed_call_is_text_in_a_whole_reply(post, engine):
+    engine.respond = lambda request: "Checking." + BROKEN
+    text = 'Checking.\ncount({"item": nut})'
+    reply = post(CHAT, WITH_TOOL)
+    (choice,) = reply["choices"]
+    assert choice["message"] == {"role": "assistant", "content": text}
+    assert (choice["finish_reason"], codes(reply)) == ("stop", ["malformed_tool_call"])
+    (item,) = post(RESPONSES, {"input": "Hi", "tools": [{"name": "count"}]})["output"]
+    assert item["content"][0]["text"] == text
+    reply = post(MESSAGES, {"messages": HI, "tools": [{"name": "count"}]})
+    assert reply["content"] == [{"type": "text", "text": text}]
+    assert (reply["stop_reason"], codes(reply)) == ("end_turn", ["malformed_tool_call"])
+
+
+def test_a_malformed_call_leaves_the_good_one_beside_it(post, engine):
+    engine.say(BROKEN + says_call(item="a"))
+    (choice,) = post(CHAT, WITH_TOOL)["choices"]
+    (call,) = choice["message"]["tool_calls"]
+    assert (call["function"]["arguments"], choice["finish_reason"]) == (
+        '{"item": "a"}',
+        "tool_calls",
+    )
+    assert choice["message"]["content"] == 'count({"item": nut})'
+
+
+def test_a_stream_does_not_offer_a_malformed_call_as_complete(stream, engine):
+    engine.respond = lambda request: says_call(item="a") + BROKEN
+    done = stream(RESPONSES, {"input": "Hi", "tools": [{"name": "count"}]})[-1]["response"]
+    assert [item["status"] for item in done["output"]] == ["completed", "incomplete"]
+    delta = stream(MESSAGES, {"messages": HI, "tools": [{"name": "count"}]})[-2]["delta"]
+    assert delta["stop_reason"] == "end_turn"
+
+
+def test_a_strict_tool_that_is_not_enforced_earns_a_warning(post):
+    strict = {"messages": HI, "tools": [TOOL | {"function": TOOL["function"] | {"strict": True}}]}
+    assert codes(post(CHAT, strict)) == ["strict_not_enforced"]
+    assert codes(post(CHAT, strict | {"tool_choice": "required"})) == []
+
+
 def test_a_format_becomes_a_constraint(post, engine):
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
     for path in (CHAT, COMPLETIONS):

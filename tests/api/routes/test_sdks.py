@@ -5,6 +5,7 @@ import json
 import anthropic
 import httpx
 import openai
+import pydantic
 import pytest
 from fastapi import APIRouter
 
@@ -32,7 +33,7 @@ ENGINE = {
     "weights": "w",
     "accepts_text": True,
     "escapes_control_tokens": True,
-    "capabilities": ["logprobs"],
+    "capabilities": ["logprobs", "structured_outputs", "grammar"],
     "max_model_len": 8192,
     "vocab_size": 49152,
     "kernels": "none",
@@ -218,6 +219,35 @@ def test_messages_stop_reasons(claude, stream):
     assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", " the")
     assert message.content[0].text == "Hello"
     assert converse(claude, stream, messages=HI, max_tokens=1).stop_reason == "max_tokens"
+
+
+class Stock(pydantic.BaseModel):
+    count: int
+
+
+def test_the_parse_helpers_get_an_answer_without_the_reasoning(oai, claude, engine):
+    engine.say(*['<think>Hm.</think>\n\n{"count": 41}'] * 3)
+    chat = oai.chat.completions.parse(model="m", messages=HI, response_format=Stock)
+    response = oai.responses.parse(model="m", input="Hi", text_format=Stock)
+    message = claude.messages.parse(model="m", messages=HI, max_tokens=99, output_format=Stock)
+    parsed = [chat.choices[0].message.parsed, response.output_parsed, message.parsed_output]
+    assert parsed == [Stock(count=41)] * 3
+    assert all('"count"' in r.sampling.structured_outputs.grammar for r in engine.requests)
+
+
+def test_anthropics_tool_runner(claude, engine, stream):
+    """It asks the server to hold the history, and must be told to send it each time."""
+
+    @anthropic.beta_tool
+    def count(item: str) -> str:
+        """Count stock."""
+        return {"倉": "41", "nut": "9"}[item]
+
+    runner = claude.beta.messages.tool_runner(
+        model="m", max_tokens=200, messages=HI, tools=[count], stream=stream
+    )
+    assert runner.until_done().content[0].text == ANSWER
+    check_second_prompt(engine)
 
 
 def test_the_sdks_raise_on_a_failure_in_mid_stream(front):

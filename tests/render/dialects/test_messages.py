@@ -44,7 +44,7 @@ def test_a_coding_agents_request():
         Message("system", ("Keep stock.", "Be brief.")),
         Message("user", "Count."),
         Message("assistant", None, (ToolCall("t1", "count", {"item": "bolt"}),), "Hm."),
-        Message("tool", ("41", media), tool_call_id="t1"),
+        Message("tool", ("Error: 41", media), tool_call_id="t1"),
         Message("user", "And nuts?"),
         Message("system", "A tool is offline."),
     ]
@@ -54,7 +54,7 @@ def test_a_coding_agents_request():
     assert (call.stop, call.reply.parallel_tool_calls) == (("END",), False)
     assert warnings == [
         "billing_header_dropped",
-        "is_error_ignored",
+        "is_error_as_text",
         "blocks_skipped",
         "tools_skipped",
         "thinking_budget_ignored",
@@ -116,3 +116,72 @@ def test_a_bad_field_is_refused_by_its_path(fields, param):
     with pytest.raises(RenderError) as caught:
         read(**fields)
     assert caught.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        (None, "Error"),
+        ("No such shelf.", "Error: No such shelf."),
+        ("KeyError('bolt')", "KeyError('bolt')"),
+        ("<tool_use_error>No.</tool_use_error>", "<tool_use_error>No.</tool_use_error>"),
+    ],
+)
+def test_the_model_is_told_that_a_tool_failed(content, shown):
+    result = {"type": "tool_result", "tool_use_id": "t", "content": content, "is_error": True}
+    body = {"messages": [{"role": "user", "content": [result]}]}
+    assert read_anthropic(body).prompts[0].messages[0].content == shown
+    matched = read_anthropic(body, Rules(match_vllm=True))
+    assert matched.prompts[0].messages[0].content == (content or "")
+    assert [warning.code for warning in matched.warnings] == ["is_error_ignored"]
+
+
+def test_a_tools_examples_are_not_lost_in_silence():
+    _, _, warnings = read(tools=[ANTHROPIC_TOOL | {"input_examples": [{"item": "bolt"}]}])
+    assert warnings == ["tool_examples_skipped"]
+
+
+def test_blocks_add_and_remove_tools():
+    def change(kind, name, **schema):
+        defined = {"type": "tool_definition", "definition": {"name": name, **schema}}
+        tool = defined if schema else {"type": "tool_reference", "name": name}
+        return {"type": f"tool_{kind}", "tool": tool}
+
+    changes = [
+        change("removal", "gone"),
+        change("removal", "back"),
+        change("addition", "back"),
+        change("addition", "new", description="New."),
+        change("addition", "changed", description="Changed."),
+    ]
+    _, conversation, warnings = read(
+        messages=[*HI, {"role": "system", "content": changes}],
+        tools=[{"name": name} for name in ("gone", "back", "changed")],
+    )
+    assert [tool["function"] for tool in conversation.tools] == [
+        {"name": "back"},
+        {"name": "new", "description": "New."},
+        {"name": "changed", "description": "Changed."},
+    ]
+    assert (len(conversation.messages), warnings) == (1, [])
+
+
+def test_a_summary_is_shown_and_edits_of_the_history_are_not_made():
+    summary = {"role": "assistant", "content": [{"type": "compaction", "content": "So far."}]}
+    edits = {"edits": [{"type": "clear_tool_uses_20250919"}]}
+    _, conversation, warnings = read(messages=[summary, *HI], context_management=edits)
+    assert conversation.messages[0] == Message("assistant", "So far.")
+    assert warnings == ["context_management_ignored"]
+
+
+def test_a_system_message_can_expire_and_set_the_effort():
+    def reminder(words):
+        return {"role": "system", "content": words, "clear_at": "next_user_message"}
+
+    effort = {"role": "system", "output_config": {"effort": "low"}}
+    _, conversation, _ = read(
+        messages=[*HI, reminder("Old."), effort, *HI, reminder("New.")],
+        output_config={"effort": "high"},
+    )
+    assert [message.content for message in conversation.messages] == ["Hi", "Hi", "New."]
+    assert conversation.reasoning_effort == "low"

@@ -65,10 +65,7 @@ def test_a_coding_agents_request():
     assert spaced["function"]["description"] == "Depot.\nCount stock."
     assert "s: /./" in custom["function"]["parameters"]["properties"]["input"]["description"]
     assert conversation.tool_choice == ToolChoice("named", "patch")
-    assert (conversation.reasoning_effort, conversation.truncation) == (
-        "low",
-        Truncation(-1, "left"),
-    )
+    assert (conversation.reasoning_effort, call.trims_history) == ("low", True)
     warnings = dict(call.warnings)
     assert list(warnings) == ["items_skipped", "tools_skipped", "tool_grammar_ignored"]
     assert "'encrypted reasoning', 'web_search_call'" in warnings["items_skipped"]
@@ -101,6 +98,17 @@ def test_matching_vllm_keeps_one_part_of_an_answer_and_says_so():
     assert [warning.code for warning in call.warnings] == ["items_skipped"]
 
 
+def test_matching_vllm_truncates_by_tokens():
+    call = read_responses({"input": "Hi", "truncation": "auto"}, Rules(match_vllm=True))
+    assert (call.prompts[0].truncation, call.trims_history) == (Truncation(-1, "left"), False)
+
+
+def test_tools_may_be_declared_in_an_item():
+    item = {"type": "additional_tools", "role": "developer", "tools": [RESPONSES_TOOL]}
+    call = read_responses({"input": [item, said("user", "Count.")]})
+    assert (call.prompts[0].tools, call.warnings) == ([TOOL], [])
+
+
 def test_a_text_format_takes_the_chat_form():
     wanted = {"name": "n", "schema": SCHEMA}
     call = read_responses({"input": "a", "text": {"format": {"type": "json_schema", **wanted}}})
@@ -128,3 +136,8 @@ def test_a_bad_field_is_refused_by_its_path(fields, param):
     with pytest.raises(RenderError) as caught:
         read_responses({"input": "Hi", **fields})
     assert caught.value.param == param
+
+
+def test_compaction_that_is_not_done_earns_a_warning():
+    call = read_responses({"input": "Hi", "context_management": [{"type": "compaction"}]})
+    assert [warning.code for warning in call.warnings] == ["context_management_ignored"]

@@ -6,6 +6,7 @@ from render_serve.protocol.conversation import Conversation, Json
 from render_serve.protocol.reply import CallStart, ContentDelta, ReasoningDelta, ReplyEvent, Step
 from render_serve.render.dialects.logprobs import write_prompt_logprobs
 from render_serve.render.dialects.writers.base import Reply, gather_message, new_id, write_usage
+from render_serve.render.dialects.writers.broken_calls import broken_calls_as_text
 from render_serve.render.dialects.writers.chunks import ChunkWriter, Progress
 
 
@@ -34,6 +35,7 @@ class ChatWriter(ChunkWriter):
     def body(self, steps: Sequence[Step]) -> Json:
         choices = []
         for step in steps:
+            (step,) = broken_calls_as_text([step], self.reply, keep_cut=True)
             message = write_message([*self._echo(), *step.events])
             choices.append(self._choice(step, "message", message, "tool_calls" in message))
         body = {**self.head, "object": "chat.completion", "choices": choices}

@@ -6,6 +6,7 @@ from render_serve.protocol.conversation import Json
 from render_serve.protocol.reply import Step
 from render_serve.render.dialects.logprobs import write_prompt_logprobs, write_token_logprobs
 from render_serve.render.dialects.writers.base import Reply, gather_message, write_usage
+from render_serve.render.dialects.writers.broken_calls import broken_calls_as_text
 from render_serve.render.dialects.writers.chat import finish_reason, write_message
 from render_serve.render.dialects.writers.chunks import ChunkWriter, Progress
 
@@ -18,6 +19,7 @@ class GenerateWriter(ChunkWriter):
 
     def body(self, steps: Sequence[Step]) -> Json:
         reply = self.reply
+        steps = [broken_calls_as_text([step], reply, keep_cut=True)[0] for step in steps]
         body = {
             **self.head,
             "model": reply.model,

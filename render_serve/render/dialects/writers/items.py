@@ -7,12 +7,15 @@ from typing import Literal, TypeAlias
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.reply import CallStart, ContentDelta, ReasoningDelta, Step
 from render_serve.render.dialects.writers.base import Reply, named_event
+from render_serve.render.dialects.writers.broken_calls import broken_calls_as_text
 
 Kind: TypeAlias = Literal["text", "reasoning", "call"]
 
 
 class ItemWriter(ABC):
-    """A whole reply is the stream with its events thrown away, so the two cannot differ."""
+    """A whole reply is the stream with its events thrown away, but for calls that broke."""
+
+    shows_cut_calls = True  # Whether a whole reply has a form for half a call.
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
@@ -37,7 +40,7 @@ class ItemWriter(ABC):
         """The finished reply."""
 
     def whole(self, choices: Sequence[Sequence[Step]]) -> Json:
-        for step in choices[0]:
+        for step in broken_calls_as_text(choices[0], self.reply, keep_cut=self.shows_cut_calls):
             self.read(step)
             self.events.clear()
         return self.body()

@@ -13,10 +13,12 @@ _DELTAS = {
 
 
 class MessagesWriter(ItemWriter):
+    shows_cut_calls = False  # `input` must be an object.
+
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._started = False
-        self._called = False
+        self._called = self._broke_call = False
 
     def open(self) -> bytes:
         return b""  # `message_start` holds the cached tokens, which come with the first step.
@@ -61,11 +63,11 @@ class MessagesWriter(ItemWriter):
             block |= {"thinking": text, "signature": new_id("")}
             delta = {"type": "signature_delta", "signature": block["signature"]}
             self._emit("content_block_delta", delta=delta)
-        elif (arguments := parse_arguments(text or "{}")) is not None:
+        elif (arguments := parse_arguments(text)) is not None:
             block["input"] = arguments
             self._called = True
-        else:  # `input` must be an object, so broken arguments can only be kept as text.
-            self.items[-1] = {"type": "text", "text": f"{block['name']}({text}"}
+        else:
+            self._broke_call = True
         self._emit("content_block_stop")
 
     def _emit(self, kind: str, **fields: Json) -> None:
@@ -87,7 +89,8 @@ class MessagesWriter(ItemWriter):
     def _stop(self) -> Json:
         if isinstance(self.last.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": self.last.stop_reason}
-        reason = "tool_use" if self._called else "end_turn"
+        # The SDK completes half an object by itself, and runs every call on `tool_use`.
+        reason = "tool_use" if self._called and not self._broke_call else "end_turn"
         if self.last.finish_reason == "length":
             reason = "max_tokens"
         return {"stop_reason": reason, "stop_sequence": None}
@@ -100,4 +103,5 @@ class MessagesWriter(ItemWriter):
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
         }

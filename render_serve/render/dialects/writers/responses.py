@@ -94,6 +94,7 @@ class ResponsesWriter(ItemWriter):
 
     def close_item(self, text: str, *, cut: bool) -> None:
         item = self.items[-1]
+        cut |= self.kind == "call" and parse_arguments(text) is None
         item["status"] = "incomplete" if cut else "completed"
         if item["type"] == "function_call":
             item["arguments"] = text
