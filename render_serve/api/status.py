@@ -53,11 +53,14 @@ def status_routes(service: Service) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Response:
+        # A worker's KV cache may hold less than the model's context.
+        worker = engine.describe().get("engine", {}) if engine else {}
+        limits = (text.renderer.max_model_len if text else None, worker.get("max_model_len"))
         card = {
             "object": "model",
             "created": started,
             "owned_by": "render-serve",
-            "max_model_len": text.renderer.max_model_len if text else None,
+            "max_model_len": min(filter(None, limits), default=None),
         }
         return json_response(
             {"object": "list", "data": [{"id": name, **card} for name in service.model_names]}

@@ -65,6 +65,10 @@ def test_it_takes_the_ids_of_each_manifest_and_no_others(client, manifests):
     assert "vllm:kv_cache_usage_perc{" in client.get("/metrics").text
 
 
+def test_the_model_card_shows_the_engines_context(client):
+    assert client.get("/v1/models").json()["data"][0]["max_model_len"] == 200_000
+
+
 def test_truncate_shows_in_the_snapshot(client, manifests):
     def cached():
         events = msgspec.msgpack.decode(client.get("/kv_cache/snapshot").content)["events"]
@@ -145,6 +149,8 @@ def test_real_weights_answer_in_json_within_the_memory_bound():
     ):
         reply = client.post("/v1/chat/completions", json=chat).json()
         assert json.loads(reply["choices"][0]["message"]["content"]) == {"capital": "Paris"}
+        # The cache holds 182 blocks, which is less than the model's 8192 tokens.
+        assert client.get("/v1/models").json()["data"][0]["max_model_len"] == 182 * 16
         scored = body(None, range(10, 2500), prompt_logprobs=5)
         assert len(client.post(GENERATE, json=scored).json()["prompt_logprobs"]) == 2490
         with open(f"/proc/{server.process.pid}/status") as status:
