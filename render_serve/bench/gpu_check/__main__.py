@@ -1,11 +1,14 @@
 """Checks and times the Triton kernels and the engine on a GPU, with random weights."""
 
 import argparse
+import faulthandler
 import gc
 import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
+from itertools import chain, islice
 
 import torch
 
@@ -19,6 +22,7 @@ _PARTS = {
     "kernel-speed": kernel_timings,
     "engine-speed": engine_timings,
 }
+_GRACE_SECONDS = 70  # For the case that is running when time is up.
 
 
 @torch.inference_mode()
@@ -31,7 +35,10 @@ def main() -> int:
     parser.add_argument(
         "--seconds", type=float, default=400, help="start nothing after this long (default: 400)"
     )
+    # After a restart: the cases done, the failures, and the seconds spent.
+    parser.add_argument("--resume", type=int, nargs=3, default=(0, 0, 0), help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    skipped, failures, spent = arguments.resume
     if arguments.dry_run:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
         device, name = torch.device("cpu"), "the interpreter: its times mean nothing"
@@ -41,23 +48,45 @@ def main() -> int:
         parser.error(f"torch {torch.__version__} sees no GPU; --dry-run needs none")
     import triton
 
-    print(f"torch {torch.__version__}, triton {triton.__version__}, on {name}")
-    began, failures = time.monotonic(), 0
-    for part in arguments.only or _PARTS:
-        for label, run in _PARTS[part](device):
-            try:
-                if time.monotonic() - began > arguments.seconds:
-                    raise TimeoutError("not run, for lack of time")
-                print(f"ok    {label}: {run()}", flush=True)
-            except Exception as error:  # noqa: BLE001 - one fault must not hide the others
-                failures += 1
-                print(f"FAIL  {label}: {type(error).__name__}: {error}"[:2000], flush=True)
-                if not isinstance(error, AssertionError | TimeoutError):
-                    traceback.print_exc(limit=-6, chain=False)
-            if device.type == "cuda":
-                gc.collect()  # The next case may need all of the GPU's memory.
+    print(f"torch {torch.__version__}, triton {triton.__version__}, on {name}", flush=True)
+    began = time.monotonic() - spent
+    if device.type == "cuda":  # A kernel that hangs ends the run, with a traceback.
+        left = max(arguments.seconds - spent, 0)
+        faulthandler.dump_traceback_later(left + _GRACE_SECONDS, exit=True)
+    cases = chain.from_iterable(_PARTS[part](device) for part in arguments.only or _PARTS)
+    for done, (label, run) in enumerate(islice(cases, skipped, None), skipped + 1):
+        if time.monotonic() - began > arguments.seconds:
+            print(f"FAIL  {label}: not run, for lack of time")
+            failures += 1
+        elif not _passes(label, run):
+            failures += 1
+            if _is_poisoned(device):
+                state = map(str, (done, failures, round(time.monotonic() - began)))
+                os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], "--resume", *state])
+        if device.type == "cuda":
+            gc.collect()  # The next case may need all of the GPU's memory.
     print(f"{failures} failed, in {time.monotonic() - began:.0f} s")
     return 1 if failures else 0
+
+
+def _passes(label: str, run: Callable[[], str]) -> bool:
+    try:
+        print(f"ok    {label}: {run()}", flush=True)
+    except Exception as error:  # noqa: BLE001 - one fault must not hide the others
+        print(f"FAIL  {label}: {type(error).__name__}: {error}"[:2000], flush=True)
+        if not isinstance(error, AssertionError):
+            traceback.print_exc(limit=-6, chain=False)
+        return False
+    return True
+
+
+def _is_poisoned(device: torch.device) -> bool:
+    """After an illegal address every CUDA call fails, and only a new process can go on."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError:
+        return True
+    return False
 
 
 if __name__ == "__main__":

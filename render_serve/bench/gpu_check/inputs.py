@@ -45,12 +45,12 @@ def noise(kernels: Kernels, *shape: int, scale: float = 1.0) -> Tensor:
     return torch.randn(shape, device=kernels.device, dtype=kernels.dtype).mul_(scale)
 
 
-def scattered_batch(spans: Spans, device: torch.device) -> tuple[Batch, int]:
+def scattered_batch(spans: Spans, device: torch.device, page: int = PAGE) -> tuple[Batch, int]:
     """A batch whose blocks lie in random order, and the number of blocks."""
-    sizes = [-(-end // PAGE) for _, end in spans]
+    sizes = [-(-end // page) for _, end in spans]
     order = iter(torch.randperm(sum(sizes)).tolist())
     tables = [list(islice(order, size)) for size in sizes]
-    return make_batch(spans, tables, PAGE, device), sum(sizes)
+    return make_batch(spans, tables, page, device), sum(sizes)
 
 
 def random_experts(kernels: Kernels, shape: MoeShape) -> Experts:

@@ -1,6 +1,7 @@
 """Each Triton kernel against the torch reference, which gets the same inputs in float32."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +14,8 @@ from render_serve.kernels.reference import TorchKernels
 from render_serve.kernels.select import select_kernels
 
 # Of a row's length. Bfloat16 keeps 8 bits, and the interpreter cuts them rather than rounds.
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 4e-3}
+_IN_FLOAT16_TOO = ("norms", "attention, large pages", "experts, clamped")
 
 Pairs = list[tuple[Tensor, Tensor]]
 Check = Callable[[Kernels, Kernels], Pairs]
@@ -35,6 +37,9 @@ def kernel_checks(device: torch.device) -> Cases:
         "attention, split decode": partial(
             _attention, shape=AttentionShape(2, 1, 32, sinks=True), spans=decode
         ),
+        "attention, large pages": partial(
+            _attention, shape=AttentionShape(2, 2, 16), spans=mixed[:3], page=128, unused=3
+        ),
         "routing, softmax": partial(_routing, experts=12, top_k=3, biased=False),
         "routing, sigmoid and bias": partial(_routing, experts=32, top_k=4, biased=True),
         "experts, few rows": partial(_experts, shape=MoeShape(6, 2, 72, 40), tokens=5),
@@ -43,7 +48,8 @@ def kernel_checks(device: torch.device) -> Cases:
     }
     for label, check in small.items():
         for dtype in _TOLERANCE:
-            yield f"{label}, {str(dtype)[6:]}", partial(_compare, check, device, dtype)
+            if dtype != torch.float16 or label in _IN_FLOAT16_TOO:
+                yield f"{label}, {str(dtype)[6:]}", partial(_compare, check, device, dtype)
     if device.type == "cuda":
         for label, check in _full_size().items():
             yield f"{label}, bfloat16", partial(_compare, check, device, torch.bfloat16)
@@ -57,6 +63,10 @@ def _full_size() -> dict[str, Check]:
         "norms of Llama 8B": partial(_norms, tokens=2049, hidden=4096),
         "swiglu of Llama 8B": partial(_swiglu, tokens=513, width=14336),
         "routing of Qwen3 30B": partial(_routing, experts=128, top_k=8, biased=False),
+        # A block of this shape has 2**14 elements.
+        "attention, past 2**31 elements": partial(
+            _attention, shape=inputs.LLAMA_8B, spans=[(0, 40), (700, 701)], unused=2**17
+        ),
     }
     for name, shape in (
         ("Llama 8B", inputs.LLAMA_8B),
@@ -112,17 +122,28 @@ def _swiglu(ours: Kernels, plain: Kernels, tokens: int, width: int) -> Pairs:
     return [(ours.swiglu(gate_up), plain.swiglu(gate_up.float()))]
 
 
-def _attention(ours: Kernels, plain: Kernels, shape: AttentionShape, spans: Spans) -> Pairs:
+def _attention(
+    ours: Kernels,
+    plain: Kernels,
+    shape: AttentionShape,
+    spans: Spans,
+    page: int = PAGE,
+    unused: int = 0,
+) -> Pairs:
+    """Our cache begins with `unused` blocks that the reference's lacks."""
     heads, kv_heads, size, window, has_sinks = shape
-    batch, blocks = inputs.scattered_batch(spans, ours.device)
-    cache, reference = (side.new_cache(blocks, PAGE, kv_heads, size) for side in (ours, plain))
-    sides = ((cache.keys, reference.keys), (cache.values, reference.values))
+    batch, blocks = inputs.scattered_batch(spans, ours.device, page)
+    slots = torch.where(batch.slots < 0, -1, batch.slots + unused * page)
+    shifted = replace(batch, slots=slots, block_tables=batch.block_tables + unused)
+    cache = ours.new_cache(unused + blocks, page, kv_heads, size)
+    reference = plain.new_cache(blocks, page, kv_heads, size)
+    sides = ((cache.keys[unused:], reference.keys), (cache.values[unused:], reference.values))
     # Only each sequence's past holds numbers, so a read of any other slot shows as NaN.
     for pages, expected in sides:
         expected.fill_(torch.nan)
         for table, (start, _) in zip(batch.block_tables, spans, strict=True):
             past = torch.arange(start, device=ours.device)
-            expected[table[past // PAGE], past % PAGE] = noise(ours, start, kv_heads, size).float()
+            expected[table[past // page], past % page] = noise(ours, start, kv_heads, size).float()
         pages.copy_(expected.transpose(1, 2))
 
     qkv = noise(ours, len(batch.slots), heads + 2 * kv_heads, size, scale=1.5)
@@ -133,14 +154,14 @@ def _attention(ours: Kernels, plain: Kernels, shape: AttentionShape, spans: Span
     q, k, v = split(qkv.float())
     expected_q = plain.rope_and_cache(q, k, v, cos_sin, reference, batch)
     q, k, v = split(qkv)
-    q = ours.rope_and_cache(q, k, v, cos_sin, cache, batch)
+    q = ours.rope_and_cache(q, k, v, cos_sin, cache, shifted)
     pairs = [(q, expected_q)]
     for pages, expected in sides:
         pairs.append((pages.transpose(1, 2).nan_to_num(), expected.nan_to_num()))
         expected.copy_(pages.transpose(1, 2))  # From here both sides have the same rounded keys.
-    settings = (batch, size**-0.5, window, sinks)
-    got = ours.attention(q, cache, *settings)
-    return [*pairs, (got, plain.attention(q.float(), reference, *settings))]
+    settings = (size**-0.5, window, sinks)
+    got = ours.attention(q, cache, shifted, *settings)
+    return [*pairs, (got, plain.attention(q.float(), reference, batch, *settings))]
 
 
 def _routing(ours: Kernels, plain: Kernels, experts: int, top_k: int, biased: bool) -> Pairs:

@@ -33,6 +33,14 @@ class TritonKernels(TorchKernels):
             self._processors = properties.multi_processor_count
         elif device.type == "cpu" and not INTERPRETED:
             raise KernelsUnavailable("Triton needs a GPU, or TRITON_INTERPRET=1")
+        sample = torch.zeros((1, 32), device=device, dtype=dtype)
+        try:
+            self.swiglu(sample)
+        except Exception as error:  # Triton has no one type for a missing compiler or driver.
+            raise KernelsUnavailable(
+                "Triton cannot launch a kernel. It needs a C compiler, Python's headers and the "
+                f"driver's libcuda: {' '.join(str(error).split())[:300]}"
+            ) from error
 
     def new_cache(self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
         pages = self.allocate((2, num_blocks, kv_heads, block_size, head_dim), self.dtype)

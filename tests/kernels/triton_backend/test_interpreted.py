@@ -24,8 +24,8 @@ runpy.run_module("render_serve.bench.gpu_check", run_name="__main__")
 """
 
 
-def gpu_check(*args):
-    command = [sys.executable, "-c", BARE_HOST, *args]
+def gpu_check(*args, script=BARE_HOST):
+    command = [sys.executable, "-c", script, *args]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
@@ -47,9 +47,53 @@ def test_the_timings_run_too(dry_run):
 def test_what_there_was_no_time_for_counts_as_failed():
     done = gpu_check("--dry-run", "--only", "engine", "--seconds", "-1")
     assert done.returncode == 1
-    assert "FAIL  sampler: TimeoutError: not run" in done.stdout
+    assert "FAIL  sampler: not run" in done.stdout
+
+
+STICKY_FAULT = """
+import sys, torch
+from render_serve.bench.gpu_check import __main__ as check
+
+def fault(*args, **kwargs):
+    raise RuntimeError("an illegal memory access")
+
+def poison():
+    torch.ones = fault
+    fault()
+
+def sound():
+    return len(torch.ones(1))
+
+check._PARTS = {"all": lambda device: zip("abcde", (fault, poison, sound, poison, sound))}
+sys.exit(check.main())
+"""
+
+
+def test_a_fault_that_spoils_the_process_hides_no_later_case():
+    done = gpu_check("--dry-run", script=STICKY_FAULT)
+    starts = [line[:7] for line in done.stdout.splitlines()]
+    new = "torch 2"
+    assert starts == [
+        new,
+        "FAIL  a",
+        "FAIL  b",
+        new,
+        "ok    c",
+        "FAIL  d",
+        new,
+        "ok    e",
+        "3 faile",
+    ]
+    assert done.returncode == 1
 
 
 def test_triton_on_a_cpu_is_refused_with_the_cause():
     with pytest.raises(KernelsUnavailable, match="needs a GPU"):
+        select_kernels("triton", CPU, torch.float32)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a Triton that finds no driver")
+def test_a_triton_that_cannot_launch_is_unavailable_from_the_start(monkeypatch):
+    monkeypatch.setattr("render_serve.kernels.triton_backend.backend.INTERPRETED", True)
+    with pytest.raises(KernelsUnavailable, match=r"cannot launch a kernel.*active drivers"):
         select_kernels("triton", CPU, torch.float32)
