@@ -32,7 +32,7 @@ class EngineOptions:
     )
     kv_cache_memory_bytes: int | None = option(
         None,
-        "The KV cache's size. By default 2GiB on a CPU, and what the model leaves on a GPU.",
+        "The KV cache's size. By default up to 2GiB on a CPU, and what the model leaves on a GPU.",
         parse=byte_size,
         metavar="SIZE",
     )

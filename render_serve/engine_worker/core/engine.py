@@ -1,6 +1,7 @@
 """The engine: sequences go in, and each `step` gives the tokens of one forward pass."""
 
 import logging
+import math
 from array import array
 from typing import NamedTuple
 
@@ -15,13 +16,14 @@ from render_serve.engine_worker.core.graphs import DecodeGraphs, cuda_capture
 from render_serve.engine_worker.core.job import Job
 from render_serve.engine_worker.core.scheduler import Chunk, Scheduler
 from render_serve.engine_worker.core.sizing import count_blocks, new_caches
+from render_serve.engine_worker.core.trials import warm_up
 from render_serve.engine_worker.models.model import Model
 from render_serve.engine_worker.options import EngineOptions
 from render_serve.engine_worker.sampling.grammar import GrammarCompiler
 from render_serve.engine_worker.sampling.sampler import sample, score
 from render_serve.engine_worker.sampling.state import SamplingState
 from render_serve.protocol.engine import FinishReason, PositionLogprobs, TokenDelta, TokenRequest
-from render_serve.protocol.errors import RenderError, ServeError
+from render_serve.protocol.errors import RenderError, ServeError, Unavailable
 from render_serve.protocol.rendered import TokenIds
 
 logger = logging.getLogger(__name__)
@@ -63,9 +65,12 @@ class Engine:
             # A sequence that is alone must always fit, or preemption could never end.
             self.max_model_len = min(model.config.max_model_len, blocks * options.block_size)
             self.graphs: DecodeGraphs | None = None
-            if on_gpu and model.kernels.name == "triton" and not options.enforce_eager:
-                capture = cuda_capture()
-                self.graphs = DecodeGraphs(model, self.caches, seqs, self.max_model_len, capture)
+            if on_gpu and model.kernels.name == "triton":
+                warm_up(model, self.caches, tokens)
+                if not options.enforce_eager:
+                    self.graphs = DecodeGraphs(
+                        model, self.caches, seqs, self.max_model_len, cuda_capture()
+                    )
         self.pool = BlockPool(blocks, options.block_size, options.enable_prefix_caching)
         self.scheduler = Scheduler(self.pool, seqs, tokens)
 
@@ -137,11 +142,22 @@ class Engine:
         if len(rows) < row:
             hidden = hidden[torch.tensor(rows).to(hidden.device, non_blocking=True)]
         logits = self.model.logits(hidden)
+        # An overflow anywhere in the model spoils a whole row, so one column shows it.
+        column = logits[:, 0].clone()
         tokens, logprobs = sample(logits, [job.sampling for job in jobs])
         return [
             Output(job, self._append(job, tokens[index], logprobs.get(index)))
-            for index, job in enumerate(jobs)
+            if math.isfinite(logit)
+            else self._overflowed(job)
+            for index, (job, logit) in enumerate(zip(jobs, column.tolist(), strict=True))
         ]
+
+    def _overflowed(self, job: Job) -> Output:
+        self.scheduler.remove(job)
+        dtype = str(self.model.kernels.dtype).removeprefix("torch.")
+        cause = f"the model's logits are not finite: it overflows {dtype}, or a weight is damaged"
+        logger.error("A sequence has failed, as %s", cause)
+        return Output(job, Unavailable(cause))
 
     def _forward(self, chunks: list[Chunk]) -> Tensor:
         host = lay_out(chunks, self.pool.block_size)

@@ -64,9 +64,8 @@ def load_engine(
     vocabulary: Vocabulary | None = None,
 ) -> Engine:
     """Raises `SetupError`."""
-    kernels = open_kernels(options)
     try:
-        model = load_model(folder, kernels, max_model_len)
+        model = load_model(folder, open_kernels(options), max_model_len)
         engine = Engine(model, options, vocabulary)
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, RuntimeError) and "memory" not in str(error):

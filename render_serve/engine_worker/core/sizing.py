@@ -1,9 +1,12 @@
 """How many KV blocks there is room for."""
 
-import numpy as np
+import os
+from contextlib import suppress
+from pathlib import Path
+
 import torch
 
-from render_serve.engine_worker.core.batching import HostBatch, to_device
+from render_serve.engine_worker.core.trials import run_trial
 from render_serve.engine_worker.models.model import Model
 from render_serve.engine_worker.options import EngineOptions
 from render_serve.kernels.interface import KVCache
@@ -33,31 +36,37 @@ def new_caches(model: Model, num_blocks: int, block_size: int) -> list[KVCache]:
 def count_blocks(model: Model, options: EngineOptions, tokens: int, seqs: int) -> int:
     """`tokens` and `seqs` bound one step. Raises `SetupError`."""
     size, cause = options.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
-    if size is None and model.kernels.device.type == "cuda":
+    if model.kernels.device.type != "cuda":
+        size = _host_room(size)
+    elif size is None:
         size, cause = gpu_room(model, options, tokens, seqs), "--gpu-memory-utilization"
     each = block_bytes(model, options.block_size)
-    blocks = (_CPU_CACHE_BYTES if size is None else size) // each
+    blocks = size // each
     if blocks < 1:
         raise SetupError(f"there is no room for one KV block of {each} bytes: raise {cause}")
     return min(blocks, (2**31 - 1) // options.block_size)  # Slots are int32.
 
 
-def _run_largest_step(model: Model, tokens: int, block_size: int) -> None:
-    """Runs `tokens` tokens as prompts of one block each, on a cache of its own."""
-    blocks = -(-tokens // block_size)
-    slots = np.arange(tokens, dtype=np.int32)
-    starts = np.minimum(np.arange(blocks + 1, dtype=np.int32) * block_size, tokens)
-    host = HostBatch(
-        token_ids=slots % model.config.vocab_size,
-        positions=slots % min(block_size, model.config.max_model_len),
-        slots=slots,
-        query_starts=starts,
-        context_lens=np.diff(starts),
-        block_tables=np.arange(blocks, dtype=np.int32)[:, None],
-    )
-    config = model.config
-    cache = model.kernels.new_cache(blocks, block_size, config.num_kv_heads, config.head_dim)
-    model.forward(*to_device(host, model.kernels.device), [cache] * config.num_layers)
+def _host_room(wanted: int | None) -> int:
+    """Pages are touched as they fill, so too large a cache would fail only after hours of use."""
+    memory = host_memory()
+    if wanted is None:
+        return min(_CPU_CACHE_BYTES, memory // 4)
+    if wanted > memory:
+        raise SetupError(
+            f"--kv-cache-memory-bytes is {wanted >> 20} MiB, but this machine or container has "
+            f"{memory >> 20} MiB of memory"
+        )
+    return wanted
+
+
+def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory in bytes, or the container's limit if that is less."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            sizes.append(int((cgroup / name).read_text()))
+    return min(sizes)
 
 
 def gpu_room(model: Model, options: EngineOptions, tokens: int, seqs: int) -> int:
@@ -65,7 +74,7 @@ def gpu_room(model: Model, options: EngineOptions, tokens: int, seqs: int) -> in
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    _run_largest_step(model, tokens, options.block_size)
+    run_trial(model, new_caches(model, 1, options.block_size), tokens)
     torch.cuda.synchronize(device)
     activations = torch.cuda.max_memory_allocated(device) - before
     sampling = _LOGIT_COPIES * 4 * seqs * model.config.vocab_size

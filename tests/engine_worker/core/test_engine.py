@@ -7,6 +7,7 @@ import torch
 
 from render_serve.engine_worker.core.batching import lay_out, upload_together
 from render_serve.engine_worker.core.graphs import DecodeGraphs
+from render_serve.engine_worker.core.trials import warm_up
 from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.protocol.sampling import StructuredOutputs
 from tests.support.checkpoints import tiny_config
@@ -89,6 +90,28 @@ def test_padded_decode_steps_equal_lone_ones(alone):
     for count in (3, 5, 8):
         assert_same(run(engine, *CROWD[:count]), alone[:count])
     assert len(replays) >= 26
+
+
+def test_warming_up_changes_no_output(alone):
+    engine = tiny_engine(200)
+    with torch.inference_mode():
+        warm_up(engine.model, engine.caches, 37)
+    assert_same(run(engine, *CROWD), alone)
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.9, "logprobs": 2}])
+def test_an_overflow_fails_its_own_sequence_and_no_other(alone, monkeypatch, sampling):
+    engine = tiny_engine()
+    embed = engine.model.kernels.embed
+
+    def overflowing(token_ids, *rest):
+        return embed(token_ids, *rest).masked_fill(token_ids[:, None] == 0, torch.inf)
+
+    monkeypatch.setattr(engine.model.kernels, "embed", overflowing)
+    spoiled, sound = run(engine, request([5, 0, 6], **sampling), CROWD[0])
+    assert (spoiled.tokens, spoiled.error.status) == ([], 503)
+    assert "overflows float32" in spoiled.error.message
+    assert_same([sound], alone[:1])
 
 
 def test_one_upload_holds_every_part_aligned():

@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -34,6 +35,7 @@ def test_the_context_is_cut_to_the_cache_with_a_warning(folder, caplog):
     [
         ({"kv_cache_memory_bytes": BLOCK}, 17, "the KV cache holds 16 tokens"),
         ({}, 4096, "the model's context holds 2048 tokens"),
+        ({"device": "cpu", "kv_cache_memory_bytes": 1 << 50}, None, r"has \d+ MiB of memory"),
         ({"device": "tpu"}, None, "--device must be"),
         ({"device": "cuda:99"}, None, "--device cuda:99"),
         ({"device": "cpu", "kernels": "triton"}, None, "--kernels triton"),
@@ -42,6 +44,17 @@ def test_the_context_is_cut_to_the_cache_with_a_warning(folder, caplog):
 def test_settings_that_cannot_work_are_refused(folder, values, limit, message):
     with pytest.raises(SetupError, match=message):
         load_engine(folder, options(**values), limit)
+
+
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_the_default_cache_leaves_room_in_a_small_container(tmp_path, monkeypatch, name):
+    whole = sizing.host_memory(tmp_path)
+    (tmp_path / "memory").mkdir()
+    (tmp_path / name).write_text("max\n")
+    assert sizing.host_memory(tmp_path) == whole
+    (tmp_path / name).write_text(f"{40 * BLOCK}\n")
+    monkeypatch.setattr(sizing, "host_memory", partial(sizing.host_memory, tmp_path))
+    assert sizing.count_blocks(tiny_model(), EngineOptions(), tokens=1, seqs=1) == 10
 
 
 def test_weights_identity_follows_content_and_dtype_but_not_place(folder, tmp_path):

@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from render_serve.engine_worker.core.sizing import new_caches
+from render_serve.engine_worker.core.trials import warm_up
 from render_serve.engine_worker.models.config import parse_config
 from render_serve.engine_worker.models.model import Model
 from render_serve.engine_worker.models.weights import Weights
@@ -60,7 +61,11 @@ MODELS = {
     "odd-heads": config("llama", 3200, 8640, 32, 32, 100),
     "wide-heads": config("llama", 2048, 8192, 8, 1, 256),
 }  # fmt: skip
-STEPS = ([(999, 1000)], [(999, 1000)] * 200, [(0, 2000), (999, 1000)])
+STEPS = (
+    *([(length - 1, length)] * count for length in (1, 1000) for count in (1, 3, 16, 200)),
+    *([(0, count)] for count in (2, 33, 65, 257, 1025)),
+    [(0, 2000), (999, 1000)],
+)
 
 
 class NoWeights(Weights):
@@ -99,19 +104,24 @@ def main(dtype, *names):
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
-        compiled.setdefault(run(self, *args, warmup=True, **kwargs), name)
+        compiled.setdefault(run(self, *args, warmup=True, **kwargs), (name, serving))
 
     triton.JITFunction.run = compile_only
+    name, serving = "probe", False
     kernels = TritonKernels(META, getattr(torch, dtype))
     for name in names or MODELS:
         model = Model(parse_config(MODELS[name]), NoWeights(), kernels)
+        caches = new_caches(model, 125, 16)
+        warm_up(model, caches, 2001)
+        serving = True
         for spans in STEPS:
             batch = make_batch(spans, [range(125)] * len(spans), 16, META)
-            model.forward(batch.positions, batch, new_caches(model, 125, 16))
+            model.forward(batch.positions, batch, caches)
+        serving = False
     name, logits = "sigmoid", torch.empty((len(batch.slots), 256), device=META, dtype=kernels.dtype)
     kernels.route(logits, Routing(8, "sigmoid", False, logits[0].float()), batch)
-    for kernel, name in compiled.items():
-        print(json.dumps({"model": name, **describe(kernel)}))
+    for kernel, (name, serving) in compiled.items():
+        print(json.dumps({"model": name, "while_serving": serving, **describe(kernel)}))
 
 
 if __name__ == "__main__":

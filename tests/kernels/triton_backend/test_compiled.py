@@ -20,6 +20,7 @@ def compile_for_h100(dtype, *models):
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert {kernel["name"] for kernel in kernels} == GEMMS | OTHERS
     assert [kernel for kernel in kernels if kernel["shared"] > 99 << 10] == []
+    assert [kernel for kernel in kernels if kernel["while_serving"]] == []
     return kernels
 
 
