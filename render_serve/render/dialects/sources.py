@@ -13,6 +13,8 @@ _ITEM = re.compile(
     r"|\btools\[(?P<tool>\d+)\](?P<schema>\.function\.parameters)?"
 )
 _PROMPT_PARAMS = ("token_ids", "input_tokens")
+# A worker's context may be shorter than the model's. Agents shorten their history on these words.
+_TOO_LONG = "This model's maximum context length is exceeded. The prompt is too long"
 
 
 class LocatedNotice(Notice):
@@ -60,7 +62,9 @@ def locate_refusal(error: RenderError, call: Call) -> RenderError:
             param = "response_format"
     if param is None or param == error.param:
         return error
-    return locate_error(type(error)(f"{param}: {error.message}", param=param), call.sources)
+    too_long = error.param in _PROMPT_PARAMS and "context" in error.message
+    message = f"{_TOO_LONG if too_long else param}: {error.message}"
+    return locate_error(type(error)(message, param=param), call.sources)
 
 
 def _item(found: re.Match[str], sources: Sources) -> str:

@@ -121,3 +121,11 @@ def test_an_engines_refusal_names_the_field_behind_it(
     error = post(path, SIMPLE[path] | fields | {"stream": stream}, 400)["error"]
     assert error["param"] == param
     assert error["message"].endswith("it cannot be")
+
+
+@pytest.mark.parametrize("param", ["token_ids", "input_tokens"])
+def test_a_workers_short_context_is_reported_in_the_words_that_agents_know(post, engine, param):
+    engine.say(RenderError("the prompt has 20 tokens, and the context is 16", param=param))
+    message = post(MESSAGES, SIMPLE[MESSAGES], 400)["error"]["message"]
+    assert "prompt is too long: the prompt has 20 tokens" in message
+    assert message.startswith("This model's maximum context length is")
