@@ -84,8 +84,7 @@ def _explain(model: str, revision: str | None, error: Exception) -> str:
     if isinstance(error, LocalEntryNotFoundError):
         refusal = error.__cause__
         answered = isinstance(refusal, HfHubHTTPError) and refusal.response.status_code
-        outcome = (
-            f"answered {answered}: check the name and HF_TOKEN" if answered else "is out of reach"
-        )
+        suspects = "the name, --revision and HF_TOKEN" if revision else "the name and HF_TOKEN"
+        outcome = f"answered {answered}: check {suspects}" if answered else "is out of reach"
         return f"{model!r} is neither a folder nor fully cached, and the hub {outcome}"
     return f"cannot download {model!r}: {cause}"

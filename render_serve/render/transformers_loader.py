@@ -4,6 +4,7 @@ Importing it here would bring torch along and cost hundreds of megabytes for goo
 serialise, and then the child ends at once. One that is Python code stays there and is called.
 """
 
+import importlib.util
 import math
 import os
 import pickle
@@ -22,6 +23,9 @@ from tokenizers import AddedToken
 from render_serve.protocol.errors import RenderError, SetupError, Unavailable
 from render_serve.render import hurry
 from render_serve.render.encoding.encoder import Encoded
+
+# The packages with which transformers reads other vocabulary files, and their modules.
+_READERS = {"sentencepiece": "sentencepiece", "protobuf": "google.protobuf", "tiktoken": "tiktoken"}
 
 
 class Facts(NamedTuple):
@@ -49,6 +53,11 @@ class HostedTokenizer:
             cause = " ".join(str(error.__cause__ or error).split())
             if "trust_remote_code" in cause:
                 cause = "it is Python code from the model's authors: pass --trust-remote-code"
+            elif any(name in cause.lower() for name in _READERS):
+                # transformers asks for tiktoken even if it is sentencepiece that it lacks.
+                missing = [name for name, module in _READERS.items() if not _installed(module)]
+                if missing:
+                    cause = f"it has no tokenizer.json: pip install {' '.join(missing)}"
             raise SetupError(f"cannot load the tokenizer of {self._name}: {cause}") from error
 
     def close(self) -> None:
@@ -103,6 +112,13 @@ class HostedTokenizer:
         self._replies: IO[bytes] = child.stdout
         self._owner = os.getpid()
         self._stop = weakref.finalize(self, _stop, child, self._owner)
+
+
+def _installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # Its parent package.
+        return False
 
 
 def _stop(child: subprocess.Popen[bytes], owner: int) -> None:
