@@ -66,6 +66,7 @@ class Renderer:
         self._writer = PromptWriter(sources, self.tokenizer, self.extension, options)
         self.templates = self._writer.templates
         self.control_tokens = self._writer.control_tokens
+        self.cut_short = self._writer.cut_short  # The limit that stopped probing, if one did.
         limit = options.max_model_len
         self.max_model_len = (
             None if limit == "none" else context_length(files) if limit == "auto" else limit

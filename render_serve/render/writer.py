@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from render_serve.protocol.conversation import Conversation
-from render_serve.protocol.errors import RenderError, SetupError
+from render_serve.protocol.errors import LimitError, RenderError, SetupError
 from render_serve.protocol.rendered import Feature
 from render_serve.render import hurry
 from render_serve.render.adapt import samples
-from render_serve.render.adapt.boundaries import boundary_tokens
+from render_serve.render.adapt.boundaries import boundary_tokens, learn_habits
+from render_serve.render.adapt.disguises import Habits, folding_of
 from render_serve.render.adapt.escaping import MARK, ControlText
 from render_serve.render.adapt.plan import Notes
 from render_serve.render.adapt.settings import has_settings, note_unread, resolve
@@ -70,6 +71,10 @@ class PromptWriter:
         self.control_tokens = frozenset(
             token for entry in self._formats.values() for token in entry.control_text.tokens
         )
+        formats = self._formats.values()
+        self.cut_short = next(
+            filter(None, (f.template and f.template.cut_short for f in formats)), None
+        )
         self.templates = {n: f.template.template for n, f in self._formats.items() if f.template}
         if self.templates:
             self._log_unread_defaults()
@@ -121,6 +126,12 @@ class PromptWriter:
             text, literal = control_text.unmark(write(marked, found))
         except RenderError as error:
             raise type(error)(error.message.replace(MARK, ""), param=error.param) from None
+        if control_text.marks_may_be_cut and not new_ids and text != write(conversation, {}):
+            raise RenderError(
+                f"{where} holds control-token text, which cannot be kept as text "
+                "because the template shortens it",
+                param=where,
+            )
         if not literal and not new_ids:  # No token came together after all.
             return Written(write(conversation, notes), features)
         token = repr(text[slice(*literal[0])][:80]) if literal else "in a call ID"
@@ -218,6 +229,18 @@ class PromptWriter:
         named = set(self._tokenizer.special_tokens.values())
         special = {token.content for token in added if token.special or token.content in named}
         special.update(self._extension.control_tokens)
-        if template and any(not token.special for token in added):
-            special |= boundary_tokens(write, [token.content for token in added])
-        return _Format(template, ControlText(special, all_roles=self._extension.escapes_all_roles))
+        habits = Habits()
+        if template:
+            try:
+                if any(not token.special for token in added):
+                    special |= boundary_tokens(write, [token.content for token in added])
+                habits = learn_habits(write, template.template.tree)
+            except LimitError as error:
+                template.cut_short = error.message
+        control_text = ControlText(
+            special,
+            all_roles=self._extension.escapes_all_roles,
+            habits=habits,
+            folding=folding_of(self._tokenizer.backend, special),
+        )
+        return _Format(template, control_text)

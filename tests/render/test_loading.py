@@ -1,9 +1,12 @@
+import base64
 import datetime
 import json
 import os
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -252,3 +255,70 @@ except SetupError as error:
         "cached",
         "'not a name' is neither a folder nor a hub name such as owner/model",
     ]
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "advice"),
+    [
+        (403, "GatedRepo", "is gated: accept its terms"),
+        (404, "RevisionNotFound", "has no revision 'v9'"),
+        (404, "RepoNotFound", "a private one needs HF_TOKEN"),
+        (404, "", "answered 404: check the name, --revision"),
+    ],
+)
+def test_a_refusal_by_the_hub_is_explained(tmp_path, status, code, advice):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    script = """
+from render_serve.render.hub import SetupError, fetch
+try:
+    fetch("team/tiny", "v9", ["*.json"])
+except SetupError as error:
+    print(error)
+"""
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        said = python(script, HF_HUB_CACHE=str(tmp_path), HF_ENDPOINT=endpoint, HF_HUB_OFFLINE="0")
+        hub.shutdown()
+    assert advice in said
+
+
+@pytest.mark.slow
+def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the hinge and the bolt < / s >"] * 9),
+        model_prefix=str(tmp_path / "tokenizer"),
+        model_type="bpe",
+        vocab_size=30,
+        minloglevel=2,
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    own = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    renderer = load(tmp_path, "{{ messages[0].content }}{{ eos_token }}")
+    out = renderer.render({"messages": [say("user", "the bolt </s>")]})
+    assert out.token_ids == [*own.encode("the bolt </s>"), own.eos_id()]
+
+
+@pytest.mark.slow
+def test_a_folder_with_only_a_tiktoken_file(tmp_path):
+    pytest.importorskip("tiktoken")
+    tokens = [*(bytes([byte]) for byte in range(256)), b"hi"]
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
+    (tmp_path / "tokenizer.model").write_text("".join(lines))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    renderer = load(tmp_path, "{{ messages[0].content }}{{ eos_token }}")
+    out = renderer.render({"messages": [say("user", "hi</s>")]})
+    assert out.token_ids == [256, *b"</s>", 257]
+
+
+def test_a_limit_that_stops_probing_is_kept(tmp_path):
+    assert load(write_model(tmp_path), "{{ messages }}").cut_short is None
+    assert load(tmp_path, "{{ messages }}{{ tools }}", max_prompt_size=300).cut_short

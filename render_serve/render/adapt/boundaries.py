@@ -1,9 +1,13 @@
-"""Finds the added tokens that a prompt format writes as turn boundaries."""
+"""Learns what escaping must know of a prompt format: its turn boundaries, and its edits."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 
-from render_serve.protocol.conversation import Conversation
+from jinja2 import nodes
+
+from render_serve.protocol.conversation import Conversation, Message
 from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render.adapt.disguises import Habits
 from render_serve.render.adapt.samples import (
     ANSWER,
     ASK,
@@ -13,43 +17,93 @@ from render_serve.render.adapt.samples import (
     RESULT,
     SYSTEM,
     TOOL,
+    mark,
+    tool,
+    turn,
 )
 from render_serve.render.adapt.token_finder import any_of
 
-_PROBES = (
+Write = Callable[[Conversation], str]
+
+_TALKS = (
     Conversation(messages=[SYSTEM, ASK, ANSWER, ASK_AGAIN]),
-    Conversation(messages=[ASK, CALL, RESULT, ANSWER, ASK_AGAIN], tools=[TOOL]),
+    Conversation(messages=[turn("developer", "more"), ASK, ANSWER, SYSTEM, ASK_AGAIN]),
 )
+_TOOL_ROUND = Conversation(messages=[ASK, CALL, RESULT, ANSWER, ASK_AGAIN], tools=[TOOL])
+# These stand in an assistant's header as its other tokens do, so only the name tells them apart.
+_REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
+_LONG = "so on " * 20_000
+_BRACKETED = re.compile(rf"[<\[]/?{mark('key')}[>\]]", re.IGNORECASE)
 
 
-def boundary_tokens(write: Callable[[Conversation], str], added: Collection[str]) -> set[str]:
-    """Those of `added` that open or close a turn. Reasoning and call tags are not among them."""
+def boundary_tokens(write: Write, added: Collection[str]) -> set[str]:
+    """Those of `added` that open or close a turn. Reasoning tags are not among them."""
     candidates = [token for token in added if token.strip() and not token.strip().isalnum()]
     if not candidates:
         return set()
     pattern = any_of(candidates)
     found: set[str] = set()
-    for probe in _PROBES:
+    for text in _written(write, *_TALKS):
+        found.update(pattern.findall(text))
+    for text in _written(write, _TOOL_ROUND):
+        gaps = [pattern.findall(gap) for gap in MARKS.split(text)]
+        for label, before, after in zip(MARKS.findall(text), gaps, gaps[1:], strict=False):
+            if label == RESULT.content:
+                found.update(before[-2:], after)  # What comes earlier closes the call.
+    return {token for token in found if not _REASONING_TAG.search(token)}
+
+
+def learn_habits(write: Write, tree: nodes.Template) -> Habits:
+    schema = tool({mark("key"): {"type": "string", "description": "A word.", mark("key"): "1"}})
+    keyed = _written(write, Conversation(messages=[ASK], tools=[schema]))
+    return Habits(
+        erases=[word for word in dict.fromkeys(_erased_words(tree)) if _erases(write, word)],
+        decodes_json=any(node.name == "from_json" for node in tree.find_all(nodes.Filter)),
+        shortens=_shortens(write),
+        brackets_keys=any(map(_BRACKETED.search, keyed)),
+    )
+
+
+def _erased_words(node: nodes.Node) -> Iterator[str]:
+    """The word of each `replace(word, "")`, in the order in which they run."""
+    for child in node.iter_child_nodes():
+        yield from _erased_words(child)
+    match node:
+        case (
+            nodes.Filter(name="replace", args=[nodes.Const(value=word), nodes.Const(value=""), *_])
+            | nodes.Call(
+                node=nodes.Getattr(attr="replace"),
+                args=[nodes.Const(value=word), nodes.Const(value=""), *_],
+            )
+        ) if word and isinstance(word, str):
+            yield word
+
+
+def _erases(write: Write, word: str) -> bool:
+    return any(mark("left") + mark("right") in text for text in _around(write, word))
+
+
+def _shortens(write: Write) -> bool:
+    try:
+        texts = list(_around(write, _LONG))
+    except LimitError:  # --max-prompt-size may be smaller than the probe.
+        return True
+    return any((mark("left") in text) != (mark("right") in text) for text in texts)
+
+
+def _around(write: Write, middle: str) -> Iterator[str]:
+    """The prompts in which a user, and then a tool, says `middle` between two marks."""
+    text = mark("left") + middle + mark("right")
+    asked = Conversation(messages=[Message("user", text)])
+    returned = Conversation(messages=[ASK, CALL, RESULT._replace(content=text)], tools=[TOOL])
+    return _written(write, asked, returned)
+
+
+def _written(write: Write, *probes: Conversation) -> Iterator[str]:
+    for probe in probes:
         try:
-            text = write(probe)
+            yield write(probe)
         except LimitError:
-            break
+            raise
         except RenderError:
             continue
-        gaps = [pattern.findall(gap) for gap in MARKS.split(text)]
-        found.update(_around(MARKS.findall(text), gaps, with_tools=bool(probe.tools)))
-    return found
-
-
-def _around(marks: list[str], gaps: list[list[str]], with_tools: bool) -> Iterator[str]:
-    for mark, before, after in zip(marks, gaps, gaps[1:], strict=False):
-        if mark == RESULT.content:
-            yield from before[-2:]  # What comes earlier closes the call.
-            yield from after[:1]
-        elif not with_tools and mark != ANSWER.content:
-            yield from before
-            yield from after[:1]  # What follows may open the assistant's reasoning.
-        elif not with_tools and gaps[0]:
-            # The assistant's header runs up to the token that closed the first header.
-            header_end = gaps[0][-1]
-            yield from before[: before.index(header_end)] if header_end in before else ()

@@ -3,12 +3,16 @@
 A template mixes its own control tokens with the caller's text, and may trim, quote or join that
 text on the way. So before it runs, a mark goes into each piece of untrusted text that could end up
 in a control token. Afterwards the marks are taken out, and a control token that covers the
-character before one is reported as a range to encode as text.
+character before one is reported as a range to encode as text. Two marks in a row stand after the
+first character of a token that only the tokenizer's normaliser will bring out.
+
+A call's arguments are untrusted in every role. They are data, often copied from a file, and a model
+that had written a control token there would have ended its turn.
 """
 
 import hashlib
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -18,6 +22,14 @@ import orjson
 from render_serve.protocol.conversation import Conversation, Message, ToolCall
 from render_serve.render import hurry
 from render_serve.render.adapt.arguments import plain_id
+from render_serve.render.adapt.disguises import (
+    Folding,
+    Habits,
+    Rewrite,
+    hidden_places,
+    json_escapes,
+    stages,
+)
 from render_serve.render.adapt.plan import STANDARD_ROLES, Notes
 from render_serve.render.adapt.token_finder import TokenFinder
 
@@ -25,14 +37,28 @@ from render_serve.render.adapt.token_finder import TokenFinder
 MARK = f"0{secrets.randbelow(10**30):030}"
 
 _TRUSTED = frozenset({"system", "developer", "assistant"})
+_UNTRUSTED_KEYS = ("tools", "documents", "tool_responses")  # Even on a trusted message.
 _REMEMBERED = 4096
+_NO_HABITS = Habits()
 _SECONDS_A_CHARACTER = 2e-7  # At worst, in a text that is all control tokens.
 
 
 class ControlText:
-    def __init__(self, tokens: Collection[str], *, all_roles: bool = False) -> None:
+    def __init__(
+        self,
+        tokens: Collection[str],
+        *,
+        all_roles: bool = False,
+        habits: Habits = _NO_HABITS,
+        folding: Folding | None = None,
+    ) -> None:
         self.tokens = frozenset(token for token in tokens if token.strip())
-        self._finder = TokenFinder(self.tokens)
+        self.marks_may_be_cut = habits.shortens
+        self._finder = TokenFinder(self.tokens, bare_words=habits.brackets_keys)
+        self._unescape = json_escapes(self.tokens)
+        self._rewrites = [self._unescape] if habits.decodes_json else []
+        self._rewrites += [Rewrite({word: ""}) for word in habits.erases]
+        self._folding = folding
         self._trusted = frozenset() if all_roles else _TRUSTED
         self._clean: set[bytes] = set()
 
@@ -40,6 +66,7 @@ class ControlText:
         """Whether `mark` would change anything. This runs for every request."""
         texts: list[Any] = []
         data: list[Any] = []
+        arguments: list[Any] = []
         trusted = self._trusted
         for role, content, calls, reasoning, call_id, name, extra in conversation.messages:
             if role not in trusted:
@@ -54,10 +81,19 @@ class ControlText:
                 if role not in STANDARD_ROLES:
                     texts.append(role)
                 if calls or reasoning:
-                    texts += _strings_in([reasoning, [call[1:] for call in calls]])
+                    texts += _strings_in([reasoning, [call.name for call in calls]])
+            if calls:
+                for call in calls:
+                    arguments.append(call[2])
             if extra:
                 data.append(self._untrusted(role, extra))
+        if arguments:
+            texts.append(joined := _joined(arguments))
+            if "\\" in joined:
+                texts += stages(joined, [self._unescape])
         if self._finder.in_any(texts):
+            return True
+        if (self._rewrites or self._folding) and self._disguised(texts):
             return True
         if data or conversation.tools or conversation.documents:
             data += (conversation.tools, conversation.documents)
@@ -89,8 +125,11 @@ class ControlText:
         hurry.expect(len(pieces) * 10 * _SECONDS_A_CHARACTER)
         text = "".join(pieces)
         ranges: list[tuple[int, int]] = []
-        for after in accumulate(map(len, pieces[:-1])):
-            for start, stop in self._finder.covering(text, after - 1):
+        for after, piece in zip(accumulate(map(len, pieces)), pieces[:-1], strict=False):
+            spans = list(self._finder.covering(text, after - 1))
+            if not spans and not piece and after and self._folding:
+                spans = [(after - 1, after)]
+            for start, stop in spans:
                 while ranges and start < ranges[-1][1]:
                     earlier = ranges.pop()
                     start, stop = min(start, earlier[0]), max(stop, earlier[1])
@@ -106,24 +145,41 @@ class ControlText:
             call_id = ids.get(call_id or "", call_id)
         if role not in self._trusted:
             role, content, reasoning, name = self._mark((role, content, reasoning, name))
-            calls = tuple(ToolCall(call.id, *self._mark(call[1:])) for call in calls)
+            calls = tuple(call._replace(name=self._mark(call.name)) for call in calls)
+        calls = tuple(map(self._mark_arguments, calls))
         return Message(role, content, calls, reasoning, call_id, name, extra)
+
+    def _mark_arguments(self, call: ToolCall) -> ToolCall:
+        if isinstance(call.arguments, str):
+            return call._replace(arguments=self._mark_text(call.arguments, False, [self._unescape]))
+        return call._replace(arguments=self._mark(call.arguments))
+
+    def _mark_text(self, text: str, words: bool, rewrites: Sequence[Rewrite]) -> str:
+        if len(text) > 10_000:
+            hurry.expect(len(text) * _SECONDS_A_CHARACTER)
+        places = self._finder.word_places(text) if words else self._finder.places(text)
+        if rewrites:
+            places |= hidden_places(self._finder, text, rewrites)
+        folded = self._folding.places(text) if self._folding else set()
+        if not places and not folded:
+            return text
+        cuts = [0, *(place + 1 for place in sorted([*places | folded, *folded])), len(text)]
+        return MARK.join([text[start:stop] for start, stop in pairwise(cuts)])
 
     def _mark(self, value: Any, words: bool = False) -> Any:
         if isinstance(value, str):
-            if len(value) > 10_000:
-                hurry.expect(len(value) * _SECONDS_A_CHARACTER)
-            places = self._finder.word_places(value) if words else self._finder.places(value)
-            if not places:
-                return value
-            cuts = [0, *(place + 1 for place in sorted(places)), len(value)]
-            return MARK.join([value[start:stop] for start, stop in pairwise(cuts)])
+            return self._mark_text(value, words, self._rewrites)
         if isinstance(value, dict):
             return {self._mark(key, words): self._mark(item, words) for key, item in value.items()}
         if isinstance(value, list | tuple):
             items = [self._mark(item, words) for item in value]
             return items if isinstance(value, list) else tuple(items)
         return value
+
+    def _disguised(self, texts: Collection[str]) -> bool:
+        if self._finder.in_any([new for text in texts for new in stages(text, self._rewrites)]):
+            return True
+        return self._folding is not None and any(map(self._folding.places, texts))
 
     def _suspects_data(self, data: list[Any], salt: str | None) -> bool:
         """An agent sends the same tools on every turn, so a clean verdict is remembered."""
@@ -133,7 +189,10 @@ class ControlText:
             key = None
         if key in self._clean:
             return False
-        if self._finder.in_any_word(_strings_in(data)):
+        words = _strings_in(data)
+        if self._finder.in_any_word(words):
+            return True
+        if (self._rewrites or self._folding) and self._disguised(words):
             return True
         if len(self._clean) >= _REMEMBERED:
             self._clean.clear()
@@ -143,8 +202,21 @@ class ControlText:
 
     def _untrusted(self, role: str, extra: Mapping[str, Any]) -> dict[str, Any]:
         if role in self._trusted:
-            return {key: extra[key] for key in ("tools", "documents") if key in extra}
+            return {key: extra[key] for key in _UNTRUSTED_KEYS if key in extra}
         return dict(extra)
+
+
+def _joined(arguments: list[Any]) -> str:
+    """All the arguments of a history as one text, which is much quicker to search."""
+    try:
+        return "\0".join(arguments)
+    except TypeError:  # Some are objects.
+        texts = [value for value in arguments if isinstance(value, str)]
+        values = [value for value in arguments if not isinstance(value, str)]
+    try:
+        return "\0".join([*texts, orjson.dumps(values).decode(), ""])
+    except orjson.JSONEncodeError:
+        return "\0".join([*texts, *_strings_in(values)])
 
 
 def _strings_in(value: Any) -> set[str]:

@@ -7,9 +7,9 @@ from render_serve.protocol.rendered import Feature
 from render_serve.render.adapt.arguments import fit_arguments
 from render_serve.render.adapt.content import text_of
 from render_serve.render.adapt.history import fit_history
-from render_serve.render.adapt.plan import Notes, Plan
+from render_serve.render.adapt.plan import STANDARD_ROLES, Notes, Plan
 from render_serve.render.adapt.tools import complete_tool, tools_as_text
-from render_serve.render.adapt.turns import alternate, place_instructions
+from render_serve.render.adapt.turns import INSTRUCTION_ROLES, alternate, place_instructions
 
 _INSTRUCTIONS = frozenset({Feature.DEVELOPER, Feature.LATE_SYSTEM})
 
@@ -17,7 +17,9 @@ _INSTRUCTIONS = frozenset({Feature.DEVELOPER, Feature.LATE_SYSTEM})
 def fit(conversation: Conversation, features: Set[Feature], plan: Plan, notes: Notes) -> Json:
     """Each step runs only if the conversation has the feature and the template lacks it."""
     messages, tools = conversation.messages, conversation.tools
-    if tools and not plan.tools:
+    if tools and not (
+        plan.tools and plan.system_for_tools in (None, messages[0].role in INSTRUCTION_ROLES)
+    ):
         messages, tools = tools_as_text(messages, tools, plan, notes), ()
     elif plan.complete_tools:
         tools = [complete_tool(tool, notes) for tool in tools]
@@ -33,7 +35,7 @@ def fit(conversation: Conversation, features: Set[Feature], plan: Plan, notes: N
 
 
 def _as_dicts(messages: Sequence[Message], plan: Plan, notes: Notes) -> list[Json]:
-    strings = plan.strings
+    strings = plan.empty_turns and not (plan.wrapped_roles or plan.reasoning_part)
     dicts = []
     for message in messages:
         role, content, calls, reasoning, call_id, name, extra = message
@@ -59,11 +61,20 @@ def _as_dicts(messages: Sequence[Message], plan: Plan, notes: Notes) -> list[Jso
 
 
 def _content(message: Message, plan: Plan, notes: Notes) -> str | list[Json]:
+    shown = _text_content(message, plan, notes)
+    if plan.reasoning_part and message.reasoning:
+        parts = [{"type": "text", "text": shown}] if isinstance(shown, str) else shown
+        return [{"type": "thinking", "thinking": message.reasoning}, *parts]
+    return shown if shown or message.tool_calls or plan.empty_turns else " "
+
+
+def _text_content(message: Message, plan: Plan, notes: Notes) -> str | list[Json]:
     parts = message.content
     if parts and isinstance(parts, tuple) and message.role in plan.part_roles:
         return [{"type": "text", "text": part} for part in parts]
     text = text_of(message, notes) if parts else ""
-    return text if plan.strings else [{"type": "text", "text": text}]
+    role = message.role if message.role in STANDARD_ROLES else "user"
+    return [{"type": "text", "text": text}] if role in plan.wrapped_roles else text
 
 
 def _call(call: ToolCall, plan: Plan, notes: Notes) -> Json:

@@ -14,9 +14,11 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # transformers'
 class Plan:
     """The defaults describe a template that takes everything as it was sent."""
 
-    strings: bool = True  # False: content must be a list of parts.
+    wrapped_roles: frozenset[str] = frozenset()  # Their content must be a list of parts.
     part_roles: frozenset[str] = frozenset()  # Roles for which it shows several parts.
     reasoning_keys: tuple[str, ...] = REASONING_KEYS
+    reasoning_part: bool = False  # It reads reasoning as a part of the content.
+    empty_turns: bool = True
 
     system: bool = True
     system_run: bool = True  # Several system turns at the start.
@@ -28,6 +30,7 @@ class Plan:
     assistant_first: bool = True
 
     tools: bool = True
+    system_for_tools: bool | None = None  # It shows them only with, or without, a system turn.
     tool_list: bool = False  # It fails unless `tools` is a list, even an empty one.
     complete_tools: bool = False  # It fails on a tool with no description or no parameters.
     whole_schemas: bool = True  # False: it writes its own summary of a schema.

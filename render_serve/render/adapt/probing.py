@@ -6,7 +6,7 @@ or lose some of it.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -32,26 +32,30 @@ from render_serve.render.adapt.samples import (
 )
 from render_serve.render.adapt.survey import survey
 
-_PRINTED_PART = re.compile(r"""['"]type['"]: ?['"]text['"]""")
+_PRINTED_PART = re.compile(r"""['"]type['"]: ?['"](text|thinking)['"]""")
 _CALL_MARKERS = ("<|tool_call|>", "[TOOL_CALLS]")
 _OTHER_REASONING_KEYS = ("tool_plan", "thought", "thoughts")
 _MADE_UP_ROLE = "bystander"
 
 
-def learn(render: Callable[[Json], str]) -> Plan:
-    """`render` runs the template on the given variables, or raises `RenderError`."""
+def learn(render: Callable[[Json], str]) -> tuple[Plan, str | None]:
+    """The plan, and the limit that cut probing short if one did.
+
+    `render` runs the template on the given variables, or raises `RenderError`.
+    """
     prober = _Prober(render)
     try:
         if not prober.learn_content():
-            return Plan()  # It shows no plain chat in any form, so nothing can be learned.
+            return Plan(), None  # It shows no plain chat in any form, so nothing can be learned.
         prober.learn_order()
         prober.learn_instructions()
         prober.learn_tools()
         prober.learn_calls()
+        prober.learn_reasoning()
         prober.learn_parts()
-    except LimitError:
-        pass  # Each further probe could take as long.
-    return prober.plan
+    except LimitError as error:  # Each further probe could take as long.
+        return prober.plan, error.message
+    return prober.plan, None
 
 
 class _Prober:
@@ -61,7 +65,12 @@ class _Prober:
         self.plan = Plan()
 
     def learn_content(self) -> bool:
-        forms = [{"strings": s, "tool_list": t} for t in (False, True) for s in (True, False)]
+        user = frozenset({"user"})
+        forms = [
+            {"wrapped_roles": roles, "tool_list": tool_list}
+            for tool_list in (False, True)
+            for roles in (frozenset(), STANDARD_ROLES, user, STANDARD_ROLES - user)
+        ]
         return self._adopt(forms, [ASK, ANSWER, ASK_AGAIN]) or self._adopt(forms, [ASK])
 
     def learn_order(self) -> None:
@@ -71,6 +80,7 @@ class _Prober:
 
     def learn_instructions(self) -> None:
         more = turn("system", "more")
+        self._learn_wrapping({"system", "developer"}, [SYSTEM, ASK], SYSTEM)
         self._set(system=self._whole([SYSTEM, ASK]))
         self._set(system_run=self._whole([SYSTEM, more, ASK]))
         self._set(late_system=self.plan.system and self._in_place(more))
@@ -90,13 +100,20 @@ class _Prober:
         self._tools = [samples.DEEP_TOOL]
         self._set(whole_schemas=set(MARKS.findall(repr(self._tools))) <= self._marks([ASK]))
         self._tools = [samples.TOOL]
-        self._set(tools={mark("purpose"), mark("key")} <= self._marks([ASK]))
+        alone, with_system = (
+            {mark("purpose"), mark("key")} <= self._marks(talk) for talk in ([ASK], [SYSTEM, ASK])
+        )
+        self._set(
+            tools=alone or with_system,
+            system_for_tools=None if alone == with_system else with_system,
+        )
         text = self._text([ASK])
         self._set(call_marker=next((m for m in _CALL_MARKERS if m in text), None))
         # From here on, a mark can come from the messages only.
         self._tools = [samples.tool({"word": {"type": "string", "description": "A word."}})]
 
     def learn_calls(self) -> None:
+        self._learn_wrapping({"tool"}, [ASK, CALL, RESULT], RESULT)
         forms = [
             {"results": results, "named_results": named, "arguments": arguments}
             for results in (True, False)
@@ -108,7 +125,11 @@ class _Prober:
             self._learn_call_turns()
         else:
             self._set(calls=False)
-            self._set(results=self._whole([ASK, CALL, RESULT, ANSWER, ASK_AGAIN]))
+            talk = [ASK, CALL, RESULT, ANSWER, ASK_AGAIN]
+            # A template that knows only the user would put a result in the assistant's mouth.
+            as_answer = [m._replace(role="assistant") if m is RESULT else m for m in talk]
+            as_own = self._text(talk, repeats=True) != self._text(as_answer, repeats=True)
+            self._set(results=self._whole(talk) and as_own)
         ids = [{"call_ids": form} for form in ("any", "present", "nine")]
         long_id = "call_0123456789abcdef"
         self._adopt(
@@ -119,6 +140,15 @@ class _Prober:
             ),
         )
         self._adopt([{"bridge": b} for b in (None, "", " ")], [ASK, CALL, RESULT, ASK_AGAIN])
+
+    def learn_reasoning(self) -> None:
+        reasoned = mark("thought")
+        probes = (
+            [ASK, CALL._replace(reasoning=reasoned), RESULT],
+            [ASK, ANSWER._replace(reasoning=reasoned), ASK_AGAIN],
+        )
+        if not any(map(self._whole, probes)):
+            self._set(reasoning_part=any(self._whole(p, reasoning_part=True) for p in probes))
 
     def learn_parts(self) -> None:
         talk = [SYSTEM, ASK, ANSWER, turn("system", "more"), ASK_AGAIN]
@@ -131,6 +161,14 @@ class _Prober:
             if all(self._same_in_parts(probe, role, as_parts) for probe in probes):
                 roles.add(role)
         self._set(part_roles=frozenset(roles))
+
+    def _learn_wrapping(self, roles: Set[str], talk: Sequence[Message], said: Message) -> None:
+        """A template may read parts in some roles and strings in others."""
+        for wrapped in (self.plan.wrapped_roles, self.plan.wrapped_roles ^ roles):
+            for form in ("object", "text"):
+                if said.content in self._marks(talk, wrapped_roles=wrapped, arguments=form):
+                    self._set(wrapped_roles=wrapped)
+                    return
 
     def _learn_arguments(self) -> None:
         sent = to_json(ARGUMENTS)
@@ -201,7 +239,9 @@ class _Prober:
         return set(MARKS.findall(repr(messages))) <= self._marks(messages, **changes)
 
     def _marks(self, messages: Sequence[Message], **changes: Any) -> set[str]:
-        return set(MARKS.findall(self._text(messages, **changes)))
+        """None at all if the template prints a part as Python or JSON."""
+        text = self._text(messages, **changes)
+        return set() if _PRINTED_PART.search(text) else set(MARKS.findall(text))
 
     def _text(self, messages: Sequence[Message], **changes: Any) -> str:
         conversation = Conversation(messages=messages, tools=self._tools)

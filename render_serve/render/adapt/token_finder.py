@@ -5,6 +5,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from os.path import commonprefix
 
+# Keys and values of a tool that templates read, and that a mark would therefore upset.
+_SCHEMA_WORDS = frozenset(
+    (
+        *("type", "function", "name", "description", "parameters", "properties", "required"),
+        *("items", "enum", "string", "number", "integer", "boolean", "array", "object"),
+    )
+)
+
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `words`. As a trie, so that its cost does not grow with them."""
@@ -21,7 +29,9 @@ def _trie(words: Sequence[str]) -> str:
 
 
 class TokenFinder:
-    def __init__(self, tokens: Collection[str]) -> None:
+    def __init__(self, tokens: Collection[str], *, bare_words: bool = False) -> None:
+        """With `bare_words`, a word of a schema such as "filename" counts for <filename>."""
+        self._bare_words = bare_words
         # One pattern for each first character, which memchr can rule out for most texts.
         self._by_first = {
             first: any_of(group) for first, group in groupby(sorted(tokens), lambda t: t[0])
@@ -63,8 +73,9 @@ class TokenFinder:
     def word_places(self, word: str) -> set[int]:
         """For a string of a schema, which a template may put in brackets or in another case."""
         places = self.places(word)
-        # A bare word, such as "filename" for <filename>, may be a key that the template reads.
-        for match in () if word.isidentifier() else self._core.finditer(_lower(word)):
+        if word.isidentifier() and (not self._bare_words or word in _SCHEMA_WORDS):
+            return places
+        for match in self._core.finditer(_lower(word)):
             start, stop = match.span()
             opens = start == 0 or word.endswith(self._firsts, 0, start)
             if opens and (stop == len(word) or word.startswith(self._lasts, stop)):

@@ -34,7 +34,9 @@ class TemplateFormat:
         self._special_tokens = special_tokens
         self._vllm = VllmProfile(template) if like_vllm else None
         usual = {**special_tokens, **default_kwargs, "add_generation_prompt": True}
-        self.plan = learn(lambda probe: template.render({**usual, **probe}, samples.DATE))
+        self.plan, self.cut_short = learn(
+            lambda probe: template.render({**usual, **probe}, samples.DATE)
+        )
 
     def write(
         self, conversation: Conversation, features: Set[Feature], date: datetime.date, notes: Notes
@@ -123,6 +125,7 @@ def _plainer(plan: Plan, features: Set[Feature]) -> Iterator[Plan]:
     if Feature.TOOLS in features:
         yield replace(plan, complete_tools=True)
         yield replace(plan, tools=False)
+    yield replace(plan, empty_turns=False)
     yield flat
     if Feature.TOOLS in features:
         yield replace(flat, tools=False)

@@ -16,6 +16,16 @@ def turns(*pairs):
     return "".join(f"<|open|>{role}\n{text}<|close|>" for role, text in pairs) + OPEN
 
 
+def each_turn(body):
+    return (
+        "{% for m in messages %}<|open|>{{ m.role }}\n"
+        + body
+        + "<|close|>{% endfor %}{{ "
+        + repr(OPEN)
+        + " }}"
+    )
+
+
 def test_a_conversation_that_the_template_takes_is_left_alone(render):
     out = render(
         "able",
@@ -51,6 +61,51 @@ def test_parts_are_never_printed_as_python_or_json(render):
 
 def test_a_string_is_wrapped_for_a_template_that_reads_parts(render):
     assert render("parts", ASK).text == turns(("user", "Q"))
+
+
+@pytest.mark.parametrize("listed", [["user"], ["system", "tool"], ["user", "assistant"]])
+def test_each_role_gets_its_content_in_the_form_that_it_is_read_in(render, listed):
+    body = f"m.content | join(attribute='text') if m.role in {listed} else m.content"
+    said = [("system", "S"), ("user", "Q"), ("assistant", "A"), ("tool", "T")]
+    out = render(each_turn("{{ " + body + " }}"), *(say(*pair) for pair in said))
+    assert out.text == turns(*said)
+
+
+def test_a_result_is_not_put_in_the_assistants_mouth(render):
+    template = "{% for m in messages %}{{ 'U:' if m.role == 'user' else 'A:' }}{{ m.content }}"
+    out = render(template + "{% endfor %}", ASK, calling(call("{}")), answer("41"))
+    assert out.text.endswith("U:<tool_response>\n41\n</tool_response>")
+
+
+@pytest.mark.parametrize("needed", ["system", "user"])
+def test_tools_that_depend_on_a_system_turn_are_always_shown(render, needed):
+    shown = "{{ tools | tojson if tools and loop.first and m.role == '" + needed + "' }}"
+    for first in ("system", "user"):
+        out = render(each_turn(shown + "{{ m.content }}"), say(first, "S"), ASK, tools=[tool()])
+        assert json.dumps(tool()) in out.text
+        assert codes(out) == (set() if first == needed else {"tools_as_text"})
+
+
+def test_reasoning_becomes_a_part_for_a_template_that_reads_it_there(render):
+    template = each_turn(
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+        "{{ '<think>' + p.thinking + '</think>' if p.type == 'thinking' else p.text }}"
+        "{% endfor %}{% endif %}"
+    )
+    out = render(template, ASK, say("assistant", "A", reasoning="R"), ASK)
+    assert out.text == turns(("user", "Q"), ("assistant", "<think>R</think>A"), ("user", "Q"))
+    assert out.warnings == ()
+    printed = each_turn("{{ m.content if m.content is string else m.content | tojson }}")
+    assert codes(render(printed, ASK, say("assistant", "A", reasoning="R"))) == {
+        "reasoning_dropped"
+    }
+
+
+def test_an_empty_turn_that_the_template_refuses_does_not_end_the_conversation(render):
+    template = each_turn("{{ m.content or raise_exception('empty') }}")
+    out = render(template, ASK, say("assistant", None), ASK)
+    assert out.text == turns(("user", "Q"), ("assistant", " "), ("user", "Q"))
+    assert codes(out) == {"template_refused"}
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
