@@ -1,6 +1,6 @@
 """Times the render service beside vLLM's two render servers and a floor, each on one core.
 
-Results replace those of the same suite in the results file, and the plot is drawn from that file.
+Published results replace those of the same suite, and leave the other suites as they were.
 """
 
 import argparse
@@ -13,11 +13,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.render_bench import plot, servers
+from benchmarks.render_bench import report, servers
 from render_serve.bench.render import BenchOptions, compare, table_row
 from render_serve.render.model_files import load_model_files
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_RESULTS = Path(__file__).with_name("results.json")
 _VLLM_ENV = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 
@@ -61,19 +62,20 @@ def main() -> None:
     parser.add_argument("--template", action="append", default=[], metavar="NAME=FILE")
     parser.add_argument("--requests", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--results", type=Path, default=Path("docs/performance.json"))
+    parser.add_argument("--publish", action="store_true", help=f"update {report.PAGE}")
     args = parser.parse_args()
     if args.template and not args.llama3:
         parser.error("--template needs --llama3")
     servers.pin_client()
-    suites = json.loads(args.results.read_text()) if args.results.exists() else {}
+    suites = json.loads(_RESULTS.read_text()) if _RESULTS.exists() else {}
 
     def record(name: str, folder: Path, tool_calls: bool) -> None:
         print(f"\n{name}")
         suites[name] = run_suite(folder, tool_calls, args)
-        rounded = json.loads(json.dumps(suites), parse_float=lambda x: round(float(x), 3))
-        args.results.write_text(json.dumps(rounded, indent=1) + "\n")
-        args.results.with_suffix(".svg").write_text(plot.draw(suites))
+        if args.publish:
+            rounded = json.loads(json.dumps(suites), parse_float=lambda x: round(float(x), 3))
+            _RESULTS.write_text(json.dumps(rounded, indent=1) + "\n")
+            report.publish(rounded)
 
     if not args.no_granite:
         # Its template ignores tool calls, so servers that mend that would write other prompts.

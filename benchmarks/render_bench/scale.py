@@ -1,6 +1,8 @@
 """Measures the render service's start-up, growth, fairness, memory and use of two cores."""
 
 import argparse
+import contextlib
+import io
 import math
 import statistics
 import time
@@ -8,14 +10,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from benchmarks.render_bench import servers
+from benchmarks.render_bench import report, servers
 from benchmarks.render_bench.peers import GRANITE
 from render_serve.bench.render import BenchOptions, compare, table_row
 from render_serve.bench.render_client import RENDER_PATH, Connection
 from render_serve.bench.render_workloads import Workloads
 
 SERVE = [*servers.RENDER_SERVE, GRANITE, "--max-model-len", "none"]
-_CHARS_PER_TOKEN = 4
+_CACHED_BYTES_PER_PROMPT = 400_000  # Roughly, with its IDs.
 _work = Workloads(GRANITE, seed=0)
 
 
@@ -44,7 +46,7 @@ def growth() -> None:
         "characters of prose": (lambda n: _question(_prose(n)), 400_000, 4_000_000),
         "messages": (chat, 100, 5000),
         "letters in one word": (lambda n: _question("ab" * (n // 2)), 200_000, 2_000_000),
-        "spaces": (lambda n: _question(" " * n + "x"), 400_000, 4_000_000),
+        "spaces": (lambda n: _question(" " * n + "x"), 200_000, 2_000_000),
     }
     for name, (make, *sizes) in shapes.items():
         with servers.start(SERVE) as server, Connection(server.url) as connection:
@@ -88,7 +90,7 @@ def fairness() -> None:
 
 def cache() -> None:
     mib = 64
-    count = math.ceil(4 * (mib << 20) / (80_000 * _CHARS_PER_TOKEN))
+    count = math.ceil(3 * (mib << 20) / _CACHED_BYTES_PER_PROMPT)
     grown = []
     for flags in (["--no-cache"], ["--cache-size", f"{mib}MiB"]):
         with servers.start([*SERVE, *flags]) as server, Connection(server.url) as connection:
@@ -108,19 +110,23 @@ def processes() -> None:
             time.sleep(3 * (count - 1))  # `/health` answers as soon as one process is up.
             options = BenchOptions(workload=("short", "cold"), requests=200, concurrency=8)
             for result in compare([server.url], options):
-                print(table_row(result._replace(url=f"{count} process"), 12))
+                print(table_row(result._replace(url=f"count {count}"), 12))
 
 
 def main() -> None:
     parts: dict[str, Any] = {f.__name__: f for f in (start_up, growth, fairness, cache, processes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=parts)
-    chosen = parser.parse_args().only or parts
-    print(servers.hardware())
+    parser.add_argument("--publish", action="store_true", help=f"update {report.PAGE}")
+    args = parser.parse_args()
     servers.pin_client()
-    for name in chosen:
-        print(f"\n{name}")
-        parts[name]()
+    for name in args.only or parts:
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            parts[name]()
+        text = f"{output.getvalue()}({servers.hardware()})"
+        print(f"\n{name}\n{text}", flush=True)
+        if args.publish:
+            report.replace_section(name, f"```text\n{text}\n```")
 
 
 if __name__ == "__main__":

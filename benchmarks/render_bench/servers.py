@@ -81,4 +81,6 @@ def _is_up(url: str) -> bool:
 
 def hardware() -> str:
     name = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0]
-    return f"{name.partition(':')[2].strip() or platform.machine()}, {len(CORES)} cores"
+    name = name.partition(":")[2].strip() or platform.machine()
+    python, load = platform.python_version(), os.getloadavg()[0]
+    return f"{name}, {len(CORES)} cores, Python {python}, load average {load:.1f}"
