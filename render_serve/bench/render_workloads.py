@@ -96,7 +96,9 @@ class Workloads:
 
     def _tool_use(self) -> list[dict[str, Any]]:
         call_id = f"call_{self._rng.randrange(10**9)}"
-        arguments = json.dumps({"query": self.text(60), "limit": self._rng.randrange(100)})
+        values = {"query": self.text(60), "limit": self._rng.randrange(100)}
+        # As a model writes them. Servers differ on whether to keep escapes such as \\u2019.
+        arguments = json.dumps(values, ensure_ascii=False)
         function = {"name": f"tool_{self._rng.randrange(_TOOLS)}", "arguments": arguments}
         call = {"id": call_id, "type": "function", "function": function}
         return [
