@@ -118,6 +118,7 @@ class Monitor:
             worker.other_requests = worker.other_tokens = 0
             raise
         worker.take_report(report, *booked)
+        self._boot_id = self._boot_id or report.boot_id
         if self._feed is not None and not self._restarted(report):
             self._feed.published = report.next_event_seq
         return report

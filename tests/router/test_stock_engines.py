@@ -188,6 +188,15 @@ async def test_vllms_load_and_cache_size_are_read_from_its_metrics(fleet, stock)
     assert router.workers[0].cache.capacity == 16_000
 
 
+async def test_slow_metrics_do_not_make_a_worker_unhealthy(fleet, stock):
+    worker = await stock()
+    worker.other_load = 4
+    router = await fleet.route(stated(fleet, worker))
+    worker.stalled_path, router.transport.timeout_s = "/metrics", 1
+    await until(lambda: not fleet.row(worker)["load"]["other_requests"])
+    assert fleet.row(worker)["state"] == "up"
+
+
 async def test_llama_cpp_is_cut_at_a_stop_id(fleet, stock):
     worker = await stock("llama.cpp")
     router = await fleet.route(stated(fleet, worker))

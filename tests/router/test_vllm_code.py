@@ -45,7 +45,8 @@ import sys
 from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch, ZmqEventPublisher
 
 def stored(name, parent, start, **more):
-    return BlockStored([name], parent, list(range(start, start + 16)), 16, None, "GPU", None, **more)
+    tokens = list(range(start, start + 16))
+    return BlockStored([name], parent, tokens, 16, None, "GPU", None, **more)
 
 publisher = ZmqEventPublisher(0, sys.argv[1], sys.argv[2], topic="kv@pod@m")
 events = stored(2**64 - 1, None, 0, extra_keys=[("salt",)]), stored(b"two", 2**64 - 1, 16)

@@ -50,6 +50,7 @@ class FakeWorker:
         self.port = 0
         self.faults = deque()
         self.healthy = True
+        self.stalled_path = None
         self.thawed = asyncio.Event()  # While it is clear, nothing is answered.
         self.thawed.set()
         self.resume = asyncio.Event()
@@ -98,6 +99,8 @@ class FakeWorker:
                 return await self.text(request, body)
             reply = await self.post(request, body)
             return error(404, "no such route") if reply is None else reply
+        if request.path == self.stalled_path:
+            await self.resume.wait()
         if request.path in ("/health", "/ready"):
             return web.Response() if self.healthy else error(503, "not ready")
         match self.status().get(request.path):

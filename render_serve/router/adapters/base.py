@@ -63,8 +63,9 @@ class Adapter(ABC):
         await self.transport.get(self.url + "/health")
         if not self.load_gauges:
             return Report()
-        status, text = await self.transport.fetch(self.url + "/metrics")
-        if status != 200:
+        try:
+            text = await self.transport.get(self.url + "/metrics")
+        except WorkerFault:  # They are optional, and llama.cpp answers only between batches.
             return Report()
         requests = sum(float(value) for name in self.load_gauges for value in _samples(text, name))
         started = min(_samples(text, "process_start_time_seconds"), default=None)
