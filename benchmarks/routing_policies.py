@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="a Mooncake trace")
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 64])
     parser.add_argument("--loads", type=float, nargs="+", default=[0.3, 0.5, 0.7])
-    parser.add_argument("--seed", type=int, default=2, help="of the generated workloads")
+    parser.add_argument("--seed", type=int, default=3, help="of the generated workloads")
     args = parser.parse_args()
     others = {**formulas.PEERS, "round-robin": formulas.ours("round-robin")}
     print("Simulated time to first token, as mean / p90. The others' are multiples of ours.\n")

@@ -56,14 +56,14 @@ class _Seat:
         self.requests = self.queued = self.last_used = 0
         self.active: Counter[int] = Counter()
 
-    def view(self, job: Job, overlap: int) -> View:
+    def view(self, job: Job, overlap: int, sharers: int) -> View:
         blocks, active, shared = job.request.blocks, self.active, 0
         while shared < len(blocks) and blocks[shared] in active:
             shared += 1
         underway = self.cache.sent.underway(job.keys.marks)
         return View(
             overlap,
-            Offer(job.request.length - overlap, self.queued, self.requests, underway),
+            Offer(job.request.length - overlap, self.queued, self.requests, underway, sharers),
             (len(active) + len(blocks) - shared) * BLOCK,
             len(self.engine.waiting),
             self.engine.used / model.CACHE_BLOCKS,
@@ -103,9 +103,9 @@ def replay(setting: Setting, formula: Formula) -> Result:
             now = job.arrival
             for seat in seats:
                 seat.engine.advance(now)
-        overlaps = index.overlaps(job.keys, caches)
-        last = job.request.length - 1
-        views = [seat.view(job, min(n, last)) for seat, n in zip(seats, overlaps, strict=True)]
+        overlaps = [min(n, job.request.length - 1) for n in index.overlaps(job.keys, caches)]
+        sharers = index.sharers(job.keys, caches, max(overlaps))
+        views = [seat.view(job, n, sharers) for seat, n in zip(seats, overlaps, strict=True)]
         chosen = formula(views, [seat.last_used for seat in seats])
         seats[chosen].take(job, views[chosen].offer.new_tokens)
     for seat in seats:

@@ -150,16 +150,16 @@ class Dispatcher:
         workers = [worker for worker, _, _ in choices]
         keys = PromptKeys(ticket.request.token_ids, ticket.request.cache_salt, as_text)
         # An engine always computes the last token, for its logits.
-        overlaps = [
-            min(overlap, max(keys.length - 1, 0))
-            for overlap in self._index.overlaps(keys, [worker.cache for worker in workers])
-        ]
+        last, caches = max(keys.length - 1, 0), [worker.cache for worker in workers]
+        overlaps = [min(overlap, last) for overlap in self._index.overlaps(keys, caches)]
+        sharers = self._index.sharers(keys, caches, max(overlaps))
         offers = [
             Offer(
                 keys.length - overlap,
                 worker.prefill_tokens + worker.other_tokens,
                 worker.requests + worker.other_requests,
                 worker.cache.predictions(keys).underway(keys.marks),
+                sharers,
             )
             for worker, overlap in zip(workers, overlaps, strict=True)
         ]

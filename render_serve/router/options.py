@@ -18,6 +18,12 @@ def _share(text: str) -> float:
     return float(text)
 
 
+def _key(text: str) -> str:
+    if not re.fullmatch(r"[ -~]+", text.strip()):
+        raise ValueError("a key must be printable ASCII, to fit in a header")
+    return text.strip()
+
+
 def _count(text: str) -> int:
     if not text.strip().isdecimal():
         raise ValueError(f"{text!r} is not a whole number")
@@ -47,10 +53,16 @@ class RouterOptions:
         metavar="URL",
     )
     worker_api_key: str | None = option(
-        None, "The key for workers and render services. The caller's is never passed on."
+        None,
+        "The key for workers and render services. The caller's is never passed on.",
+        parse=_key,
+        metavar="KEY",
     )
     worker_admin_key: str | None = option(
-        None, "The key for workers' cache control, if it is not --worker-api-key."
+        None,
+        "The key for workers' cache control, if it is not --worker-api-key.",
+        parse=_key,
+        metavar="KEY",
     )
     render_url: tuple[str, ...] = option(
         (),

@@ -11,6 +11,7 @@ class Offer(NamedTuple):
     queued_tokens: int  # Other prompts' tokens that it has yet to compute.
     requests: int  # How many it runs or has waiting.
     shared_tokens: int = 0  # The queued tokens that this prompt begins with.
+    sharers: int = 0  # Requests on any worker that run on this prompt's longest cached prefix.
 
 
 Cost: TypeAlias = Callable[[Offer], float]
@@ -19,12 +20,14 @@ Cost: TypeAlias = Callable[[Offer], float]
 def kv_cost(offer: Offer) -> float:
     """Tokens to wait for, times the requests that would be slowed.
 
-    A new token counts twice: this request waits for it, and so does the next. Waiting for one's
-    own prefix is free, since it must be computed somewhere, and that keeps a burst together.
-    The constant keeps the first few requests on an idle worker from multiplying its cost.
+    Waiting for one's own prefix is free, since it must be computed somewhere: that keeps a burst
+    together. A new token weighs 2.5, as it also delays later requests and evicts their blocks.
+    The weight falls towards 0.5 for a prefix in wide use, where another copy repays its cost.
+    The 4 keeps the first few requests on an idle worker from multiplying its cost.
     """
     others = max(offer.queued_tokens - offer.shared_tokens, 0)
-    return (others + 2 * offer.new_tokens) * (offer.requests + 4)
+    weight = 0.5 + 12 / (6 + offer.sharers)
+    return (others + weight * offer.new_tokens) * (offer.requests + 4)
 
 
 COSTS: dict[str, Cost] = {

@@ -7,7 +7,7 @@ from benchmarks.routing_sim.replay import Setting, replay
 from render_serve.router.policy import Offer, choose, kv_cost
 
 COUNTS = st.integers(1, 100_000)
-OFFERS = st.builds(Offer, COUNTS, COUNTS, st.integers(0, 500), st.just(0))
+OFFERS = st.builds(Offer, COUNTS, COUNTS, st.integers(0, 500), st.just(0), st.integers(0, 500))
 
 
 @given(OFFERS, st.sampled_from(Offer._fields[:3]))
@@ -21,6 +21,15 @@ def test_a_hot_prefix_spreads_once_its_holder_is_busy_enough():
         return choose(kv_cost, [Offer(500, 0, requests), Offer(6500, 0, 2)], [0, 0])
 
     assert [chosen(requests) for requests in (2, 20, 200)] == [0, 0, 1]
+
+
+def test_a_prefix_in_wide_use_is_copied_sooner():
+    def chosen(sharers):
+        return choose(
+            kv_cost, [Offer(500, 4000, 5, 0, sharers), Offer(6500, 0, 2, 0, sharers)], [0, 0]
+        )
+
+    assert (chosen(0), chosen(50)) == (0, 1)
 
 
 def test_a_tie_goes_to_the_worker_that_has_waited_longest():

@@ -77,6 +77,12 @@ class KvIndex:
             max(found.get(cache.bit, 0), cache.predictions(keys).overlap(marks)) for cache in caches
         ]
 
+    def sharers(self, keys: PromptKeys, caches: Sequence[WorkerCache], tokens: int) -> int:
+        """How many running requests begin with the prompt's first `tokens` tokens."""
+        if not (marks := keys.marks_within(tokens)):
+            return 0
+        return sum(cache.predictions(keys).running(keys.marks[marks - 1]) for cache in caches)
+
     def _walk(self, hashes: Iterable[int], block_size: int, mask: int) -> dict[int, int]:
         """Follows the prompt for all workers at once, noting where each drops out."""
         holders, found = self._holders, {}

@@ -34,7 +34,10 @@ class PromptKeys:
 
     def marks_past(self, tokens: int) -> list[int]:
         """The marks that end after the prompt's first `tokens` tokens."""
-        return self.marks[bisect_right(range(1, len(self.marks) + 1), tokens, key=marked_tokens) :]
+        return self.marks[self.marks_within(tokens) :]
+
+    def marks_within(self, tokens: int) -> int:
+        return bisect_right(range(1, len(self.marks) + 1), tokens, key=marked_tokens)
 
     @cached_property
     def marks(self) -> list[int]:

@@ -37,6 +37,10 @@ class Predictions:
             start -= 1
         return marked_tokens(end) - marked_tokens(start)
 
+    def running(self, mark: int) -> int:
+        """How many requests hold it."""
+        return self._holds.get(mark, 0) - (mark in self._recent)
+
     def hold(self, marks: Sequence[int]) -> None:
         _add(self._holds, marks)
 

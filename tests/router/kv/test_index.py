@@ -83,6 +83,14 @@ def test_a_booking_counts_at_once_and_goes_if_the_request_failed():
     assert one.overlap(keys()) == 0
 
 
+def test_running_requests_are_counted_by_the_prefix_that_they_share():
+    one = One()
+    one.serve(keys())
+    for prompt in (keys(), keys(PROMPT[:40])):
+        one.index.book(one.cache, prompt)
+    assert [one.index.sharers(keys(), [one.cache], n) for n in (0, 32, 96)] == [0, 2, 1]
+
+
 def test_predictions_expire_soon_with_events_and_late_without():
     for following, kept in ((True, 0), (False, 96)):
         one = One(following=following)
