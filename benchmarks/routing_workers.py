@@ -18,7 +18,8 @@ from tests.support.data import SMOL
 from tests.support.processes import Server, wait_until
 
 
-async def converse(url: str, policy: str, args: argparse.Namespace) -> str:
+async def converse(url: str, policy: str, args: argparse.Namespace, floor: asyncio.Lock) -> None:
+    """Policies take the `floor` in turn, so that a busy machine slows them alike."""
     texts, rng, waits, usages = Workloads("m", 0), random.Random(0), [], []
     openings = [texts.text(args.chars) for _ in range(args.conversations)]
     histories = [[{"role": "system", "content": opening}] for opening in openings]
@@ -52,10 +53,17 @@ async def converse(url: str, policy: str, args: argparse.Namespace) -> str:
     async with httpx.AsyncClient(base_url=url, timeout=600) as client:
         for _ in range(args.turns):
             queue = rng.sample(histories, len(histories))
-            await asyncio.gather(*(user(client, queue) for _ in range(args.workers + 1)))
+            async with floor:
+                await asyncio.gather(*(user(client, queue) for _ in range(args.workers + 1)))
     cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     hit_rate = cached / sum(usage["prompt_tokens"] for usage in usages)
-    return f"mean {np.mean(waits):.2f} s, p90 {np.percentile(waits, 90):.2f} s, hits {hit_rate:.0%}"
+    mean, p90 = np.mean(waits), np.percentile(waits, 90)
+    print(f"{policy}: mean {mean:.2f} s, p90 {p90:.2f} s, hits {hit_rate:.0%}")
+
+
+async def compare(urls: dict[str, str], args: argparse.Namespace) -> None:
+    floor = asyncio.Lock()
+    await asyncio.gather(*(converse(url, policy, args, floor) for policy, url in urls.items()))
 
 
 def main() -> None:
@@ -67,17 +75,21 @@ def main() -> None:
     parser.add_argument("--chars", type=int, default=2000, help="of each one's system prompt")
     args = parser.parse_args()
     with contextlib.ExitStack() as stack:
-        flags = "--threads=1", "--kv-cache-memory-bytes=512MiB"
+        flags = "--threads=1", "--kv-cache-memory-bytes=1GiB"
         workers = [Server("worker", args.model, *flags) for _ in range(args.workers)]
         for worker in workers:
             stack.callback(worker.stop)
         listed = [f"--worker={worker.wait('/ready').url}" for worker in workers]
+        urls = {}
         for policy in ("kv", "round-robin"):
-            with Server("router", args.model, f"--policy={policy}", *listed) as router:
-                wait_until(
-                    lambda: httpx.get(router.url + "/workers").text.count('"up"') == len(listed)
-                )
-                print(f"{policy}: {asyncio.run(converse(router.url, policy, args))}", flush=True)
+            router = stack.enter_context(
+                Server("router", args.model, f"--policy={policy}", *listed)
+            )
+            urls[policy] = url = router.url
+            wait_until(
+                lambda url=url: httpx.get(url + "/workers").text.count('"up"') == len(listed)
+            )
+        asyncio.run(compare(urls, args))
 
 
 if __name__ == "__main__":

@@ -37,9 +37,11 @@ class Pool:
             self._around.on_change()
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        # A cancellation that meets an HTTP client's own timeout can be lost, so it is repeated.
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=1)
 
     async def _watch(self, worker: Worker) -> None:
         await Monitor(worker, self._around).run()
