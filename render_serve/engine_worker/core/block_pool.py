@@ -5,6 +5,7 @@ so the least recently used block is always a leaf and eviction never strands a d
 """
 
 from array import array
+from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ class BlockTable:
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     hashes: list[int] = field(default_factory=list)  # Of the full blocks seen so far.
     shared: int = 0  # How many leading blocks are in the cache.
+    matched: list[CachedBlock] = field(default_factory=list)  # The last match, while it waits.
 
 
 Prefix: TypeAlias = list[CachedBlock]
@@ -66,20 +68,23 @@ class BlockPool:
         return list(self._by_hash.values())
 
     def match(self, table: BlockTable, limit: int) -> Prefix:
-        """The cached blocks that hold the table's first tokens, `limit` tokens at most."""
-        prefix: Prefix = []
-        for index, digest in enumerate(self._hashes(table)[: limit // self.block_size]):
-            entry = self._by_hash.get(digest)
-            if entry is None or not self._holds(
-                entry, table, index, prefix[-1] if prefix else None
-            ):
+        """The cached blocks that hold the table's first tokens, `limit` tokens at most.
+
+        A long prompt may ask on every step until it fits, so this goes on from the last answer.
+        """
+        prefix, hashes, wanted = table.matched, self._hashes(table), limit // self.block_size
+        while prefix and self._by_hash.get(prefix[-1].hash) is not prefix[-1]:
+            prefix.pop()
+        for index in range(len(prefix), min(wanted, len(hashes))):
+            entry, parent = self._by_hash.get(hashes[index]), prefix[-1] if prefix else None
+            if entry is None or not self._holds(entry, table, index, parent):
                 break
             prefix.append(entry)
-        return prefix
+        return prefix[:wanted]
 
     def cost(self, table: BlockTable, prefix: Prefix) -> int:
         """How far `available` falls if an empty table acquires `prefix` and then grows."""
-        held = sum(self._holders[entry.block] > 0 for entry in prefix)
+        held = bisect_left(prefix, True, key=lambda entry: self._holders[entry.block] == 0)
         return -(-len(table.tokens) // self.block_size) - held
 
     def acquire(self, table: BlockTable, prefix: Prefix) -> None:
@@ -88,6 +93,7 @@ class BlockPool:
             self._hold(entry.block)
             table.blocks.append(entry.block)
         table.shared = len(prefix)
+        table.matched.clear()
 
     def grow(self, table: BlockTable) -> bool:
         """Gives the table room for all its tokens, or returns False and changes nothing."""

@@ -154,6 +154,8 @@ class Engine:
 
     def _overflowed(self, job: Job) -> Output:
         self.scheduler.remove(job)
+        # A weight of 0 does not stop NaN, so earlier tokens' blocks may be spoiled too.
+        self.pool.truncate(job.table, 0)
         dtype = str(self.model.kernels.dtype).removeprefix("torch.")
         cause = f"the model's logits are not finite: it overflows {dtype}, or a weight is damaged"
         logger.error("A sequence has failed, as %s", cause)

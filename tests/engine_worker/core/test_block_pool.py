@@ -75,6 +75,7 @@ def test_no_block_is_lost_and_each_holds_what_its_reader_expects(collide, action
 def play(actions):
     pool, live, written, mirror = BlockPool(9, SIZE), [], {}, set()
     pool.events = []
+    waiting = [table(tokens, salt) for _, tokens, salt, _ in actions[:8]]
 
     def content(claim, index):
         return claim.salt, claim.tokens[: (index + 1) * SIZE].tolist()
@@ -112,6 +113,12 @@ def play(actions):
         for claim in live:
             for index, block in enumerate(claim.blocks):
                 assert written[block] == content(claim, index)
+        for claim in waiting:
+            prefix = pool.match(claim, 9 - number)
+            assert prefix == pool.match(table(claim.tokens, claim.salt), 9 - number)
+            held = {block for other in live for block in other.blocks}
+            free = sum(entry.block in held for entry in prefix)
+            assert pool.cost(claim, prefix) == -(-len(claim.tokens) // SIZE) - free
         for stored, entry in pool.events:
             assert (entry.hash in mirror) != stored
             mirror ^= {entry.hash}

@@ -108,10 +108,12 @@ def test_an_overflow_fails_its_own_sequence_and_no_other(alone, monkeypatch, sam
         return embed(token_ids, *rest).masked_fill(token_ids[:, None] == 0, torch.inf)
 
     monkeypatch.setattr(engine.model.kernels, "embed", overflowing)
-    spoiled, sound = run(engine, request([5, 0, 6], **sampling), CROWD[0])
+    spoiled, sound = run(engine, request([*range(5, 14), 0, 6], **sampling), CROWD[0])
     assert (spoiled.tokens, spoiled.error.status) == ([], 503)
     assert "overflows float32" in spoiled.error.message
     assert_same([sound], alone[:1])
+    sibling = request(range(5, 15))
+    assert_same(run(engine, sibling), run(tiny_engine(), sibling))
 
 
 def test_one_upload_holds_every_part_aligned():
