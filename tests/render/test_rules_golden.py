@@ -18,7 +18,7 @@ from render_serve.render.adapt.rules import RULES_VERSION
 from render_serve.render.formats.registry import DeepSeekV4, DeepSeekV32, Harmony, KimiK3
 from render_serve.render.model_files import load_model_files
 from render_serve.render.options import RenderOptions
-from render_serve.render.probes.fixed import FIXED_PROBES, PROBE_DATE
+from render_serve.render.probes.fixed import ASK, FIXED_PROBES, PROBE_DATE
 from render_serve.render.probes.probe import CHAT, Probe
 from render_serve.render.probes.running import body_ids
 from render_serve.render.probes.wider import comparison_probes
@@ -45,8 +45,17 @@ def conversation(seed):
     return Probe(f"conversation-{seed}", None, CHAT, body)
 
 
-PROBES = [*FIXED_PROBES, *comparison_probes(toy_model.SPECIAL), *map(conversation, range(36))]
-TOYS = {"full": FULL, "strict": STRICT, "parts": PARTS}
+RESULT_IN_PARTS = [ASK, chats.calling(chats.call("{}")), chats.answer(chats.parts("a", "b"))]
+PROBES = [
+    *FIXED_PROBES,
+    *comparison_probes(toy_model.SPECIAL),
+    *map(conversation, range(36)),
+    Probe("result-in-parts", None, CHAT, {"messages": RESULT_IN_PARTS}),
+]
+# Shows every key of every message. The loop makes vLLM's profile pass content as parts.
+DUMP = "{{ [tools, messages] | tojson }}"
+LOOP = "{% for m in messages %}{% for part in m.content %}{% endfor %}{% endfor %}"
+TOYS = {"full": FULL, "strict": STRICT, "parts": PARTS, "dump": DUMP, "dump parts": DUMP + LOOP}
 CASES = {
     f"{name}, match {match}": (write, template, {"match": match})
     for write, templates in ((write_toy_model, TOYS), (chats.write_model, TEMPLATES))
