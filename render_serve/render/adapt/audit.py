@@ -126,13 +126,18 @@ def _audit_tools(tools: Sequence[Json], text: str, plan: Plan, notes: Notes) -> 
         name = next(_wording(tools[-1]), None)
         if isinstance(name, str) and name not in text and not shows(text, name):
             notes["tool_text_dropped"] = "The template does not show all of the tools."
-        return
+    elif (index := first_lossy_tool(tools, text)) is not None:
+        notes["tool_text_dropped"] = f"The template does not show all of tools[{index}]."
+
+
+def first_lossy_tool(tools: Sequence[Json], text: str) -> int | None:
+    """The index of the first tool with a name, description or choice that `text` lacks."""
     near = 0
     for index, tool in enumerate(tools):
         for piece in _wording(tool):
             if isinstance(piece, str) and (near := _locate(text, piece, near)) < 0:
-                notes["tool_text_dropped"] = f"The template does not show all of tools[{index}]."
-                return
+                return index
+    return None
 
 
 def _wording(schema: Any) -> Iterator[Any]:

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from render_serve.protocol.conversation import Conversation, Message, Notice
 from render_serve.protocol.errors import RenderError
 
+REASONING_DROPPED = Notice("reasoning_dropped", "This format leaves out some earlier reasoning.")
+
 
 def text_parts(message: Message) -> list[str]:
     content = message.content
@@ -45,6 +47,8 @@ def check(
     notices = []
     if unread:
         notices.append(Notice("setting_unused", f"{name} never reads {', '.join(unread[:20])}."))
+    if any(message.name and message.role != "tool" for message in messages):
+        notices.append(Notice("name_dropped", f"{name} has no place for a speaker's name."))
     if conversation.documents:
         notices.append(Notice("documents_dropped", f"{name} has no place for documents."))
     return notices

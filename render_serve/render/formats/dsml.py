@@ -6,7 +6,7 @@ from typing import cast
 from render_serve.protocol.conversation import Conversation, Json, Message, Notice, ToolCall
 from render_serve.render.adapt.arguments import fit_arguments, to_json
 from render_serve.render.adapt.plan import Notes, Plan
-from render_serve.render.formats.building import text_parts
+from render_serve.render.formats.building import REASONING_DROPPED, text_parts
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
@@ -56,6 +56,8 @@ def assistant_turn(
     unfinished = is_last and conversation.continue_final_message
     if with_reasoning:
         text = reasoning if unfinished and not text else reasoning + END_THINK + text
+    elif reasoning:
+        notices.append(REASONING_DROPPED)
     if message.tool_calls:
         calls = "\n".join(_invoke(call, notices) for call in message.tool_calls)
         text += f"\n\n<｜DSML｜{section}>\n{calls}\n</｜DSML｜{section}>"

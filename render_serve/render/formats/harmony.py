@@ -13,7 +13,7 @@ from render_serve.protocol.conversation import Conversation, Message, Notice
 from render_serve.protocol.errors import RenderError
 from render_serve.render.adapt.arguments import to_json
 from render_serve.render.formats import harmony_library as library
-from render_serve.render.formats.building import check, opens_reply, text_parts
+from render_serve.render.formats.building import REASONING_DROPPED, check, opens_reply, text_parts
 from render_serve.render.formats.extension import SEAM, Draft, Extension
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -46,7 +46,11 @@ class Harmony(Extension):
             messages = messages[1:]
         if conversation.tools:
             functions = [tool.get("function", tool) for tool in conversation.tools]
-            sections.append(library.tools_section(functions, conversation.cache_salt))
+            section, lossy = library.tools_section(functions, conversation.cache_salt)
+            sections.append(section)
+            if lossy is not None:
+                message = f"Harmony does not show all of tools[{lossy}]."
+                notices.append(Notice("tool_text_dropped", message))
         if sections:
             out.append(_frame("developer", "\n\n".join(sections)))
         if conversation.continue_final_message:
@@ -104,6 +108,8 @@ def _turns(messages: Sequence[Message], notices: list[Notice]) -> Iterator[str]:
         elif message.role == "assistant":
             names.update((call.id, call.name) for call in message.tool_calls)
             # The model is trained to see no analysis that has already led to an answer.
+            if message.reasoning and index <= last_answer:
+                notices.append(REASONING_DROPPED)
             yield from _assistant(message, with_analysis=index > last_answer)
         elif message.role == "tool":
             name = names.get(message.tool_call_id, message.name or "")

@@ -13,6 +13,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.render import hurry
+from render_serve.render.adapt.audit import first_lossy_tool
 from render_serve.render.output.byte_level import CHAR_OF_BYTE
 
 ORDINARY_TOKENS = 199998
@@ -56,8 +57,10 @@ def system_message(effort: str, date: datetime.date, has_tools: bool) -> str:
     return "".join(encoding().decode_utf8(ids).partition("<|end|>")[:2])
 
 
-def tools_section(functions: list[dict[str, Any]], cache_salt: str | None) -> str:
-    """The tools as the TypeScript that the developer message shows."""
+def tools_section(
+    functions: list[dict[str, Any]], cache_salt: str | None
+) -> tuple[str, int | None]:
+    """The tools as TypeScript, and the index of the first one that loses some of its wording."""
     source = json.dumps(functions, ensure_ascii=False)
     blocks = range(0, len(source) - _BLOCK, _BLOCK)
     if not all(_WORD_BREAK.search(source, start, start + _BLOCK) for start in blocks):
@@ -67,16 +70,16 @@ def tools_section(functions: list[dict[str, Any]], cache_salt: str | None) -> st
 
 
 @functools.lru_cache(maxsize=32)
-def _tools_section(source: str, cache_salt: str | None) -> str:
+def _tools_section(source: str, cache_salt: str | None) -> tuple[str, int | None]:
     hurry.expect(len(source) * _SECONDS_PER_CHAR)
+    functions = json.loads(source)
     try:
-        text: str = encoding().decode_utf8(
-            encoding().render(_developer_message(json.loads(source)))
-        )
+        text: str = encoding().decode_utf8(encoding().render(_developer_message(functions)))
     except (ValueError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise RenderError(f"Harmony cannot write these tools: {cause}", param="tools") from error
-    return text.removeprefix("<|start|>developer<|message|>").removesuffix("<|end|>")
+    text = text.removeprefix("<|start|>developer<|message|>").removesuffix("<|end|>")
+    return text, first_lossy_tool(functions, text)
 
 
 def _developer_message(functions: list[dict[str, Any]]) -> Any:
@@ -103,8 +106,9 @@ def build_tokenizer() -> Tokenizer:
         for rank in range(ORDINARY_TOKENS)
     }
     # tiktoken joins whichever neighbours make the token of lowest rank, so every cut is a merge.
+    tokens = list(vocabulary)  # Half a million pairs share these strings, in place of new ones.
     merges = [
-        (token[:cut], token[cut:])
+        (tokens[vocabulary[token[:cut]]], tokens[vocabulary[token[cut:]]])
         for token in vocabulary
         for cut in range(1, len(token))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
