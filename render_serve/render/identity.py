@@ -50,6 +50,9 @@ def build_manifest(renderer: "Renderer") -> Manifest:
         for name, template in renderer.templates.items()
     }
     ids, stopped = _run_probes(renderer)
+    if renderer.cut_short and not stopped:
+        # What it learned of the template, and so its IDs, would depend on the limit or the load.
+        stopped = f"studying the template met a limit: {renderer.cut_short}"
     parts = {
         "vocabulary": vocabulary,
         "encoding": encoding.facts,

@@ -7,6 +7,7 @@ import tokenizers
 
 from render_serve.fingerprint.canonical import hash_value
 from render_serve.fingerprint.differences import explain
+from render_serve.protocol.errors import LimitError
 from render_serve.protocol.options import option
 from render_serve.render import identity
 from render_serve.render.formats.extension import Extension
@@ -162,6 +163,20 @@ def test_what_cannot_be_pinned_down_is_incomplete(tmp_path):
     for reason, renderer in reasons.items():
         assert not renderer.fingerprint.matches(renderer.fingerprint)
         assert reason in renderer.fingerprint.info["incomplete"]
+
+
+def test_a_limit_that_strikes_only_while_the_template_is_studied_counts(plain, monkeypatch):
+    render, stalls = ChatTemplate.render, [LimitError("it took too long")]
+
+    def stall_once(*arguments):
+        if stalls:
+            raise stalls.pop()
+        return render(*arguments)
+
+    monkeypatch.setattr(ChatTemplate, "render", stall_once)
+    fingerprint = Renderer(plain.files, plain.options).fingerprint
+    assert not fingerprint.complete
+    assert "it took too long" in fingerprint.info["incomplete"]
 
 
 def test_every_fixed_probe_renders(plain):
