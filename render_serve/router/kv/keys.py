@@ -17,6 +17,11 @@ def marked_tokens(marks: int) -> int:
     return fine * _FINE + (marks - fine) * _COARSE
 
 
+def mark_spans(marks: int) -> list[int]:
+    """How many tokens each of the first `marks` marks adds."""
+    return [_FINE] * min(marks, _FINE_MARKS) + [_COARSE] * (marks - _FINE_MARKS)
+
+
 class PromptKeys:
     """With `as_text`, the worker will make its own IDs, so the hashes match none of its events."""
 

@@ -4,11 +4,7 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from render_serve.router.kv.keys import marked_tokens
-
-
-def _span(position: int) -> int:
-    return marked_tokens(position + 1) - marked_tokens(position)
+from render_serve.router.kv.keys import mark_spans, marked_tokens
 
 
 class Predictions:
@@ -20,7 +16,7 @@ class Predictions:
     def __init__(self) -> None:
         self._holds: dict[int, int] = {}  # Running requests, plus one if it is remembered.
         self._computing: dict[int, int] = {}
-        self._recent: OrderedDict[int, tuple[float, int]] = OrderedDict()  # Time and position.
+        self._recent: OrderedDict[int, tuple[float, int]] = OrderedDict()  # Time and span.
         self.remembered_tokens = 0
 
     def __len__(self) -> int:
@@ -55,24 +51,28 @@ class Predictions:
 
     def remember(self, marks: Sequence[int], now: float) -> None:
         recent, holds = self._recent, self._holds
-        for position in reversed(range(len(marks))):
-            mark = marks[position]
-            if recent.pop(mark, None) is None:
+        for mark, span in zip(reversed(marks), reversed(mark_spans(len(marks))), strict=True):
+            if mark in recent:
+                recent.move_to_end(mark)
+            else:
                 holds[mark] = holds.get(mark, 0) + 1
-                self.remembered_tokens += _span(position)
-            recent[mark] = (now, position)
+                self.remembered_tokens += span
+            recent[mark] = (now, span)
 
     def forget(self, before: float, max_marks: int = 0, max_tokens: int | None = None) -> None:
         """Forgets the oldest marks, until the rest are no older and no more than this."""
-        recent = self._recent
-        while recent:
-            mark, (time, position) = next(iter(recent.items()))
-            fits = max_tokens is None or self.remembered_tokens <= max_tokens
-            if time >= before and len(recent) <= max_marks and fits:
-                return
+        recent, tokens = self._recent, self.remembered_tokens
+        excess, oldest = len(recent) - max_marks, list[int]()
+        for mark, (time, span) in recent.items():
+            fits = max_tokens is None or tokens <= max_tokens
+            if time >= before and len(oldest) >= excess and fits:
+                break
+            oldest.append(mark)
+            tokens -= span
+        for mark in oldest:
             del recent[mark]
-            self.remembered_tokens -= _span(position)
-            _subtract(self._holds, (mark,))
+        self.remembered_tokens = tokens
+        _subtract(self._holds, oldest)
 
     def _held(self, marks: Sequence[int]) -> int:
         holds = self._holds
