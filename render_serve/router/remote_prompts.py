@@ -1,6 +1,8 @@
 """Takes prompts from a pool of render services, and from the router's own renderer failing that."""
 
+import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -57,14 +59,24 @@ class RemotePrompts:
         if awake:
             # Rendezvous hashing: when a service goes, only its own conversations move.
             url = max(awake, key=lambda url: xxh3_64_intdigest(url.encode(), key))
+            if url in self._resting:  # One request finds out, as it may wait out a timeout.
+                self._rest(url, self._resting[url][1])
             result, rendered = await self._ask(url, job)
+            if result in ("ok", "refused"):
+                self._resting.pop(url, None)
         metrics.REMOTE_RENDERS.labels(result).inc()
         return rendered or await self._local.render(job)
 
     def _suits(self, job: RenderJob) -> bool:
-        prompts = job.call.prompts
-        has_ids = any(isinstance(p, Completion) and not isinstance(p.prompt, str) for p in prompts)
-        return job.path in DIALECTS and job.check_length and bool(prompts) and not has_ids
+        """A service's context length is its own, so whatever depends on one is rendered here."""
+        call, context = job.call, self._renderer.max_model_len or math.inf
+        if job.path not in DIALECTS or not job.check_length or call.trims_history:
+            return False
+        return bool(call.prompts) and all(
+            (not isinstance(prompt, Completion) or isinstance(prompt.prompt, str))
+            and (prompt.truncation is None or 0 < prompt.truncation.keep <= context)
+            for prompt in call.prompts
+        )
 
     async def _ask(self, url: str, job: RenderJob) -> tuple[str, list[Rendered] | None]:
         date = job.date or utc_today()
@@ -91,10 +103,15 @@ class RemotePrompts:
             metrics.MISMATCHES.labels("render_service").inc()
             self._rest(url, "it has another fingerprint; `render-serve diff` shows how")
             return "mismatch", None
-        self._resting.pop(url, None)
-        return "ok", rendered
+        return "ok", [_without_context(item) for item in rendered]
 
     def _rest(self, url: str, why: str) -> None:
         if self._resting.get(url, (0, ""))[1] != why:
             log.warning("rendering without %s: %s", url, why)
         self._resting[url] = self._clock() + _REST_S, why
+
+
+def _without_context(rendered: Rendered) -> Rendered:
+    """The route fits `max_tokens` to the router's context, and says so itself."""
+    warnings = tuple(w for w in rendered.warnings if w.code != "max_tokens_lowered")
+    return dataclasses.replace(rendered, warnings=warnings)

@@ -1,12 +1,15 @@
+import asyncio
 import json
 
 import pytest
 
+from render_serve import Renderer
 from render_serve.api.prompts import LocalPrompts, RenderJob
 from render_serve.protocol.errors import RenderError
 from render_serve.render.dialects.table import read_request
 from render_serve.router.remote_prompts import RemotePrompts
 from render_serve.router.transport import Transport
+from tests.support.data import SMOL, model_folder
 from tests.support.fake_workers import CHAT, COMPLETIONS, FakeOurs
 from tests.support.fleet import metric
 from tests.support.scripted_engine import make_service, serving
@@ -63,6 +66,31 @@ async def test_remote_prompts_equal_local_ones(smol, services, transport):
     with pytest.raises(RenderError, match="8192"):
         await remote.render(job("word " * 9000))
     assert since(before) == {"ok": 2, "refused": 1}
+
+
+async def test_a_services_context_length_does_not_show(smol, transport):
+    short = Renderer.from_pretrained(model_folder(SMOL), max_model_len=100)
+    long = "word " * 200
+    for ours, theirs, work in (
+        (smol, short, job(long, truncate_prompt_tokens=-1)),
+        (smol, short, job("Hi", max_tokens=99)),
+        (short, smol, job(long, truncate_prompt_tokens=-1)),
+    ):
+        with serving(make_service(theirs)) as url:
+            local = LocalPrompts(ours)
+            (expected,) = await local.render(work)
+            (got,) = await RemotePrompts([url], ours, local, transport).render(work)
+        assert (got.token_ids, got.warnings) == (expected.token_ids, expected.warnings)
+
+
+async def test_only_one_request_waits_on_a_service_that_had_failed(smol, fleet, transport):
+    now, before, frozen = [0], counts(), await fleet.add(FakeOurs)
+    frozen.thawed.clear()
+    transport.timeout_s = 0.05
+    remote = RemotePrompts([frozen.url], smol, LocalPrompts(smol), transport, lambda: now[0])
+    for now[0] in (0, 60):
+        await asyncio.gather(*(remote.render(job("Hi")) for _ in range(3)))
+    assert since(before) == {"failed": 4, "unavailable": 2}
 
 
 async def test_a_conversation_stays_on_one_service(smol, services, transport):
