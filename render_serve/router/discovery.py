@@ -70,7 +70,7 @@ class Discovery:
                 async with asyncio.timeout(self._options.health_timeout):
                     self._resolved[name] = [_at(name, a) for a in await self._resolve(host)]
             except (OSError, UnicodeError) as error:
-                problems.add(f"cannot resolve {host}: {error or 'no answer in time'}")
+                problems.add(f"cannot resolve {host}: {str(error) or 'no answer in time'}")
         for problem in problems - self._problems:
             log.warning("keeping the workers as they are: %s", problem)
         self._problems = problems

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ssl
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ import zmq.asyncio
 
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import Health, RelayedReply, TokenRequest, TokenStream
+from render_serve.protocol.errors import FingerprintMismatch
 from render_serve.protocol.rendered import TokenIds
 from render_serve.render.renderer import Renderer
 from render_serve.router import metrics
@@ -65,7 +65,7 @@ class Router:
                 timeout=options.health_timeout,
                 limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
                 trust_env=False,
-                verify=ssl.create_default_context(),  # The same authorities as the transport.
+                verify=transport.tls,
             )
         )
         around = Surroundings(
@@ -102,6 +102,11 @@ class Router:
         await self._cleanup.aclose()
 
     async def generate(self, request: TokenRequest) -> TokenStream | RelayedReply:
+        if self._options.require_fingerprint and not (request.origin or request.fingerprint):
+            raise FingerprintMismatch(
+                "the token IDs carry no fingerprint, and this router has --require-fingerprint",
+                param="fingerprint",
+            )
         return await self._forwarder.forward(request)
 
     async def truncate_cache(self, token_ids: TokenIds, keep: int, cache_salt: str | None) -> None:

@@ -48,7 +48,12 @@ class _Tries:
         self._forwarder = forwarder
         self._failed: set[Worker] = set()
         self._full: set[Worker] = set()
-        self.in_a_row = 0
+        self._in_a_row = 0
+
+    def made_progress(self) -> None:
+        """Earlier failures no longer count, and a worker that was full may have room by now."""
+        self._in_a_row = 0
+        self._full.clear()
 
     async def start(
         self, request: TokenRequest, needs: Needs
@@ -89,8 +94,8 @@ class _Tries:
         gone = fault.kind == "unreachable" or fault.status == 409
         counts = not gone or attempt.worker in self._failed
         (self._full if fault.status == 429 else self._failed).add(attempt.worker)
-        self.in_a_row += counts
-        if self.in_a_row > self._forwarder.max_retries:
+        self._in_a_row += counts
+        if self._in_a_row > self._forwarder.max_retries:
             metrics.REFUSALS.labels("retries").inc()
             kind = Overloaded if fault.status == 429 else Unavailable
             raise kind(f"no worker could serve the request (--max-retries); the last: {fault}")
@@ -128,7 +133,7 @@ class _Stream:
             attempt.lease.first_output()
             if delta.token_ids:
                 self._output += delta.token_ids
-                self._tries.in_a_row = 0
+                self._tries.made_progress()
             if (cached := delta.cached_tokens) is not None:
                 if self._resumed:  # The new worker's prompt held earlier output too.
                     cached = min(cached, len(self._request.token_ids))

@@ -74,6 +74,9 @@ class RouterOptions:
         "fallback",
         "When no matching worker can take a request: send another its text, or answer 503.",
     )
+    require_fingerprint: bool = option(
+        False, "Refuse token IDs that carry no digest, rather than send them with the router's."
+    )
     policy: Literal["kv", "least-loaded", "round-robin"] = option(
         "kv", "How to choose a worker. 'kv' weighs cached prefix against load."
     )

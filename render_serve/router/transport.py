@@ -1,6 +1,7 @@
 """HTTP to workers. It uses aiohttp, which costs a fraction of httpx's CPU for each request."""
 
 import asyncio
+import ssl
 import time
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
@@ -60,6 +61,10 @@ def _loose_json(data: bytes) -> Any:
 def _fault_of(error: Exception) -> WorkerFault:
     if isinstance(error, TimeoutError):
         return WorkerFault("silent", "no answer in time")
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        cause = getattr(error.certificate_error, "verify_message", error.certificate_error)
+        hint = "SSL_CERT_FILE names the authorities"
+        return WorkerFault("unreachable", f"its certificate is not trusted: {cause} ({hint})")
     if isinstance(error, aiohttp.ClientConnectorError):
         return WorkerFault("unreachable", f"cannot connect: {error.os_error}")
     return WorkerFault("broken", f"the connection broke ({type(error).__name__})")
@@ -71,12 +76,13 @@ class Transport:
     def __init__(self, api_key: str | None, timeout_s: float) -> None:
         self.timeout_s = timeout_s
         self.key_headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self.tls = ssl.create_default_context()
 
     def open(self) -> None:
         """Call it on the loop that will use it."""
         self.session = aiohttp.ClientSession(
             # Engines close idle connections after 5 s; closing first avoids a race with that.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4, ssl=self.tls),
             timeout=aiohttp.ClientTimeout(total=None),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={

@@ -45,7 +45,7 @@ def test_a_router_needs_somewhere_to_look(tmp_path):
 
 
 async def test_each_address_is_a_worker_and_a_failed_lookup_changes_nothing(caplog):
-    answers = [["10.0.0.1", "fd00::2"], OSError("try again"), OSError("try again"), [], []]
+    answers = [["10.0.0.1", "fd00::2"], TimeoutError(), TimeoutError(), [], []]
 
     async def lookup(host):
         assert host == "gpus"
@@ -56,7 +56,7 @@ async def test_each_address_is_a_worker_and_a_failed_lookup_changes_nothing(capl
     discovery = Discovery(RouterOptions(worker_dns=(parse_target("gpus:81,digest=d"),)), lookup)
     found = [Target(url, digest="d") for url in ("http://10.0.0.1:81", "http://[fd00::2]:81")]
     assert [await discovery.targets() for _ in range(5)] == [*[found] * 4, []]
-    assert caplog.text.count("cannot resolve gpus") == 1
+    assert caplog.text.count("cannot resolve gpus: no answer in time") == 1
 
 
 async def test_the_systems_resolver_is_used():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from render_serve.protocol.engine import RelayedReply
-from render_serve.protocol.errors import Overloaded, RenderError, Unavailable
+from render_serve.protocol.errors import FingerprintMismatch, Overloaded, RenderError, Unavailable
 from tests.support.fake_workers import FakeOurs, continuation, event
 from tests.support.fleet import ids_request, metric, tokens_of, until
 
@@ -71,6 +71,15 @@ async def test_ids_from_elsewhere_go_to_the_worker_with_their_digest(fleet, odd)
     assert await fleet.served_by(ids_request(fingerprint=odd.fingerprint.digest)) == other.url
     with pytest.raises(Unavailable):
         await router.generate(ids_request(fingerprint="0" * 64))
+
+
+async def test_a_required_fingerprint_is_not_supplied_by_the_router(fleet, smol):
+    worker = await fleet.add(FakeOurs)
+    router = await fleet.route(worker, require_fingerprint=True)
+    with pytest.raises(FingerprintMismatch, match="--require-fingerprint"):
+        await router.generate(ids_request())
+    for request in (fleet.chat(), ids_request(fingerprint=smol.fingerprint.digest)):
+        assert await fleet.served_by(request) == worker.url
 
 
 async def test_a_worker_with_another_model_gets_nothing(fleet):
@@ -210,6 +219,15 @@ async def test_the_moved_request_says_where_the_output_began(fleet):
     assert params["extra_args"]["resumed_tokens"] == 2
 
 
+async def test_a_stream_can_move_to_a_worker_that_was_full_when_it_began(fleet):
+    first, second = await fleet.add(FakeOurs), await fleet.add(FakeOurs)
+    await fleet.route(first, second)
+    first.faults.append(429)
+    reading = await started(fleet, second, ids_request())
+    await second.kill()
+    assert await reading == EXPECTED
+
+
 @pytest.mark.parametrize(
     ("info", "cause"), [({"weights": "other"}, "same weights"), ({"capabilities": []}, "resume")]
 )
@@ -249,10 +267,10 @@ async def test_a_frozen_worker_loses_its_streams_and_returns_when_it_thaws(fleet
     router = await fleet.route(first, second, outage_wait=60)
     reading = await started(fleet, first, ids_request())
     await fleet.served_by(ids_request([1]))
+    await fleet.set_timeout(0.2)
     first.thawed.clear()
-    router.transport.timeout_s = 0.2
     assert await reading == EXPECTED
-    assert fleet.row(first)["state"] == "down"
+    await fleet.state(first, "down")
     router.transport.timeout_s = 60
     first.thawed.set()
     await fleet.state(first, "up")

@@ -1,5 +1,8 @@
 import dataclasses
 import json
+import shutil
+import ssl
+import subprocess
 
 import pytest
 
@@ -191,8 +194,9 @@ async def test_vllms_load_and_cache_size_are_read_from_its_metrics(fleet, stock)
 async def test_slow_metrics_do_not_make_a_worker_unhealthy(fleet, stock):
     worker = await stock()
     worker.other_load = 4
-    router = await fleet.route(stated(fleet, worker))
-    worker.stalled_path, router.transport.timeout_s = "/metrics", 1
+    await fleet.route(stated(fleet, worker))
+    await fleet.set_timeout(1)
+    worker.stalled_path = "/metrics"
     await until(lambda: not fleet.row(worker)["load"]["other_requests"])
     assert fleet.row(worker)["state"] == "up"
 
@@ -215,3 +219,20 @@ async def test_tokens_that_llama_cpp_leaves_out_of_its_stream_are_restored(fleet
     whole = {"content": "🦜", "tokens": ids[-1:], "tokens_predicted": len(ids), "stop": False}
     worker.faults.append((0, event(whole)))
     assert await tokens_of(await router.generate(ids_request(max_tokens=1))) == ids
+
+
+@pytest.mark.skipif(shutil.which("openssl") is None, reason="needs openssl")
+async def test_a_worker_behind_tls_needs_its_authority(fleet, parsing, tmp_path, monkeypatch):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*make.split(), *names, "-keyout", key, "-out", cert], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(cert, key)
+    worker = await fleet.add(FakeVllm, parsing, tls=tls)
+    await fleet.route(worker)
+    assert fleet.row(worker)["state"] == "down"
+    assert "SSL_CERT_FILE" in fleet.row(worker)["detail"]
+    monkeypatch.setenv("SSL_CERT_FILE", str(cert))
+    await fleet.route(worker)
+    assert await mode_of(fleet, fleet.chat()) == ("tokens", None)

@@ -45,8 +45,8 @@ class FakeWorker:
     "end" the reply, "hang" until `resume` is set, or send these bytes.
     """
 
-    def __init__(self, renderer, model="m"):
-        self.renderer, self.model = renderer, model
+    def __init__(self, renderer, model="m", tls=None):
+        self.renderer, self.model, self.tls = renderer, model, tls
         self.port = 0
         self.faults = deque()
         self.healthy = True
@@ -61,7 +61,7 @@ class FakeWorker:
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"http{'s' if self.tls else ''}://127.0.0.1:{self.port}"
 
     async def start(self):
         self.boot_id = secrets.token_hex(4)
@@ -69,7 +69,8 @@ class FakeWorker:
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()
+        site = web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096, ssl_context=self.tls)
+        await site.start()
         self.port = self._runner.addresses[0][1]
         return self
 

@@ -72,6 +72,13 @@ class Fleet:
     async def state(self, worker, state):
         await until(lambda: (self.row(worker) or {}).get("state") == state)
 
+    async def set_timeout(self, seconds):
+        """Returns once no check that began under the old timeout is left to wait it out."""
+        self.router.transport.timeout_s = seconds
+        for worker in self.router.workers:
+            worker.wake.set()
+            await until(lambda worker=worker: not worker.wake.is_set())
+
     def is_idle(self):
         loads = [(w.requests, w.prefill_tokens, len(w.exchanges)) for w in self.router.workers]
         return set(loads) <= {(0, 0, 0)} and not self.router.report()["queued"]
