@@ -95,6 +95,19 @@ def test_line_breaks_that_a_model_leaves_unescaped_make_valid_json(written, mean
     assert every_way(text, "hermes").parsed() == Reply(calls=(("find", {"text": meant}),))
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('{"a": True, "b": [False, None]}', {"a": True, "b": [False, None]}),
+        ('{"a": "True, isn\'t it"}', {"a": "True, isn't it"}),
+        (r"""{'a': 'say "}" or it\'s', "b": 'x\n'}""", {"a": 'say "}" or it\'s', "b": "x\n"}),
+    ],
+)
+def test_pythons_spelling_in_json_arguments_makes_valid_json(written, meant):
+    text = f'<tool_call>{{"name": "find", "arguments": {written}}}</tool_call>'
+    assert every_way(text, "hermes").parsed() == Reply(calls=(("find", meant),))
+
+
 def test_text_around_calls_and_a_bad_call_among_good_ones():
     bad = '<tool_call>{"name": "lose"}</tool_call>'
     reply = every_way(f"One. <tool_call>{CALL}</tool_call>{bad}<tool_call>{CALL}\nTwo.", "hermes")

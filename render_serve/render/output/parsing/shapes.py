@@ -6,9 +6,11 @@ from render_serve.render.output.parsing.table import Edge, State, Table, go
 from render_serve.render.output.parsing.writer import Writer as W
 
 _PYTHON_ESCAPES = {"\\": "\\", "'": "'", '"': '"', "/": "/", "n": "\n", "t": "\t", "r": "\r"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 # Escapes that must not end a string, and what models write unescaped although JSON forbids it.
 _IN_JSON = {
     **{pair: pair for pair in ('\\"', "\\\\")},
+    '"': '\\"',
     "\n": r"\n",
     "\r": r"\r",
     "\t": r"\t",
@@ -25,11 +27,16 @@ def gap(edges: Mapping[str, Edge]) -> State:
 
 
 def json_arguments(name: str, then: Edge, breaks: Mapping[str, Edge]) -> Table:
-    """A JSON object that is passed on as written. State `name` awaits its opening brace.
+    """A JSON object, passed on as written but for Python's spelling. State `name` awaits it.
 
     `breaks` are markers that end it even though a bracket is missing.
     """
-    body, string = f"{name}.body", f"{name}.string"
+    body, string, single = f"{name}.body", f"{name}.string", f"{name}.single"
+
+    def within(state: str, quote: str) -> State:
+        edges = {raw: go(state, text=to) for raw, to in _IN_JSON.items()}
+        return State(W.json, {**edges, quote: go(body, text='"')})
+
     return {
         name: gap({"{": go(body, W.open_arguments)}),
         body: State(
@@ -38,13 +45,13 @@ def json_arguments(name: str, then: Edge, breaks: Mapping[str, Edge]) -> Table:
                 **{bracket: go(body, W.push, text=bracket) for bracket in "{["},
                 **{bracket: go(body, W.pop, text=bracket, closed=then) for bracket in "}]"},
                 '"': go(string, text='"'),
+                "'": go(single, text='"'),
+                **{word: go(body, text=to) for word, to in _PYTHON_WORDS.items()},
                 **breaks,
             },
         ),
-        string: State(
-            W.json,
-            {'"': go(body, text='"'), **{raw: go(string, text=to) for raw, to in _IN_JSON.items()}},
-        ),
+        string: within(string, '"'),
+        single: within(single, "'"),
     }
 
 
