@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from render_serve.protocol.call import Call
-from render_serve.protocol.conversation import Completion, Conversation, Json, Prompt
+from render_serve.protocol.conversation import Completion, Conversation, Json, Notice, Prompt
 from render_serve.protocol.rendered import TokenIds
 from render_serve.protocol.reply import Step, Usage
 from render_serve.render.dialects.chat import read_chat_fields
@@ -16,6 +16,7 @@ from render_serve.render.dialects.fields import Fields, Rules, check_count, refu
 from render_serve.render.dialects.generate import read_cached_tokens, read_choice_delta
 from render_serve.render.dialects.logprobs import TokenNames, read_prompt_logprobs
 from render_serve.render.dialects.plan import read_options
+from render_serve.render.dialects.sampling import read_stop
 from render_serve.render.dialects.sequence import SequenceReader
 from render_serve.render.dialects.token_ids import check_vocabulary, id_list
 from render_serve.render.dialects.writers.base import Reply, new_id, write_usage
@@ -28,6 +29,10 @@ from render_serve.render.output.reply_format import ReplyFormat
 from render_serve.render.renderer import Renderer
 
 _NO_IDS: TokenIds = np.empty(0, np.uint32)
+_NO_REQUEST = Notice(
+    "no_chat_request", "without chat_request no tools are known, so calls come back as content"
+)
+_NO_ECHO = Notice("echo_ignored", "derender returns the generated text alone")
 
 
 class Derender:
@@ -40,14 +45,22 @@ class Derender:
         self._renderer, self._replies, self._rules, self._chat = renderer, replies, rules, chat
         self._stream = body.flag("stream")
         self._key = "chat_request" if chat else "completion_request"
-        if json.get(self._key) is not None:
+        self._has_request = json.get(self._key) is not None
+        if self._has_request:
             read = read_chat_fields if chat else read_completion_fields
             self._call = read(body.child(self._key), rules)
         else:
             bare: Prompt = Conversation(messages=()) if chat else Completion(prompt="")
             self._call = Call(prompts=[bare])
-        # The caller's engine has generated already, so there is no prompt left to echo.
+        self._warnings: list[Notice] = []
+        if isinstance(prompt := self._call.prompts[0], Conversation):
+            self._warnings += replies.warnings(prompt)
+            if not self._has_request and replies.tool_call_parser:
+                self._warnings.append(_NO_REQUEST)
+        if self._call.reply.echo:
+            self._warnings.append(_NO_ECHO)
         self._call.reply = self._call.reply._replace(echo=False, prompt_only=False)
+        self._call.n = 1  # Each choice is given its own prompt, however many share one.
 
     def run(self, model: str) -> Json:
         body = self._body
@@ -59,12 +72,14 @@ class Derender:
             refuse("generate_responses", "must be an array that is not empty")
         for source in sources:
             source.one_of("output_mode", ("tokens",))
+            source.required("choices", list)  # An engine's error event must not pass for a chunk.
         reply = Reply(
             id=sources[0].optional("request_id", str) or new_id("derender-"),
             model=body.optional("model", str) or model,
             created=int(time.time()),
             call=self._call,
             names=TokenNames(self._replies.token_bytes, self._call.reply.tokens_as_ids),
+            warnings=self._warnings,
         )
         writer = ChatWriter(reply) if self._chat else CompletionWriter(reply)
         return self._chunk(sources[0], writer) if self._stream else self._whole(sources, writer)
@@ -72,8 +87,9 @@ class Derender:
     def _whole(self, sources: Sequence[Fields], writer: ChunkWriter) -> Json:
         usage = writer.reply.usage
         steps: list[Step] = []
+        prompts: list[TokenIds] = []  # One for each choice.
         for i, source in enumerate(sources):
-            ids = self._prompt_ids(i, len(sources))
+            ids = self._prompt_ids(source, i, len(sources))
             usage.prompt_tokens += self._prompt_tokens(source, i, len(sources)) or len(ids)
             if (cached := read_cached_tokens(source)) is not None:
                 usage.cached_tokens = (usage.cached_tokens or 0) + cached
@@ -87,11 +103,16 @@ class Derender:
                 self._check_ids([entry.token_id for entry in position.top], source.path)
             for choice in choices:
                 index = choice.integer("index", 0) if self._chat else None
-                reader = self._reader(ids, None)
+                reader = self._reader(choice, ids, None)
                 step = self._step(choice, len(steps) if index is None else index, reader, usage)
                 step.prompt_logprobs = prompt_logprobs
                 steps.append(step)
-        return writer.body(steps)
+                prompts.append(ids)
+        writer.reply.prompt_ids = prompts if all(map(len, prompts)) else ()
+        body = writer.reply.with_warnings(writer.body(steps))
+        if (transfer := sources[0].optional("kv_transfer_params", dict)) and len(sources) == 1:
+            body["kv_transfer_params"] = transfer
+        return body
 
     def _chunk(self, source: Fields, writer: ChunkWriter) -> Json:
         state = self._body.child("stream_state")
@@ -111,11 +132,12 @@ class Derender:
                 mine.flag("started"), mine.flag("called"), mine.integer("text_offset", 0) or 0
             )
             reader_state = mine.required("reader", str) if mine.json else None
-            ids = _NO_IDS if mine.json else self._prompt_ids(0, 1)
-            reader = self._reader(ids, reader_state)
+            ids = _NO_IDS if mine.json else self._prompt_ids(source, 0, 1)
+            writer.reply.prompt_ids = [ids] * (index + 1) if len(ids) else ()
+            reader = self._reader(choice, ids, reader_state)
             step = self._step(choice, index, reader, Usage())
             if (written := writer.chunk(step, progress)) is not None:
-                chunk["choices"] += written["choices"]
+                chunk |= written | {"choices": chunk["choices"] + written["choices"]}
             else:
                 empty: Json = {"delta": {}} if self._chat else {"text": ""}
                 chunk["choices"].append({"index": index, **empty, "finish_reason": None})
@@ -129,10 +151,17 @@ class Derender:
             generated = source.child("usage").integer("completion_tokens", 0) or 0
             prompt = self._prompt_tokens(source, 0, 1)
             chunk["usage"] = write_usage(Usage(prompt, generated, read_cached_tokens(source)))
+        if created is None:
+            writer.reply.with_warnings(chunk)
         return {"chunk": chunk, "stream_state": {"created": chunk["created"], "choices": saved}}
 
-    def _reader(self, ids: TokenIds, state: str | None) -> ReplyReader:
-        return self._replies.reader(ids, read_options(self._call, self._call.prompts[0]), state)
+    def _reader(self, choice: Fields, ids: TokenIds, state: str | None) -> ReplyReader:
+        options = read_options(self._call, self._call.prompts[0])
+        if not self._stream and isinstance(choice.json.get("stop_reason"), str):
+            # The engine met a stop string, which its tokens still hold.
+            stop = (*options.stop, *read_stop(choice, "stop_reason"))
+            options = dataclasses.replace(options, stop=stop)
+        return self._replies.reader(ids, options, state)
 
     def _step(self, choice: Fields, index: int, reader: ReplyReader, usage: Usage) -> Step:
         delta = read_choice_delta(choice, self._call.sampling.get("logprobs"))
@@ -142,9 +171,12 @@ class Derender:
         if not self._stream and delta.finish_reason is None:
             delta = delta._replace(finish_reason="stop")
         # Not every engine includes the token that stopped it, so "stop" alone proves nothing.
-        ends = (delta.stop_reason, *self._renderer.eos_token_ids, *self._replies.stop_token_ids)
-        stopped = delta.finish_reason == "stop" and any(t in ends for t in delta.token_ids[-1:])
         own = self._call.sampling.get("stop_token_ids", ())
+        ends = (*own, *self._renderer.eos_token_ids, *self._replies.stop_token_ids)
+        last = delta.token_ids[-1] if delta.token_ids else -1
+        stopped = delta.finish_reason == "stop" and (last in ends or last == delta.stop_reason)
+        if stopped:
+            delta = delta._replace(stop_reason=last)
         sequence = SequenceReader(index, reader, self._call.reply, usage, stop_token_ids=own)
         return sequence.read(delta, stopped=stopped)
 
@@ -168,12 +200,14 @@ class Derender:
             return source.child("usage").integer("prompt_tokens", 0) or 0
         return whole_number(value, param, 0, 2**40)
 
-    def _prompt_ids(self, i: int, count: int) -> TokenIds:
+    def _prompt_ids(self, source: Fields, i: int, count: int) -> TokenIds:
         value, param = self._for_prompt("prompt_token_ids", i, count)
+        if value is None:
+            value, param = source.json.get("prompt_token_ids"), source.param("prompt_token_ids")
         if value is not None:
             self._check_ids(ids := id_list(value, param), param)
             return np.array(ids, np.uint32)
-        if self._chat and self._replies.reasoning_parser and self._body.json.get(self._key):
+        if self._chat and self._has_request and self._replies.reasoning_parser:
             # Only the prompt shows whether the output starts inside the reasoning.
             prompt = self._call.prompts[0]
             return self._renderer.render_prompt(prompt, check_length=False, omit_media=True).ids
