@@ -82,9 +82,6 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
         warnings.append(Notice("effort_ignored", "effort has no effect while thinking is disabled"))
     elif effort:
         conversation.reasoning_effort = effort
-    if isinstance(json.get("thinking"), dict) and json["thinking"].get("budget_tokens"):
-        why = "thinking.budget_tokens is not enforced; max_tokens limits the whole reply"
-        warnings.append(Notice("thinking_budget_ignored", why))
     if body.child("context_management").json.get("edits"):
         warnings.append(NO_CONTEXT_MANAGEMENT)
     sampling = {"max_tokens": body.integer("max_tokens", 1)}

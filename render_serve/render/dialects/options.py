@@ -1,6 +1,6 @@
 """The request fields that mean the same in every dialect."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from render_serve.protocol.call import Call, ReplyOptions
@@ -40,15 +40,14 @@ def read_call(
     stop_key: str = "stop",
 ) -> Call:
     """`sampling` holds the fields that the dialect spells in its own way; None is unset."""
-    body.unsupported("use_beam_search", "prompt_embeds")
+    body.unsupported("use_beam_search", "prompt_embeds", "moderation")
+    body.child("prompt_cache_options").unsupported("prewarm")
     body.unsupported(*_GUIDED, why="use structured_outputs")
     n = body.integer("n", 1) or 1
     if n > 1:
         check_count("n", n * len(prompts), max(rules.max_n, len(prompts)), "--max-n")
     if body.integer("best_of", 1) not in (None, n):
         refuse(body.param("best_of"), "is not supported unless it equals n")
-    if body.flag("return_token_offsets"):
-        warnings.append(Notice("no_token_offsets", "return_token_offsets is not supported"))
     return Call(
         prompts=prompts,
         model=body.optional("model", str),
@@ -60,8 +59,23 @@ def read_call(
         stream=body.flag("stream"),
         priority=read_priority(body),
         reply=read_reply_options(body, body),
-        warnings=warnings,
+        warnings=[*warnings, *_unmet_wishes(body)],
     )
+
+
+def _unmet_wishes(body: Fields) -> Iterator[Notice]:
+    """Agents send these by default, and a reply that ignores them is still one they can use."""
+
+    def asks(owner: str, key: str) -> bool:
+        return isinstance(fields := body.json.get(owner), dict) and bool(fields.get(key))
+
+    if asks("thinking", "budget_tokens"):
+        why = "thinking.budget_tokens is not enforced; max_tokens limits the whole reply"
+        yield Notice("thinking_budget_ignored", why)
+    if body.json.get("verbosity") or asks("text", "verbosity"):
+        yield Notice("verbosity_ignored", "verbosity has no effect: ask for a length in the prompt")
+    if body.flag("return_token_offsets"):
+        yield Notice("no_token_offsets", "return_token_offsets is not supported")
 
 
 def read_reply_options(body: Fields, text_options: Fields) -> ReplyOptions:

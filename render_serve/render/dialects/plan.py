@@ -52,6 +52,8 @@ def plan_sampling(
             if "structured_outputs" in values or "structured_outputs" in call.foreign_sampling:
                 refuse("structured_outputs", "cannot be combined with a format or a forced tool")
             values["structured_outputs"] = constraint
+        elif (own := values.get("structured_outputs")) is not None:
+            values["structured_outputs"] = replies.after_reasoning(own, ids)
     return SamplingParams(**values), warnings
 
 

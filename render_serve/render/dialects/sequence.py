@@ -69,7 +69,9 @@ class SequenceReader:
         events: list[ReplyEvent] = []
         if reader is not None:
             before = reader.tokens_read
-            events = self._feed(reader, ids, finish == "stop" if stopped is None else stopped)
+            stopped = finish == "stop" if stopped is None else stopped
+            hides_last = stopped and not self._options.include_stop_str_in_output
+            events = self._feed(reader, ids, hides_last)
             if finish is not None or reader.stop_string is not None:
                 events += reader.finish()
             if reader.stop_string is not None:

@@ -1,5 +1,6 @@
 """Turns `tool_choice` and `response_format` into a constraint that an engine can enforce."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from render_serve.render.output.schemas import checked
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 # With no bound on whitespace, a model can write it until it runs out of tokens.
 _JSON_WHITESPACE = r"[ ]|\n[ \t]{0,32}"
+_IN_REGEX = {"/": r"\/", "\n": r"\n"}  # What would end a regular expression in Lark.
 _FORMAT_PARAM = "response_format.json_schema.schema"
 
 
@@ -89,22 +91,33 @@ def _calls_schema(conversation: Conversation, several: bool, loosened: set[str])
     return {"type": "array", "items": {"anyOf": calls}, **limits, "$defs": definitions}
 
 
-def after_reasoning(
-    schema: Json, reasoning: ReasoningFormat | None, opening: Opening, tokens: Mapping[str, int]
-) -> StructuredOutputs:
-    """Enforces `schema` on the answer alone. `tokens` holds the IDs of the added tokens."""
-    after: tuple[int, ...] = ()
-    if reasoning is not None and opening not in ("answer", "content"):
-        if opening == "start" or reasoning.answer or reasoning.close not in tokens:
-            return StructuredOutputs(grammar=_grammar(schema, reasoning, opening, tokens))
-        after = (tokens[reasoning.close],)
+def of_schema(schema: Json) -> StructuredOutputs:
     if schema == {"type": "object"}:
-        return StructuredOutputs(json_object=True, after_token_ids=after)
-    return StructuredOutputs(json=schema, after_token_ids=after)
+        return StructuredOutputs(json_object=True)
+    return StructuredOutputs(json=schema)
+
+
+def after_reasoning(
+    answer: StructuredOutputs,
+    reasoning: ReasoningFormat | None,
+    opening: Opening,
+    tokens: Mapping[str, int],
+) -> StructuredOutputs:
+    """Lets the model reason freely first. `tokens` holds the IDs of the added tokens."""
+    if reasoning is None or opening in ("answer", "content"):
+        return answer
+    if "::=" in (answer.grammar or ""):
+        return answer  # GBNF cannot be put inside Lark. Only vLLM reads it, and delays it itself.
+    if opening == "start" or reasoning.answer or reasoning.close not in tokens:
+        return StructuredOutputs(grammar=_grammar(answer, reasoning, opening, tokens))
+    return dataclasses.replace(answer, after_token_ids=(tokens[reasoning.close],))
 
 
 def _grammar(
-    schema: Json, reasoning: ReasoningFormat, opening: Opening, tokens: Mapping[str, int]
+    answer: StructuredOutputs,
+    reasoning: ReasoningFormat,
+    opening: Opening,
+    tokens: Mapping[str, int],
 ) -> str:
     """For when no run of tokens is sure to come: the model may skip its reasoning, say."""
     close = _terminals(reasoning.close, tokens)
@@ -115,9 +128,21 @@ def _grammar(
     before = "thought SPACE?"
     if opening == "start":
         before = f"({' '.join(_terminals(reasoning.open, tokens))} {before})?"
-    answer = " ".join(_terminals(reasoning.answer, tokens))
-    body = json.dumps(schema | {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}})
-    return f"start: {before} {answer} body\n{thought}\nSPACE: /\\n{{1,2}}| /\nbody: %json {body}\n"
+    header = " ".join(_terminals(reasoning.answer, tokens))
+    rules = f"start: {before} {header} body\n{thought}\nSPACE: /\\n{{1,2}}| /\n"
+    return f"{rules}body: {_in_lark(answer)}\n"
+
+
+def _in_lark(answer: StructuredOutputs) -> str:
+    if answer.grammar is not None:
+        return f"%lark {{\n{answer.grammar}\n}}"
+    if answer.choice is not None:
+        return " | ".join(json.dumps(text, ensure_ascii=False) for text in answer.choice)
+    if answer.regex is not None:
+        escaped = re.sub(r"(?s)\\?[/\n]|\\.", lambda m: _IN_REGEX.get(m[0][-1], m[0]), answer.regex)
+        return f"/(?:{escaped})/"
+    schema = {"type": "object"} if answer.json is None else answer.json
+    return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}})
 
 
 def _terminals(marker: str, tokens: Mapping[str, int]) -> list[str]:

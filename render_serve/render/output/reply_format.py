@@ -144,11 +144,15 @@ class ReplyFormat:
             notices.append(Notice("tool_schema_loosened", why))
         if schema is None:
             return None
+        return self.after_reasoning(constraints.of_schema(schema), prompt_ids)
+
+    def after_reasoning(self, answer: StructuredOutputs, prompt_ids: TokenIds) -> StructuredOutputs:
+        """A constraint that binds the answer alone."""
         opening = self._openings.find(prompt_ids)
         if opening == "start" and not self._choice.expects_reasoning:
             opening = "answer"
         tokens = self._vocabulary.added_ids
-        return constraints.after_reasoning(schema, self._reasoning, opening, tokens)
+        return constraints.after_reasoning(answer, self._reasoning, opening, tokens)
 
     def warnings(self, conversation: Conversation) -> tuple[Notice, ...]:
         """What to tell a caller who asks for a reply to `conversation`."""

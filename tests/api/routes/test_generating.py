@@ -81,6 +81,29 @@ def test_a_stop_string_is_hidden_and_aborts_the_sequence(post, engine, chunk):
     assert not engine.streams[0].finished
 
 
+@pytest.mark.parametrize("chunk", [1, 50])
+def test_each_of_n_streams_meets_its_own_stop_string(stream, engine, chunk):
+    engine.chunk = chunk
+    engine.say(["one two three", HANG], "one two four", ["one! two", HANG])
+    body = {"messages": HI, "n": 3, "stop": ["o thr", "!"], "logprobs": True}
+    choices = [[], [], []]
+    for event in stream(CHAT, body)[:-1]:
+        choices[event["choices"][0]["index"]] += event["choices"]
+    assert [
+        (
+            "".join(part["delta"].get("content", "") for part in parts),
+            "".join(entry["token"] for part in parts for entry in part["logprobs"]["content"]),
+            parts[-1]["stop_reason"],
+        )
+        for parts in choices
+    ] == [
+        ("one tw", "one two three", "o thr"),
+        ("one two four", "one two four<|im_end|>", None),
+        ("one", "one!", "!"),
+    ]
+    assert all(opened.closed for opened in engine.streams)
+
+
 def test_stop_strings_wait_for_min_tokens(post, engine):
     engine.say("a. b. c. d")
     reply = post(CHAT, {"messages": HI, "stop": ".", "min_tokens": 3})
@@ -91,6 +114,8 @@ def test_a_callers_stop_token_is_reported_and_not_shown(post, engine):
     (there,) = engine.encode(" there")
     (choice,) = post(CHAT, {"messages": HI, "stop_token_ids": [there]})["choices"]
     assert (choice["message"]["content"], choice["stop_reason"]) == ("Hello", there)
+    body = {"messages": HI, "stop_token_ids": [there], "include_stop_str_in_output": True}
+    assert post(CHAT, body)["choices"][0]["message"]["content"] == "Hello there"
 
 
 def test_chat_logprobs_hold_the_bytes_of_split_characters(post, engine):
@@ -224,6 +249,37 @@ def test_a_format_becomes_a_constraint(post, engine):
         assert '"required"' in constraint.grammar if path == CHAT else constraint.json == SCHEMA
         both = SIMPLE[path] | {"response_format": wanted, "structured_outputs": {"regex": "a"}}
         assert post(path, both, 400)["error"]["param"] == "structured_outputs"
+
+
+def test_a_callers_own_constraint_waits_for_the_reasoning(post, engine):
+    for path in (CHAT, COMPLETIONS):
+        post(path, SIMPLE[path] | {"structured_outputs": {"regex": "yes|no"}})
+    chat, completion = (request.sampling.structured_outputs for request in engine.requests)
+    assert all(part in chat.grammar for part in ("</think>", "yes|no"))
+    assert completion.regex == "yes|no"
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "code"),
+    [
+        (CHAT, {"thinking": {"type": "enabled", "budget_tokens": 9}}, "thinking_budget_ignored"),
+        (CHAT, {"verbosity": "low"}, "verbosity_ignored"),
+        (RESPONSES, {"text": {"verbosity": "low"}}, "verbosity_ignored"),
+        (COMPLETIONS, {"return_token_offsets": True}, "no_token_offsets"),
+    ],
+)
+def test_what_agents_send_by_default_is_served_with_a_warning(post, path, fields, code):
+    assert code in codes(post(path, SIMPLE[path] | fields))
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_moderation_and_prewarming_are_refused_by_name(post, path):
+    for fields, param in [
+        ({"moderation": {"model": "m"}}, "moderation"),
+        ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm"),
+    ]:
+        assert post(path, SIMPLE[path] | fields, 400)["error"]["param"] == param
+    post(path, SIMPLE[path] | {"prompt_cache_options": {"ttl": "30m"}})
 
 
 @pytest.mark.parametrize("path", SIMPLE)

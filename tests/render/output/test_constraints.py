@@ -77,8 +77,13 @@ def matcher_after(model, constraint, before):
     """Enforces `constraint` as an engine does, from after the text `before`."""
     (eos,) = model.encode("<|eos|>")
     tokenizer = llguidance.LLTokenizer(model.renderer.tokenizer.backend.to_str(), eos_token=eos)
-    grammar = constraint.grammar or llguidance.LLMatcher.grammar_from_json_schema(
-        json.dumps(constraint.json), defaults={"whitespace_pattern": " ?"}
+    grammar = constraint.grammar
+    if constraint.regex or constraint.choice:
+        grammar = llguidance.LLMatcher.grammar_from_regex(
+            constraint.regex or "|".join(constraint.choice)
+        )
+    grammar = grammar or llguidance.LLMatcher.grammar_from_json_schema(
+        json.dumps(constraint.json or {"type": "object"}), defaults={"whitespace_pattern": " ?"}
     )
     matcher, ids = llguidance.LLMatcher(tokenizer, grammar, log_level=0), model.encode(before)
     if constraint.after_token_ids:
@@ -123,6 +128,24 @@ def test_a_response_format_binds_the_answer_alone(models, kind, turn, before):
     assert not allows(model, constraint, before, ANSWER.replace(" ", " " * 99))
     assert not allows(model, constraint, before, f"Here: {ANSWER}")
     assert model.read_text(before + ANSWER, ReadOptions(), prompt).content == ANSWER
+
+
+@pytest.mark.parametrize(("kind", "turn", "before"), OPENINGS)
+def test_a_callers_own_constraint_binds_the_answer_alone(models, kind, turn, before):
+    model = models[kind]
+    prompt = model.prompt(f"<|turn|>assistant\n{turn}")
+    for fields, good in [
+        ({"regex": r"^\d/\d\/a\\/$"}, "1/2/a\\/"),
+        ({"regex": "a\nb|c"}, "a\nb"),
+        ({"choice": ('"é"', "🧰")}, "🧰"),
+        ({"grammar": 'start: thought+ // Its names are its own.\nthought: "a"'}, "aa"),
+        ({"json": SIZE}, ANSWER),
+        ({"json_object": True}, ANSWER),
+    ]:
+        constraint = model.format.after_reasoning(StructuredOutputs(**fields), prompt)
+        assert allows(model, constraint, before, good), fields
+        assert not allows(model, constraint, before, f"{good}!"), fields
+        assert model.read_text(before + good, ReadOptions(), prompt).content == good
 
 
 def test_a_response_format_leaves_room_for_calls(models):
