@@ -21,6 +21,7 @@ from render_serve.render.dialects.options import (
 )
 from render_serve.render.dialects.sampling import MAX_LOGPROBS
 from render_serve.render.dialects.token_ids import id_list
+from render_serve.render.output.schemas import checked
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -80,4 +81,5 @@ def _constraint(body: Fields) -> StructuredOutputs | None:
         refuse(body.param("structured_outputs"), "cannot be combined with response_format")
     if response_format["type"] == "json_object":
         return StructuredOutputs(json_object=True)
-    return StructuredOutputs(json=response_format["json_schema"]["schema"])
+    param = body.param("response_format.json_schema.schema")
+    return StructuredOutputs(json=checked(response_format["json_schema"]["schema"], param))

@@ -92,7 +92,7 @@ def test_each_of_n_streams_meets_its_own_stop_string(stream, engine, chunk):
     assert [
         (
             "".join(part["delta"].get("content", "") for part in parts),
-            "".join(entry["token"] for part in parts for entry in part["logprobs"]["content"]),
+            "".join(entry["token"] for part in parts[1:] for entry in part["logprobs"]["content"]),
             parts[-1]["stop_reason"],
         )
         for parts in choices
@@ -156,11 +156,21 @@ def test_chat_echo_repeats_the_message_that_is_continued(post):
     assert reply["choices"][0]["message"]["content"] == "Well: Hello there!"
 
 
+def test_a_chat_stream_opens_each_choice_and_gives_the_prompt_once(stream):
+    body = {"messages": HI, "n": 2, "prompt_logprobs": 0, "return_token_ids": True}
+    *chunks, _ = stream(CHAT, body)
+    opened = [(chunk["choices"][0]["index"], chunk["choices"][0]["delta"]) for chunk in chunks[:2]]
+    assert opened == [(index, {"role": "assistant", "content": ""}) for index in (0, 1)]
+    (ids,) = [chunk["prompt_token_ids"] for chunk in chunks if "prompt_token_ids" in chunk]
+    (scores,) = [chunk["prompt_logprobs"] for chunk in chunks if "prompt_logprobs" in chunk]
+    assert len(ids) == len(scores)
+
+
 def test_usage_in_streams(stream):
     assert not any("usage" in chunk for chunk in stream(CHAT, SIMPLE[CHAT])[:-1])
     options = {"include_usage": True, "continuous_usage_stats": True}
     *chunks, last, done = stream(CHAT, SIMPLE[CHAT] | {"stream_options": options})
-    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 4]
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 1, 2, 3, 4]
     assert (last["choices"], last["usage"]["completion_tokens"], done) == ([], 4, "[DONE]")
 
 
@@ -249,6 +259,13 @@ def test_a_format_becomes_a_constraint(post, engine):
         assert '"required"' in constraint.grammar if path == CHAT else constraint.json == SCHEMA
         both = SIMPLE[path] | {"response_format": wanted, "structured_outputs": {"regex": "a"}}
         assert post(path, both, 400)["error"]["param"] == "structured_outputs"
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_an_invalid_schema_never_reaches_the_engine(post, engine, path):
+    wanted = {"type": "json_schema", "json_schema": {"schema": {"type": "objekt"}}}
+    error = post(path, SIMPLE[path] | {"response_format": wanted}, 400)["error"]
+    assert (error["param"], engine.requests) == ("response_format.json_schema.schema.type", [])
 
 
 def test_a_callers_own_constraint_waits_for_the_reasoning(post, engine):

@@ -133,6 +133,18 @@ def test_chat(oai, engine, stream):
     check_second_prompt(engine)
 
 
+def test_the_accumulator_keeps_choices_apart_whichever_is_first(front):
+    engine, _, url = front
+    words = ["one two", "three four", "five six"]
+    engine.say(*words)  # The routes begin to read the first sequence last.
+    chat = openai.OpenAI(base_url=f"{url}/v1", **STRICT).chat.completions
+    with chat.stream(model="m", messages=HI, n=3, logprobs=True) as events:
+        choices = events.get_final_completion().choices
+    assert [choice.message.content for choice in choices] == words
+    tokens = ["".join(entry.token for entry in choice.logprobs.content) for choice in choices]
+    assert tokens == [f"{text}<|im_end|>" for text in words]
+
+
 def respond(oai, stream, **request):
     if not stream:
         return oai.responses.create(model="m", **request)
@@ -261,6 +273,28 @@ def test_the_sdks_raise_on_a_failure_in_mid_stream(front):
         respond(oai, True, input="Hi")
     with pytest.raises(anthropic.APIStatusError, match="the worker died"):
         converse(claude, True, messages=HI)
+
+
+def test_a_streamed_call_that_breaks_is_never_run(claude, engine):
+    ran = []
+
+    @anthropic.beta_tool
+    def count(item: str = "all") -> str:
+        """Count stock."""
+        ran.append(item)
+        return "41"
+
+    def run(arguments):
+        engine.say(f'<tool_call>{{"name": "count", "arguments": {arguments}')
+        runner = claude.beta.messages.tool_runner(
+            model="m", max_tokens=200, messages=HI, tools=[count], stream=True
+        )
+        return runner.until_done()
+
+    assert run('{"item": "nu').stop_reason == "end_turn"
+    with pytest.raises(ValueError, match="Unable to parse tool parameter JSON"):
+        run('{"item": bolt}}</tool_call>')
+    assert ran == []
 
 
 def test_the_sdks_read_refusals(oai, claude):

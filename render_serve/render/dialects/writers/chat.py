@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from render_serve.protocol.conversation import Conversation, Json
+from render_serve.protocol.engine import PositionLogprobs
 from render_serve.protocol.reply import CallStart, ContentDelta, ReasoningDelta, ReplyEvent, Step
 from render_serve.render.dialects.logprobs import write_prompt_logprobs
 from render_serve.render.dialects.writers.base import Reply, gather_message, new_id, write_usage
@@ -40,7 +41,17 @@ class ChatWriter(ChunkWriter):
             choices.append(self._choice(step, "message", message, "tool_calls" in message))
         body = {**self.head, "object": "chat.completion", "choices": choices}
         body["usage"] = write_usage(self.reply.usage)
-        return self._with_prompt(body, steps[0])
+        self._add_prompt(body)
+        if steps[0].prompt_logprobs is not None:
+            self._add_prompt_logprobs(body, steps[0].prompt_logprobs)
+        return body
+
+    def step(self, step: Step) -> bytes:
+        if self.progress:
+            return super().step(step)
+        # OpenAI's SDK needs choices to appear in order, and counts a new one's logprobs twice.
+        openings = [Step(index, [], ()) for index in range(self.reply.call.n)]
+        return b"".join(map(super().step, [*openings, step]))
 
     def chunk(self, step: Step, progress: Progress) -> Json | None:
         delta: Json = {}
@@ -64,11 +75,14 @@ class ChatWriter(ChunkWriter):
                 delta["tool_calls"] = [
                     {"index": event.index, "function": {"arguments": event.text}}
                 ]
-        if not (delta or step.finish_reason or step.logprobs or self._options.return_token_ids):
+        details = step.logprobs or step.prompt_logprobs or self._options.return_token_ids
+        if not (delta or step.finish_reason or details):
             return None
         chunk = {**self.head, "choices": [self._choice(step, "delta", delta, progress.called)]}
-        if not progress.started and step.index == 0:
-            return self._with_prompt(chunk, step)
+        if step.index == 0 and not progress.started:
+            self._add_prompt(chunk)
+        if step.index == 0 and step.prompt_logprobs is not None:
+            self._add_prompt_logprobs(chunk, step.prompt_logprobs)
         return chunk
 
     def _choice(self, step: Step, key: str, message: Json, called: bool) -> Json:
@@ -82,15 +96,17 @@ class ChatWriter(ChunkWriter):
             choice["token_ids"] = step.token_ids
         return choice
 
-    def _with_prompt(self, body: Json, step: Step) -> Json:
+    def _add_prompt(self, body: Json) -> None:
         reply = self.reply
         if self._options.return_token_ids and reply.prompt_ids:
             body["prompt_token_ids"] = reply.prompt_ids[0]
         if self._options.return_prompt_text and reply.prompt_texts:
             body["prompt_text"] = reply.prompt_texts[0]
-        if step.prompt_logprobs is not None:
-            body["prompt_logprobs"] = write_prompt_logprobs(step.prompt_logprobs, reply.names.name)
-        return body
+
+    def _add_prompt_logprobs(
+        self, body: Json, positions: Sequence[PositionLogprobs | None]
+    ) -> None:
+        body["prompt_logprobs"] = write_prompt_logprobs(positions, self.reply.names.name)
 
     def _echo(self) -> list[ReplyEvent]:
         """With `echo`, a reply starts with the assistant's message that it continues."""
