@@ -151,6 +151,11 @@ def test_an_id_that_the_model_wrote_is_kept():
     assert new_parser("kimi_k2").feed(text)[0] == CallStart(0, "find", "functions.find:3")
 
 
+def test_an_id_that_the_model_made_up_is_not():
+    text = '<tool_call>{"id": "1", "name": "find", "arguments": {'
+    assert new_parser("hermes").feed(text)[0] == CallStart(0, "find", None)
+
+
 def test_a_named_tool_may_be_called_with_its_arguments_alone():
     assert every_way('{"count": 1}', "hermes", None, "named").parsed() == Reply(calls=FOUND)
 

@@ -108,6 +108,11 @@ class CallWriter:
         self.memory.id = self._take_word()
         return True
 
+    def skip_id(self) -> bool:
+        """For formats that have no IDs. A model that makes one up may use it for every call."""
+        self._take_word()
+        return True
+
     def end_naming_id(self) -> bool:
         """Reads an ID such as `functions.NAME:0`."""
         self.end_id()

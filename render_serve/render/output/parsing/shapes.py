@@ -84,7 +84,7 @@ def json_calls(openers: Sequence[str] = (), closers: Sequence[str] = ()) -> Tabl
         "call.before_name": gap({":": go("call.before_name"), '"': go("call.name")}),
         "call.name": State(W.name, {'"': go("call", W.end_name)}),
         "call.before_id": gap({":": go("call.before_id"), '"': go("call.id")}),
-        "call.id": State(W.id, {'"': go("call", W.end_id)}),
+        "call.id": State(W.id, {'"': go("call", W.skip_id)}),
         "call.arguments": gap(
             {
                 **table["call.arguments"].edges,
