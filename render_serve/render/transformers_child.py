@@ -4,7 +4,7 @@ import os
 import pickle
 import signal
 import sys
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 
@@ -44,12 +44,19 @@ class _Host:
 
     def encode(self, pieces: list[str], add_special_tokens: bool) -> list[int]:
         encode = self._tokenizer.encode
-        ids = [i for piece in pieces for i in encode(piece, add_special_tokens=False)]
+        ids: list[int] = encode(pieces[0], add_special_tokens=False)
+        ids += [i for piece in pieces[1:] for i in self._continuation(piece)]
         if not add_special_tokens:
             return ids
         bare, wrapped = encode("a", add_special_tokens=False), encode("a", add_special_tokens=True)
         start = wrapped.index(bare[0])
         return [*wrapped[:start], *ids, *wrapped[start + len(bare) :]]
+
+    def _continuation(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, so a digit goes first to take it."""
+        encode = partial(self._tokenizer.encode, add_special_tokens=False)
+        lead, led = encode("0"), encode(f"0{text}")
+        return list(led[len(lead) :] if led[: len(lead)] == lead else encode(text))
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         known = [token_id for token_id in token_ids if token_id in self._tokens]

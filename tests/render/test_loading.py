@@ -23,7 +23,7 @@ from transformers import PreTrainedTokenizer
 class Letters(PreTrainedTokenizer):
     vocab_size = 128
     def get_vocab(self): return {chr(i): i for i in range(128)} | self.added_tokens_encoder
-    def _tokenize(self, text): print("noise"); return list(text)
+    def _tokenize(self, text): print("noise"); return ["_", *text]  # As SentencePiece does.
     def _convert_token_to_id(self, token): return ord(token) if len(token) == 1 else None
     def _convert_id_to_token(self, index): return chr(index)
     def convert_tokens_to_string(self, tokens): return "".join(tokens)
@@ -230,8 +230,8 @@ def test_a_tokenizer_in_python_needs_trust_and_has_no_digest(tmp_path, monkeypat
         load(tmp_path)
     renderer = load(tmp_path, trust_remote_code=True)
     out = renderer.render({"messages": [say("user", "a<end>")]})
-    assert out.token_ids == [*b"a<end>", 128]
-    assert renderer.tokenizer.decode(out.token_ids) == out.text
+    assert out.token_ids == [*b"_a<end>", 128]
+    assert renderer.tokenizer.decode(out.token_ids) == f"_{out.text}"
     assert (renderer.tokenizer.backend, out.fingerprint) == (None, None)
 
 
