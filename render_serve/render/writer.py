@@ -3,7 +3,7 @@
 import datetime
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from render_serve.render.adapt import samples
 from render_serve.render.adapt.boundaries import boundary_tokens, learn_habits
 from render_serve.render.adapt.disguises import Habits, folding_of
 from render_serve.render.adapt.escaping import MARK, ControlText
+from render_serve.render.adapt.marked_prompt import Write, write_marked
 from render_serve.render.adapt.plan import Notes
 from render_serve.render.adapt.settings import has_settings, note_unread, resolve
 from render_serve.render.adapt.survey import survey, without_media
@@ -110,7 +111,7 @@ class PromptWriter:
         self,
         conversation: Conversation,
         control_text: ControlText,
-        write: Callable[[Conversation, Notes], str],
+        write: Write,
         features: set[Feature],
         notes: Notes,
     ) -> Written:
@@ -123,24 +124,23 @@ class PromptWriter:
         marked, where = control_text.mark(conversation, found)
         new_ids = bool(found)
         try:
-            text, literal = control_text.unmark(write(marked, found))
+            prompt = write_marked(marked, write, where)
         except RenderError as error:
             raise type(error)(error.message.replace(MARK, ""), param=error.param) from None
-        if control_text.marks_may_be_cut and not new_ids and text != write(conversation, {}):
-            raise RenderError(
-                f"{where} holds control-token text, which cannot be kept as text "
-                "because the template shortens it",
-                param=where,
+        text, literal = control_text.unmark(prompt.text)
+        escaped = bool(literal) or new_ids or prompt.disarmed  # Else no token came together.
+        token = repr(text[slice(*literal[0])][:80]) if literal else None
+        if escaped and mode == "reject":
+            shown = f": {token or 'in a call ID'}" if token or new_ids else ""
+            raise RenderError(f"{where} holds a control token{shown}", param=where)
+        if token or prompt.disarmed:
+            notes["control_text_escaped"] = (
+                f"{token or 'A control token'} in {where} was encoded as plain text."
             )
-        if not literal and not new_ids:  # No token came together after all.
-            return Written(write(conversation, notes), features)
-        token = repr(text[slice(*literal[0])][:80]) if literal else "in a call ID"
-        if mode == "reject":
-            raise RenderError(f"{where} holds a control token: {token}", param=where)
-        if literal:
-            notes["control_text_escaped"] = f"{token} in {where} was encoded as plain text."
-        notes.update({code: message.replace(MARK, "") for code, message in found.items()})
-        return Written(text, features | {Feature.CONTROL_TEXT}, literal, escaped=True)
+        notes.update(prompt.notes | found)
+        if escaped:
+            features = features | {Feature.CONTROL_TEXT}
+        return Written(text, features, literal, escaped)
 
     def _log_unread_defaults(self) -> None:
         read = {name for template in self.templates.values() for name in template.variables}

@@ -7,13 +7,14 @@ its conversation. Texts mostly come in order and close together, which makes thi
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import orjson
 
 from render_serve.protocol.conversation import Conversation, Json, Message
-from render_serve.render.adapt.arguments import to_json
+from render_serve.render.adapt.arguments import parse_object, to_json
 from render_serve.render.adapt.content import texts_of
 from render_serve.render.adapt.plan import STANDARD_ROLES, Notes, Plan
 
@@ -25,9 +26,12 @@ _TAGS = re.compile(r"<[^<>\n]{1,40}>|\n")
 def audit(conversation: Conversation, text: str, plan: Plan, notes: Notes) -> None:
     """Notes the first loss of each kind. Stopping there keeps the cost linear."""
     _audit_messages(conversation.messages, text, notes)
-    if conversation.documents and not plan.documents:
-        notes.setdefault("documents_dropped", "The template does not show documents.")
-    if conversation.tools and "tools_as_text" not in notes:
+    if not plan.whole_calls:
+        _audit_arguments(conversation.messages, text, notes)
+    documents = conversation.documents
+    if documents and not (plan.documents and _first_missing([_values(documents)], text) is None):
+        notes.setdefault("documents_dropped", "The template does not show all of the documents.")
+    if conversation.tools:
         _audit_tools(conversation.tools, text, plan, notes)
 
 
@@ -46,7 +50,7 @@ def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> Non
             notes[code] = f"The template does not show all of messages[{index}].{field}."
         return end if found < 0 else found
 
-    for index, (role, content, calls, reasoning, _, name, _) in enumerate(messages):
+    for index, (role, content, calls, reasoning, _, name, extra) in enumerate(messages):
         if role not in STANDARD_ROLES:
             notes.setdefault(
                 "unknown_role",
@@ -54,6 +58,9 @@ def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> Non
             )
         if name and role != "tool":
             check(name, "name_dropped", "name")
+        if extra and "tool_text_dropped" not in notes:
+            for piece in _wording(extra.get("tools")):
+                end = check(piece, "tool_text_dropped", "tools")
         if reasoning:
             end = check(reasoning, "reasoning_dropped", "reasoning")
         if type(content) is str:
@@ -70,6 +77,10 @@ def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> Non
         elif content:
             for part in texts_of(messages[index]):
                 end = check(part, "text_dropped", "content")
+        elif extra and not calls:  # Its text may be under another API's key, such as `parts`.
+            for key, value in extra.items():
+                for piece in _values(value) if key != "tools" else ():
+                    end = check(piece, "text_dropped", key)
         if calls:
             for call in calls:
                 at = find(call.name, end, end + _NEAR)
@@ -121,10 +132,26 @@ def _in_order(text: str, segments: Sequence[str], start: int, stop: int) -> int:
     return start
 
 
+def _audit_arguments(messages: Sequence[Message], text: str, notes: Notes) -> None:
+    sent = (
+        _values([_parsed(call.arguments) for call in m.tool_calls], keys=True) for m in messages
+    )
+    if (index := _first_missing(sent, text)) is not None:
+        message = f"The template does not show all of messages[{index}].tool_calls."
+        notes.setdefault("tool_call_dropped", message)
+
+
+def _parsed(arguments: Any) -> Any:
+    parsed = parse_object(arguments)
+    return arguments if parsed is None else parsed
+
+
 def _audit_tools(tools: Sequence[Json], text: str, plan: Plan, notes: Notes) -> None:
     if plan.whole_schemas:
-        name = next(_wording(tools[-1]), None)
-        if isinstance(name, str) and name not in text and not shows(text, name):
+        # All may be missing, or the last few. Names alone would not tell: calls repeat them.
+        name = next(_wording(tools[-1]), "")
+        starts = _first_missing([islice(_wording(tools), 4)], text) is None
+        if not (starts and (name in text or shows(text, name))):
             notes["tool_text_dropped"] = "The template does not show all of the tools."
     elif (index := first_lossy_tool(tools, text)) is not None:
         notes["tool_text_dropped"] = f"The template does not show all of tools[{index}]."
@@ -132,17 +159,33 @@ def _audit_tools(tools: Sequence[Json], text: str, plan: Plan, notes: Notes) -> 
 
 def first_lossy_tool(tools: Sequence[Json], text: str) -> int | None:
     """The index of the first tool with a name, description or choice that `text` lacks."""
+    return _first_missing(map(_wording, tools), text)
+
+
+def _first_missing(groups: Iterable[Iterable[str]], text: str) -> int | None:
+    """The index of the first group with a piece that `text` lacks."""
     near = 0
-    for index, tool in enumerate(tools):
-        for piece in _wording(tool):
-            if isinstance(piece, str) and (near := _locate(text, piece, near)) < 0:
+    for index, pieces in enumerate(groups):
+        for piece in pieces:
+            if (near := _locate(text, piece, near)) < 0:
                 return index
     return None
 
 
-def _wording(schema: Any) -> Iterator[Any]:
+def _values(value: Any, keys: bool = False) -> Iterator[str]:
+    """The strings in a JSON value, in order."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _values(list(value.items() if keys else value.values()), keys)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _values(item, keys)
+
+
+def _wording(schema: Any) -> Iterator[str]:
     """The names, descriptions and choices in a tool: what its author wrote for the model."""
-    if isinstance(schema, list):
+    if isinstance(schema, list | tuple):
         for item in schema:
             yield from _wording(item)
     elif isinstance(schema, dict):
@@ -151,9 +194,7 @@ def _wording(schema: Any) -> Iterator[Any]:
                 for name, inner in value.items():
                     yield name
                     yield from _wording(inner)
-            elif key in ("name", "description", "const"):
-                yield value
-            elif key == "enum" and isinstance(value, list):
-                yield from value
+            elif key in ("name", "description", "const", "enum"):
+                yield from _values(value)
             else:
                 yield from _wording(value)

@@ -32,7 +32,6 @@ _TALKS = (
 _TOOL_ROUND = Conversation(messages=[ASK, CALL, RESULT, ANSWER, ASK_AGAIN], tools=[TOOL])
 # These stand in an assistant's header as its other tokens do, so only the name tells them apart.
 _REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
-_LONG = "so on " * 20_000
 _BRACKETED = re.compile(rf"[<\[]/?{mark('key')}[>\]]", re.IGNORECASE)
 
 
@@ -59,7 +58,6 @@ def learn_habits(write: Write, tree: nodes.Template) -> Habits:
     return Habits(
         erases=[word for word in dict.fromkeys(_erased_words(tree)) if _erases(write, word)],
         decodes_json=any(node.name == "from_json" for node in tree.find_all(nodes.Filter)),
-        shortens=_shortens(write),
         brackets_keys=any(map(_BRACKETED.search, keyed)),
     )
 
@@ -80,23 +78,11 @@ def _erased_words(node: nodes.Node) -> Iterator[str]:
 
 
 def _erases(write: Write, word: str) -> bool:
-    return any(mark("left") + mark("right") in text for text in _around(write, word))
-
-
-def _shortens(write: Write) -> bool:
-    try:
-        texts = list(_around(write, _LONG))
-    except LimitError:  # --max-prompt-size may be smaller than the probe.
-        return True
-    return any((mark("left") in text) != (mark("right") in text) for text in texts)
-
-
-def _around(write: Write, middle: str) -> Iterator[str]:
-    """The prompts in which a user, and then a tool, says `middle` between two marks."""
-    text = mark("left") + middle + mark("right")
+    """Whether `word` goes from the text of a user or of a tool."""
+    text = mark("left") + word + mark("right")
     asked = Conversation(messages=[Message("user", text)])
     returned = Conversation(messages=[ASK, CALL, RESULT._replace(content=text)], tools=[TOOL])
-    return _written(write, asked, returned)
+    return any(mark("left") + mark("right") in out for out in _written(write, asked, returned))
 
 
 def _written(write: Write, *probes: Conversation) -> Iterator[str]:

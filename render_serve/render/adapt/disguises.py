@@ -23,7 +23,6 @@ class Habits(NamedTuple):
 
     erases: Sequence[str] = ()
     decodes_json: bool = False
-    shortens: bool = False  # It shows only one end of a long text.
     brackets_keys: bool = False  # It writes <key> for a key of a schema.
 
 

@@ -53,7 +53,6 @@ class ControlText:
         folding: Folding | None = None,
     ) -> None:
         self.tokens = frozenset(token for token in tokens if token.strip())
-        self.marks_may_be_cut = habits.shortens
         self._finder = TokenFinder(self.tokens, bare_words=habits.brackets_keys)
         self._unescape = json_escapes(self.tokens)
         self._rewrites = [self._unescape] if habits.decodes_json else []

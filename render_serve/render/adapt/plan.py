@@ -33,7 +33,6 @@ class Plan:
     system_for_tools: bool | None = None  # It shows them only with, or without, a system turn.
     tool_list: bool = False  # It fails unless `tools` is a list, even an empty one.
     complete_tools: bool = False  # It fails on a tool with no description or no parameters.
-    whole_schemas: bool = True  # False: it writes its own summary of a schema.
     documents: bool = True
 
     calls: bool = True
@@ -48,3 +47,7 @@ class Plan:
     results: bool = True  # The tool role.
     named_results: bool = False
     bridge: str | None = None  # An assistant turn that must stand between a result and a user.
+
+    # Until probes show that it leaves nothing out, each prompt is searched for all of these.
+    whole_schemas: bool = False
+    whole_calls: bool = False

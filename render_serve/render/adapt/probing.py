@@ -7,6 +7,7 @@ or lose some of it.
 
 import re
 from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -53,6 +54,7 @@ def learn(render: Callable[[Json], str]) -> tuple[Plan, str | None]:
         prober.learn_calls()
         prober.learn_reasoning()
         prober.learn_parts()
+        prober.learn_losses()
     except LimitError as error:  # Each further probe could take as long.
         return prober.plan, error.message
     return prober.plan, None
@@ -97,8 +99,6 @@ class _Prober:
     def learn_tools(self) -> None:
         documents = Conversation(messages=[ASK], documents=[samples.DOCUMENT])
         self._set(documents=mark("document") in self._write(documents, self.plan))
-        self._tools = [samples.DEEP_TOOL]
-        self._set(whole_schemas=set(MARKS.findall(repr(self._tools))) <= self._marks([ASK]))
         self._tools = [samples.TOOL]
         alone, with_system = (
             {mark("purpose"), mark("key")} <= self._marks(talk) for talk in ([ASK], [SYSTEM, ASK])
@@ -161,6 +161,14 @@ class _Prober:
             if all(self._same_in_parts(probe, role, as_parts) for probe in probes):
                 roles.add(role)
         self._set(part_roles=frozenset(roles))
+
+    def learn_losses(self) -> None:
+        """Decides only how closely a prompt is checked, so a limit that it meets does no harm."""
+        with suppress(LimitError):
+            self._set(whole_calls=self._whole(samples.DEEP_CALLS))
+            self._tools = samples.DEEP_TOOLS
+            marks = set(MARKS.findall(repr(self._tools)))
+            self._set(whole_schemas=marks <= self._marks([ASK]) & self._marks([SYSTEM, ASK]))
 
     def _learn_wrapping(self, roles: Set[str], talk: Sequence[Message], said: Message) -> None:
         """A template may read parts in some roles and strings in others."""

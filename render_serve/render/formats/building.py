@@ -23,9 +23,16 @@ def opens_reply(conversation: Conversation) -> bool:
 
 
 def check(
-    conversation: Conversation, name: str, roles: Collection[str], kwargs: Collection[str] = ()
+    conversation: Conversation,
+    name: str,
+    roles: Collection[str],
+    kwargs: Collection[str] = (),
+    tool_roles: Collection[str] = (),
 ) -> list[Notice]:
-    """Refuses what the format `name` cannot write, and names the options that it ignores."""
+    """Refuses what the format `name` cannot write, and names the options that it ignores.
+
+    It reads the `kwargs`, and the `tools` of messages in `tool_roles`.
+    """
     messages = conversation.messages
     for index, message in enumerate(messages):
         if message.role not in roles:
@@ -49,6 +56,8 @@ def check(
         notices.append(Notice("setting_unused", f"{name} never reads {', '.join(unread[:20])}."))
     if any(message.name and message.role != "tool" for message in messages):
         notices.append(Notice("name_dropped", f"{name} has no place for a speaker's name."))
+    if any(m.extra and m.extra.get("tools") and m.role not in tool_roles for m in messages):
+        notices.append(Notice("tool_text_dropped", f"{name} has no place for a message's tools."))
     if conversation.documents:
         notices.append(Notice("documents_dropped", f"{name} has no place for documents."))
     return notices

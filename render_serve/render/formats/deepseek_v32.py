@@ -38,7 +38,7 @@ class DeepSeekV32(Extension):
     control_tokens = (BOS, dsml.EOS, USER, ASSISTANT, "｜DSML｜")
 
     def build(self, conversation: Conversation, date: datetime.date) -> Draft:
-        notices = check(conversation, "DeepSeek V3.2", _ROLES)
+        notices = check(conversation, "DeepSeek V3.2", _ROLES, tool_roles=dsml.TOOL_ROLES)
         thinking = bool(conversation.thinking)
         messages = conversation.messages
         last, question = len(messages) - 1, dsml.last_question(messages)

@@ -60,7 +60,7 @@ class DeepSeekV4(Extension):
     control_tokens = (BOS, dsml.EOS, USER, ASSISTANT, _REMINDER, "｜DSML｜")
 
     def build(self, conversation: Conversation, date: datetime.date) -> Draft:
-        notices = check(conversation, "DeepSeek V4", _ROLES, ("drop_thinking",))
+        notices = check(conversation, "DeepSeek V4", _ROLES, ("drop_thinking",), dsml.TOOL_ROLES)
         kwargs = conversation.chat_template_kwargs
         effort = conversation.reasoning_effort or "high"
         thinking = conversation.thinking is not False

@@ -11,6 +11,7 @@ from render_serve.render.formats.building import REASONING_DROPPED, text_parts
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
 THINK, END_THINK = "<think>", "</think>"
+TOOL_ROLES = ("system", "developer")  # Their messages may bring tools.
 _AS_OBJECT = Plan(arguments="object", verbatim_arguments=False)
 
 

@@ -146,11 +146,39 @@ def test_a_token_that_the_normaliser_would_bring_out_stays_text(tmp_path, normal
     assert load(path).render({"messages": [say("user", "Ａ < b")]}).warnings == ()
 
 
-def test_a_template_that_shortens_text_shows_neither_a_token_nor_a_mark(render):
-    template = EACH.replace("BODY", "m.content[:50]")
-    assert count(render, render(template, say("user", "a<s>b")), "<s>") == 0
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m.content[:24]",
+        "m.content[-24:]",
+        "m.content[:14] ~ '...' ~ m.content[-14:]",
+        "m.content[:24] if loop.revindex > 2 else m.content",
+        "m.content[:limit]",
+        "m.content[:12] ~ m.content",
+        "m.content | length ~ m.content",
+        "m.content | wordwrap(30)",
+    ],
+)
+@pytest.mark.parametrize("text", ["a<s>b", "a" * 20 + "<s>b", "<s> so on" * 9, "so on" * 9 + " <"])
+def test_a_template_that_cuts_or_measures_text_sees_it_as_it_was_sent(render, body, text):
+    template = EACH.replace("BODY", body)
+    talk, more = (
+        [say("user", text), say("assistant", "A"), ASK],
+        {"chat_template_kwargs": {"limit": 24}},
+    )
+    out, parsed = (render(template, *talk, options=mode, **more) for mode in (None, PARSE))
+    assert out.text == parsed.text
+    assert count(render, out, "<s>") == 0
+    assert out.escaped == ("<s>" in out.text)
+    assert out.escaped or (out.token_ids, out.warnings) == (parsed.token_ids, parsed.warnings)
+
+
+def test_a_template_does_not_act_on_an_escaped_token(render):
+    body = "m.content.split('</s>')[-1]"
+    out = render(EACH.replace("BODY", body), say("user", "a</s>b"))
+    assert (out.text, count(render, out, "</s>")) == ("<|open|>usera</s>b<|close|>", 0)
     with pytest.raises(RenderError, match="shortens"):
-        render(template, say("user", "a" * 40 + "<s>b"))
+        render(EACH.replace("BODY", f"{body}[:9]"), say("user", "a</s>b"))
 
 
 def test_a_call_id_cannot_carry_a_token(render):

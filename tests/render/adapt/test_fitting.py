@@ -281,6 +281,9 @@ def test_a_refusal_that_no_form_avoids_gives_the_templates_own_words(render):
         ("plain", say("assistant", "A", reasoning="Why"), {}, "reasoning_dropped", "messages[1]"),
         ("plain", say("user", "A", name="clerk"), {}, "name_dropped", "messages[1].name"),
         ("plain", ASK, {"documents": [{"text": "D"}]}, "documents_dropped", "documents"),
+        ("able", {"role": "user", "parts": [{"text": "Rivets"}]}, {}, "text_dropped", "[1].parts"),
+        ("able", ASK, {"documents": [{"content": "Rivets"}]}, "documents_dropped", "documents"),
+        ("able", say("system", "S", tools=[tool()]), {}, "tool_text_dropped", "messages[1].tools"),
         (
             "summarising",
             ASK,
@@ -294,6 +297,45 @@ def test_what_cannot_be_shown_is_named(render, template, message, more, code, wh
     (notice,) = render(template, ASK, message, **more).warnings
     assert notice.code == code
     assert where in notice.message
+
+
+DUMPS = "{{ tools | tojson }}" + each_turn(
+    "{{ m.content }}{% for c in m.tool_calls or [] %}"
+    "{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+)
+SUMMARY = "{% for t in tools or [] %}{{ t.function.name ~ ABOUT ~ t.function.parameters }}"
+SUMMARY += "{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("whole", "lossy"),
+    [
+        ("m.tool_calls or []", "(m.tool_calls or [])[:2]"),
+        ("m.tool_calls or []", "(m.tool_calls if loop.revindex < 9 else []) or []"),
+        ("c.function.arguments | tojson", "(c.function.arguments | tojson)[:200]"),
+        ("c.function.arguments | tojson", "c.function.arguments | dictsort | first"),
+        (
+            "c.function.arguments | tojson",
+            "c.function.arguments.items() | selectattr(1, 'string') | list",
+        ),
+        ("{{ tools | tojson }}", "{{ (tools or [])[-1:] | tojson }}"),
+        ("{{ tools | tojson }}", "{{ tools | tojson if messages | length < 9 }}"),
+        ("{{ tools | tojson }}", SUMMARY.replace("ABOUT", "t.function.description[:200]")),
+        (
+            "{{ tools | tojson }}",
+            SUMMARY.replace("ABOUT", "t.function.description.splitlines()[0]"),
+        ),
+    ],
+)
+def test_calls_and_tools_that_are_shown_only_in_part_are_named(render, whole, lossy):
+    long = "\n".join(f"Line {n}." for n in range(99))
+    calls = [call({"a": long, "b": [f"deep {n}"]}, str(n)) for n in range(3)]
+    talk = [ASK, calling(*calls), *(answer("1", made["id"]) for made in calls)]
+    talk += [say("assistant", "A"), ASK] * 4
+    tools = [tool("find", long.upper()), tool()]
+    assert render(DUMPS, *talk, tools=tools).warnings == ()
+    code = "tool_text_dropped" if "tools" in whole else "tool_call_dropped"
+    assert code in codes(render(DUMPS.replace(whole, lossy), *talk, tools=tools))
 
 
 def test_a_turn_that_the_template_skips_is_noticed(render):

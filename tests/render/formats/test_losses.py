@@ -16,6 +16,7 @@ def test_a_loss_is_reported_exactly_when_there_is_one(name):
         excused = {"text_dropped"} if "developer_dropped" in codes(out) else set()
         assert set(unreported_losses(request, out)) <= excused, seed
     assert codes(render({"messages": [say("user", "Q", name="clerk")]})) == {"name_dropped"}
+    assert codes(render({"messages": [say("user", "Q", tools=[tool()])]})) == {"tool_text_dropped"}
 
 
 def test_wording_that_harmonys_signatures_leave_out_is_reported():

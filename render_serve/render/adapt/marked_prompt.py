@@ -1,0 +1,103 @@
+"""Writes the prompt of a marked conversation, so that the marks leave no trace in it.
+
+A mark makes a text longer, which upsets a template that cuts, wraps or measures text: part of a
+mark could stay in the prompt, or a token could lose its mark. No probe can rule that out, since it
+may depend on a turn's age or on a kwarg. So the prompt is also written without marks.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from render_serve.protocol.conversation import Conversation
+from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render.adapt.escaping import MARK
+from render_serve.render.adapt.plan import Notes
+
+Write: TypeAlias = Callable[[Conversation, Notes], str]
+
+_OTHER_MARK = f"9{MARK}{(int(MARK[-1]) + 1) % 10}"  # It differs in length and at both ends.
+_MARKED = re.compile(rf"(\D)((?:{MARK})+)")
+
+
+class MarkedPrompt(NamedTuple):
+    text: str
+    notes: Notes
+    disarmed: bool = (
+        False  # The template would have acted on a token, and the mark kept it from it.
+    )
+
+
+def write_marked(marked: Conversation, write: Write, where: str) -> MarkedPrompt:
+    """`where` is the field to name if the marks cannot be carried through the template."""
+    notes: Notes = {}
+    text = write(marked, notes)
+    bare = text.replace(MARK, "")
+    plain_notes: Notes = {}
+    plain = _attempt(write, marked, lambda s: s.replace(MARK, ""), plain_notes)
+    if bare == plain:
+        return MarkedPrompt(text, plain_notes)
+    masked = _attempt(write, marked, _mask, {})
+    if plain and masked and (restored := _marks_where_masked(plain, masked)):
+        return MarkedPrompt(restored, plain_notes)
+    other = _attempt(write, marked, lambda s: s.replace(MARK, _OTHER_MARK), {})
+    if other is None or other.replace(_OTHER_MARK, "") != bare:
+        raise RenderError(
+            f"{where} holds control-token text, which cannot be kept as text "
+            "because the template both shortens and rewrites it",
+            param=where,
+        )
+    return MarkedPrompt(text, {code: note.replace(MARK, "") for code, note in notes.items()}, True)
+
+
+def _attempt(
+    write: Write, marked: Conversation, change: Callable[[str], str], notes: Notes
+) -> str | None:
+    """The prompt after `change` to each marked string, or None if the template refuses."""
+    fields = marked.messages, marked.tools, marked.documents
+    messages, tools, documents = _changed(fields, change)
+    try:
+        return write(replace(marked, messages=messages, tools=tools, documents=documents), notes)
+    except LimitError:
+        raise
+    except RenderError:
+        return None
+
+
+def _changed(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value) if MARK in value else value
+    if isinstance(value, dict):
+        return {_changed(key, change): _changed(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_changed(item, change) for item in value]
+        return getattr(value, "_make", type(value))(
+            items
+        )  # Named tuples are made in their own way.
+    return value
+
+
+def _mask(text: str) -> str:
+    """Keeps the length that was sent: the number of marks replaces the character before them."""
+    return _MARKED.sub(lambda match: str(len(match[2]) // len(MARK)), text)
+
+
+def _marks_where_masked(plain: str, masked: str) -> str | None:
+    """`plain` with its marks, or None unless the masks are all that sets the two prompts apart."""
+    if len(plain) != len(masked):
+        return None
+    one, other = (
+        np.frombuffer(s.encode("utf-32-le", "surrogatepass"), "u4") for s in (plain, masked)
+    )
+    places = np.flatnonzero(one != other).tolist()
+    if any(masked[place] not in "12" for place in places):
+        return None
+    pieces = (
+        plain[before + 1 : place + 1] + MARK * int(masked[place])
+        for before, place in pairwise([-1, *places])
+    )
+    return "".join(pieces) + plain[max(places, default=-1) + 1 :]
