@@ -69,7 +69,7 @@ class Worker:
             return
         if state is State.DOWN and self.state is State.STARTING:
             log.info("waiting for worker %s: %s", self.url, detail)
-        elif state is State.DOWN and self.state is not State.DOWN:
+        elif state is State.DOWN and (self.state, self.detail) != (state, detail):
             log.warning("worker %s is down: %s", self.url, detail)
         elif state is State.UP and self.state in (State.DOWN, State.STARTING):
             log.info("worker %s is up", self.url)

@@ -26,6 +26,17 @@ async def test_the_router_starts_with_its_workers_down(fleet):
     assert metric("workers", state="up", grade="matched") == 1
 
 
+async def test_each_new_cause_of_an_outage_is_logged_once(fleet, caplog):
+    worker = await fleet.add(FakeOurs)
+    await worker.kill()
+    await fleet.route(worker)
+    worker.healthy = False
+    await worker.start()
+    await until(lambda: "503" in fleet.row(worker)["detail"])
+    await fleet.set_timeout(60)
+    assert caplog.text.count("is down: HTTP 503") == 1
+
+
 async def test_a_request_waits_out_a_restart(fleet):
     worker = await fleet.add(FakeOurs)
     router = await fleet.route(worker, outage_wait=60)
