@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from render_serve.router import metrics
 from render_serve.router.dispatch import Dispatcher, Lease
 from render_serve.router.transport import Exchange, Transport, WorkerFault
+from render_serve.router.worker import State
 
 
 class Attempt:
@@ -49,11 +50,19 @@ class Attempt:
         if fault.status == 409:
             metrics.MISMATCHES.labels("request").inc()
         if fault.status != 429:
-            self.worker.failures += fault.kind in ("failed", "silent")
+            # One event can fail many requests, so only the first since a check counts.
+            if self.worker.state is State.UP and fault.kind in ("failed", "silent", "broken"):
+                self.worker.failures += 1
             self.worker.doubt(fault.summary, stale=fault.kind in ("stale", "unreachable"))
-        self.close()
+        self._end()
 
     def close(self) -> None:
+        """Ends a try that the worker did not fail."""
+        if self.lease.prefilled and not self.lease.released:
+            self.worker.failures = 0
+        self._end()
+
+    def _end(self) -> None:
         self.exchange.close()
         self.worker.exchanges.discard(self.exchange)
         self._dispatcher.release(self.lease)

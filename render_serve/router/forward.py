@@ -142,7 +142,6 @@ class _Stream:
                     counted = True
                     attempt.count_hit(cached)
             if delta.finish_reason is not None:
-                attempt.worker.failures = 0
                 attempt.close()
                 yield delta
                 return

@@ -31,7 +31,6 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     attempt.accepted()
     if exchange.status == 200:
         attempt.lease.first_output()
-        attempt.worker.failures = 0
     if not streams:
         attempt.close()
     passed = {name: exchange.headers[name] for name in _PASSED_HEADERS if name in exchange.headers}

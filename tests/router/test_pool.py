@@ -86,16 +86,33 @@ async def test_an_unready_worker_keeps_its_streams_and_gets_no_more(fleet):
     assert len(second.token_requests) == 3
 
 
-async def test_a_worker_that_passes_checks_but_fails_requests_is_ejected_for_a_while(fleet, caplog):
+@pytest.mark.parametrize("fault", [500, (0, "cut"), (2, b"data: {not json\n\n")])
+async def test_a_worker_that_passes_checks_but_fails_requests_is_ejected(fleet, caplog, fault):
     bad, good = await fleet.add(FakeOurs), await fleet.add(FakeOurs)
     await fleet.route(bad, good, policy="round-robin")
-    bad.faults.extend([500] * 3)
+    bad.faults.extend([fault] * 3)
     for _ in range(3):
         await fleet.state(bad, "up")
-        assert await fleet.served_by(ids_request()) == good.url
+        await fleet.served_by(ids_request())
+    assert len(good.token_requests) == 3
     await until(lambda: "failed 3 requests in a row" in caplog.text)
     await fleet.state(bad, "up")
     assert await fleet.served_by(ids_request()) == bad.url
+
+
+async def test_failures_at_once_count_as_one_and_any_good_reply_clears_them(fleet):
+    worker = await fleet.add(FakeOurs)
+    router = await fleet.route(worker, health_interval=600)
+    worker.faults.extend([(0, "hang")] * 3 + [(1, "hang")] * 3)
+    streams = [await router.generate(ids_request()) for _ in range(3)]
+    (record,) = router.workers
+    for exchange in record.exchanges:
+        exchange.abort()
+    await asyncio.gather(*(anext(aiter(stream)) for stream in streams))
+    assert record.failures == 1
+    for stream in streams:
+        await stream.aclose()  # As a route does at a stop string.
+    assert record.failures == 0
 
 
 async def test_workers_join_and_drain_through_the_file(fleet, tmp_path, caplog):
