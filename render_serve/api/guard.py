@@ -1,5 +1,6 @@
 """What surrounds every request: its ID, the key check, the cap on load, a metric and a log line."""
 
+import asyncio
 import functools
 import logging
 import time
@@ -13,7 +14,7 @@ from render_serve.api.context import read_trace, trace_headers
 from render_serve.api.errors import error_response
 from render_serve.api.metrics import IN_FLIGHT, REQUEST_SECONDS
 from render_serve.api.options import ServerOptions
-from render_serve.protocol.errors import Overloaded, ServeError
+from render_serve.protocol.errors import Overloaded, ServeError, Unavailable
 from render_serve.protocol.worker import LOAD_PATH
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,15 @@ _CLIENT_LEFT = 499
 @functools.cache
 def _histogram(route: str, status: int) -> Histogram:
     return REQUEST_SECONDS.labels(route, status)
+
+
+def _reportable(cause: BaseException, request_id: str) -> ServeError:
+    if isinstance(cause, ServeError):
+        return cause
+    if isinstance(cause, asyncio.CancelledError):  # The server cancels only when its drain ends.
+        return Unavailable("the server stopped before the request ended (--drain-timeout)")
+    logger.error("the request failed", exc_info=cause)
+    return ServeError(f"internal error in request {request_id}")
 
 
 class Guard:
@@ -59,10 +69,8 @@ class Guard:
             await self._admit(scope, receive, send_with_id)
         except ClientDisconnect:
             pass
-        except Exception as error:
-            if not isinstance(error, ServeError):
-                logger.exception("the request failed")
-                error = ServeError(f"internal error in request {trace['x-request-id']}")
+        except (Exception, asyncio.CancelledError) as cause:  # noqa: BLE001
+            error = _reportable(cause, trace["x-request-id"])
             param = error.param
             # Once a reply has begun, returning unfinished makes the server drop the connection.
             if not status:

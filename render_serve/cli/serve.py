@@ -72,7 +72,10 @@ def _serve_many(model: str, options: ServerOptions, render: RenderOptions, count
         def is_listening() -> bool:
             return bool(listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
 
-        Supervisor([children], options.drain_timeout, _forget_gauges).run(is_listening)
+        # Left open here, the port would queue new clients all through the drain and then drop them.
+        Supervisor(
+            [children], options.drain_timeout, on_death=_forget_gauges, on_stop=listener.close
+        ).run(is_listening)
 
 
 def _forget_gauges(pid: int) -> None:

@@ -82,9 +82,12 @@ class Supervisor:
         self,
         groups: Sequence[Sequence[Child]],
         drain_timeout_s: float,
-        on_death: Callable[[int], None] | None = None,
+        *,
+        on_death: Callable[[int], None] = lambda pid: None,
+        on_stop: Callable[[], None] = lambda: None,
     ) -> None:
         self._on_death = on_death
+        self._on_stop = on_stop
         self._groups = groups
         self._children = [child for group in groups for child in group]
         self._drain_timeout_s = drain_timeout_s
@@ -108,7 +111,9 @@ class Supervisor:
                 for child in self._children:
                     self._keep_running(child)
                 time.sleep(_POLL_S)
+            logger.info("stopping once open requests end; a second signal stops at once")
         finally:
+            self._on_stop()
             for group in self._groups:
                 self._stop(group)
 
@@ -120,7 +125,7 @@ class Supervisor:
             return
         now = time.monotonic()
         if child.restart_at is None:
-            if self._on_death is not None and child.process and child.process.pid:
+            if child.process and child.process.pid:
                 self._on_death(child.process.pid)
             if now - child.started_at > _HEALTHY_S:
                 child.backoff_s = 0.0

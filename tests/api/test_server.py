@@ -151,9 +151,11 @@ def test_several_processes_share_a_port_and_metrics(smol):
         wait_until(lambda: not any(map(is_running, children)))
 
 
-def test_sigterm_lets_a_request_finish():
+@pytest.mark.parametrize("processes", [1, 2])
+def test_sigterm_refuses_new_clients_and_lets_a_request_finish(processes):
     body = json.dumps(CHAT).encode()
-    with Server(model_folder(SMOL)) as server, connect(server) as client:
+    flags = ["--api-server-count", processes]
+    with Server(model_folder(SMOL), *flags) as server, connect(server) as client:
         client.sendall(HEAD + f"content-length: {len(body)}\r\n\r\n".encode())
         wait_until(lambda: "in_flight 1.0" in httpx.get(server.url + "/metrics").text)
         server.process.terminate()
@@ -166,3 +168,15 @@ def test_sigterm_lets_a_request_finish():
         client.sendall(body)
         assert read_all(client).startswith(b"HTTP/1.1 200")
         assert server.process.wait(60) == 0
+
+
+def test_a_request_that_outlasts_the_drain_gets_503():
+    with Server(model_folder(SMOL), "--drain-timeout", 1) as server, connect(server) as client:
+        client.sendall(HEAD + b"content-length: 10\r\n\r\n")
+        wait_until(lambda: "in_flight 1.0" in httpx.get(server.url + "/metrics").text)
+        server.process.terminate()
+        reply = read_all(client)
+        assert reply.startswith(b"HTTP/1.1 503")
+        assert b"--drain-timeout" in reply
+        assert server.process.wait(60) == 0
+        assert "CancelledError" not in server.log()
