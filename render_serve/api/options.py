@@ -1,5 +1,6 @@
 """Settings that all three servers share."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,8 +15,8 @@ def _port(text: str) -> int:
 
 def _key(text: str) -> str:
     # A key read from a file often ends in a newline, which no header could carry.
-    if not text.strip():
-        raise ValueError("the key is empty")
+    if not re.fullmatch(r"[ -~]+", text.strip()):
+        raise ValueError("a key must be printable ASCII and not empty, to fit in a header")
     return text.strip()
 
 

@@ -24,12 +24,14 @@ def status_routes(service: Service) -> APIRouter:
             return json_response({"status": "ok"})
         return json_response({"status": "unavailable", "detail": detail}, 503, {"retry-after": "1"})
 
+    @routes.head("/health", include_in_schema=False)  # As `wget --spider` and uptime checks ask.
     @routes.get("/health")
     async def liveness() -> Response:
         """503 when the process should be restarted."""
         state = health()
         return verdict(state.alive, state.detail)
 
+    @routes.head("/ready", include_in_schema=False)
     @routes.get("/ready")
     async def readiness() -> Response:
         """503 when the process should get no traffic."""

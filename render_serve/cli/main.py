@@ -1,5 +1,6 @@
 """The `render-serve` command."""
 
+import os
 import sys
 from importlib import import_module
 from typing import Any
@@ -52,6 +53,8 @@ click.version_option(package_name="render-serve")(root)
 
 
 def main() -> None:
+    # Meant for another program, it would mix our processes' metrics and zero a worker's gauges.
+    os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
     try:
         root(prog_name="render-serve")
     except (SetupError, ServeError) as error:

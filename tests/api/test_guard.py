@@ -72,6 +72,11 @@ async def test_keys(connect, path, headers, status):
     assert reply.status_code == status
 
 
+@pytest.mark.parametrize("path", ["/health", "/ready"])
+async def test_health_checks_may_use_head(connect, path):
+    assert (await connect(api_key="user").head(path)).status_code == 200
+
+
 async def test_an_admin_key_alone_guards_only_cache_control(connect):
     client = connect(admin_key="admin")
     assert (await client.get("/server_info")).status_code == 200

@@ -58,6 +58,13 @@ def test_a_bad_value_names_its_flag(args):
     assert all(word in message for word in args)
 
 
+@pytest.mark.parametrize("key", [" ", "sésame", "open\nsesame"])
+def test_a_key_that_no_client_could_send_is_refused_and_not_shown(key):
+    result = CliRunner().invoke(root, ["model", "--api-key", key])
+    assert "'--api-key': a key must be printable ASCII" in result.output
+    assert "same" not in result.output
+
+
 def test_version():
     assert "0.1.0" in CliRunner().invoke(root, ["--version"]).output
 

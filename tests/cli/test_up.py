@@ -33,11 +33,12 @@ def test_workers_share_the_machine(options, gpus, devices, memory):
 
 def test_up_serves_restarts_and_drains(tmp_path):
     write_checkpoint(tmp_path, tokenizer=True)
-    env = {"RENDER_SERVE_API_KEY": "sesame"}
+    env = {"RENDER_SERVE_API_KEY": "sesame", "PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
     with Server("up", tmp_path, "--workers", 2, env=env) as up:
         curl = wait_until(lambda: re.search(r"^  (curl .*)$", up.log(), re.MULTILINE))[1]
         pasted = subprocess.run(curl, shell=True, capture_output=True, env=os.environ | env)
         assert json.loads(pasted.stdout)["usage"]["completion_tokens"] > 0
+        assert "vllm:" not in httpx.get(up.url + "/metrics", headers=KEY).text
 
         def workers():
             return httpx.get(up.url + "/workers", headers=KEY).json()["workers"]
