@@ -56,7 +56,7 @@ class PromptWriter:
         self._extension = extension
         self._options = options
         self._defaults = options.default_chat_template_kwargs or {}
-        self._for_request = functools.lru_cache(_REQUEST_TEMPLATES)(self._load)
+        self._for_request = functools.lru_cache(_REQUEST_TEMPLATES)(self._load_for_request)
         self._formats: dict[str, _Format] = {}
         try:
             self._resolve(Conversation(messages=()), {})
@@ -191,7 +191,7 @@ class PromptWriter:
             try:
                 return self._for_request(asked)
             except RenderError as error:
-                why = error.message
+                raise type(error)(error.message, param="chat_template") from None
         raise RenderError(why, param="chat_template")
 
     def _text(
@@ -220,6 +220,13 @@ class PromptWriter:
             TemplateFormat(template, special_tokens, self._defaults, like_vllm=like_vllm)
         )
 
+    def _load_for_request(self, source: str) -> _Format:
+        """A half-probed template is not kept: its IDs would depend on how busy the server was."""
+        loaded = self._load(source)
+        if loaded.template and loaded.template.cut_short:
+            raise LimitError(loaded.template.cut_short)
+        return loaded
+
     def _guarded(self, template: TemplateFormat | None) -> _Format:
         def write(probe: Conversation) -> str:
             probe = self._resolve(probe, {})
@@ -230,7 +237,7 @@ class PromptWriter:
         special = {token.content for token in added if token.special or token.content in named}
         special.update(self._extension.control_tokens)
         habits = Habits()
-        if template:
+        if template and not template.cut_short:
             try:
                 if any(not token.special for token in added):
                     special |= boundary_tokens(write, [token.content for token in added])

@@ -1,8 +1,11 @@
 import logging
+from unittest import mock
 
 import pytest
 
 from render_serve import RenderError, SetupError
+from render_serve.protocol.errors import LimitError
+from render_serve.render.templates.template import ChatTemplate
 from tests.support.chat_templates import TEMPLATES
 from tests.support.chats import codes, load, say, tool, write_model
 
@@ -126,3 +129,11 @@ def test_named_templates_are_chosen_by_tools_or_by_name(tmp_path):
     assert load(tmp_path, "rag").render({"messages": [ASK]}).text == "R"
     with pytest.raises(RenderError, match="tool_use, rag"):
         load(write_model(tmp_path, named[1:])).render({"messages": [ASK]})
+
+
+def test_a_requests_template_that_meets_a_limit_runs_only_once(render):
+    renderer = render.renderer("plain", trust_request_chat_template=True, max_prompt_size=9999)
+    spy = mock.patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render)
+    with spy as runs, pytest.raises(LimitError, match="--max-prompt-size") as caught:
+        renderer.render({"messages": [ASK], "chat_template": "{{ messages[0].role * 9999 }}"})
+    assert (runs.call_count, caught.value.param) == (1, "chat_template")
