@@ -36,7 +36,7 @@ def audit(conversation: Conversation, text: str, plan: Plan, notes: Notes) -> No
 
 
 def shows(text: str, piece: str) -> bool:
-    return _locate(text, piece, 0) >= 0
+    return _locate(text, piece, max(text.find(piece.lstrip()[:_EDGE]), 0)) >= 0
 
 
 def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> None:
@@ -149,9 +149,8 @@ def _parsed(arguments: Any) -> Any:
 def _audit_tools(tools: Sequence[Json], text: str, plan: Plan, notes: Notes) -> None:
     if plan.whole_schemas:
         # All may be missing, or the last few. Names alone would not tell: calls repeat them.
-        name = next(_wording(tools[-1]), "")
-        starts = _first_missing([islice(_wording(tools), 4)], text) is None
-        if not (starts and (name in text or shows(text, name))):
+        first = max(islice(_wording(tools), 1, 5), key=len, default="")
+        if not (shows(text, first) and shows(text, next(_wording(tools[-1]), ""))):
             notes["tool_text_dropped"] = "The template does not show all of the tools."
     elif (index := first_lossy_tool(tools, text)) is not None:
         notes["tool_text_dropped"] = f"The template does not show all of tools[{index}]."
