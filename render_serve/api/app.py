@@ -7,6 +7,7 @@ from importlib.metadata import version
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from render_serve.api.direct import DirectDispatch
 from render_serve.api.errors import error_response
 from render_serve.api.guard import Guard
 from render_serve.api.routes.table import dialect_routes
@@ -38,7 +39,9 @@ def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> Fast
         docs_url=None,
         redoc_url=None,
     )
-    app.add_middleware(Guard, options=service.options)
+    routers = (*dialect_routes(service), *extra_routes, status_routes(service), ui_routes(service))
+    app.add_middleware(DirectDispatch, routers=routers)
+    app.add_middleware(Guard, options=service.options)  # Added last, so it comes first.
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, cause: HTTPException) -> Response:
@@ -52,7 +55,6 @@ def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> Fast
         response.headers.update(cause.headers or {})
         return response
 
-    shared = (status_routes(service), ui_routes(service))
-    for routes in (*dialect_routes(service), *extra_routes, *shared):
+    for routes in routers:
         app.include_router(routes)
     return app

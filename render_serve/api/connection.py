@@ -48,6 +48,14 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = None
         super().on_headers_complete()
 
+    def on_body(self, body: bytes) -> None:
+        # Uvicorn copies a chunk into a bytearray and out again. Added to b"", it is kept as it is.
+        if not self.cycle.body:
+            self.cycle.body = b""  # type: ignore[assignment]
+        elif type(self.cycle.body) is not bytearray:
+            self.cycle.body = bytearray(self.cycle.body)
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
         self._stop_read_timer()
         self._reading = False

@@ -47,6 +47,7 @@ async def render(
         if (transfer := body.json.get("kv_transfer_params")) and isinstance(transfer, dict):
             reply["kv_transfer_params"] = transfer
         replies.append(reply)
+    request.scope["freed_after_reply"] = body, call, results  # A long history takes 0.1 ms.
     if dialect is COMPLETIONS:
         return json_response(replies)
     return Response(writer.write(replies[0], results[0]), media_type="application/json")

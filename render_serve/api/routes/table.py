@@ -1,15 +1,15 @@
 """Which dialect routes a process gets."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 from render_serve.api.bodies import json_response
+from render_serve.api.direct import DirectRoute
 from render_serve.api.errors import error_body
 from render_serve.api.id_json import ReplyWriter
 from render_serve.api.routes import generating, rendering, tokens
@@ -30,16 +30,8 @@ _DIALECTS = (
 _ERRORS = {"description": "An error, in the shape of the dialect that was called."}
 
 
-class _DirectRoute(APIRoute):
-    """Calls its endpoint with the request alone. The declared signature only feeds OpenAPI."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        return self.endpoint
-
-
 def dialect_routes(service: Service) -> list[APIRouter]:
-    """Paths are tried in order, so the busiest come first."""
-    routes = APIRouter(route_class=_DirectRoute)
+    routes = APIRouter(route_class=DirectRoute)
     add = partial(_add, routes)
     engine, rules = service.engine, service_rules(service)
     if engine is not None:
