@@ -29,17 +29,21 @@ def _pair(source):
 
 def render_both(source, variables):
     """What we and the reference write, with FAILED for an error."""
-    ours, stock = _pair(source)
+    ours, _ = _pair(source)
     before = copy.deepcopy(variables)
     try:
         got = ours.render(variables, DATE)
     except RenderError:
         got = FAILED
     assert repr(variables) == repr(before)
+    return got, render_stock(source, before)
+
+
+def render_stock(source, variables):
     try:
-        return got, stock.render(before, strftime_now=DATE.strftime)
+        return _pair(source)[1].render(variables, strftime_now=DATE.strftime)
     except Exception:  # noqa: BLE001
-        return got, FAILED
+        return FAILED
 
 
 def random_chat(rng):

@@ -173,6 +173,12 @@ class Compiler(CodeGenerator):
         key = node.arg.value if isinstance(node.arg, nodes.Const) else None
         if isinstance(key, str) and not hasattr(dict, key):
             self._read_key(node, key, f"environment.getitem(_v, {key!r})", frame)
+        elif isinstance(node.arg, nodes.Slice) and node.find(nodes.Name) is None:
+            # Jinja's optimiser takes a constant's slice this way, so `none[1:]` is undefined.
+            self._emit("environment.getitem({}, slice(", node.node, frame)
+            for bound in (node.arg.start, node.arg.stop, node.arg.step):
+                self._emit("{}, ", bound or nodes.Const(None), frame)
+            self.write("))")
         else:
             super().visit_Getitem(node, frame)
 

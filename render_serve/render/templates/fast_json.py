@@ -1,5 +1,6 @@
 """`tojson`, with the bytes of `json.dumps` at a fraction of its cost."""
 
+import gc
 import json
 from typing import Any
 
@@ -10,6 +11,7 @@ from render_serve.render.templates.budget import current
 
 _msgpack = msgspec.msgpack.Encoder().encode
 _FLOAT_MARK = 0xCB
+_PLAIN = frozenset({dict, list, tuple, str, int, float, bool, type(None)})
 _DEEPEST = 256  # orjson refuses anything deeper.
 
 
@@ -50,8 +52,8 @@ def _usual(x: Any, indent: object, max_chars: int) -> str | None:
         if type(x) is str:
             return data.decode() if indent is None else None
         # orjson spells some floats its own way. MessagePack marks each with one byte, which is
-        # the quickest way to be sure that there is none.
-        if _FLOAT_MARK in _msgpack(x):
+        # the quickest way to be sure that there is none. A length can be that byte too.
+        if _FLOAT_MARK in _msgpack(x) and not _floats_agree(x):
             data = json.dumps(x, ensure_ascii=False, allow_nan=False).encode()
         if indent is None:
             return msgspec.json.format(data, indent=0).decode()
@@ -64,3 +66,17 @@ def _usual(x: Any, indent: object, max_chars: int) -> str | None:
         return msgspec.json.format(data, indent=indent).decode()
     except (TypeError, ValueError):
         return None
+
+
+def _floats_agree(x: Any) -> bool:
+    """Whether orjson spells each float in `x` as Python does."""
+    level = [x]
+    while level:
+        types = set(map(type, level))
+        if not types <= _PLAIN:
+            return False
+        floats = [item for item in level if type(item) is float] if float in types else ()
+        if any(orjson.dumps(number) != repr(number).encode() for number in floats):
+            return False
+        level = gc.get_referents(*level)  # The next level's values, listed in C.
+    return True

@@ -61,7 +61,7 @@ def operator(symbol: str, left: Any, right: Any) -> int:
 
 def _replace(text: Any, old: Any, new: Any, count: Any = None) -> int:
     found = text.count(old) if count is None or count < 0 else min(count, text.count(old))
-    return int(len(text) + found * (len(new) - len(old)))
+    return int(len(text) + found * (weigh(new) - len(old)))
 
 
 def _padded(text: Any, width: Any = 0, *_: Any) -> int:

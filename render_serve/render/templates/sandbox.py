@@ -1,7 +1,7 @@
 """Jinja's immutable sandbox, with a budget on everything that can grow."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from jinja2.runtime import Context, Macro
@@ -88,7 +88,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _listed(value: Any) -> Any:
-    return list(value) if isinstance(value, Iterator) else value
+    return list(value) if isinstance(value, Iterator) and not isinstance(value, Sized) else value
 
 
 def _budgeted_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,6 +100,8 @@ def _budgeted_filter(name: str, function: Callable[..., Any]) -> Callable[..., A
         budget = current.get()
         if name in ("join", "list", "sum"):
             args = (*args[:at], _listed(args[at]), *args[at + 1 :])
+        elif name == "indent" and isinstance(args[at], list):
+            raise TypeError("indent takes a string, not a list")  # Jinja would append to it first.
         if name not in ("list", "map"):
             budget.printable((args[at:], kwargs))
         if estimate is not None:

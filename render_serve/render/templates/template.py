@@ -1,8 +1,10 @@
 """One compiled chat template."""
 
+import calendar
 import datetime
 import functools
 import io
+import re
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -16,6 +18,14 @@ from render_serve.render.templates.environment import copy_data, mutates
 from render_serve.render.templates.sandbox import Sandbox
 
 _sandbox = functools.cache(Sandbox)
+_DATE_CODE = re.compile(r"%[-_0^#]*\d*[EO]?(.)")
+
+
+def _strftime(date: datetime.date, format: str) -> str:
+    if "s" in format:  # C's %s would follow the host's time zone.
+        seconds = str(calendar.timegm(date.timetuple()))
+        format = _DATE_CODE.sub(lambda code: seconds if code[1] == "s" else code[0], format)
+    return date.strftime(format)
 
 
 class ChatTemplate:
@@ -45,7 +55,7 @@ class ChatTemplate:
         budget = Budget(self._timeout_s, self._max_chars)
         token = current.set(budget)
         try:
-            names = {**self._defaults, "strftime_now": date.strftime}
+            names = {**self._defaults, "strftime_now": lambda format: _strftime(date, format)}
             names.update(copy_data(dict(variables)) if self._mutates else variables)
             chunks, room = [], self._max_chars
             context = self._template.new_context(names, shared=True)

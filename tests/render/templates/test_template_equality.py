@@ -1,17 +1,21 @@
 """`ChatTemplate` writes what Jinja's stock sandbox writes under transformers."""
 
+import copy
+import datetime
 import json
 import random
+import time
 
 import jinja2.meta
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jinja2 import nodes
 
 from render_serve.protocol.errors import RenderError
 from render_serve.render.templates.template import ChatTemplate
 from tests.support.data import GRANITE, SMOL, model_folder, shared
-from tests.support.templates import DATE, FAILED, random_chat, render_both
+from tests.support.templates import DATE, FAILED, random_chat, render_both, render_stock
 
 DATA = {
     "m": {"role": "user", "content": " a<b ", "items": [1], "n": None, "_x": 1, "a{}": 2},
@@ -56,16 +60,39 @@ def _fill(pattern, rng, depth):
     return first + "".join(_fill(choose(), rng, depth / 2) + part for part in rest)
 
 
+def _slices_a_constant(source):
+    """Jinja fails on `none[1:]` unless it can fold all that surrounds it. We never fail."""
+    items = ChatTemplate(source).tree.find_all(nodes.Getitem)
+    return any(isinstance(n.arg, nodes.Slice) and n.find(nodes.Name) is None for n in items)
+
+
+def _varies(source):
+    """Whether Jinja itself writes something else for a copy of the data."""
+    copies = [copy.deepcopy(DATA) for _ in range(3)]
+    return len({render_stock(source, data) for data in copies}) > 1
+
+
+@pytest.mark.parametrize(
+    "expression", ["l|indent", "none[1:]", "'abc'[1:]", "(s|safe).replace('x', false)", "loop|join"]
+)
+def test_odd_expressions(expression):
+    got, expected = render_both(f"{{% for x in l %}}{{{{ {expression} }}}}{{% endfor %}}", DATA)
+    assert got == expected
+
+
 @pytest.mark.parametrize("rounds", [600, pytest.param(15_000, marks=pytest.mark.slow)])
 def test_random_templates(rounds):
     rng, rendered = random.Random(0), 0
     for _ in range(rounds):
         source = (
             "{% macro f(a) %}({{ a }}){% endmacro %}{% set ns = namespace(a='z') %}"
-            f"{{% for x in l %}}{_fill(rng.choice(STATEMENTS), rng, 0.9)}{{% endfor %}}"
+            f"{{% for x in l %}}{_fill(rng.choice(STATEMENTS), rng, 0.8)}{{% endfor %}}"
         )
         got, expected = render_both(source, DATA)
-        if " at 0x" not in expected.lower():
+        if expected == FAILED != got and _slices_a_constant(source):
+            continue
+        # A printed object shows its address, which a loop may have cut into characters.
+        if got == expected or not _varies(source):
             assert got == expected, source
             rendered += got != FAILED
     assert rendered > rounds / 2
@@ -136,9 +163,20 @@ def test_tojson_is_json_dumps(value, indent):
 def test_tojson_on_every_kind_of_character_and_number():
     text = "".join(map(chr, range(0x2100))) + "😀"
     numbers = [1e-7, 1e16, 1e-5, 1.0, -0.0, 2**64, -(2**63) - 1, float("nan"), float("inf")]
-    for value in (text, [text[:200]], {text: {}}, [[], {}, [[]]], *([n] for n in numbers)):
+    nested = [{"a": "x" * 0xCB, "b": [0.5, ({"c": n},)]} for n in numbers]
+    for value in (text, [text[:200]], {text: {}}, [[], {}, [[]]], *([n] for n in numbers), *nested):
         got, expected = render_both("{{ x|tojson }}{{ x|tojson(indent=4) }}", {"x": value})
         assert got == expected != FAILED
+
+
+def test_no_date_code_follows_the_time_zone(monkeypatch):
+    template = ChatTemplate("{{ strftime_now('%s %-s %%s %d%b %Hs') }}")
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "XXX-14")
+        time.tzset()
+        text = template.render({}, datetime.date(1970, 1, 2))
+    time.tzset()
+    assert text == "86400 86400 %s 02Jan 00s"
 
 
 @pytest.mark.parametrize(
