@@ -16,6 +16,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 # All three processes serve these with the same code, and no engine takes part.
 RENDER_ONLY = "render$|tokenize$|count_tokens$"
+# A router answers 503 to token IDs whose digest no worker has.
+ROUTER_CONFIG = """
+[[operations]]
+include-path = "/inference/v1/generate"
+checks.not_a_server_error.expected-statuses = ["2xx", "4xx", "503"]
+"""
 
 
 @pytest.mark.parametrize("role", ["serve", "worker", "up"])
@@ -23,6 +29,8 @@ def test_no_body_causes_a_500_a_crash_or_a_hang(role, tmp_path):
     model = tmp_path / "model"
     write_checkpoint(model, tokenizer=True)
     skipped = "^$" if role == "serve" else RENDER_ONLY
+    if role == "up":
+        (tmp_path / "schemathesis.toml").write_text(ROUTER_CONFIG)
     with Server(role, model, "--max-model-len", 128, "--max-n", 4) as server:
         server.wait("/ready")
         result = subprocess.run(
