@@ -19,7 +19,7 @@ from render_serve.render.renderer import Renderer
 
 @dataclass(frozen=True, slots=True)
 class Throughput:
-    """Prefill lasts until every prompt has its first token. The rest is decode."""
+    """A step that works on any prompt counts as prefill. The others are decode."""
 
     prompt_tokens: int
     output_tokens: int
@@ -65,36 +65,38 @@ def measure(
     if renderer and texts:
         prompts = [renderer.encoder.encode(text).ids[: options.input_len] for text in texts]
     tokenize_seconds = clock() - began if texts else 0.0
-    waiting = {str(i) for i in range(len(prompts))}
-    for i, prompt in enumerate(prompts):
+    prompting = {
         engine.add(TokenRequest(request_id=str(i), token_ids=prompt, sampling=sampling))
+        for i, prompt in enumerate(prompts)
+    }
     generated = decoded = characters = 0
-    prefilled, detokenize_seconds = began, 0.0
+    decode_seconds = detokenize_seconds = 0.0
     while engine.busy:
-        decoding = not waiting
+        step_began, unanswered, tokens = clock(), len(prompting), 0
         for job, delta in engine.step():
             if isinstance(delta, ServeError):
                 raise delta
-            waiting.discard(job.request.request_id)
-            generated += len(delta.token_ids)
-            decoded += decoding * len(delta.token_ids)
+            prompting.discard(job)
+            tokens += len(delta.token_ids)
             if reader := readers.get(job.request.request_id):
                 before = clock()
                 characters += sum(len(reader.step(token)) for token in delta.token_ids)
                 detokenize_seconds += clock() - before
-        if not decoding:
-            prefilled = clock()
-    ended, prompt_tokens = clock(), sum(map(len, prompts))
+        generated += tokens
+        if len(prompting) == unanswered and prompting.isdisjoint(engine.scheduler.running):
+            decoded += tokens
+            decode_seconds += clock() - step_began
+    seconds, prompt_tokens = clock() - began, sum(map(len, prompts))
     return Throughput(
         prompt_tokens=prompt_tokens,
         output_tokens=generated,
         output_characters=characters,
-        seconds=ended - began,
+        seconds=seconds,
         tokenize_seconds=tokenize_seconds,
         detokenize_seconds=detokenize_seconds,
-        prefill_tokens_per_second=prompt_tokens / (prefilled - began),
-        decode_tokens_per_second=decoded / (ended - prefilled) if decoded else None,
-        output_tokens_per_second=generated / (ended - began),
+        prefill_tokens_per_second=prompt_tokens / (seconds - decode_seconds),
+        decode_tokens_per_second=decoded / decode_seconds if decoded else None,
+        output_tokens_per_second=generated / seconds,
     )
 
 

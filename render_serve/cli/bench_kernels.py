@@ -49,7 +49,8 @@ def command(model: str | None, **values: Any) -> None:
     torch.set_num_threads(threads)  # The cpu kernels leave torch one, which would not be fair.
     config = config or parse_config(CPU_SHAPES if kernels.device.type == "cpu" else GPU_SHAPES)
     if not options.json:
-        click.echo(f"{kernels.name} kernels on {kernels.device} in {kernels.dtype}")
+        dtype = str(kernels.dtype).removeprefix("torch.")
+        click.echo(f"{kernels.name} kernels on {kernels.device} in {dtype}")
         click.echo(f"{'':32}{'us':>10}{'GB/s':>10}{'GFLOPS':>10}{'against torch':>16}")
     for row in time_kernels(kernels, config, options.context_len, options.duration):
         if options.json:

@@ -8,7 +8,7 @@ import click
 
 from render_serve.bench.throughput_options import ThroughputOptions
 from render_serve.cli.flags import flags, gather
-from render_serve.cli.worker import require_engine_extra
+from render_serve.cli.worker import fetch_weights, require_engine_extra
 from render_serve.engine_worker.options import EngineOptions
 
 
@@ -20,15 +20,11 @@ def command(model: str, **values: Any) -> None:
     require_engine_extra()
     from render_serve.bench.throughput import describe, measure
     from render_serve.engine_worker.core.loading import load_engine
-    from render_serve.engine_worker.models.loader import load_config
-    from render_serve.render.model_files import locate
     from render_serve.render.renderer import Renderer
 
     options = gather(ThroughputOptions, values)
-    load_config(locate(model, None, ["*config.json"]))
     renderer = Renderer.from_pretrained(model) if options.tokenize or options.detokenize else None
-    folder = locate(model, None, ["*config.json", "model*.safetensors*"])
-    engine = load_engine(folder, gather(EngineOptions, values))
+    engine = load_engine(fetch_weights(model, None), gather(EngineOptions, values))
     measure(engine, replace(options, output_len=min(options.output_len, 4)), renderer, seed=0)
     runs = [measure(engine, options, renderer, seed) for seed in range(1, options.rounds + 1)]
     median = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]

@@ -28,8 +28,13 @@ def engine():
     return Engine(model, EngineOptions(kv_cache_memory_bytes=1 << 20, max_num_batched_tokens=20))
 
 
-def test_rates_count_each_token_in_its_own_phase(engine):
-    options = ThroughputOptions(num_prompts=2, input_len=10, output_len=5)
+@pytest.mark.parametrize(
+    ("seats", "length", "seconds", "rates"),
+    [(2, 10, 5, (20, 2)), (1, 10, 10, (10, 1)), (1, 30, 12, (15, 1))],
+)
+def test_rates_count_each_token_in_its_own_phase(engine, seats, length, seconds, rates):
+    engine.scheduler.max_num_seqs = seats
+    options = ThroughputOptions(num_prompts=2, input_len=length, output_len=5)
     steps, step = count(1), engine.step
     now = [0]
 
@@ -39,8 +44,8 @@ def test_rates_count_each_token_in_its_own_phase(engine):
 
     engine.step = one_second_step
     run = measure(engine, options, None, seed=0, clock=lambda: now[0])
-    assert (run.prompt_tokens, run.output_tokens, run.seconds) == (20, 10, 5)
-    assert (run.prefill_tokens_per_second, run.decode_tokens_per_second) == (20, 2)
+    assert (run.prompt_tokens, run.output_tokens, run.seconds) == (2 * length, 10, seconds)
+    assert (run.prefill_tokens_per_second, run.decode_tokens_per_second) == rates
 
 
 def test_a_workload_that_cannot_fit_is_refused(engine):
