@@ -81,9 +81,12 @@ def _passes(label: str, run: Callable[[], str]) -> bool:
 
 
 def _is_poisoned(device: torch.device) -> bool:
-    """After an illegal address every CUDA call fails, and only a new process can go on."""
+    """Whether only a new process can go on.
+
+    After an illegal address every CUDA call fails, and after a failed capture random numbers do.
+    """
     try:
-        torch.ones(1, device=device).item()
+        torch.rand(1, device=device).item()
     except RuntimeError:
         return True
     return False

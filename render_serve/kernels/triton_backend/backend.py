@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from render_serve.kernels.interface import Batch, Experts, KVCache, Routing
+from render_serve.kernels.interface import Batch, Experts, KernelsUnavailable, KVCache, Routing
 from render_serve.kernels.reference import TorchKernels
-from render_serve.kernels.select import KernelsUnavailable
 from render_serve.kernels.triton_backend import rowwise
 from render_serve.kernels.triton_backend.attention import attention
 from render_serve.kernels.triton_backend.experts import moe

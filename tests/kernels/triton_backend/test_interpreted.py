@@ -18,7 +18,8 @@ CPU = torch.device("cpu")
 BARE_HOST = """
 import runpy, sys
 for name in ("fastapi starlette uvicorn pydantic httpx aiohttp orjson msgspec zmq click "
-             "prometheus_client llguidance fastokens").split():
+             "prometheus_client llguidance fastokens openai_harmony uvloop httptools tqdm "
+             "jinja2 tokenizers transformers huggingface_hub").split():
     sys.modules[name] = None
 runpy.run_module("render_serve.bench.gpu_check", run_name="__main__")
 """
@@ -58,11 +59,11 @@ def fault(*args, **kwargs):
     raise RuntimeError("an illegal memory access")
 
 def poison():
-    torch.ones = fault
+    torch.rand = fault
     fault()
 
 def sound():
-    return len(torch.ones(1))
+    return len(torch.rand(1))
 
 check._PARTS = {"all": lambda device: zip("abcde", (fault, poison, sound, poison, sound))}
 sys.exit(check.main())
