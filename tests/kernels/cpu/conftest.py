@@ -8,7 +8,8 @@ BUILDS = [
     "avx512_bf16-bfloat16",
     "avx512_bf16-float32",
     "avx2-bfloat16",
-    pytest.param("avx2-float32", marks=pytest.mark.slow),
+    # Where it is the only float32 build, the quick suite needs it.
+    pytest.param("avx2-float32", marks=[pytest.mark.slow] * ("avx512_bf16" in supported_isas())),
     pytest.param("avx512-bfloat16", marks=pytest.mark.slow),
 ]
 
