@@ -51,7 +51,7 @@ def _penalize(logits: Tensor, rows: Rows) -> None:
 def _ban(logits: Tensor, rows: Rows) -> None:
     cells: list[int] = []
     for row, state in rows:
-        early = () if state.may_stop else state.stop_ids
+        early = state.too_early
         if state.grammar and state.grammar.active:
             allowed = state.grammar.allowed()
             if early:

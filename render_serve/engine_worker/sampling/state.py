@@ -48,6 +48,7 @@ class SamplingState:
         # A finished grammar allows nothing but the end, so `ignore_eos` yields to it.
         ignore_eos = params.ignore_eos and grammar is None
         self.stop_ids = frozenset((*params.stop_token_ids, *(() if ignore_eos else eos_token_ids)))
+        self._eos_token_ids = eos_token_ids
         self.biased_ids = array("q", params.logit_bias)
         self.biases = array("f", params.logit_bias.values())
         self.usage: Usage | None = None
@@ -60,8 +61,11 @@ class SamplingState:
             self.advance(token)
 
     @property
-    def may_stop(self) -> bool:
-        return self.position >= self.min_len
+    def too_early(self) -> Collection[int]:
+        """The tokens that would end the sequence before `min_tokens` or before its grammar."""
+        if self.position < self.min_len:
+            return self.stop_ids
+        return self._eos_token_ids if self.grammar and not self.grammar.active else ()
 
     @property
     def adjusts_logits(self) -> bool:

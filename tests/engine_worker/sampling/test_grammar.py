@@ -84,6 +84,18 @@ def test_the_output_is_free_until_the_marker(engine, tokenizer):
     assert tokenizer.decode(result.tokens[3:]) == "yes"
 
 
+def test_before_the_marker_only_the_callers_own_stop_ids_end_the_output(engine, tokenizer):
+    script = {"temperature": 0, "presence_penalty": 50, "logit_bias": {EOS: 99, 700: 40, 800: 30}}
+    whole, stopped = run(
+        engine,
+        constrained(script, choice=("yes",), after_token_ids=(800,)),
+        constrained(script | {"stop_token_ids": (700,)}, choice=("yes",), after_token_ids=(800,)),
+    )
+    assert whole.tokens[:2] == [700, 800]
+    assert tokenizer.decode(whole.tokens[2:]) == "yes"
+    assert stopped.tokens == [700]
+
+
 def test_a_resumed_sequence_keeps_its_place_in_the_grammar(engine):
     (whole,) = run(engine, constrained(json=SCHEMA))
     moved = constrained({"resumed_tokens": 4}, [5, 6, *whole.tokens[:4]], json=SCHEMA)
