@@ -14,6 +14,17 @@ from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import TokenIds
 from render_serve.protocol.worker import LOAD_PATH, SNAPSHOT_PATH, TRUNCATE_PATH
 
+_TRUNCATE_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "token_ids_b64": {"type": "string", "examples": ["AQAAAAIAAAA="]},
+        "keep": {"type": "integer", "minimum": 0},
+        "cache_salt": {"type": ["string", "null"]},
+    },
+    "required": ["token_ids_b64", "keep"],
+}
+_TRUNCATE_BODY = {"required": True, "content": {"application/json": {"schema": _TRUNCATE_SCHEMA}}}
+
 
 def worker_routes(worker: Worker, options: ServerOptions) -> APIRouter:
     routes = APIRouter(tags=["worker"])
@@ -29,7 +40,7 @@ def worker_routes(worker: Worker, options: ServerOptions) -> APIRouter:
         body = await asyncio.to_thread(msgspec.msgpack.encode, await worker.snapshot())
         return Response(body, media_type="application/msgpack")
 
-    @routes.post(TRUNCATE_PATH)
+    @routes.post(TRUNCATE_PATH, openapi_extra={"requestBody": _TRUNCATE_BODY})
     async def truncate(request: Request) -> Response:
         """Frees the idle blocks of the prompt `token_ids_b64` past its first `keep` tokens."""
         body = (await read_body(request, options)).json

@@ -82,6 +82,13 @@ def test_truncate_shows_in_the_snapshot(client, manifests):
     assert cached() == [list(range(100, 116))]
 
 
+def test_openapi_shows_a_truncate_body_that_works(client):
+    route = client.get("/openapi.json").json()["paths"]["/kv_cache/truncate"]["post"]
+    fields = route["requestBody"]["content"]["application/json"]["schema"]["properties"]
+    example = {"token_ids_b64": fields["token_ids_b64"]["examples"][0], "keep": 0}
+    assert client.post("/kv_cache/truncate", json=example).status_code == 200
+
+
 @pytest.mark.parametrize(
     "fault",
     [
