@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from itertools import chain, islice
 
+import numpy as np
 import torch
 
 from render_serve.bench.gpu_check.engine_runs import engine_checks, engine_timings
@@ -48,6 +49,9 @@ def main() -> int:
         parser.error(f"torch {torch.__version__} sees no GPU; --dry-run needs none")
     import triton
 
+    new_numpy = np.lib.NumpyVersion(np.__version__) >= "2.4.0"
+    if arguments.dry_run and new_numpy and triton.__version__.startswith("3.6."):
+        parser.error("--dry-run needs numpy<2.4 for Triton 3.6's interpreter; a GPU run does not")
     print(f"torch {torch.__version__}, triton {triton.__version__}, on {name}", flush=True)
     began = time.monotonic() - spent
     if device.type == "cuda":  # A kernel that hangs ends the run, with a traceback.

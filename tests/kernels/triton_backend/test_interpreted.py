@@ -51,6 +51,13 @@ def test_what_there_was_no_time_for_counts_as_failed():
     assert "FAIL  sampler: not run" in done.stdout
 
 
+def test_a_numpy_that_breaks_the_interpreter_is_named():
+    versions = "import numpy, triton; numpy.__version__, triton.__version__ = '2.4.6', '3.6.0'"
+    done = gpu_check("--dry-run", script=versions + BARE_HOST)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "needs numpy<2.4" in done.stderr
+
+
 STICKY_FAULT = """
 import sys, torch
 from render_serve.bench.gpu_check import __main__ as check
