@@ -124,7 +124,7 @@ class PromptWriter:
         marked, where = control_text.mark(conversation, found)
         new_ids = bool(found)
         try:
-            prompt = write_marked(marked, write, where)
+            prompt = write_marked(marked, None if new_ids else conversation, write, where)
         except RenderError as error:
             raise type(error)(error.message.replace(MARK, ""), param=error.param) from None
         text, literal = control_text.unmark(prompt.text)

@@ -39,6 +39,7 @@ MARK = f"0{secrets.randbelow(10**30):030}"
 _TRUSTED = frozenset({"system", "developer", "assistant"})
 _UNTRUSTED_KEYS = ("tools", "documents", "tool_responses")  # Even on a trusted message.
 _REMEMBERED = 4096
+_STRETCH = 8  # Messages that are checked together.
 _NO_HABITS = Habits()
 _SECONDS_A_CHARACTER = 2e-7  # At worst, in a text that is all control tokens.
 
@@ -101,6 +102,7 @@ class ControlText:
 
     def mark(self, conversation: Conversation, notes: Notes) -> tuple[Conversation, str]:
         """A marked copy, and the first field that got a mark."""
+        salt = conversation.cache_salt
         ids = {
             m.tool_call_id: plain_id(m.tool_call_id)
             for m in conversation.messages
@@ -110,8 +112,17 @@ class ControlText:
         }
         if ids:  # Templates compare and slice IDs, which a mark would upset.
             notes.setdefault("call_ids_changed", "Call IDs with control-token text were replaced.")
-        messages = [self._mark_message(message, ids) for message in conversation.messages]
-        tools = self._mark(list(conversation.tools), words=True)
+        # One such text stays in an agent's history for good, so clean stretches are passed over.
+        messages: list[Message] = []
+        for start in range(0, len(conversation.messages), _STRETCH):
+            stretch = conversation.messages[start : start + _STRETCH]
+            if ids or self.suspects(Conversation(messages=stretch, cache_salt=salt)):
+                stretch = [self._mark_message(message, ids) for message in stretch]
+            messages += stretch
+        tools = [
+            self._mark(tool, words=True) if self._suspects_data([tool], salt) else tool
+            for tool in conversation.tools
+        ]
         documents = self._mark(conversation.documents, words=True)
         pairs = enumerate(zip(messages, conversation.messages, strict=True))
         where = next((f"messages[{i}]" for i, (new, old) in pairs if new != old), None)

@@ -27,24 +27,28 @@ _MARKED = re.compile(rf"(\D)((?:{MARK})+)")
 class MarkedPrompt(NamedTuple):
     text: str
     notes: Notes
-    disarmed: bool = (
-        False  # The template would have acted on a token, and the mark kept it from it.
-    )
+    # The template would have acted on a token, and the mark kept it from that.
+    disarmed: bool = False
 
 
-def write_marked(marked: Conversation, write: Write, where: str) -> MarkedPrompt:
-    """`where` is the field to name if the marks cannot be carried through the template."""
+def write_marked(
+    marked: Conversation, unmarked: Conversation | None, write: Write, where: str
+) -> MarkedPrompt:
+    """`unmarked` saves taking the marks out again, where they are all that was changed.
+
+    `where` is the field to name if the marks cannot be carried through the template.
+    """
     notes: Notes = {}
     text = write(marked, notes)
     bare = text.replace(MARK, "")
     plain_notes: Notes = {}
-    plain = _attempt(write, marked, lambda s: s.replace(MARK, ""), plain_notes)
+    plain = _attempt(write, unmarked or _with(marked, lambda s: s.replace(MARK, "")), plain_notes)
     if bare == plain:
         return MarkedPrompt(text, plain_notes)
-    masked = _attempt(write, marked, _mask, {})
+    masked = _attempt(write, _with(marked, _mask), {})
     if plain and masked and (restored := _marks_where_masked(plain, masked)):
         return MarkedPrompt(restored, plain_notes)
-    other = _attempt(write, marked, lambda s: s.replace(MARK, _OTHER_MARK), {})
+    other = _attempt(write, _with(marked, lambda s: s.replace(MARK, _OTHER_MARK)), {})
     if other is None or other.replace(_OTHER_MARK, "") != bare:
         raise RenderError(
             f"{where} holds control-token text, which cannot be kept as text "
@@ -54,14 +58,17 @@ def write_marked(marked: Conversation, write: Write, where: str) -> MarkedPrompt
     return MarkedPrompt(text, {code: note.replace(MARK, "") for code, note in notes.items()}, True)
 
 
-def _attempt(
-    write: Write, marked: Conversation, change: Callable[[str], str], notes: Notes
-) -> str | None:
-    """The prompt after `change` to each marked string, or None if the template refuses."""
+def _with(marked: Conversation, change: Callable[[str], str]) -> Conversation:
+    """The conversation after `change` to each marked string."""
     fields = marked.messages, marked.tools, marked.documents
     messages, tools, documents = _changed(fields, change)
+    return replace(marked, messages=messages, tools=tools, documents=documents)
+
+
+def _attempt(write: Write, conversation: Conversation, notes: Notes) -> str | None:
+    """The prompt, or None if the template refuses."""
     try:
-        return write(replace(marked, messages=messages, tools=tools, documents=documents), notes)
+        return write(conversation, notes)
     except LimitError:
         raise
     except RenderError:
@@ -75,9 +82,8 @@ def _changed(value: Any, change: Callable[[str], str]) -> Any:
         return {_changed(key, change): _changed(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
         items = [_changed(item, change) for item in value]
-        return getattr(value, "_make", type(value))(
-            items
-        )  # Named tuples are made in their own way.
+        # Named tuples are made in their own way.
+        return getattr(value, "_make", type(value))(items)
     return value
 
 

@@ -1,9 +1,10 @@
 """The encoder that does the work for each piece of text only once."""
 
+import bisect
 import itertools
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,6 +23,18 @@ _BATCH = 128
 _CUTTING_SECONDS_PER_CHAR = 3e-9
 _SECONDS_PER_RANGE = 2e-5
 _pack_one = struct.Struct("=I").pack
+
+# Where each gap starts and stops, and the packed tokens between the gaps.
+_Spans: TypeAlias = tuple[list[int], list[int], list[bytes]]
+
+
+def _touched(starts: list[int], stops: list[int], ranges: Ranges) -> set[int]:
+    """The indexes of those sorted, disjoint spans that overlap one of the ranges."""
+    return {
+        at
+        for start, stop in ranges
+        for at in range(bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop))
+    }
 
 
 class _Scope(NamedTuple):
@@ -107,23 +120,37 @@ class TunedEncoder:
     def _encode_by_rules(
         self, text: str, literal: Ranges, salt: str | None, tally: _Tally
     ) -> bytes:
-        gaps, tokens, escaped = [""], list[bytes](), dict[int, Ranges]()
-        for part in self._stages.split(text, literal):
-            if isinstance(part, Gap):
-                gaps[-1] = text[part.start : part.stop]
-                if literal and (ranges := clip(literal, part)):
-                    escaped[len(tokens)] = ranges
-            else:
-                tokens.append(_pack_one(part))
-                gaps.append("")
+        find = self._flagged_spans if self._has_flags else self._plain_spans
+        starts, stops, tokens = find(text, literal)
+        gaps = [text[start:stop] for start, stop in zip(starts, stops, strict=True)]
         ids = self._gaps_in_order(gaps, salt, tally)
-        for at, ranges in escaped.items():
+        for at in _touched(starts, stops, literal):
             # The ranges matter only if an added token turned up inside the gap.
             if np.isin(np.frombuffer(ids[at], np.uint32), self._added_ids).any():
+                ranges = clip(literal, Gap(starts[at], stops[at]))
                 ids[at] = pack(self._stages.encode_gap(gaps[at], at == 0, ranges))
         parts = [b""] * (len(ids) + len(tokens))
         parts[::2], parts[1::2] = ids, tokens
         return b"".join(parts)
+
+    def _flagged_spans(self, text: str, literal: Ranges) -> _Spans:
+        starts, stops, tokens = [0], [0], []
+        for part in self._stages.split(text, literal):
+            if isinstance(part, Gap):
+                starts[-1], stops[-1] = part
+            else:
+                tokens.append(_pack_one(part))
+                starts.append(stops[-1])
+                stops.append(stops[-1])
+        return starts, stops, tokens
+
+    def _plain_spans(self, text: str, literal: Ranges) -> _Spans:
+        """The same for tokens with no flags, at less cost for each."""
+        found = list(self._stages.raw_tokens.pattern.finditer(text))
+        refused = _touched([m.start() for m in found], [m.end() for m in found], literal)
+        kept = [match for at, match in enumerate(found) if at not in refused]
+        starts, stops = [0, *(m.end() for m in kept)], [*(m.start() for m in kept), len(text)]
+        return starts, stops, [self._packed[match[0]] for match in kept]
 
     def _gaps_in_order(self, gaps: list[str], salt: str | None, tally: _Tally) -> list[bytes]:
         """The IDs of a text's gaps, of which any may be empty."""

@@ -295,3 +295,11 @@ def test_a_format_may_distrust_every_role():
     marked, where = control.mark(conversation, {})
     text, ranges = control.unmark(repr(marked.messages))
     assert (text, len(ranges), where) == (repr(conversation.messages), 6, "messages[0]")
+
+
+@given(st.lists(st.tuples(st.sampled_from(["user", "assistant"]), TEXTS), max_size=30))
+def test_a_long_history_is_marked_as_each_of_its_messages_is(turns):
+    control = ControlText(TOKENS)
+    messages = [Message(role, "".join(texts[::3])) for role, texts in turns]
+    alone = [control._mark_message(message, {}) for message in messages]
+    assert control.mark(Conversation(messages=messages), {})[0].messages == alone
