@@ -36,7 +36,12 @@ class Child:
         context = multiprocessing.get_context("spawn")
         self.errors, theirs = context.Pipe(duplex=False)
         self.process = context.Process(target=_child_main, args=(self.run, theirs), name=self.name)
-        self.process.start()
+        # The child inherits this. Until it has a session of its own, Ctrl-C reaches it too.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            self.process.start()
+        finally:
+            signal.signal(signal.SIGINT, handler)
         theirs.close()
         self.started_at, self.restart_at = time.monotonic(), None
 

@@ -7,6 +7,7 @@ import subprocess
 import httpx
 import pytest
 
+from render_serve.cli.supervisor import Child
 from render_serve.cli.up import worker_share
 from render_serve.engine_worker.options import EngineOptions
 from tests.support.checkpoints import write_checkpoint
@@ -59,6 +60,14 @@ def test_up_serves_restarts_and_drains(tmp_path):
         assert up.process.wait(100) == 0
         assert len(children) == 3
         assert not any(map(is_running, children))
+
+
+def test_ctrl_c_leaves_a_child_that_is_still_importing_to_its_supervisor():
+    child = Child("idle", os.getpid)
+    child.start()
+    os.kill(child.process.pid, signal.SIGINT)
+    child.process.join()
+    assert child.cause_of_death() == "idle exited with status 0"
 
 
 def test_a_child_that_cannot_start_stops_everything(tmp_path):
