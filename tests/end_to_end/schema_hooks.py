@@ -19,8 +19,6 @@ ALTERNATIVES = ("messages", "token_ids_b64", "generate_chunk")
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
-    if case.operation.path in NEEDS and not case.operation.body:
-        case.body, case.media_type = {}, "application/json"
     if not isinstance(case.body, dict):
         return
     body = dict(case.body)
