@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import json
 import math
 import statistics
 import time
@@ -54,7 +55,7 @@ def growth() -> None:
             for size in sizes:
                 server.reset_peak()
                 answers = [connection.send(RENDER_PATH, make(size + 2 * i)) for i in range(3)]
-                tokens = answers[0].body.count(b",", 0, answers[0].body.index(b"]")) + 1
+                tokens = len(json.loads(answers[0].body)["token_ids"])
                 median = statistics.median(answer.seconds for answer in answers) * 1000
                 peak = server.peak_mib() - before
                 print(f"{size:>9} {name:<20}{tokens:>9} tokens{median:8.1f} ms{peak:6.0f} MiB more")

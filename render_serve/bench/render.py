@@ -94,12 +94,17 @@ class _Sample(NamedTuple):
 def _interleave(
     urls: Sequence[str], requests: list[Request], api_key: str | None
 ) -> list[list[_Sample]]:
-    """One request at a time. The servers take turns to go first, so that drift favours none."""
+    """One request at a time, to the servers in a new order for each.
+
+    A rotation would not do: a server would always follow the same one, and pay for whatever that
+    one does after its reply and leaves in the processor's caches.
+    """
+    rng = random.Random(0)
     samples: list[list[_Sample]] = [[] for _ in urls]
     with ExitStack() as stack:
         connections = [stack.enter_context(Connection(url, api_key)) for url in urls]
-        for turn, request in enumerate(requests):
-            order = [(turn + at) % len(urls) for at in range(len(urls))]
+        for request in requests:
+            order = rng.sample(range(len(urls)), len(urls))
             answers = {at: connections[at].send(RENDER_PATH, request.body) for at in order}
             if request.timed:
                 ids = [_token_ids(url, answers[at].body) for at, url in enumerate(urls)]

@@ -1,13 +1,19 @@
 """`render-serve bench render`, against real servers."""
 
+import itertools
 import json
+from collections import Counter
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from benchmarks.render_bench import plot
+from render_serve.bench import render
 from render_serve.bench.render import BenchOptions, compare
-from render_serve.bench.render_workloads import Workloads
+from render_serve.bench.render_client import Answer
+from render_serve.bench.render_workloads import Request, Workloads
 from render_serve.cli.bench_render import command
 from render_serve.protocol.errors import SetupError
 from tests.support.data import GRANITE, model_folder
@@ -47,6 +53,24 @@ def test_failures_name_the_server_and_the_cause(urls):
         next(compare(urls, BenchOptions()))
     with pytest.raises(SetupError, match="not a URL"):
         next(compare(["nonsense"], BenchOptions()))
+
+
+def test_each_server_goes_first_and_follows_each_other_about_as_often(monkeypatch):
+    visits = []
+
+    def connect(url, api_key):
+        def send(path, body):
+            visits.append(url)
+            return Answer(1.0, b'{"token_ids": []}')
+
+        return nullcontext(SimpleNamespace(send=send))
+
+    monkeypatch.setattr(render, "Connection", connect)
+    render._interleave("abcd", [Request(b"{}")] * 1000, None)
+    pairs = Counter(itertools.pairwise(visits))
+    follows = [pairs[pair] for pair in itertools.permutations("abcd", 2)]
+    firsts = [visits[::4].count(url) for url in "abcd"]
+    assert all(max(counts) < 1.3 * min(counts) for counts in (follows, firsts))
 
 
 @pytest.mark.parametrize("tool_calls", [False, True])
