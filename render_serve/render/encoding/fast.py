@@ -4,6 +4,8 @@ import itertools
 import logging
 import os
 import random
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import fastokens._native
 from tokenizers.models import BPE
@@ -15,6 +17,18 @@ from render_serve.render.encoding.stages import Stages
 logger = logging.getLogger(__name__)
 
 _SECONDS_PER_CHAR = 3e-8
+# A text this long had no place to cut, and may be one word.
+_UNCUT_CHARS = 1 << 13
+_SECONDS_PER_UNCUT_CHAR = 4e-7
+# A thread keeps the space in which it merged its longest word, about 35 bytes a character.
+_HUGE_CHARS = 1 << 18
+
+# For an expression that it does not know, fastokens uses PCRE2. That has its own idea of a word
+# and of a POSIX class, and takes U+180E for a space. Matches are also reused from the previous
+# text, which is wrong if the expression looks further ahead than a character or so.
+_RISKY_SYNTAX = re.compile(r"\\[wWbB]|\[:|\(\?[=!](?!\\?.\))")
+_FALSE_SPACE = "\u180e"
+
 _UTF8_BYTES = (*range(0xC0), *range(0xC2, 0xF5))
 
 # What pre-tokenizers tell apart: contractions, case, digits, line ends and runs of spaces.
@@ -57,7 +71,7 @@ class FastPieces:
         if text.isascii():
             if not self._misses_ascii:
                 return True
-        elif self.ascii_only:
+        elif self.ascii_only or _FALSE_SPACE in text:
             return False
         if not self._missing:
             return True
@@ -67,7 +81,15 @@ class FastPieces:
     def encode(self, texts: list[str]) -> dict[str, bytes]:
         """Packed IDs for those of the texts that it can be trusted with."""
         texts = list(filter(self.accepts, texts))
-        hurry.expect(sum(map(len, texts)) * _SECONDS_PER_CHAR)
+        sizes = list(map(len, texts))
+        uncut = sum(size for size in sizes if size > _UNCUT_CHARS)
+        hurry.expect(sum(sizes) * _SECONDS_PER_CHAR + uncut * _SECONDS_PER_UNCUT_CHAR)
+        if uncut and max(sizes) > _HUGE_CHARS:
+            with ThreadPoolExecutor(1) as short_lived:
+                return short_lived.submit(self._encode, texts).result()
+        return self._encode(texts)
+
+    def _encode(self, texts: list[str]) -> dict[str, bytes]:
         try:
             ids, offsets = self._tokenizer.encode_batch_flat(texts)
         except ValueError:  # Such as its regular expression engine running out of stack.
@@ -79,6 +101,10 @@ class FastPieces:
 def admit(stages: Stages) -> FastPieces | None:
     """Compares the two libraries on this tokenizer. None if fastokens cannot be used for it."""
     if not isinstance(stages.backend.model, BPE) or stages.first_gap_differs:
+        return None
+    expressions = (step.get("pattern", {}).get("Regex", "") for step in stages.pre_tokenizers)
+    if any(map(_RISKY_SYNTAX.search, expressions)):
+        logger.info("fastokens may misread this tokenizer's expression, so new text is slower")
         return None
     try:
         fast = FastPieces(stages)
@@ -97,6 +123,9 @@ def admit(stages: Stages) -> FastPieces | None:
 
 def _agree(fast: FastPieces, stages: Stages, samples: list[str]) -> bool:
     texts = list(filter(fast.accepts, samples))
+    # Longer texts take other code, which also depends on the processor.
+    groups = (texts, list(filter(str.isascii, texts)))
+    texts += ["".join(group[::step]) for group in groups for step in (11, 53) if group]
     expected = map(pack, stages.encode_bare(texts, first=True))
     return bool(texts) and fast.encode(texts) == dict(zip(texts, expected, strict=True))
 

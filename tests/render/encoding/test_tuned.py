@@ -2,16 +2,18 @@
 
 import json
 import random
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer
-from tokenizers.pre_tokenizers import Split
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
 from render_serve.protocol.errors import RenderError
 from render_serve.render import hurry
-from render_serve.render.encoding import fast
+from render_serve.render.encoding import cuts, fast
 from render_serve.render.encoding.cache import PieceCache
 from render_serve.render.encoding.cuts import Cutter
 from render_serve.render.encoding.encoder import PlainEncoder, make_encoder
@@ -87,6 +89,16 @@ def test_text_without_spaces_is_cut_too():
         assert max(map(len, chunks)) < 2 * CHUNK_CHARS
 
 
+def test_a_search_for_a_cut_is_made_in_short_steps_and_misses_none(monkeypatch):
+    cutter = Cutter(Stages(build("qwen")), 1)
+    with pytest.raises(hurry.TooSlow):
+        hurry.within(-1, lambda: cutter.cut("ab" * 50_000))
+    texts = ["a" * n + " b" + "c" * n + " " for n in range(2, 20)]
+    expected = [["a" * n, " b" + "c" * n + " "] for n in range(2, 20)]
+    monkeypatch.setattr(cuts, "_SEARCH_CHARS", 4)
+    assert list(map(cutter.cut, texts)) == expected
+
+
 def test_salts_share_nothing():
     encoder, text = tuned("llama3"), f"<s>Hello<s>{PROSE[:9000]}"
     for salt in (None, "", "a", "b"):
@@ -151,6 +163,56 @@ def _parts(name, made={}):  # noqa: B006
 def test_a_caller_in_a_hurry_is_not_held_by_new_text():
     with pytest.raises(hurry.TooSlow):
         hurry.within(0.1, lambda: tuned("llama3", encoder="tokenizers").encode("a" * 900_000))
+
+
+def test_a_caller_in_a_hurry_is_not_held_by_one_long_word():
+    pieces = _parts("llama3")[2]
+    with pytest.raises(hurry.TooSlow):
+        hurry.within(0.02, lambda: pieces.encode(["ab" * 100_000]))
+
+
+def test_a_huge_word_is_merged_on_a_thread_that_then_ends(monkeypatch):
+    pieces, threads = _parts("llama3")[2], []
+    expected, encode = pieces.encode(["ab" * 5000]), pieces._encode
+
+    def watched(texts):
+        threads.append(threading.current_thread())
+        return encode(texts)
+
+    monkeypatch.setattr(fast, "_HUGE_CHARS", 9000)
+    monkeypatch.setattr(pieces, "_encode", watched)
+    assert pieces.encode(["ab" * 5000]) == expected
+    assert [thread.is_alive() for thread in threads] == [False]
+
+
+@pytest.mark.parametrize(
+    ("source", "texts"),
+    [
+        (r" ?\p{L}+| ?[^\s\p{L}]+|\s+(?!\S)|\s+", ["a  \u180eb"]),
+        (r"\d{1,3}(?=(?:\d{3})*\b)", ["1234\u093e"]),
+        (r"\d{1,3}(?=(?:\d{3})*(?!\d))|\D", ["x" * 5000 + "123" * 99 + n for n in ("", "4")]),
+    ],
+)
+def test_expressions_that_fastokens_reads_in_its_own_way(source, texts):
+    alphabet = sorted(ByteLevel.alphabet())
+    merges = [("Ġ", "Ġ"), ("1", "2"), ("2", "3")]
+    vocabulary = {word: i for i, word in enumerate(alphabet + [a + b for a, b in merges])}
+    backend = Tokenizer(BPE(vocabulary, merges))
+    as_bytes = ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = Sequence([Split(Regex(source), "isolated"), as_bytes])
+    encoder = make_encoder(backend, RenderOptions())
+    for text in texts:
+        assert encoder.encode(text).ids.tolist() == backend.encode(text).ids
+
+
+def test_a_disagreement_only_on_long_text_is_seen(monkeypatch):
+    honest = fast.FastPieces.encode
+
+    def faulty(self, texts):
+        return {t: ids[4:] if len(t) > 1000 else ids for t, ids in honest(self, texts).items()}
+
+    monkeypatch.setattr(fast.FastPieces, "encode", faulty)
+    assert fast.admit(Stages(build("llama3"))) is None
 
 
 @pytest.mark.parametrize("name", ["granite", "smol", "gpt2", "llama3", "qwen", "o200k-flagged"])
