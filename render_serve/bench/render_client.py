@@ -24,6 +24,8 @@ class Connection:
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = url
+        if not f"{url}{api_key}".isprintable():
+            raise SetupError(f"{url!r} or its API key has a character that HTTP cannot carry")
         try:
             parts = urlsplit(url)
             if parts.scheme not in ("http", "https") or not parts.hostname:

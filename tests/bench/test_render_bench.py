@@ -53,6 +53,9 @@ def test_failures_name_the_server_and_the_cause(urls):
         next(compare(urls, BenchOptions()))
     with pytest.raises(SetupError, match="not a URL"):
         next(compare(["nonsense"], BenchOptions()))
+    for key in ("k\n", "k\udcff"):
+        with pytest.raises(SetupError, match="HTTP cannot carry"):
+            next(compare(urls, BenchOptions(api_key=key)))
 
 
 def test_each_server_goes_first_and_follows_each_other_about_as_often(monkeypatch):
