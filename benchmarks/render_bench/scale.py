@@ -98,9 +98,11 @@ def cache() -> None:
             before = server.memory_mib()
             server.reset_peak()
             for _ in range(count):
-                connection.send(RENDER_PATH, _work.cold(1)[0].body)
+                # The second turn is what fills the caches of known beginnings and their JSON.
+                for request in _work.next_turn(1):
+                    connection.send(RENDER_PATH, request.body)
             grown.append(server.peak_mib() - before)
-    print(f"after {count} unseen prompts: {grown[0]:.0f} MiB more with no cache, ", end="")
+    print(f"after {count} conversations: {grown[0]:.0f} MiB more with no cache, ", end="")
     print(f"{grown[1]:.0f} MiB more with --cache-size {mib}MiB")
 
 

@@ -3,7 +3,7 @@
 from render_serve.api.bodies import json_bytes
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.rendered import Rendered
-from render_serve.render.encoding.prefixes import JSON_SHARE, Known, PrefixCache
+from render_serve.render.encoding.prefixes import JSON_SHARE, Known, PrefixCache, room
 from render_serve.render.options import RenderOptions
 
 _WORTHWHILE_TOKENS = 2048
@@ -13,7 +13,7 @@ _UNSETTLED_TOKENS = 64
 
 class ReplyWriter:
     def __init__(self, options: RenderOptions) -> None:
-        size = int(options.cache_size * JSON_SHARE) if options.cache else 0
+        size = room(options.cache_size, JSON_SHARE) if options.cache else 0
         self._cache = PrefixCache[bytes](size)
 
     def write(self, reply: Json, rendered: Rendered) -> bytes:

@@ -16,6 +16,11 @@ _SAMPLE = 64
 _ENTRY_OVERHEAD = 1024
 
 
+def room(cache_bytes: int, share: float) -> int:
+    """What may be stored in a share. The other half goes to holes between blocks in the heap."""
+    return int(cache_bytes * share / 2)
+
+
 class Known(NamedTuple, Generic[S]):
     prefix: S
     result: bytes

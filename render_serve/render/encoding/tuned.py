@@ -14,7 +14,7 @@ from render_serve.render.encoding.cache import PieceCache
 from render_serve.render.encoding.cuts import Cutter
 from render_serve.render.encoding.encoded import Encoded, pack
 from render_serve.render.encoding.fast import FastPieces
-from render_serve.render.encoding.prefixes import JSON_SHARE, TEXT_SHARE, Known, PrefixCache
+from render_serve.render.encoding.prefixes import JSON_SHARE, TEXT_SHARE, Known, PrefixCache, room
 from render_serve.render.encoding.stages import Ranges, Stages, clip
 
 CHUNK_CHARS = 2048
@@ -59,7 +59,7 @@ class TunedEncoder:
         self.fast = fast
         self._stages = stages
         self._cache = PieceCache(int(cache_bytes * (1 - TEXT_SHARE - JSON_SHARE)))
-        self._prefixes = PrefixCache[str](int(cache_bytes * TEXT_SHARE), (chunk_chars + 1) // 2)
+        self._prefixes = PrefixCache[str](room(cache_bytes, TEXT_SHARE), (chunk_chars + 1) // 2)
         self._worthwhile = 4 * chunk_chars
         # The end of a prompt may be written differently once it is history.
         self._unsettled = chunk_chars // 8
