@@ -1,5 +1,6 @@
 """Reads request bodies and writes JSON replies."""
 
+import asyncio
 import gc
 import json
 import re
@@ -21,6 +22,10 @@ from render_serve.protocol.errors import LimitError, RenderError
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder(enc_hook=lambda array: array.tolist()).encode
 
+# Parsing is one call that holds the GIL. Pauses around it keep others from waiting for more.
+_LARGE_BYTES = 2 << 20
+_BREATH_SECONDS = 0.002
+
 # Escaped backslashes and whole pairs match too, so that they are stepped over.
 _SURROGATES = re.compile(
     rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE
@@ -36,9 +41,13 @@ class Body(NamedTuple):
 async def read_body(request: Request, options: ServerOptions) -> Body:
     """The JSON object that was sent, whatever the content type says. Enforces size and depth."""
     raw = await _receive(request, options.max_body_size)
+    if is_large := len(raw) > _LARGE_BYTES:
+        await asyncio.sleep(_BREATH_SECONDS)
     started = time.perf_counter()
     body = parse_body(raw, options.max_json_depth)
     PARSE_SECONDS.observe(time.perf_counter() - started)
+    if is_large:
+        await asyncio.sleep(_BREATH_SECONDS)
     return body
 
 

@@ -3,8 +3,8 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from render_serve.api.bodies import json_response, read_body
-from render_serve.api.id_json import ReplyWriter
+from render_serve.api.bodies import read_body
+from render_serve.api.id_json import ReplyWriter, json_with_ids
 from render_serve.api.routes.intake import Intake, all_warnings, header
 from render_serve.protocol.conversation import Conversation
 from render_serve.render.dialects.fields import quoted, refuse
@@ -49,5 +49,7 @@ async def render(
         replies.append(reply)
     request.scope["freed_after_reply"] = body, call, results  # A long history takes 0.1 ms.
     if dialect is COMPLETIONS:
-        return json_response(replies)
-    return Response(writer.write(replies[0], results[0]), media_type="application/json")
+        data = b"[%b]" % b",".join([await json_with_ids(reply, "token_ids") for reply in replies])
+    else:
+        data = await writer.write(replies[0], results[0])
+    return Response(data, media_type="application/json")

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from render_serve.api.bodies import json_response, read_body
+from render_serve.api.id_json import json_with_ids
 from render_serve.api.routes.intake import Intake, all_warnings, check_model
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import TokenEngine
@@ -56,7 +57,7 @@ async def tokenize(intake: Intake, request: Request) -> Response:
         "fingerprint": rendered.fingerprint,
         "warnings": write_warnings(all_warnings(body, call, rendered)),
     }
-    return json_response(reply)
+    return Response(await json_with_ids(reply, "tokens"), media_type="application/json")
 
 
 async def detokenize(intake: Intake, request: Request) -> Response:

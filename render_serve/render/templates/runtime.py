@@ -39,17 +39,17 @@ def check_name(name: object) -> None:
 class ListLoop(LoopContext):
     """`loop` over a list that does not change, where no item has to be read ahead."""
 
+    last = False  # Not a property, because templates read it at every step.
+
     def __iter__(self) -> Iterator[tuple[Any, LoopContext]]:  # type: ignore[override]
-        for self.index0, item in enumerate(self._items):  # noqa: B020
+        final = len(self._items) - 1
+        for index, item in enumerate(self._items):
+            self.index0, self.last = index, index == final
             yield item, self
 
     @property
     def _items(self) -> list[Any]:
         return self._iterable  # type: ignore[return-value]
-
-    @property
-    def last(self) -> bool:
-        return self.index0 + 1 == len(self._iterable)  # type: ignore[arg-type]
 
     @property
     def previtem(self) -> Any:
