@@ -214,7 +214,9 @@ def attention(
     paging = {"KV_HEADS": kv_heads, "GROUP": group, "PAGE": cache.block_size}
 
     if batch.max_query_len > 1:
-        tile = Tile(128, 64, warps=8, stages=3) if narrow else Tile(32, 32, warps=8, stages=1)
+        # With eight warps, the compiler keeps wide 16-bit heads to 128 registers, and spills.
+        wide = Tile(32, 32, warps=4 if q.element_size() == 2 else 8, stages=1)
+        tile = Tile(128, 64, warps=8, stages=3) if narrow else wide
         _prefill[((tokens * group // tile.rows + sequences) * kv_heads,)](
             *pages, sinks, *layout, *tables, sequences, float(scale), **shared, **paging,
             ROWS=tile.rows, KEYS=tile.columns, num_warps=tile.warps, num_stages=tile.stages,
