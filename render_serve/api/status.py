@@ -7,6 +7,7 @@ from fastapi import APIRouter, Response
 
 from render_serve.api.bodies import json_response
 from render_serve.api.metrics import exposition
+from render_serve.api.routes.intake import check_model
 from render_serve.api.service import Service
 from render_serve.protocol.engine import Health
 
@@ -53,20 +54,29 @@ def status_routes(service: Service) -> APIRouter:
             info["reasoning_parser"] = text.replies.reasoning_parser
         return json_response({**info, **(engine.describe() if engine else {})})
 
-    @routes.get("/v1/models")
-    async def models() -> Response:
+    def card(name: str) -> dict[str, object]:
         # A worker's KV cache may hold less than the model's context.
         worker = engine.describe().get("engine", {}) if engine else {}
         limits = (text.renderer.max_model_len if text else None, worker.get("max_model_len"))
-        card = {
+        return {
+            "id": name,
             "object": "model",
             "created": started,
             "owned_by": "render-serve",
             "max_model_len": min(filter(None, limits), default=None),
         }
-        return json_response(
-            {"object": "list", "data": [{"id": name, **card} for name in service.model_names]}
-        )
+
+    @routes.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": list(map(card, service.model_names))})
+
+    @routes.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        """One served model. Its name may hold slashes."""
+        if not name:
+            return await models()
+        check_model(service, name)
+        return json_response(card(name))
 
     @routes.get("/metrics")
     async def metrics() -> Response:

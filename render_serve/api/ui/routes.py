@@ -44,6 +44,7 @@ def ui_routes(service: Service) -> APIRouter:
         if (suffix := PurePath(file.name).suffix) in _TYPES
     }
 
+    @routes.get("/")
     @routes.get("/ui")
     async def front_door() -> Response:
         return RedirectResponse("ui/")  # Relative, to keep a proxy's prefix.
