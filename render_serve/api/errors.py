@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from render_serve.api.bodies import json_response
 from render_serve.protocol.conversation import Json
-from render_serve.protocol.errors import ServeError
+from render_serve.protocol.errors import ServeError, Unavailable
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -34,6 +34,11 @@ def error_body(path: str, error: ServeError) -> Json:
 def error_response(path: str, error: ServeError) -> Response:
     headers = None if error.retry_after_s is None else {"retry-after": str(error.retry_after_s)}
     return json_response(error_body(path, error), error.status, headers)
+
+
+def drain_ended() -> Unavailable:
+    """For a request that the server cancelled, which it does only when its drain ends."""
+    return Unavailable("the server stopped before the request ended (--drain-timeout)")
 
 
 def _printable(text: str) -> str:

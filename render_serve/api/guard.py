@@ -11,10 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from render_serve.api.auth import HEALTH_PATHS, Keys
 from render_serve.api.context import read_trace, trace_headers
-from render_serve.api.errors import error_response
+from render_serve.api.errors import drain_ended, error_response
 from render_serve.api.metrics import IN_FLIGHT, REQUEST_SECONDS
 from render_serve.api.options import ServerOptions
-from render_serve.protocol.errors import Overloaded, ServeError, Unavailable
+from render_serve.protocol.errors import Overloaded, ServeError
 from render_serve.protocol.worker import LOAD_PATH
 
 logger = logging.getLogger(__name__)
@@ -32,8 +32,8 @@ def _histogram(route: str, status: int) -> Histogram:
 def _reportable(cause: BaseException, request_id: str) -> ServeError:
     if isinstance(cause, ServeError):
         return cause
-    if isinstance(cause, asyncio.CancelledError):  # The server cancels only when its drain ends.
-        return Unavailable("the server stopped before the request ended (--drain-timeout)")
+    if isinstance(cause, asyncio.CancelledError):
+        return drain_ended()
     logger.error("the request failed", exc_info=cause)
     return ServeError(f"internal error in request {request_id}")
 

@@ -1,5 +1,6 @@
 """Runs a service on a socket until it is told to stop."""
 
+import asyncio
 import contextlib
 import gc
 import logging
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 # Longer than the 90 s after which Go clients drop idle connections. If the server closes first,
 # a request that is just being sent is lost.
 _KEEP_ALIVE_S = 95
+_LAST_WORDS_S = 1
 
 
 def prepare(options: ServerOptions, listener: socket.socket | None = None) -> socket.socket:
@@ -82,6 +84,9 @@ def serve(
                 extra={"fields": {"fingerprint": service.manifest.digest[:12]}},
             )
             await server.serve([listener])
+            # Uvicorn cancels what outlasts the drain, and does not wait for its error to be sent.
+            if cancelled := server.server_state.tasks:
+                await asyncio.wait(cancelled, timeout=_LAST_WORDS_S)
 
     uvloop.run(run())
 

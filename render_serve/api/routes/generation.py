@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from render_serve.api.bodies import json_response
-from render_serve.api.errors import error_body
+from render_serve.api.errors import drain_ended, error_body
 from render_serve.api.metrics import observe_first_token
 from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenRequest, TokenStream
 from render_serve.protocol.errors import RenderError, ServeError, Unavailable
@@ -51,8 +51,10 @@ class _EventStream:
         raw = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
         self._head = {"type": "http.response.start", "status": status, "headers": raw}
         self.begun = False
+        self.ending = False
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
+        self.ending = last
         if not self.begun:
             self.begun = True
             await self._send(self._head)
@@ -86,12 +88,18 @@ class Generation(Response):
         self._started: float | None = started
         self._reports_abort = reports_abort
         self._locate = locate
+        self._events: _EventStream | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await self._respond(scope, receive, send)
         except RenderError as error:
             raise self._locate(error) from None
+        except asyncio.CancelledError:
+            if (events := self._events) and events.begun and not events.ending:
+                body = error_body(scope["path"], drain_ended())
+                await events.write(self._writer.fail(body), last=True)
+            raise
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with AsyncExitStack() as cleanup, _until_disconnect(receive):
@@ -124,7 +132,7 @@ class Generation(Response):
         self, first: TokenStream, path: str, send: Send
     ) -> Response | tuple[_EventStream, bytes]:
         writer = self._writer
-        events = _EventStream(send, 200, {**first.headers, **_STREAM_HEADERS})
+        events = self._events = _EventStream(send, 200, {**first.headers, **_STREAM_HEADERS})
         if len(self._sequences) == 1:  # All are admitted. Several begin with their first step.
             await events.write(writer.open())
         try:
@@ -185,7 +193,7 @@ class Generation(Response):
         headers = {k.lower(): v for k, v in reply.headers.items() if k.lower() not in _NOT_RELAYED}
         if not headers.get("content-type", "").startswith("text/event-stream"):
             return Response(b"".join([data async for data in reply.body]), reply.status, headers)
-        events = _EventStream(send, reply.status, headers)
+        events = self._events = _EventStream(send, reply.status, headers)
         await events.write(b"")
         held = b""  # Only whole events go out, so that an error event can follow any of them.
         try:

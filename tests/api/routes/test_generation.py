@@ -2,14 +2,17 @@
 
 import json
 import socket
+import sys
+from contextlib import ExitStack
 
+import httpx
 import pytest
 
 from render_serve.protocol.engine import RelayedReply, TokenDelta
 from render_serve.protocol.errors import FingerprintMismatch, Overloaded, Unavailable
 from render_serve.protocol.rendered import Feature
 from tests.support.dialects import CHAT, COMPLETIONS, GENERATE, IMAGE, MESSAGES, SIMPLE, sse
-from tests.support.processes import wait_until
+from tests.support.processes import Server, wait_until
 from tests.support.scripted_engine import HANG
 
 BODIES = SIMPLE | {GENERATE: {"token_ids": [1]}}
@@ -61,6 +64,24 @@ def test_a_failure_in_mid_stream_is_an_event_in_the_dialects_shape(client, engin
         assert events[-1]["response"]["error"]["message"] == "the worker died"
     assert client.post(path, json=BODIES[path]).status_code == 503
     assert all(opened.closed for opened in engine.streams)
+
+
+def test_streams_that_outlast_the_drain_end_with_an_error_event():
+    cases = [*BODIES.items(), (CHAT, SIMPLE[CHAT] | {"n": 2}), (CHAT, SIMPLE[CHAT] | {"seed": 1})]
+    command = [sys.executable, "-m", "tests.support.hanging_server"]
+    with Server(command=command) as server, ExitStack() as stack:
+        client = stack.enter_context(httpx.Client(base_url=server.url, timeout=60))
+        replies = [
+            stack.enter_context(client.stream("POST", path, json=body | {"stream": True}))
+            for path, body in cases
+        ]
+        server.process.terminate()
+        for reply in replies:
+            events = sse(reply.read().decode())
+            error = events[-1 if reply.url.path == MESSAGES else -2]
+            assert "--drain-timeout" in error.get("error", error)["message"]
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log()
 
 
 def test_a_bug_in_mid_stream_is_reported_without_its_details(client, engine):
