@@ -175,6 +175,7 @@ async def test_retries_are_bounded(fleet, status, error, tries):
         "end",
         b"data: {not json\n\n",
         event({"error": {"message": "boom", "code": 500}}),
+        event({"error": {"message": "the drain ended", "code": 503}}),
         event({"choices": [{"token_ids": [-1]}]}),
     ],
 )
