@@ -145,7 +145,7 @@ async def streams(args: argparse.Namespace) -> None:
 
 async def memory(args: argparse.Namespace) -> None:
     """Every prompt is new. The caches are set small, so that they fill early."""
-    flags = "--cache-size=8MiB", "--max-index-blocks=200000"
+    flags = "--cache-size=8MiB", "--max-index-blocks=200000", f"--encoder={args.encoder}"
     texts, tenth = Workloads("m", 0), args.requests // 10
     with instant_workers(args.model, 8) as workers, router(args.model, workers, *flags) as server:
         async with aiohttp.ClientSession() as session:
@@ -173,6 +173,9 @@ def main() -> None:
     parser.add_argument("--smg", help="the smg program, to compare latency with")
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument(
+        "--encoder", default="auto", help="'tokenizers' leaves fastokens' words out of `memory`"
+    )
     args = parser.parse_args()
     for name in args.parts:
         print(f"# {name}: {parts[name].__doc__}", flush=True)
