@@ -94,7 +94,7 @@ class Guard:
 
     def _record(self, scope: Scope, status: int, param: str | None, seconds: float) -> None:
         # The route's pattern, never the path: callers must not be able to invent labels.
-        route = scope["route"].path if "route" in scope else "other"
+        route = scope["route"].path_format if "route" in scope else "other"
         _histogram(route, status).observe(seconds)
         failed = status >= 400 and scope["path"] not in HEALTH_PATHS
         if failed or self._options.access_log:

@@ -36,3 +36,10 @@ def test_a_trailing_slash_still_lists_the_models(url):
 def test_the_bare_address_opens_the_inspector(url):
     reply = httpx.get(url, follow_redirects=True)
     assert (reply.status_code, reply.url.path) == (200, "/ui/")
+
+
+def test_metrics_name_the_route_as_openapi_does(url):
+    route = "/v1/models/{name}"
+    assert httpx.get(url + "/v1/models/short").status_code == 200
+    assert route in httpx.get(url + "/openapi.json").json()["paths"]
+    assert f'_count{{route="{route}",status="200"}}' in httpx.get(url + "/metrics").text

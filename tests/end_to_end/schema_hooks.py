@@ -2,6 +2,7 @@
 
 import schemathesis
 
+MODEL_NAME = "tiny"
 GENERATED = {"choices": [{"token_ids": [5, 6], "finish_reason": "stop"}]}
 NEEDS = {
     "/inference/v1/generate": {"token_ids": [5, 6]},
@@ -19,6 +20,9 @@ ALTERNATIVES = ("messages", "token_ids_b64", "generate_chunk")
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
+    # About half of the names stay as generated, for the 404.
+    if case.operation.path == "/v1/models/{name}" and len(str(case.path_parameters["name"])) % 2:
+        case.path_parameters = {"name": MODEL_NAME}
     if not isinstance(case.body, dict):
         return
     body = dict(case.body)

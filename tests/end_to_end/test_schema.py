@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.end_to_end.schema_hooks import MODEL_NAME
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import Server
 
@@ -31,7 +32,8 @@ def test_no_body_causes_a_500_a_crash_or_a_hang(role, tmp_path):
     skipped = "^$" if role == "serve" else RENDER_ONLY
     if role == "up":
         (tmp_path / "schemathesis.toml").write_text(ROUTER_CONFIG)
-    with Server(role, model, "--max-model-len", 128, "--max-n", 4) as server:
+    flags = ("--served-model-name", MODEL_NAME, "--max-model-len", 128, "--max-n", 4)
+    with Server(role, model, *flags) as server:
         server.wait("/ready")
         result = subprocess.run(
             [
