@@ -1,6 +1,5 @@
 """Reads request bodies and writes JSON replies."""
 
-import asyncio
 import gc
 import json
 import re
@@ -14,17 +13,21 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from render_serve.api.metrics import PARSE_SECONDS
+from render_serve.api.offload import client, offload
 from render_serve.api.options import ServerOptions
 from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render import budget
 
 # Not orjson, which turns an integer past 64 bits into a float and so changes a tool's schema.
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder(enc_hook=lambda array: array.tolist()).encode
 
-# Parsing is one call that holds the GIL. Pauses around it keep others from waiting for more.
-_LARGE_BYTES = 2 << 20
-_BREATH_SECONDS = 0.002
+# A larger body is priced before it is parsed. A smaller one is priced by its number of values,
+# which the depth check has at no cost, each at a rate between an object's and a number's.
+_LARGE_BYTES = 1 << 20
+_ANY_VALUE_BYTES = 256
+_BODY = "the arrays, objects and values of the body"
 
 # Escaped backslashes and whole pairs match too, so that they are stepped over.
 _SURROGATES = re.compile(
@@ -39,15 +42,16 @@ class Body(NamedTuple):
 
 
 async def read_body(request: Request, options: ServerOptions) -> Body:
-    """The JSON object that was sent, whatever the content type says. Enforces size and depth."""
+    """The JSON object that was sent, whatever the content type says. Opens the request's budget."""
     raw = await _receive(request, options.max_body_size)
-    if is_large := len(raw) > _LARGE_BYTES:
-        await asyncio.sleep(_BREATH_SECONDS)
+    budget.current.set(budget.RequestBudget(options.request_memory, len(raw)))
+    client.set(request.receive)
     started = time.perf_counter()
-    body = parse_body(raw, options.max_json_depth)
+    if len(raw) > _LARGE_BYTES:
+        body = await offload(lambda: parse_body(raw, options.max_json_depth), is_slow=True)
+    else:
+        body = parse_body(raw, options.max_json_depth)
     PARSE_SECONDS.observe(time.perf_counter() - started)
-    if is_large:
-        await asyncio.sleep(_BREATH_SECONDS)
     return body
 
 
@@ -79,10 +83,10 @@ def parse_body(raw: bytes, max_depth: int) -> Body:
     warnings: tuple[Notice, ...] = ()
     try:
         try:
-            value = _decode(raw)
+            value, cost = _parse(raw)
         except (msgspec.DecodeError, UnicodeError):
             raw, warnings = _mend(raw)
-            value = _decode(raw)
+            value, cost = _parse(raw)
     except (msgspec.DecodeError, UnicodeError) as error:
         cause = f"is not valid JSON: {error}" if raw.strip() else "is empty: send a JSON object"
         raise RenderError(f"the body {cause}") from error
@@ -90,12 +94,22 @@ def parse_body(raw: bytes, max_depth: int) -> Body:
         raise _too_deep(max_depth) from None
     if not isinstance(value, dict):
         raise RenderError("the body must be a JSON object")
-    _check_depth(value, max_depth)
+    values = _check_depth(value, max_depth)
+    budget.spend(cost or 2 * len(raw) + values * _ANY_VALUE_BYTES, _BODY)
     return Body(raw, value, warnings)
+
+
+def _parse(raw: bytes) -> tuple[Any, int | None]:
+    """The value, and what it takes if that had to be known first."""
+    cost = None
+    if len(raw) > _LARGE_BYTES:
+        budget.require(cost := len(raw) + budget.json_cost(raw), _BODY)
+    return _decode(raw), cost
 
 
 def _mend(raw: bytes) -> tuple[bytes, tuple[Notice, ...]]:
     """Undoes what real clients do to JSON: a BOM, UTF-16, and an emoji cut in half."""
+    budget.require(6 * len(raw) + raw.count(b"\\") * budget.VALUE_BYTES, "a body that needs repair")
     raw = raw.decode(json.detect_encoding(raw)).encode()
     mended = _SURROGATES.sub(lambda match: rb"\ufffd" if match[1] else match[0], raw)
     if mended == raw:
@@ -103,15 +117,18 @@ def _mend(raw: bytes) -> tuple[bytes, tuple[Notice, ...]]:
     return mended, (Notice("lone_surrogate", "Lone UTF-16 surrogates were replaced by U+FFFD."),)
 
 
-def _check_depth(value: Json, limit: int) -> None:
+def _check_depth(value: Json, limit: int) -> int:
+    """Returns the number of values."""
     # The collector lists a whole level's children in C, far faster than a walk in Python.
-    level = [value]
+    level, values = [value], 0
     for _ in range(limit):
         level = gc.get_referents(*level)
         if not level:
-            return
+            return values
+        values += len(level)
     if any(isinstance(item, dict | list) for item in level):
         raise _too_deep(limit)
+    return values
 
 
 def _too_deep(limit: int) -> LimitError:

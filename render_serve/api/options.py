@@ -42,6 +42,13 @@ class ServerOptions:
     max_body_size: int = option(
         32 << 20, "The largest request body.", parse=byte_size, metavar="SIZE"
     )
+    max_request_memory: int | None = option(
+        None,
+        "The memory that one request may take as it is read, rendered and answered. By default "
+        "256MiB, or 8 times --max-body-size if that is more.",
+        parse=byte_size,
+        metavar="SIZE",
+    )
     max_json_depth: int = option(128, "The deepest nesting in a body.", parse=positive_int)
     max_messages: int = option(20_000, "Messages or prompts in a request.", parse=positive_int)
     max_tools: int = option(2048, "Tools in a request.", parse=positive_int)
@@ -64,3 +71,7 @@ class ServerOptions:
         "auto", "'auto' is text on a terminal and JSON elsewhere."
     )
     access_log: bool = option(False, "Log every request, not only those that fail.")
+
+    @property
+    def request_memory(self) -> int:
+        return self.max_request_memory or max(256 << 20, 8 * self.max_body_size)

@@ -1,12 +1,20 @@
 """Checks and cuts a prompt's token IDs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import TokenIds
+from render_serve.render import budget
 from render_serve.render.adapt.plan import Notes
+
+# Text has about four characters a token, so prompts that fit are seldom counted twice.
+_SUSPECT_CHARS_PER_TOKEN = 8
+_SLICE_CHARS = 1 << 15
+# A cut changes only the tokens around it. This is several times the most that it can add.
+_CUT_TOKENS = 128
 
 
 def checked_ids(ids: Sequence[int], vocab_size: int) -> TokenIds:
@@ -38,9 +46,41 @@ def check_fits(count: int, limit: int | None, param: str) -> None:
     if count == 0:
         raise RenderError("the prompt has no tokens", param=param)
     if limit is not None and count >= limit:
-        # Agent clients look for these words to know that they should shorten their history.
-        raise RenderError(
-            f"This model's maximum context length is {limit} tokens. The prompt is too long: it "
-            f"has {count} tokens, and the reply needs at least 1.",
-            param=param,
-        )
+        _refuse_length(str(count), limit, param)
+
+
+class Screen(NamedTuple):
+    """Refuses a text that is sure to pass the context or the budget, without encoding it all."""
+
+    count: Callable[[str], int]  # The tokens in a slice of the text.
+    context: int | None
+    param: str
+
+    def suspects(self, chars: int) -> bool:
+        """Whether a text of this length is likely to be far past the context."""
+        if self.context is None:
+            return False
+        return chars > _SUSPECT_CHARS_PER_TOKEN * max(self.context, _SLICE_CHARS // 2)
+
+    def check(self, text: str) -> None:
+        affordable = budget.left() // budget.TOKEN_BYTES
+        context = self.context if self.suspects(len(text)) else None
+        tokens = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            most = (len(text) - start) * (1 if text.isascii() else 4)  # A token for each byte.
+            if context is None and tokens + most <= affordable:
+                return
+            tokens += max(self.count(text[start : start + _SLICE_CHARS]) - _CUT_TOKENS, 0)
+            if context is not None and tokens > context:
+                _refuse_length(f"more than {tokens}", context, self.param)
+            if tokens > affordable:
+                budget.refuse("the prompt's tokens", self.param)
+
+
+def _refuse_length(count: str, limit: int, param: str) -> NoReturn:
+    # Agent clients look for these words to know that they should shorten their history.
+    raise RenderError(
+        f"This model's maximum context length is {limit} tokens. The prompt is too long: it "
+        f"has {count} tokens, and the reply needs at least 1.",
+        param=param,
+    )

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
@@ -12,6 +13,7 @@ import numpy as np
 from render_serve.protocol.conversation import Conversation, Json, Notice, Prompt
 from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.protocol.rendered import Feature, Rendered, RenderStats
+from render_serve.render import budget
 from render_serve.render.adapt.plan import Notes
 from render_serve.render.dialects.fields import Rules
 from render_serve.render.dialects.table import CHAT, read_request
@@ -19,7 +21,7 @@ from render_serve.render.encoding.encoder import Encoded, Encoder, make_encoder
 from render_serve.render.formats.extension import SEAM
 from render_serve.render.formats.registry import find_extension
 from render_serve.render.identity import build_manifest
-from render_serve.render.lengths import check_fits, checked_ids, truncate
+from render_serve.render.lengths import Screen, check_fits, checked_ids, truncate
 from render_serve.render.memory import release_free_memory
 from render_serve.render.model_defaults import (
     context_length,
@@ -75,6 +77,7 @@ class Renderer:
         self.eos_token_ids = eos_token_ids(files, self.tokenizer)
         # A model may have more embeddings than its tokenizer has tokens, and may generate them.
         self._id_limit = max(self.tokenizer.vocab_size, embedding_count(files))
+        self._strips = any(t.lstrip or t.rstrip for t in self.tokenizer.added_tokens.values())
         self._added_bos = None if options.match == "vllm" else self._find_added_bos()
         self._digest: str | None = None
         self.fingerprint = build_manifest(self)
@@ -119,19 +122,24 @@ class Renderer:
         date = self.options.date or date or self._today()
         notes: Notes = {}
         started = perf_counter()
+        is_chat = isinstance(prompt, Conversation)
+        param = "messages" if is_chat else "prompt"
+        limit = self.max_model_len if check_length and prompt.truncation is None else None
+        screen = Screen(partial(self._count, prompt.cache_salt), limit, param)
         if isinstance(prompt, Conversation):
-            text, features, literal, escaped = self._write(prompt, date, omit_media, notes)
+            text, features, literal, escaped = self._write(prompt, date, omit_media, notes, screen)
             source: str | Sequence[int] = text
         else:
             source, features = prompt.prompt, {Feature.TEXT, Feature.COMPLETION}
             literal, escaped = (), False
         was_written = perf_counter()
         if isinstance(source, str):
+            budget.spend(2 * sys.getsizeof(source), "the prompt's text", param)
+            screen.check(source)
             text, (ids, cached_tokens) = self._encode(source, literal, prompt, notes)
         else:
             text, ids, cached_tokens = "", checked_ids(source, self._id_limit), 0
         stats = RenderStats(was_written - started, perf_counter() - was_written, cached_tokens)
-        is_chat = isinstance(prompt, Conversation)
         uncounted = self.extension.uncounted_tokens if is_chat else 0
         if prompt.truncation is not None:
             features.add(Feature.TRUNCATION)
@@ -141,7 +149,8 @@ class Renderer:
                 ids, text = kept, self.tokenizer.decode(kept.tolist())
                 uncounted = min(uncounted, len(ids)) if side == "left" else 0
         if check_length:
-            check_fits(len(ids), self.max_model_len, "messages" if is_chat else "prompt")
+            check_fits(len(ids), self.max_model_len, param)
+        budget.spend(len(ids) * budget.TOKEN_BYTES, "the prompt's tokens", param)
         return Rendered(
             ids=ids,
             text=text if isinstance(source, str) else None,
@@ -155,12 +164,22 @@ class Renderer:
         )
 
     def _write(
-        self, conversation: Conversation, date: datetime.date, omit_media: bool, notes: Notes
+        self,
+        conversation: Conversation,
+        date: datetime.date,
+        omit_media: bool,
+        notes: Notes,
+        screen: Screen,
     ) -> Written:
         try:
-            return self._writer.write(conversation, date, omit_media, notes)
+            return self._writer.write(conversation, date, omit_media, notes, screen)
         except RecursionError:
             raise RenderError("the request is nested too deeply") from None
+
+    def _count(self, cache_salt: str | None, piece: str) -> int:
+        """The tokens that a slice of a prompt surely has: a token beside it may take its spaces."""
+        piece = mend(piece.strip() if self._strips else piece, {})
+        return len(self.encoder.encode(piece.replace(SEAM, ""), cache_salt=cache_salt).ids)
 
     def _encode(
         self, text: str, literal: Sequence[tuple[int, int]], prompt: Prompt, notes: Notes

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import SetupError
+from render_serve.render import budget
 from render_serve.render.formats.extension import Extension
 from render_serve.render.model_files import ModelFiles, locate, read_json
 from render_serve.render.options import RenderOptions
@@ -17,6 +18,8 @@ from render_serve.render.transformers_loader import HostedTokenizer
 _VOCABULARY_FILES = ("*.model", "*.tiktoken", "vocab*", "merges.txt", "tekken.json")
 _CLASSES_WITHOUT_DEFAULTS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_SLICE_TOKENS = 4096
+_DECODING_BYTES = 64  # For each token, beside its text.
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,18 @@ class ModelTokenizer:
         return self.pipeline if isinstance(self.pipeline, Tokenizer) else None
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return self.pipeline.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        ids = list(token_ids)
+        if len(ids) <= _SLICE_TOKENS or budget.current.get() is None:
+            return self.pipeline.decode(ids, skip_special_tokens=skip_special_tokens)
+        # One token may stand for hundreds of characters, so the text is measured first.
+        for start in range(0, len(ids), _SLICE_TOKENS):
+            chars = len(self.decode(ids[start : start + _SLICE_TOKENS]))
+            size = chars * budget.CHAR_BYTES // 2 + _SLICE_TOKENS * _DECODING_BYTES
+            budget.spend(size, "the text of the token IDs")
+        if self.backend is None:
+            return self.pipeline.decode(ids, skip_special_tokens=skip_special_tokens)
+        # Unlike `decode`, this frees the GIL.
+        return str(self.backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
 
     def token_to_id(self, token: str) -> int | None:
         return self.pipeline.token_to_id(token)

@@ -23,6 +23,7 @@ from tokenizers import AddedToken
 from render_serve.protocol.errors import RenderError, SetupError, Unavailable
 from render_serve.render import hurry
 from render_serve.render.encoding.encoder import Encoded
+from render_serve.render.encoding.stages import expect_tokenizers
 
 # The packages with which transformers reads other vocabulary files, and their modules.
 _READERS = {"sentencepiece": "sentencepiece", "protobuf": "google.protobuf", "tiktoken": "tiktoken"}
@@ -73,6 +74,7 @@ class HostedTokenizer:
         cache_salt: str | None = None,
     ) -> Encoded:
         hurry.expect(math.inf)  # It waits for another process, and for other threads' turns.
+        expect_tokenizers([text], 1 / 2)
         # All that holds for any tokenizer is that a token cut in two is not recognised.
         cuts = [0, *(start + 1 for start, _ in literal), len(text)]
         pieces = [text[start:stop] for start, stop in pairwise(cuts)]

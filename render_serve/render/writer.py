@@ -10,19 +10,21 @@ from typing import NamedTuple
 from render_serve.protocol.conversation import Conversation
 from render_serve.protocol.errors import LimitError, RenderError, SetupError
 from render_serve.protocol.rendered import Feature
-from render_serve.render import hurry
+from render_serve.render import budget, hurry
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.boundaries import boundary_tokens, learn_habits
 from render_serve.render.adapt.disguises import Habits, folding_of
 from render_serve.render.adapt.escaping import MARK, ControlText
-from render_serve.render.adapt.marked_prompt import Write, write_marked
+from render_serve.render.adapt.marked_prompt import Write, attempt, write_marked
 from render_serve.render.adapt.plan import Notes
 from render_serve.render.adapt.settings import has_settings, note_unread, resolve
 from render_serve.render.adapt.survey import survey, without_media
 from render_serve.render.adapt.vllm_profile import vllm_settings, vllm_tool
 from render_serve.render.formats.extension import Extension
 from render_serve.render.formats.template_format import TemplateFormat
+from render_serve.render.lengths import Screen
 from render_serve.render.options import RenderOptions
+from render_serve.render.templates.budget import weigh
 from render_serve.render.templates.template import ChatTemplate
 from render_serve.render.tokenizer import ModelTokenizer
 
@@ -30,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _REQUEST_TEMPLATES = 16  # How many to keep compiled.
 _COMPILING_S = 0.1
+_WEIGHED_BYTES = 2 << 20  # A smaller body cannot come near the budget before its template runs.
 
 
 class Written(NamedTuple):
@@ -42,6 +45,17 @@ class Written(NamedTuple):
 class _Format(NamedTuple):
     template: TemplateFormat | None  # None for an extension that builds the prompt.
     control_text: ControlText
+
+
+def _afford(chat: Conversation) -> int:
+    """Checks the budget before any text is copied or parsed. Returns the number of characters."""
+    chars = weigh((chat.messages, chat.tools, chat.documents))
+    budget.require(chars * budget.CHAR_BYTES, "the prompt's text", "messages")
+    texts = [c.arguments for m in chat.messages for c in m.tool_calls if type(c.arguments) is str]
+    # Without their quotes, so that one broken text cannot hide the next.
+    arguments = "".join(texts).encode(errors="replace").replace(b'"', b"")
+    budget.spend(budget.json_cost(arguments), "the arguments of tool calls", "messages")
+    return chars
 
 
 class PromptWriter:
@@ -81,8 +95,15 @@ class PromptWriter:
             self._log_unread_defaults()
 
     def write(
-        self, request: Conversation, date: datetime.date, omit_media: bool, notes: Notes
+        self,
+        request: Conversation,
+        date: datetime.date,
+        omit_media: bool,
+        notes: Notes,
+        screen: Screen | None = None,
     ) -> Written:
+        """`screen` sees a very long prompt before the slow search for control tokens in it."""
+        chars = _afford(request) if budget.body_bytes() > _WEIGHED_BYTES else 0
         tuned = has_settings(request)
         conversation = self._resolve(request, notes) if tuned or self._defaults else request
         features = survey(conversation)
@@ -97,15 +118,15 @@ class PromptWriter:
             if conversation.reasoning_effort is None:  # An extension has taken care of it.
                 request = replace(request, reasoning_effort=None)
             note_unread(request, template.template.variables, notes)
+
+        def write(chat: Conversation, notes: Notes) -> str:
+            return self._text(chat, template, features, date, notes)
+
+        if screen and screen.suspects(chars):
+            screen.check(attempt(write, conversation, {}) or "")
         if not control_text.suspects(conversation):
-            return Written(self._text(conversation, template, features, date, notes), features)
-        return self._with_control_text(
-            conversation,
-            control_text,
-            lambda chat, notes: self._text(chat, template, features, date, notes),
-            features,
-            notes,
-        )
+            return Written(write(conversation, notes), features)
+        return self._with_control_text(conversation, control_text, write, features, notes)
 
     def _with_control_text(
         self,

@@ -2,11 +2,16 @@
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 
+from render_serve.api.offload import offload
 from render_serve.protocol.engine import TokenDelta
 from render_serve.protocol.errors import ServeError
 from render_serve.router.adapters.base import Decoder
 from render_serve.router.transport import Exchange, WorkerFault, error_of
+
+# A prompt's logprobs come as one event, and this much of it takes some 10 ms to read.
+_INLINE_BYTES = 1 << 17
 
 
 async def next_delta(exchange: Exchange, decoder: Decoder) -> TokenDelta:
@@ -15,11 +20,16 @@ async def next_delta(exchange: Exchange, decoder: Decoder) -> TokenDelta:
     Events that arrive together become one delta, so a router that falls behind does less work.
     """
     deltas: Sequence[TokenDelta] = ()
+    received = 0
     while not deltas:
         if not (data := await exchange.read()):
             raise WorkerFault("broken", "the stream ended before the sequence did")
+        received += len(data)
         try:
-            deltas = decoder.feed(data)
+            if received > _INLINE_BYTES and b"\n" in data:
+                deltas = await offload(partial(decoder.feed, data), is_slow=True)
+            else:
+                deltas = decoder.feed(data)
         except ServeError as error:
             # A 503 in a stream that has begun is a failure, not a sign of load.
             status = 500 if error.status == 503 else error.status

@@ -1,6 +1,7 @@
 """Has stock workers render a sample of live requests, and demotes one that disagrees."""
 
 import asyncio
+import contextvars
 import dataclasses
 import json
 import logging
@@ -10,6 +11,7 @@ import httpx
 
 from render_serve.protocol.engine import Origin, TokenRequest
 from render_serve.protocol.rendered import Feature
+from render_serve.render import budget
 from render_serve.render.renderer import Renderer
 from render_serve.router import metrics
 from render_serve.router.dispatch import Lease
@@ -21,6 +23,7 @@ from render_serve.router.worker import Known, Worker
 log = logging.getLogger(__name__)
 
 _BASIC = {Feature.TEXT, Feature.CHAT, Feature.COMPLETION}
+_MAX_BYTES = 32 << 20  # A re-check reads and renders a request again, outside its budget.
 
 
 class Rechecks:
@@ -32,11 +35,15 @@ class Rechecks:
 
     def consider(self, lease: Lease, request: TokenRequest) -> None:
         worker, origin = lease.worker, request.origin
-        if lease.known.profile.grade is not Grade.PROBED or origin is None:
+        if (
+            lease.known.profile.grade is not Grade.PROBED
+            or origin is None
+            or budget.spent() > _MAX_BYTES
+        ):
             return
         if worker not in self._running and random.random() < self._rate:
             task = self._running[worker] = asyncio.create_task(
-                self._run(worker, lease.known, origin)
+                self._run(worker, lease.known, origin), context=contextvars.Context()
             )
             task.add_done_callback(lambda _: self._running.pop(worker))
 

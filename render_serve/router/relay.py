@@ -1,7 +1,8 @@
 """Text mode: the caller's own request goes to a worker, and its reply comes back unchanged."""
 
-import json
 from collections.abc import AsyncIterator
+
+import msgspec
 
 from render_serve.protocol.engine import RelayedReply, TokenRequest
 from render_serve.protocol.errors import Unavailable
@@ -39,11 +40,13 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
 
 def _with_known_model(body: bytes, known: Known) -> bytes:
     """The same bytes, unless they name an alias that the worker lacks, or no model at all."""
-    fields = json.loads(body)
-    model = fields.get("model")
+    fields = msgspec.json.decode(
+        body, type=dict[str, msgspec.Raw]
+    )  # Values stay as they were sent.
+    model = msgspec.json.decode(fields["model"]) if "model" in fields else None
     if model in known.profile.model_names or (not model and known.profile.engine == "render-serve"):
         return body
-    return json.dumps({**fields, "model": known.adapter.model}).encode()
+    return msgspec.json.encode({**fields, "model": known.adapter.model})
 
 
 class _Body:

@@ -13,6 +13,7 @@ from render_serve.api.context import current_trace
 from render_serve.api.prompts import PromptSource, RenderJob
 from render_serve.protocol.conversation import Completion, Prompt
 from render_serve.protocol.rendered import Rendered
+from render_serve.render import budget
 from render_serve.render.dialects.render_reply import DATE_HEADER, IDS_HEADER, read_render_reply
 from render_serve.render.dialects.table import DIALECTS
 from render_serve.render.renderer import Renderer, utc_today
@@ -87,6 +88,8 @@ class RemotePrompts:
                 return "refused", None
             if status != 200:
                 raise WorkerFault("failed", "", status)
+            if len(job.call.prompts) > 1 and budget.json_cost(data) > budget.left():
+                return "refused", None  # It repeats the settings for each prompt.
             reply = orjson.loads(data)
             items = reply if isinstance(reply, list) else [reply]
             if len(items) != len(job.call.prompts) or not all(type(i) is dict for i in items):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from render_serve.api import prompts
+from render_serve.api import offload
 from render_serve.api.prompts import INLINE_BYTES, LocalPrompts, RenderJob
 from render_serve.protocol.errors import LimitError
 from render_serve.render import hurry
@@ -24,7 +24,7 @@ def render(work, body=b"{}"):
     ("body", "seconds", "inline"), [(2, 0, True), (INLINE_BYTES, 0, False), (2, 500, False)]
 )
 async def test_where_a_render_runs(monkeypatch, body, seconds, inline):
-    monkeypatch.setattr(prompts, "INLINE_SECONDS", 100)
+    monkeypatch.setattr(offload, "INLINE_SECONDS", 100)
 
     def work():
         hurry.expect(seconds)

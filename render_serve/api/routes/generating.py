@@ -2,44 +2,49 @@
 
 import dataclasses
 import secrets
+import sys
 import time
 from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from render_serve.api.bodies import read_body
+from render_serve.api.bodies import Body, json_bytes, read_body
 from render_serve.api.context import current_trace
+from render_serve.api.offload import offload
 from render_serve.api.routes.generation import Generation, Planned
 from render_serve.api.routes.intake import Intake, all_warnings, check_model
 from render_serve.api.service import Service
+from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Completion, Conversation, Prompt
 from render_serve.protocol.engine import Origin, TokenEngine, TokenRequest
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import Feature, Rendered
 from render_serve.protocol.reply import Usage
+from render_serve.render import budget
 from render_serve.render.dialects.fields import Rules, check_count, refuse
 from render_serve.render.dialects.generate import read_generate
 from render_serve.render.dialects.logprobs import TokenNames
 from render_serve.render.dialects.plan import nth_sampling, plan_sampling, read_options
-from render_serve.render.dialects.sampling import refuse_foreign_sampling
+from render_serve.render.dialects.sampling import refuse_foreign_sampling, write_sampling_params
 from render_serve.render.dialects.sequence import SequenceReader
 from render_serve.render.dialects.sources import locate_refusal
 from render_serve.render.dialects.table import Dialect
-from render_serve.render.dialects.writers.base import Reply, new_id
+from render_serve.render.dialects.writers.base import Reply, Writer, new_id
 from render_serve.render.dialects.writers.generate import GenerateWriter
 from render_serve.render.output.reader import ReadOptions
 from render_serve.render.output.reply_format import ReplyFormat
 from render_serve.render.tokenizer import ModelTokenizer
+
+_SEQUENCES = "the prompt, its logprobs and the sampling settings, repeated for each sequence"
 
 
 async def generate(
     intake: Intake, engine: TokenEngine, dialect: Dialect, request: Request
 ) -> Response:
     started = time.perf_counter()
-    service, text = intake.service, intake.text
-    body = await read_body(request, service.options)
-    call = dialect.read(body.json, intake.rules)
+    service = intake.service
+    body, call = await intake.read(request, dialect.read)
     check_model(service, call.model)
     call.warnings = [*call.warnings, *refuse_foreign_sampling(call.foreign_sampling)]
     check_count("prompt", len(call.prompts) * call.n, intake.rules.max_n, "--max-n")
@@ -47,6 +52,15 @@ async def generate(
     results = await intake.render(request, dialect.path, body, call, omit_media=is_router)
     if not is_router and any(Feature.MEDIA in rendered.features for rendered in results):
         raise RenderError("the request holds media, which this worker cannot read")
+    sequences, writer = await offload(lambda: _plan(intake, dialect, body, call, results))
+    locate = partial(locate_refusal, call=call)
+    return Generation(engine, sequences, writer, stream=call.stream, started=started, locate=locate)
+
+
+def _plan(
+    intake: Intake, dialect: Dialect, body: Body, call: Call, results: list[Rendered]
+) -> tuple[list[Planned], Writer]:
+    service, text = intake.service, intake.text
     warnings = all_warnings(body, call, *results)
     reply = Reply(
         id=dialect.id_prefix + call.request_id if call.request_id else new_id(dialect.id_prefix),
@@ -81,8 +95,7 @@ async def generate(
             origin=origin,
         )
         _add_sequences(sequences, template, reply, text.replies, read_options(call, prompt))
-    writer, locate = dialect.writer(reply), partial(locate_refusal, call=call)
-    return Generation(engine, sequences, writer, stream=call.stream, started=started, locate=locate)
+    return sequences, dialect.writer(reply)
 
 
 async def generate_from_ids(
@@ -90,6 +103,12 @@ async def generate_from_ids(
 ) -> Response:
     started = time.perf_counter()
     body = await read_body(request, service.options)
+    sequences, writer = await offload(lambda: _plan_from_ids(service, rules, body))
+    stream = writer.reply.call.stream
+    return Generation(engine, sequences, writer, stream=stream, started=started, reports_abort=True)
+
+
+def _plan_from_ids(service: Service, rules: Rules, body: Body) -> tuple[list[Planned], Writer]:
     asked = read_generate(body.json, rules)
     call, template, mode = asked.call, asked.request, asked.output_mode
     check_model(service, call.model)
@@ -119,10 +138,7 @@ async def generate_from_ids(
     )
     sequences: list[Planned] = []
     _add_sequences(sequences, template, reply, replies, options)
-    writer = GenerateWriter(reply, mode)
-    return Generation(
-        engine, sequences, writer, stream=call.stream, started=started, reports_abort=True
-    )
+    return sequences, GenerateWriter(reply, mode)
 
 
 def _add_sequences(
@@ -134,6 +150,7 @@ def _add_sequences(
 ) -> None:
     """Appends the `n` sequences of one prompt."""
     call = reply.call
+    budget.spend(call.n * _sequence_cost(template, reply, options), _SEQUENCES)
     for i in range(call.n):
         origin = template.origin
         if sequences and origin is not None:
@@ -157,6 +174,19 @@ def _add_sequences(
         sequences.append(Planned(request, reader))
 
 
+def _sequence_cost(request: TokenRequest, reply: Reply, options: ReadOptions | None) -> int:
+    """Each sequence goes to a worker as a request of its own, and has its own part of the reply."""
+    call, sampling, length = reply.call, request.sampling, len(request.token_ids)
+    size = length * budget.TOKEN_BYTES + len(options.tools if options else ()) * budget.VALUE_BYTES
+    if call.n > 1 or len(call.prompts) > 1:
+        size += budget.json_cost(json_bytes(write_sampling_params(sampling)))
+    if sampling.prompt_logprobs is not None:
+        size += length * (sampling.prompt_logprobs + 1) * budget.LOGPROB_BYTES
+    if call.reply.echo:
+        size += sum(map(len, reply.prompt_texts)) * budget.CHAR_BYTES // len(reply.prompt_ids)
+    return size
+
+
 def _is_ids(prompt: Prompt) -> bool:
     return isinstance(prompt, Completion) and not isinstance(prompt.prompt, str)
 
@@ -177,4 +207,6 @@ def _prompt_text(prompt: Prompt, rendered: Rendered, tokenizer: ModelTokenizer) 
     text = prompt.prompt if isinstance(prompt, Completion) else rendered.text
     if isinstance(text, str) and prompt.truncation is None:
         return text
-    return tokenizer.decode(rendered.token_ids)
+    text = tokenizer.decode(rendered.token_ids)
+    budget.spend(sys.getsizeof(text), "the text of the token IDs", "prompt")
+    return text

@@ -3,22 +3,24 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from typing import NamedTuple, TypeAlias
 
-from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from render_serve.api.bodies import json_response
 from render_serve.api.errors import drain_ended, error_body
 from render_serve.api.metrics import observe_first_token
+from render_serve.api.offload import offload, until_disconnect
 from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenRequest, TokenStream
 from render_serve.protocol.errors import RenderError, ServeError, Unavailable
 from render_serve.protocol.reply import Step
+from render_serve.render import budget
 from render_serve.render.dialects.sequence import SequenceReader
-from render_serve.render.dialects.writers.base import Writer
+from render_serve.render.dialects.writers.base import Writer, add_step
+from render_serve.render.dialects.writers.items import ItemWriter
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +104,7 @@ class Generation(Response):
             raise
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with AsyncExitStack() as cleanup, _until_disconnect(receive):
+        async with AsyncExitStack() as cleanup, until_disconnect(receive):
             first = await self._engine.generate(self._sequences[0].request)
             if isinstance(first, RelayedReply):
                 cleanup.push_async_callback(first.body.aclose)
@@ -123,10 +125,19 @@ class Generation(Response):
         choices: list[list[Step]] = [[] for _ in self._sequences]
 
         async def keep(step: Step) -> None:
-            choices[step.index].append(step)
+            self._hold(step, "the reply, which takes less as a stream")
+            add_step(choices[step.index], step)
+
+        def write() -> Response:
+            return json_response(self._writer.whole(choices), 200, first.headers)
 
         await self._run(first, keep)
-        return json_response(self._writer.whole(choices), 200, first.headers)
+        return await offload(write, is_slow=True) if budget.is_large() else write()
+
+    def _hold(self, step: Step, what: str) -> None:
+        """Pays for output that stays in memory. The prompt's logprobs were paid for before."""
+        output = Step(step.index, [], step.token_ids, step.logprobs)
+        budget.spend(self._writer.reply.names.cost(output), what)
 
     async def _write_stream(
         self, first: TokenStream, path: str, send: Send
@@ -135,8 +146,18 @@ class Generation(Response):
         events = self._events = _EventStream(send, 200, {**first.headers, **_STREAM_HEADERS})
         if len(self._sequences) == 1:  # All are admitted. Several begin with their first step.
             await events.write(writer.open())
+        holds = isinstance(writer, ItemWriter)  # Its last events repeat the whole reply.
+
+        async def write(step: Step) -> None:
+            if holds:
+                self._hold(step, "the reply's text and logprobs")
+            if (step.prompt_logprobs or (holds and step.finish_reason)) and budget.is_large():
+                await events.write(await offload(lambda: writer.step(step), is_slow=True))
+            else:
+                await events.write(writer.step(step))
+
         try:
-            await self._run(first, lambda step: events.write(writer.step(step)))
+            await self._run(first, write)
         except Exception as error:
             if not events.begun:
                 raise
@@ -163,6 +184,8 @@ class Generation(Response):
             async with asyncio.TaskGroup() as tasks:
                 for sequence in self._sequences[1:]:
                     tasks.create_task(admit_and_pump(sequence))
+                    if budget.is_large():  # Admitting them all at once would hold the loop.
+                        await asyncio.sleep(0)
                 tasks.create_task(self._pump(first, self._sequences[0].reader, emit_in_turn))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -221,26 +244,3 @@ def _reportable(error: Exception) -> ServeError:
         return error
     logger.error("a stream failed", exc_info=error)
     return ServeError("internal error; the server's log has the cause")
-
-
-@asynccontextmanager
-async def _until_disconnect(receive: Receive) -> AsyncIterator[None]:
-    """Cancels its block when the client leaves, and raises `ClientDisconnect`."""
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        deadline.reschedule(0)
-
-    deadline = asyncio.timeout(None)
-    try:
-        async with deadline:
-            watcher = asyncio.create_task(watch())
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        if deadline.expired():
-            raise ClientDisconnect from None
-        raise

@@ -1,19 +1,22 @@
 """The first steps of every route that renders: read the body, the headers and the prompts."""
 
 import datetime
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from starlette.requests import Request
 
-from render_serve.api.bodies import Body
+from render_serve.api.bodies import Body, read_body
 from render_serve.api.metrics import observe_render
+from render_serve.api.offload import offload
 from render_serve.api.prompts import RenderJob
 from render_serve.api.service import Service, TextSide
 from render_serve.protocol.call import Call
-from render_serve.protocol.conversation import Notice
+from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.errors import NotFound, RenderError
 from render_serve.protocol.rendered import Rendered
+from render_serve.render import budget
 from render_serve.render.dialects.fields import Rules, quoted, refuse
 from render_serve.render.dialects.render_reply import DATE_HEADER
 from render_serve.render.dialects.sources import locate_error, locate_notices
@@ -29,6 +32,12 @@ class Intake(NamedTuple):
     service: Service
     text: TextSide
     rules: Rules
+
+    async def read(
+        self, request: Request, read: Callable[[Json, Rules], Call]
+    ) -> tuple[Body, Call]:
+        body = await read_body(request, self.service.options)
+        return body, await offload(lambda: read(body.json, self.rules))
 
     async def render(
         self,
@@ -70,9 +79,15 @@ class Intake(NamedTuple):
 
     async def _render_to_fit(self, job: RenderJob, context: int) -> Rendered:
         """Bisects for the longest history that leaves room, or else takes the shortest."""
-        (whole,) = await self._render(job)
-        best, most, starts = whole, context - reply_room(job.call, context), cut_points(job.call)
-        while len(whole.ids) > most and starts:
+        before = budget.spent()
+        (best,) = await self._render(job)
+        total, most, starts = (
+            len(best.ids),
+            context - reply_room(job.call, context),
+            cut_points(job.call),
+        )
+        while total > most and starts:
+            budget.refund_to(before)
             middle = len(starts) // 2
             (tried,) = await self._render(replace(job, call=trimmed(job.call, starts[middle])))
             fits = len(tried.ids) <= most
@@ -80,9 +95,9 @@ class Intake(NamedTuple):
                 best = tried
             starts = starts[:middle] if fits else starts[middle + 1 :]
         check_fits(len(best.ids), context, "input")
-        if (dropped := len(whole.ids) - len(best.ids)) <= 0:
+        if (dropped := total - len(best.ids)) <= 0:
             return best
-        why = f"left out the oldest turns, {dropped} of {len(whole.ids)} tokens, to fit the context"
+        why = f"left out the oldest turns, {dropped} of {total} tokens, to fit the context"
         return replace(best, warnings=(*best.warnings, Notice("truncated", why)))
 
 

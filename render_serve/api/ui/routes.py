@@ -1,17 +1,18 @@
 """Serves the inspector. Its files need no key; `/inspect`, which renders, does."""
 
-import asyncio
 from importlib.resources import files
 from pathlib import PurePath
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from render_serve.api.bodies import json_response, read_body
+from render_serve.api.bodies import json_response
+from render_serve.api.offload import offload
 from render_serve.api.routes.intake import Intake, all_warnings, service_rules
 from render_serve.api.service import Service
 from render_serve.api.ui.pieces import token_kinds, token_pieces
 from render_serve.protocol.errors import NotFound, RenderError
+from render_serve.render import budget
 from render_serve.render.dialects.table import DIALECTS
 from render_serve.render.dialects.writers.base import write_warnings
 
@@ -59,14 +60,16 @@ def ui_routes(service: Service) -> APIRouter:
     async def inspect(route: str, request: Request) -> Response:
         if (dialect := DIALECTS.get(f"/{route}")) is None:
             raise NotFound(f"/inspect is followed by one of {', '.join(DIALECTS)}")
-        body = await read_body(request, service.options)
-        call = dialect.read(body.json, intake.rules)
+        body, call = await intake.read(request, dialect.read)
         if len(call.prompts) > 1:
             raise RenderError("the inspector shows one prompt at a time", param="prompt")
         (rendered,) = await intake.render(request, dialect.path, body, call, check_length=False)
+        budget.spend(len(rendered.ids) * 2 * budget.VALUE_BYTES, "the text of each token")
         reply = {
             "token_ids": rendered.ids,
-            "pieces": await asyncio.to_thread(token_pieces, renderer, rendered.token_ids),
+            "pieces": await offload(
+                lambda: token_pieces(renderer, rendered.token_ids), is_slow=True
+            ),
             "kinds": token_kinds(renderer, rendered.token_ids),
             "text": rendered.text,
             "warnings": write_warnings(all_warnings(body, call, rendered)),

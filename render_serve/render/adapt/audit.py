@@ -14,13 +14,17 @@ from typing import Any
 import orjson
 
 from render_serve.protocol.conversation import Conversation, Json, Message
+from render_serve.render import hurry
 from render_serve.render.adapt.arguments import parse_object, to_json
 from render_serve.render.adapt.content import texts_of
 from render_serve.render.adapt.plan import STANDARD_ROLES, Notes, Plan
+from render_serve.render.searching import matches
 
 _NEAR = 2048
 _EDGE = 16
 _TAGS = re.compile(r"<[^<>\n]{1,40}>|\n")
+_LONGEST_TAG = 42
+_FAR_PASSES = 64  # How often a prompt may be read through for texts that are far out of order.
 
 
 def audit(conversation: Conversation, text: str, plan: Plan, notes: Notes) -> None:
@@ -36,16 +40,17 @@ def audit(conversation: Conversation, text: str, plan: Plan, notes: Notes) -> No
 
 
 def shows(text: str, piece: str) -> bool:
-    return _locate(text, piece, max(text.find(piece.lstrip()[:_EDGE]), 0)) >= 0
+    return _Search(text).locate(piece, max(text.find(piece.lstrip()[:_EDGE]), 0)) >= 0
 
 
 def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> None:
     end = 0  # Of the last text that was found.
     quoted: set[str] = set()  # Roles whose text was last seen as JSON.
     find, endswith = text.find, text.endswith
+    search = _Search(text)
 
     def check(piece: str, code: str, field: str) -> int:
-        found = end if code in notes else _locate(text, piece, end)
+        found = end if code in notes else search.locate(piece, end)
         if found < 0:
             notes[code] = f"The template does not show all of messages[{index}].{field}."
         return end if found < 0 else found
@@ -87,27 +92,46 @@ def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> Non
                 end = at if at >= 0 else check(call.name, "tool_call_dropped", "tool_calls")
 
 
-def _locate(text: str, piece: str, near: int) -> int:
-    """Where `piece` ends in `text`, or -1. It may be trimmed, quoted or cut at tags there."""
-    piece = piece.strip()
-    if (end := _close_by(text, piece, near)) >= 0:
-        return end
-    quoted = _quoted(piece)
-    if (end := _close_by(text, quoted, near)) >= 0:
-        return end
-    reach = 16 * _NEAR
-    while True:
-        start, stop = max(near - reach, 0), near + reach + 6 * len(piece)
-        for form in (piece, quoted):
-            if (at := text.find(form, start, stop)) >= 0:
-                return at + len(form)
-        segments = [segment for part in _TAGS.split(piece) if (segment := part.strip())]
-        for pieces in ([json.dumps(piece)[1:-1]], [repr(piece)[1:-1]], segments or [piece]):
-            if (end := _in_order(text, pieces, start, stop)) >= 0:
-                return end
-        if start == 0 and stop >= len(text):
-            return -1
-        reach *= 16
+class _Search:
+    """A text that is not found within a bounded effort counts as missing."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._far_chars = _FAR_PASSES * max(len(text), 1 << 22)
+
+    def locate(self, piece: str, near: int) -> int:
+        """Where `piece` ends in the text, or -1. It may be trimmed, quoted or cut at tags there."""
+        text, piece = self._text, piece.strip()
+        if (end := _close_by(text, piece, near)) >= 0:
+            return end
+        quoted = _quoted(piece)
+        if (end := _close_by(text, quoted, near)) >= 0:
+            return end
+        reach = 16 * _NEAR
+        while True:
+            hurry.expect(0)
+            start, stop = max(near - reach, 0), near + reach + 6 * len(piece)
+            for form in (piece, quoted):
+                if (at := text.find(form, start, stop)) >= 0:
+                    return at + len(form)
+            for pieces in ([json.dumps(piece)[1:-1]], [repr(piece)[1:-1]], _between_tags(piece)):
+                if (end := _in_order(text, pieces, start, stop)) >= 0:
+                    return end
+            reach *= 16
+            self._far_chars -= min(2 * reach, len(text))
+            if (start == 0 and stop >= len(text)) or self._far_chars < 0:
+                return -1
+
+
+def _between_tags(piece: str) -> Iterator[str]:
+    """The words between tags and line ends, or the whole of a piece that has none."""
+    done, has_words = 0, False
+    for match in matches(_TAGS, piece, _LONGEST_TAG):
+        if words := piece[done : match.start()].strip():
+            has_words = True
+            yield words
+        done = match.end()
+    yield piece[done:].strip() or ("" if has_words else piece)
 
 
 def _close_by(text: str, piece: str, near: int) -> int:
@@ -123,7 +147,7 @@ def _quoted(piece: str) -> str:
         return to_json(piece)[1:-1]
 
 
-def _in_order(text: str, segments: Sequence[str], start: int, stop: int) -> int:
+def _in_order(text: str, segments: Iterable[str], start: int, stop: int) -> int:
     for segment in segments:
         start = text.find(segment, start, stop)
         if start < 0:
@@ -163,10 +187,10 @@ def first_lossy_tool(tools: Sequence[Json], text: str) -> int | None:
 
 def _first_missing(groups: Iterable[Iterable[str]], text: str) -> int | None:
     """The index of the first group with a piece that `text` lacks."""
-    near = 0
+    near, search = 0, _Search(text)
     for index, pieces in enumerate(groups):
         for piece in pieces:
-            if (near := _locate(text, piece, near)) < 0:
+            if (near := search.locate(piece, near)) < 0:
                 return index
     return None
 

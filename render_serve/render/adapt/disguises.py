@@ -12,10 +12,12 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 from tokenizers.models import Unigram
 
+from render_serve.render import budget
 from render_serve.render.adapt.token_finder import TokenFinder, any_of
 
 # Besides capitals, what normalisers are known to turn into a character of a token, or to erase.
 _FOLDED = "＜［｜é \u212a\x01\u200b"
+_BYTES_PER_ORIGIN = 64
 
 
 class Habits(NamedTuple):
@@ -38,6 +40,7 @@ class Rewrite:
 
     def trace(self, text: str, origins: Sequence[int]) -> tuple[str, list[int]]:
         """A replacement's origin is that of the last character that it replaces."""
+        budget.require(len(text) * _BYTES_PER_ORIGIN, "control-token text")
         traced: list[int] = []
         done = 0
         for match in self._pattern.finditer(text):
@@ -98,6 +101,7 @@ class Folding:
         folded = text.translate(str.maketrans(table))
         if not self._pattern.search(folded):
             return set()
+        budget.require(len(folded) * _BYTES_PER_ORIGIN, "control-token text")
         origins = [i for i, char in enumerate(text) for _ in table.get(char, char)]
         return {origins[match.start()] for match in self._pattern.finditer(folded)}
 

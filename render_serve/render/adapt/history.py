@@ -1,11 +1,12 @@
 """Fits earlier tool calls and their results to a template."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from itertools import groupby
 from json.encoder import encode_basestring as _quote
 
 from render_serve.protocol.conversation import Message, ToolCall
+from render_serve.render import budget
 from render_serve.render.adapt.arguments import fit_arguments, plain_id
 from render_serve.render.adapt.content import text_of, texts_of
 from render_serve.render.adapt.plan import Notes, Plan
@@ -90,6 +91,8 @@ def _split_calls(messages: Sequence[Message], notes: Notes) -> list[Message]:
         if len(message.tool_calls) < 2:
             fitted.append(message)
             continue
+        keys = len(message.tool_calls) * len(message.extra or ())  # Each new turn has them all.
+        budget.spend(keys * budget.VALUE_BYTES, "a message's fields, repeated for each call")
         results = []
         while queue and queue[0].role == "tool":
             results.append(queue.popleft())
@@ -128,14 +131,15 @@ def _link(messages: Sequence[Message], plan: Plan, notes: Notes) -> list[Message
         return plain_id(sent or place)
 
     fitted = []
-    waiting: dict[str | None, str] = {}  # The names of unanswered calls, by ID.
+    # The names of unanswered calls, by ID. A dict gets slow to start on as its first keys go.
+    waiting: OrderedDict[str | None, str] = OrderedDict()
     for index, message in enumerate(messages):
         if message.tool_calls:
             calls = tuple(
                 ToolCall(fit(call.id, f"{index}.{n}"), call.name, call.arguments)
                 for n, call in enumerate(message.tool_calls)
             )
-            waiting = {call.id: call.name for call in calls}
+            waiting = OrderedDict([(call.id, call.name) for call in calls])
             message = message._replace(tool_calls=calls)
         elif message.role == "tool":
             call_id = fit(message.tool_call_id or next(iter(waiting), None), str(index))

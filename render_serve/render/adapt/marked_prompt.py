@@ -6,6 +6,7 @@ may depend on a turn's age or on a kwarg. So the prompt is also written without 
 """
 
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
@@ -15,6 +16,7 @@ import numpy as np
 
 from render_serve.protocol.conversation import Conversation
 from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render import budget
 from render_serve.render.adapt.escaping import MARK
 from render_serve.render.adapt.plan import Notes
 
@@ -40,15 +42,16 @@ def write_marked(
     """
     notes: Notes = {}
     text = write(marked, notes)
+    budget.spend(3 * sys.getsizeof(text), "control-token text")  # The prompts that are compared.
     bare = text.replace(MARK, "")
     plain_notes: Notes = {}
-    plain = _attempt(write, unmarked or _with(marked, lambda s: s.replace(MARK, "")), plain_notes)
+    plain = attempt(write, unmarked or _with(marked, lambda s: s.replace(MARK, "")), plain_notes)
     if bare == plain:
         return MarkedPrompt(text, plain_notes)
-    masked = _attempt(write, _with(marked, _mask), {})
+    masked = attempt(write, _with(marked, _mask), {})
     if plain and masked and (restored := _marks_where_masked(plain, masked)):
         return MarkedPrompt(restored, plain_notes)
-    other = _attempt(write, _with(marked, lambda s: s.replace(MARK, _OTHER_MARK)), {})
+    other = attempt(write, _with(marked, lambda s: s.replace(MARK, _OTHER_MARK)), {})
     if other is None or other.replace(_OTHER_MARK, "") != bare:
         raise RenderError(
             f"{where} holds control-token text, which cannot be kept as text "
@@ -65,7 +68,7 @@ def _with(marked: Conversation, change: Callable[[str], str]) -> Conversation:
     return replace(marked, messages=messages, tools=tools, documents=documents)
 
 
-def _attempt(write: Write, conversation: Conversation, notes: Notes) -> str | None:
+def attempt(write: Write, conversation: Conversation, notes: Notes) -> str | None:
     """The prompt, or None if the template refuses."""
     try:
         return write(conversation, notes)

@@ -5,6 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from os.path import commonprefix
 
+from render_serve.render import budget
+from render_serve.render.searching import matches, search
+
 # Keys and values of a tool that templates read, and that a mark would therefore upset.
 _SCHEMA_WORDS = frozenset(
     (
@@ -12,6 +15,7 @@ _SCHEMA_WORDS = frozenset(
         *("items", "enum", "string", "number", "integer", "boolean", "array", "object"),
     )
 )
+_BYTES_PER_PLACE = 2048  # It gets a mark in each copy of the prompt, and then a range.
 
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
@@ -46,7 +50,9 @@ class TokenFinder:
         """Whether `places` would find anything in one of `texts`."""
         for first, pattern in self._by_first.items():
             for text in texts:
-                if first in text and (pattern.search(text) or self._open_end(text, first) >= 0):
+                if first in text and (
+                    search(pattern, text, 0, self._longest) or self._open_end(text, first) >= 0
+                ):
                     return True
         return False
 
@@ -64,9 +70,10 @@ class TokenFinder:
         for first, pattern in self._by_first.items():
             if first in text:
                 at = 0
-                while match := pattern.search(text, at):  # Tokens may overlap.
+                while match := search(pattern, text, at, self._longest):
+                    budget.spend(_BYTES_PER_PLACE, "control-token text")
                     places.add(match.start())
-                    at = match.start() + 1
+                    at = match.start() + 1  # Tokens may overlap.
                 places.add(self._open_end(text, first))
         return places - {-1}
 
@@ -75,10 +82,11 @@ class TokenFinder:
         places = self.places(word)
         if word.isidentifier() and (not self._bare_words or word in _SCHEMA_WORDS):
             return places
-        for match in self._core.finditer(_lower(word)):
+        for match in matches(self._core, _lower(word), self._longest):
             start, stop = match.span()
             opens = start == 0 or word.endswith(self._firsts, 0, start)
             if opens and (stop == len(word) or word.startswith(self._lasts, stop)):
+                budget.spend(_BYTES_PER_PLACE, "control-token text")
                 places.add(start)
         return places
 
@@ -100,6 +108,6 @@ class TokenFinder:
 
 
 def _lower(text: str) -> str:
-    """Keeps the length, although a few capitals have two lower-case characters."""
+    """Keeps the length, although one capital has two lower-case characters."""
     lowered = text.lower()
-    return lowered if len(lowered) == len(text) else "".join(char.lower()[0] for char in text)
+    return lowered if len(lowered) == len(text) else text.replace("İ", "i").lower()

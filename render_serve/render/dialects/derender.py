@@ -1,6 +1,7 @@
 """vLLM's derender: a token engine's reply, or one chunk of it, as an OpenAI reply or chunk."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Completion, Conversation, Json, Notice, Prompt
 from render_serve.protocol.rendered import TokenIds
 from render_serve.protocol.reply import Step, Usage
+from render_serve.render import budget
 from render_serve.render.dialects.chat import read_chat_fields
 from render_serve.render.dialects.completions import read_completion_fields
 from render_serve.render.dialects.fields import Fields, Rules, check_count, refuse, whole_number
@@ -60,6 +62,8 @@ class Derender:
         if self._call.reply.echo:
             self._warnings.append(_NO_ECHO)
         self._call.reply = self._call.reply._replace(echo=False, prompt_only=False)
+        self._own_stops = frozenset(self._call.sampling.get("stop_token_ids", ()))
+        self._names = TokenNames(replies.token_bytes, self._call.reply.tokens_as_ids)
         self._call.n = 1  # Each choice is given its own prompt, however many share one.
 
     def run(self, model: str) -> Json:
@@ -78,7 +82,7 @@ class Derender:
             model=body.optional("model", str) or model,
             created=int(time.time()),
             call=self._call,
-            names=TokenNames(self._replies.token_bytes, self._call.reply.tokens_as_ids),
+            names=self._names,
             warnings=self._warnings,
         )
         writer = ChatWriter(reply) if self._chat else CompletionWriter(reply)
@@ -105,6 +109,10 @@ class Derender:
                 index = choice.integer("index", 0) if self._chat else None
                 reader = self._reader(choice, ids, None)
                 step = self._step(choice, len(steps) if index is None else index, reader, usage)
+                if prompt_logprobs or self._call.reply.return_token_ids:
+                    size = self._names.cost(Step(0, [], (), prompt_logprobs=prompt_logprobs))
+                    what = "the prompt, repeated for each choice"
+                    budget.spend(size + len(ids) * budget.TOKEN_BYTES, what, choice.path)
                 step.prompt_logprobs = prompt_logprobs
                 steps.append(step)
                 prompts.append(ids)
@@ -123,6 +131,7 @@ class Derender:
         chunk = {**writer.head, "choices": []}
         choices = source.children("choices")
         check_count(source.param("choices"), len(choices), self._rules.max_n, "--max-n")
+        prompt_ids = functools.cache(lambda: self._prompt_ids(source, 0, 1))
         for choice in choices:
             index = choice.integer("index", 0, self._rules.max_n - 1) or 0
             mine = Fields(saved, known.path).child(str(index))
@@ -132,7 +141,7 @@ class Derender:
                 mine.flag("started"), mine.flag("called"), mine.integer("text_offset", 0) or 0
             )
             reader_state = mine.required("reader", str) if mine.json else None
-            ids = _NO_IDS if mine.json else self._prompt_ids(source, 0, 1)
+            ids = _NO_IDS if mine.json else prompt_ids()
             writer.reply.prompt_ids = [ids] * (index + 1) if len(ids) else ()
             reader = self._reader(choice, ids, reader_state)
             step = self._step(choice, index, reader, Usage())
@@ -168,13 +177,15 @@ class Derender:
         self._check_ids(list(delta.token_ids), choice.param("token_ids"))
         for chosen, top in delta.logprobs or ():
             self._check_ids([entry.token_id for entry in (chosen, *top)], choice.param("logprobs"))
+        size = self._names.cost(Step(index, [], delta.token_ids, delta.logprobs))
+        budget.spend(size, "the text of the token IDs", choice.param("token_ids"))
         if not self._stream and delta.finish_reason is None:
             delta = delta._replace(finish_reason="stop")
         # Not every engine includes the token that stopped it, so "stop" alone proves nothing.
-        own = self._call.sampling.get("stop_token_ids", ())
-        ends = (*own, *self._renderer.eos_token_ids, *self._replies.stop_token_ids)
+        own = self._own_stops
+        ends = (*self._renderer.eos_token_ids, *self._replies.stop_token_ids, delta.stop_reason)
         last = delta.token_ids[-1] if delta.token_ids else -1
-        stopped = delta.finish_reason == "stop" and (last in ends or last == delta.stop_reason)
+        stopped = delta.finish_reason == "stop" and (last in ends or last in own)
         if stopped:
             delta = delta._replace(stop_reason=last)
         sequence = SequenceReader(index, reader, self._call.reply, usage, stop_token_ids=own)

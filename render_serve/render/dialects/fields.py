@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render import budget
 
 T = TypeVar("T")
 
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
+_LONG_PATH = 64
 
 _KINDS = {
     str: "a string",
@@ -140,6 +142,8 @@ class Fields:
         """The objects in the array at `key`; none if it is absent."""
         param = self.param(key)
         items = self.optional(key, list) or ()
+        if len(param) > _LONG_PATH:  # Each item holds a copy.
+            budget.spend(len(items) * len(param), "deeply nested items", param)
         return [Fields(item, f"{param}[{i}]") for i, item in enumerate(items)]
 
     def unsupported(self, *keys: str, why: str = "") -> None:

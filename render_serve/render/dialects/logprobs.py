@@ -5,10 +5,13 @@ from typing import Any
 
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import Logprob, PositionLogprobs
+from render_serve.protocol.reply import Step
+from render_serve.render import budget
 from render_serve.render.dialects.fields import INT32_MAX, Fields, refuse, whole_number, wrong_type
 
 # JSON has no infinity. This is the value that OpenAI and vLLM write for an impossible token.
 _FLOOR = -9999.0
+_TEXT_COPIES = 8
 
 
 def _finite(logprob: float) -> float:
@@ -108,6 +111,14 @@ class TokenNames:
         if self._as_ids:
             return f"token_id:{token_id}"
         return self._bytes(token_id).decode(errors="replace")
+
+    def cost(self, step: Step) -> int:
+        """The memory that a step takes in a reply that is written whole."""
+        size = sum(map(len, map(self._bytes, step.token_ids))) * _TEXT_COPIES
+        for position in filter(None, (*(step.logprobs or ()), *(step.prompt_logprobs or ()))):
+            for entry in (position.chosen, *position.top):
+                size += budget.LOGPROB_BYTES + len(self._bytes(entry.token_id)) * 2 * _TEXT_COPIES
+        return size + len(step.token_ids) * 2 * budget.TOKEN_BYTES
 
     def chat(self, positions: Sequence[PositionLogprobs]) -> list[Json]:
         return [

@@ -100,6 +100,7 @@ class _History:
         self.unfinished = False  # The last item is an answer that a limit cut short.
         self._reasoning: list[str] = []
         self._content: str | tuple[str | Media, ...] | None = None
+        self._later: list[str | Media] = []  # More content, from items after the calls.
         self._calls: list[ToolCall] = []
         self._turn_path = ""  # Of the first item of the assistant's open turn.
 
@@ -134,6 +135,8 @@ class _History:
     def end_turn(self) -> None:
         if self._turn_path:
             reasoning = "\n".join(self._reasoning) or None
+            if self._later and self._content is not None:
+                self._content, self._later = (*_as_parts(self._content), *self._later), []
             turn = Message("assistant", self._content, tuple(self._calls), reasoning)
             self.append(turn, self._turn_path)
             self._reasoning, self._content, self._calls, self._turn_path = [], None, [], ""
@@ -153,7 +156,7 @@ class _History:
         elif self._content is None:
             self._content = content
         elif self._calls:  # A new turn here would part the calls from their results.
-            self._content = (*_as_parts(self._content), *_as_parts(content))
+            self._later += _as_parts(content)
         else:
             self.end_turn()
             self._content = content

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from render_serve.protocol.conversation import Json
+from render_serve.render import budget
 from render_serve.render.dialects.fields import Fields, quoted, refuse
 from render_serve.render.dialects.options import function_tool
 
@@ -44,7 +45,11 @@ def flatten_tools(body: Fields, match_vllm: bool = False) -> FlatTools:
         if tool.json.get("type") != "namespace":
             _add(flat, tool, None, match_vllm)
             continue
-        for member in tool.children("tools"):
+        members = tool.children("tools")
+        shared = sum(len(tool.optional(key, str) or "") for key in ("name", "description"))
+        what = "a namespace's name and description, repeated for each tool"
+        budget.spend(len(members) * shared * 4, what, tool.path)
+        for member in members:
             _add(flat, member, tool, match_vllm)
     return flat
 

@@ -65,7 +65,8 @@ class SequenceReader:
             self._cached_tokens = cached
         if self._options.prompt_only:
             return Step(self._index, [], (), None, finish and "length", None, prompt_logprobs)
-        stop_reason: int | str | None = stop_token if stop_token in self._stop_token_ids else None
+        is_own = stop_token is not None and stop_token in self._stop_token_ids
+        stop_reason: int | str | None = stop_token if is_own else None
         events: list[ReplyEvent] = []
         if reader is not None:
             before = reader.tokens_read

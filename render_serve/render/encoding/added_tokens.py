@@ -9,12 +9,16 @@ from typing import NamedTuple
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import WordLevel
 
+from render_serve.render import budget, searching
+
 # Unicode's White_Space. Python's own idea of a space also takes in U+001C to U+001F.
 SPACES = (
     "\t\n\v\f\r \x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
     "\u2028\u2029\u202f\u205f\u3000"
 )
 _SPACE_RUN = re.compile(f"[{SPACES}]*")
+_AT_ONCE_CHARS = 1 << 19
+_BYTES_PER_MATCH = 512  # The token and the gap before it are in several lists each.
 
 
 class Rule(NamedTuple):
@@ -64,6 +68,28 @@ class AddedTokens:
     def __init__(self, rules: Mapping[str, Rule]) -> None:
         self.rules = {text: rule for text, rule in rules.items() if text}
         self.pattern = re.compile(f"({_longest_of(sorted(self.rules))})" if self.rules else "(?!)")
+        self.longest = max(map(len, self.rules), default=0)
+
+    def is_in(self, text: str) -> bool:
+        return searching.search(self.pattern, text, 0, self.longest) is not None
+
+    def matches(self, text: str) -> Iterator[re.Match[str]]:
+        most = budget.left() // _BYTES_PER_MATCH
+        for count, match in enumerate(searching.matches(self.pattern, text, self.longest)):
+            if count > most:
+                budget.refuse("the prompt's special tokens")
+            yield match
+
+    def cut(self, text: str) -> list[str]:
+        """The gaps, which may be empty, with the text of a token between each two."""
+        if len(text) <= _AT_ONCE_CHARS:
+            return self.pattern.split(text)
+        texts: list[str] = []
+        done = 0
+        for match in self.matches(text):
+            texts += text[done : match.start()], match[0]
+            done = match.end()
+        return [*texts, text[done:]]
 
     def split(
         self, text: str, is_literal: Callable[[int, int], bool] | None = None
@@ -73,7 +99,7 @@ class AddedTokens:
         `is_literal` is asked once about each token's span, in order, and may turn it down.
         """
         done = 0
-        for match in self.pattern.finditer(text):
+        for match in self.matches(text):
             start, stop = match.span()
             rule = self.rules[match[0]]
             if rule.single_word and (

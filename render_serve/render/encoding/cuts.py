@@ -11,14 +11,13 @@ import unicodedata
 
 from tokenizers.models import BPE
 
-from render_serve.render import hurry
 from render_serve.render.encoding.regex_cuts import SplitPattern, Unsupported
 from render_serve.render.encoding.stages import Stages, Step
+from render_serve.render.searching import search
 
 # None of these composes with the character before it, in any normal form.
 _CANDIDATE = re.compile('[a-z0-9а-я\u4e00-\u9fa5][ \n",，。]')
 _TRIES = 8
-_SEARCH_CHARS = 1 << 14  # `re` holds the GIL for a whole search, at up to 30 ns a character.
 _BYTE_LEVEL = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -49,8 +48,7 @@ class Cutter:
         """Chunks whose IDs, joined, are the text's. Appending changes only the last of them."""
         chunks: list[str] = []
         start, at, failures = 0, self._chunk_chars, 0
-        while pair := _next_candidate(text, at):
-            at = pair.end()
+        while (pair := search(_CANDIDATE, text, at, 2)) and (at := pair.end()) < len(text):
             if self._is_safe(pair[0]):
                 chunks.append(text[start : at - 1])
                 start = at - 1 + self._skip
@@ -94,15 +92,6 @@ class Cutter:
     def _before_mark(self) -> frozenset[str]:
         vocabulary = self._stages.backend.get_vocab(with_added_tokens=False)
         return frozenset(re.findall("(.)(?=▁)", "\n".join(vocabulary)))
-
-
-def _next_candidate(text: str, at: int) -> re.Match[str] | None:
-    end = len(text) - 1
-    for start in range(at, end, _SEARCH_CHARS):
-        if pair := _CANDIDATE.search(text, start, min(start + _SEARCH_CHARS + 1, end)):
-            return pair
-        hurry.expect(0)
-    return None
 
 
 def _normalize(step: Step, pair: str) -> str | None:

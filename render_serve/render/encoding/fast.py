@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import fastokens._native
 from tokenizers.models import BPE
 
-from render_serve.render import hurry
+from render_serve.render import budget, hurry
 from render_serve.render.encoding.encoded import pack
 from render_serve.render.encoding.stages import Stages
 
@@ -20,7 +20,8 @@ _SECONDS_PER_CHAR = 3e-8
 # A text this long had no place to cut, and may be one word.
 _UNCUT_CHARS = 1 << 13
 _SECONDS_PER_UNCUT_CHAR = 4e-7
-# A thread keeps the space in which it merged its longest word, about 35 bytes a character.
+_BYTES_PER_UNCUT_BYTE = 64
+# A thread keeps the space in which it merged its longest word.
 _HUGE_CHARS = 1 << 18
 
 # For an expression that it does not know, fastokens uses PCRE2. That has its own idea of a word
@@ -85,6 +86,8 @@ class FastPieces:
         uncut = sum(size for size in sizes if size > _UNCUT_CHARS)
         hurry.expect(sum(sizes) * _SECONDS_PER_CHAR + uncut * _SECONDS_PER_UNCUT_CHAR)
         if uncut and max(sizes) > _HUGE_CHARS:
+            size = max(map(budget.utf8_size, texts)) * _BYTES_PER_UNCUT_BYTE
+            budget.require(size, "a long text with no place to split it")
             with ThreadPoolExecutor(1) as short_lived:
                 return short_lived.submit(self._encode, texts).result()
         return self._encode(texts)

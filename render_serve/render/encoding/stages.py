@@ -14,20 +14,28 @@ from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import WordLevel
 
 from render_serve.protocol.errors import RenderError
-from render_serve.render import hurry
+from render_serve.render import budget, hurry
 from render_serve.render.encoding.added_tokens import AddedTokens, Gap, Rule, token_finder
 
 Ranges: TypeAlias = Sequence[tuple[int, int]]
 Step: TypeAlias = dict[str, Any]
 
 _SECONDS_PER_CHAR = 4e-7  # Roughly, for `tokenizers`.
+_BYTES_PER_BYTE = 160  # It keeps a string and offsets for each word, and for each token.
 _BODY = 0xFFFF_FFFF
+
+
+def expect_tokenizers(texts: Sequence[str], share: float = 1) -> None:
+    """Call this before `tokenizers` encodes `texts`, or does that share of the work."""
+    size = sum(map(budget.utf8_size, texts)) * share
+    budget.require(int(size * _BYTES_PER_BYTE), "a long text with no place to split it")
+    hurry.expect(size * _SECONDS_PER_CHAR)
 
 
 def encode_batch(
     tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool = False
 ) -> list[list[int]]:
-    hurry.expect(sum(map(len, texts)) * _SECONDS_PER_CHAR)
+    expect_tokenizers(texts)
     try:
         encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
     except BaseException as error:
@@ -118,15 +126,15 @@ class Stages:
 
     def holds_normalized_token(self, gap: str) -> bool:
         tokens = self.normalized_tokens
-        return bool(tokens.rules and tokens.pattern.search(self._normalize(gap)))
+        return bool(tokens.rules and tokens.is_in(self._normalize(gap)))
 
     def _encode_gap(self, text: str, first: bool, literal: Ranges) -> list[int]:
         """With literal ranges, added tokens are marked as `~id`, so that they are not spelled."""
         if not self.holds_normalized_token(text):
             return self.encode_bare([text], first)[0]
-        hurry.expect(len(text) * _SECONDS_PER_CHAR)
+        expect_tokenizers([text])
         normalized = self._normalize(text)
-        found = self._finder.encode(text)
+        found = self._finder.encode_batch([text])[0]  # Unlike `encode`, it frees the GIL.
         spans = (span for i, span in zip(found.ids, found.offsets, strict=True) if i)
 
         def is_literal(start: int, stop: int) -> bool:
@@ -159,7 +167,7 @@ class Stages:
     def _normalize(self, text: str) -> str:
         if not self.normalizers:
             return text
-        hurry.expect(len(text) * _SECONDS_PER_CHAR / 8)
+        expect_tokenizers([text], 1 / 4)
         return str(self.backend.normalizer.normalize_str(text))
 
     def _assemble(self, normalizer: Any, pre_tokenizer: Any) -> Tokenizer:

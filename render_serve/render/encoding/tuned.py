@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,6 +20,7 @@ from render_serve.render.encoding.stages import Ranges, Stages, clip
 CHUNK_CHARS = 2048
 # Results are converted while the GIL is held, so one call to a library gets only this many pieces.
 _BATCH = 128
+_BATCH_CHARS = 1 << 19
 _CUTTING_SECONDS_PER_CHAR = 3e-9
 _SECONDS_PER_RANGE = 2e-5
 _pack_one = struct.Struct("=I").pack
@@ -35,6 +36,12 @@ def _touched(starts: list[int], stops: list[int], ranges: Ranges) -> set[int]:
         for start, stop in ranges
         for at in range(bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop))
     }
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    for start in range(0, len(texts), _BATCH):
+        batch = texts[start : start + _BATCH]
+        yield from ([text] for text in batch) if sum(map(len, batch)) > _BATCH_CHARS else [batch]
 
 
 class _Scope(NamedTuple):
@@ -69,7 +76,7 @@ class TunedEncoder:
         self._packed = {text: _pack_one(rule.token_id) for text, rule in rules.items()}
         # A known prefix is cut before a token, and reaches this far past the cut. So no text that
         # follows can make an earlier token longer.
-        self._margin = max(map(len, rules), default=0)
+        self._margin = stages.raw_tokens.longest
         self._has_flags = any(r.lstrip or r.rstrip or r.single_word for r in rules.values())
         self._added_ids = np.array(list(stages.backend.get_added_tokens_decoder()), np.uint32)
         self._frames = [
@@ -100,7 +107,7 @@ class TunedEncoder:
         known = self._prefixes.find(salt, text) if len(text) > self._worthwhile else None
         start, head = (len(known.prefix) - self._margin, known.result) if known else (0, b"")
         tally.cached_bytes += len(head)
-        texts = self._stages.raw_tokens.pattern.split(text[start:])
+        texts = self._stages.raw_tokens.cut(text[start:])
         parts = [b""] * len(texts)
         parts[::2] = self._gaps_in_order(texts[::2], salt, tally)
         parts[1::2] = map(self._packed.__getitem__, texts[1::2])
@@ -146,7 +153,7 @@ class TunedEncoder:
 
     def _plain_spans(self, text: str, literal: Ranges) -> _Spans:
         """The same for tokens with no flags, at less cost for each."""
-        found = list(self._stages.raw_tokens.pattern.finditer(text))
+        found = list(self._stages.raw_tokens.matches(text))
         refused = _touched([m.start() for m in found], [m.end() for m in found], literal)
         kept = [match for at, match in enumerate(found) if at not in refused]
         starts, stops = [0, *(m.end() for m in kept)], [*(m.start() for m in kept), len(text)]
@@ -204,8 +211,7 @@ class TunedEncoder:
         self, texts: list[str], scope: _Scope, key: tuple[object, ...] | None = None
     ) -> dict[str, bytes]:
         fresh: dict[str, bytes] = {}
-        for start in range(0, len(texts), _BATCH):
-            batch = texts[start : start + _BATCH]
+        for batch in _batches(texts):
             done = self.fast.encode(batch) if self.fast else {}
             if len(done) < len(batch):
                 rest = [text for text in batch if text not in done]

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 from jinja2.runtime import markup_join
 
 from render_serve.protocol.errors import LimitError
-from render_serve.render import hurry
+from render_serve.render import budget, hurry
 from render_serve.render.templates.runtime import Namespace
 
 T = TypeVar("T")
@@ -25,7 +25,8 @@ class Budget:
     """No one value may pass `max_chars`, nor all that is stored a small multiple of it."""
 
     def __init__(self, timeout_s: float, max_chars: int) -> None:
-        self.max_chars = max_chars
+        self._stated_chars = max_chars
+        self.max_chars = max_chars = min(max_chars, budget.left() // budget.CHAR_BYTES)
         self.unchecked_chars = min(max_chars, 1 << 16)
         self._timeout_s = timeout_s
         self._deadline = time.monotonic() + timeout_s
@@ -42,9 +43,12 @@ class Budget:
                     "(--template-timeout)"
                 )
             hurry.expect(0)
+            self.next_check = min(self._deadline, hurry.deadline())
         return True
 
     def refuse(self) -> NoReturn:
+        if self.max_chars < self._stated_chars:
+            budget.refuse("the text that the chat template writes")
         raise LimitError(
             f"the chat template builds more than {self.max_chars} characters (--max-prompt-size)"
         )

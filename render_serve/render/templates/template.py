@@ -57,7 +57,7 @@ class ChatTemplate:
         try:
             names = {**self._defaults, "strftime_now": lambda format: _strftime(date, format)}
             names.update(copy_data(dict(variables)) if self._mutates else variables)
-            chunks, room = [], self._max_chars
+            chunks, room = [], budget.max_chars
             context = self._template.new_context(names, shared=True)
             for chunk in self._template.root_render_func(context):
                 if chunk:

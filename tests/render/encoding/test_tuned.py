@@ -12,8 +12,8 @@ from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
 from render_serve.protocol.errors import RenderError
-from render_serve.render import hurry
-from render_serve.render.encoding import cuts, fast
+from render_serve.render import hurry, searching
+from render_serve.render.encoding import fast
 from render_serve.render.encoding.cache import PieceCache
 from render_serve.render.encoding.cuts import Cutter
 from render_serve.render.encoding.encoder import PlainEncoder, make_encoder
@@ -95,7 +95,7 @@ def test_a_search_for_a_cut_is_made_in_short_steps_and_misses_none(monkeypatch):
         hurry.within(-1, lambda: cutter.cut("ab" * 50_000))
     texts = ["a" * n + " b" + "c" * n + " " for n in range(2, 20)]
     expected = [["a" * n, " b" + "c" * n + " "] for n in range(2, 20)]
-    monkeypatch.setattr(cuts, "_SEARCH_CHARS", 4)
+    monkeypatch.setattr(searching, "STEP_CHARS", 4)
     assert list(map(cutter.cut, texts)) == expected
 
 

@@ -23,6 +23,7 @@ from render_serve.protocol.reply import (
 from render_serve.render.dialects.logprobs import TokenNames
 
 DONE = b"data: [DONE]\n\n"
+_MERGED_TOKENS = 64  # Each merge copies what the step has so far.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -49,6 +50,8 @@ class Reply:
 class Writer(Protocol):
     """Call `whole` once; or `open`, then `step` for each step, then `close` or `fail`."""
 
+    reply: Reply
+
     def whole(self, choices: Sequence[Sequence[Step]]) -> Json:
         """`choices` holds the steps of each choice, in order."""
 
@@ -72,6 +75,27 @@ class WholeMessage(NamedTuple):
     content: str
     reasoning: str
     calls: list[WholeCall]
+
+
+def add_step(steps: list[Step], step: Step) -> None:
+    """Adds to a sequence's steps, merging where it can: a step weighs many times its token."""
+    last = steps[-1] if steps else None
+    if (
+        last is None
+        or step.logprobs
+        or last.logprobs
+        or step.finish_reason
+        or len(last.token_ids) >= _MERGED_TOKENS
+    ):
+        steps.append(step)
+        return
+    events = last.events
+    for event in step.events:
+        if events and not isinstance(event, CallStart) and type(events[-1]) is type(event):
+            events[-1].text += event.text
+        else:
+            events.append(event)
+    last.token_ids = [*last.token_ids, *step.token_ids]
 
 
 def join_steps(steps: Sequence[Step]) -> Step:

@@ -3,9 +3,12 @@
 import itertools
 from typing import Any
 
+import msgspec
+
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import PositionLogprobs
 from render_serve.protocol.reply import CallStart, ContentDelta, Step
+from render_serve.render import budget
 from render_serve.render.dialects.fields import Fields
 from render_serve.render.dialects.responses_tools import CUSTOM_ARGUMENT, ToolOrigin, flatten_tools
 from render_serve.render.dialects.writers.base import Reply, new_id, parse_arguments
@@ -26,12 +29,15 @@ _ECHOED: Json = {
     "top_p": None,
     "truncation": "disabled",
 }
+_ECHO_COPIES = 8  # A stream opens with two, which are copied on their way to the socket.
 
 
 class ResponsesWriter(ItemWriter):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._origins = flatten_tools(Fields(reply.request)).origins
+        echoed = msgspec.json.encode([reply.request.get(key) for key in _ECHOED])
+        budget.spend(len(echoed) * _ECHO_COPIES, "the fields that a response repeats")
         self._numbers = itertools.count()
         self._unshown: list[PositionLogprobs] = []  # Of tokens whose text is still held back.
         self._logprobs: list[Json] = []

@@ -1,0 +1,71 @@
+"""Keeps slow work off the event loop, and stops it once its client has left."""
+
+import asyncio
+import contextlib
+import contextvars
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from render_serve.render import budget, hurry
+
+T = TypeVar("T")
+
+# Most work takes less than the hop to a thread and back, so it starts on the event loop.
+INLINE_SECONDS = 0.02
+# The loop gives up the GIL at every system call, and by default waits 5 ms to get it back.
+_SWITCH_SECONDS = 0.0005
+# Few, because they share the GIL and fastokens keeps a word cache for each.
+_threads = ThreadPoolExecutor(4, thread_name_prefix="render")
+
+# How to hear from the current request's client, once its body has been read.
+client: contextvars.ContextVar[Receive | None] = contextvars.ContextVar("client", default=None)
+
+
+async def offload(work: Callable[[], T], *, is_slow: bool = False) -> T:
+    """`work` may be cut short and started again, so it must change nothing, unless it `is_slow`."""
+    if not (is_slow or budget.is_large()):
+        before = budget.spent()
+        try:
+            return hurry.within(INLINE_SECONDS, work)
+        except hurry.TooSlow:
+            budget.refund_to(before)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    loop, stop, receive = asyncio.get_running_loop(), threading.Event(), client.get()
+    try:
+        async with until_disconnect(receive) if receive else contextlib.nullcontext():
+            run = contextvars.copy_context().run
+            return await loop.run_in_executor(_threads, lambda: run(hurry.until, stop, work))
+    finally:
+        stop.set()
+
+
+@contextlib.asynccontextmanager
+async def until_disconnect(receive: Receive) -> AsyncIterator[None]:
+    """Cancels its block when the client leaves, and raises `ClientDisconnect`."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        deadline.reschedule(0)
+
+    deadline = asyncio.timeout(None)
+    outer = client.set(None)  # One watch is enough.
+    try:
+        async with deadline:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if deadline.expired():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        client.reset(outer)

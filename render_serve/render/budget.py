@@ -1,0 +1,108 @@
+"""The memory that one request may take, spent as the request is read and expanded.
+
+A limit on each field misses their products, such as prompts times stop strings. So a step that is
+about to build something large says how large, in estimated bytes, and one total is limited. The
+time that a step takes follows what it builds, so this bounds work too. Outside a server there is
+no budget, and nothing here refuses.
+"""
+
+import sys
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+
+from render_serve.protocol.errors import LimitError
+from render_serve.render import hurry
+
+# What each of these takes at the peak, with the copies that later steps make of it.
+VALUE_BYTES = 96  # A key, number or string in JSON, apart from its text.
+CONTAINER_BYTES = 512  # An array or an object.
+CHAR_BYTES = 16  # One emoji makes Python store a whole text at four bytes a character.
+TOKEN_BYTES = 24
+LOGPROB_BYTES = 768
+
+_LARGE_BYTES = 4 << 20
+_SECONDS_PER_BYTE = 4e-9
+_NOT_SYNTAX = bytes(set(range(256)) - set(b'"[{,:'))
+_JSON_STEP = 1 << 20
+
+
+@dataclass(slots=True)
+class RequestBudget:
+    limit: int
+    body_bytes: int = 0
+    spent: int = 0
+
+
+current: ContextVar[RequestBudget | None] = ContextVar("request_budget", default=None)
+
+
+def spent() -> int:
+    return budget.spent if (budget := current.get()) else 0
+
+
+def is_large() -> bool:
+    """Whether a pass over what the request holds is too slow for an event loop."""
+    return spent() >= _LARGE_BYTES
+
+
+def body_bytes() -> int:
+    return budget.body_bytes if (budget := current.get()) else 0
+
+
+def left() -> int:
+    return budget.limit - budget.spent if (budget := current.get()) else sys.maxsize
+
+
+def refuse(what: str, param: str | None = None) -> NoReturn:
+    limit = (spent() + left()) / (1 << 20)
+    raise LimitError(
+        f"the request needs more than {limit:g} MiB of memory (--max-request-memory): "
+        f"it ran out at {what}",
+        param=param,
+    )
+
+
+def require(size: int, what: str, param: str | None = None) -> None:
+    """For memory that is freed again soon. Raises `LimitError`, which names `what`."""
+    if (budget := current.get()) is not None:
+        if budget.spent + size > budget.limit:
+            refuse(what, param)
+        hurry.expect(size * _SECONDS_PER_BYTE)
+
+
+def spend(size: int, what: str, param: str | None = None) -> None:
+    """For memory that is held until the reply ends."""
+    if (budget := current.get()) is not None:
+        require(size, what, param)
+        budget.spent += size
+
+
+def refund_to(earlier: int) -> None:
+    """For work whose results were dropped. `earlier` is what `spent` gave before it."""
+    if (budget := current.get()) is not None:
+        budget.spent = earlier
+
+
+def utf8_size(text: str) -> int:
+    """About how many bytes a tokenizer sees."""
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
+
+
+def json_cost(data: bytes) -> int:
+    """What `data` will take once it is parsed, found without parsing it."""
+    bare = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
+    separators = containers = 0
+    in_string = False
+    for start in range(0, len(bare), _JSON_STEP):
+        syntax = bare[start : start + _JSON_STEP].translate(None, _NOT_SYNTAX)
+        if not syntax:
+            continue
+        marks = np.frombuffer(syntax, np.uint8)
+        quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
+        in_string, outside = bool(quoted[-1]), marks[~quoted].tobytes()
+        separators += outside.count(b",") + outside.count(b":")
+        containers += outside.count(b"[") + outside.count(b"{")
+    return len(data) + separators * VALUE_BYTES + containers * CONTAINER_BYTES
