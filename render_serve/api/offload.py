@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import gc
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -13,6 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from render_serve.render import budget, hurry
+from render_serve.render.memory import release_free_memory
 
 T = TypeVar("T")
 
@@ -20,6 +22,7 @@ T = TypeVar("T")
 INLINE_SECONDS = 0.02
 # The loop gives up the GIL at every system call, and by default waits 5 ms to get it back.
 _SWITCH_SECONDS = 0.0005
+_SWEEP_BYTES = 64 << 20
 # Few, because they share the GIL and fastokens keeps a word cache for each.
 _threads = ThreadPoolExecutor(4, thread_name_prefix="render")
 
@@ -37,12 +40,21 @@ async def offload(work: Callable[[], T], *, is_slow: bool = False) -> T:
             budget.refund_to(before)
     sys.setswitchinterval(_SWITCH_SECONDS)
     loop, stop, receive = asyncio.get_running_loop(), threading.Event(), client.get()
+    if task := asyncio.current_task():
+        task.remove_done_callback(_sweep)
+        task.add_done_callback(_sweep)
     try:
         async with until_disconnect(receive) if receive else contextlib.nullcontext():
             run = contextvars.copy_context().run
             return await loop.run_in_executor(_threads, lambda: run(hurry.until, stop, work))
     finally:
         stop.set()
+
+
+def _sweep(_: object) -> None:
+    """Each thread's heap would keep what its largest request took, and an error keeps the body."""
+    if budget.peak() > _SWEEP_BYTES:
+        _threads.submit(lambda: (gc.collect(), release_free_memory()))
 
 
 @contextlib.asynccontextmanager

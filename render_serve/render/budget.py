@@ -17,8 +17,11 @@ from render_serve.protocol.errors import LimitError
 from render_serve.render import hurry
 
 # What each of these takes at the peak, with the copies that later steps make of it.
-VALUE_BYTES = 96  # A key, number or string in JSON, apart from its text.
-CONTAINER_BYTES = 512  # An array or an object.
+VALUE_BYTES = 96  # Any key or value in JSON.
+_STRING_BYTES = 160  # More for a key or a string, apart from its text.
+_KEY_BYTES = 160  # More again for a key.
+_CONTAINER_BYTES = 512  # More for an array or an object.
+VARIABLE_BYTES = 2048  # A key that is handed to a template, through many copies of its object.
 CHAR_BYTES = 16  # One emoji makes Python store a whole text at four bytes a character.
 TOKEN_BYTES = 24
 LOGPROB_BYTES = 768
@@ -34,6 +37,7 @@ class RequestBudget:
     limit: int
     body_bytes: int = 0
     spent: int = 0
+    peak: int = 0  # The most that was asked for, refused or not.
 
 
 current: ContextVar[RequestBudget | None] = ContextVar("request_budget", default=None)
@@ -52,6 +56,10 @@ def body_bytes() -> int:
     return budget.body_bytes if (budget := current.get()) else 0
 
 
+def peak() -> int:
+    return budget.peak if (budget := current.get()) else 0
+
+
 def left() -> int:
     return budget.limit - budget.spent if (budget := current.get()) else sys.maxsize
 
@@ -68,6 +76,7 @@ def refuse(what: str, param: str | None = None) -> NoReturn:
 def require(size: int, what: str, param: str | None = None) -> None:
     """For memory that is freed again soon. Raises `LimitError`, which names `what`."""
     if (budget := current.get()) is not None:
+        budget.peak = max(budget.peak, budget.spent + size)
         if budget.spent + size > budget.limit:
             refuse(what, param)
         hurry.expect(size * _SECONDS_PER_BYTE)
@@ -94,8 +103,7 @@ def utf8_size(text: str) -> int:
 def json_cost(data: bytes) -> int:
     """What `data` will take once it is parsed, found without parsing it."""
     bare = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
-    separators = containers = 0
-    in_string = False
+    size, in_string = len(data), False
     for start in range(0, len(bare), _JSON_STEP):
         syntax = bare[start : start + _JSON_STEP].translate(None, _NOT_SYNTAX)
         if not syntax:
@@ -103,6 +111,7 @@ def json_cost(data: bytes) -> int:
         marks = np.frombuffer(syntax, np.uint8)
         quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
         in_string, outside = bool(quoted[-1]), marks[~quoted].tobytes()
-        separators += outside.count(b",") + outside.count(b":")
-        containers += outside.count(b"[") + outside.count(b"{")
-    return len(data) + separators * VALUE_BYTES + containers * CONTAINER_BYTES
+        size += outside.count(b",") * VALUE_BYTES + outside.count(b":") * (VALUE_BYTES + _KEY_BYTES)
+        size += outside.count(b'"') * _STRING_BYTES  # The closing ones.
+        size += (outside.count(b"[") + outside.count(b"{")) * _CONTAINER_BYTES
+    return size

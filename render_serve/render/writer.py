@@ -49,7 +49,7 @@ class _Format(NamedTuple):
 
 def _afford(chat: Conversation) -> int:
     """Checks the budget before any text is copied or parsed. Returns the number of characters."""
-    chars = weigh((chat.messages, chat.tools, chat.documents))
+    chars = weigh((chat.messages, chat.tools, chat.documents, chat.chat_template_kwargs))
     budget.require(chars * budget.CHAR_BYTES, "the prompt's text", "messages")
     texts = [c.arguments for m in chat.messages for c in m.tool_calls if type(c.arguments) is str]
     # Without their quotes, so that one broken text cannot hide the next.

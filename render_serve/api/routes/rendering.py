@@ -1,5 +1,7 @@
 """The routes that render and count, and generate nothing."""
 
+import asyncio
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -61,11 +63,12 @@ async def render(
             replies.append(json_bytes(reply_to(i)))
         return b"[%b]" % b",".join(replies)
 
-    request.scope["freed_after_reply"] = body, call, results  # A long history takes 0.1 ms.
     if len(results) > 1:
         data = await offload(batch)
     elif dialect is COMPLETIONS:
         data = b"[%b]" % await json_with_ids(await offload(lambda: reply_to(0)), "token_ids")
     else:
         data = await writer.write(await offload(lambda: reply_to(0)), results[0])
+    # Freeing a long history takes 0.1 ms, so it waits until the reply is on its way.
+    asyncio.get_running_loop().call_soon(id, (body, call, results))
     return Response(data, media_type="application/json")

@@ -65,19 +65,21 @@ def ui_routes(service: Service) -> APIRouter:
             raise RenderError("the inspector shows one prompt at a time", param="prompt")
         (rendered,) = await intake.render(request, dialect.path, body, call, check_length=False)
         budget.spend(len(rendered.ids) * 2 * budget.VALUE_BYTES, "the text of each token")
-        reply = {
-            "token_ids": rendered.ids,
-            "pieces": await offload(
-                lambda: token_pieces(renderer, rendered.token_ids), is_slow=True
-            ),
-            "kinds": token_kinds(renderer, rendered.token_ids),
-            "text": rendered.text,
-            "warnings": write_warnings(all_warnings(body, call, rendered)),
-            "fingerprint": rendered.fingerprint,
-            "date": rendered.date.isoformat(),
-            "cache_salt": call.prompts[0].cache_salt,
-            "max_model_len": renderer.max_model_len,
-        }
-        return json_response(reply)
+
+        def describe() -> Response:
+            reply = {
+                "token_ids": rendered.ids,
+                "pieces": token_pieces(renderer, rendered.token_ids),
+                "kinds": token_kinds(renderer, rendered.token_ids),
+                "text": rendered.text,
+                "warnings": write_warnings(all_warnings(body, call, rendered)),
+                "fingerprint": rendered.fingerprint,
+                "date": rendered.date.isoformat(),
+                "cache_salt": call.prompts[0].cache_salt,
+                "max_model_len": renderer.max_model_len,
+            }
+            return json_response(reply)
+
+        return await offload(describe, is_slow=True)
 
     return routes

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from render_serve.protocol.conversation import Json, Media, Message, ToolCall
+from render_serve.render import budget
 from render_serve.render.dialects.fields import Fields, quoted, refuse, wrong_type
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -76,6 +77,8 @@ def read_message(message: Fields) -> Message:
         calls += (ToolCall(None, function.name("name"), function.json.get("arguments")),)
     extra = None
     if not _KNOWN_KEYS.issuperset(item):
+        unknown = len(item) - len(item.keys() & _KNOWN_KEYS)
+        budget.spend(unknown * budget.VARIABLE_BYTES, "a message's own fields", message.path)
         extra = {k: v for k, v in item.items() if k not in _KNOWN_KEYS and v is not None} or None
         if tools := message.optional("tools", list):
             check_tools(tools, message.param("tools"))

@@ -14,6 +14,7 @@ from render_serve.protocol.conversation import (
     ToolChoice,
     Truncation,
 )
+from render_serve.render import budget
 from render_serve.render.dialects.fields import (
     INT64_MAX,
     Fields,
@@ -119,6 +120,10 @@ def read_conversation(
     documents = body.optional("documents", list)
     if documents:
         body.children("documents")
+    kwargs = body.optional("chat_template_kwargs", dict) or {}
+    if kwargs:
+        param = body.param("chat_template_kwargs")
+        budget.spend(len(kwargs) * budget.VARIABLE_BYTES, param, param)
     return Conversation(
         messages=messages,
         tools=tools,
@@ -129,7 +134,7 @@ def read_conversation(
         reasoning_effort=body.one_of("reasoning_effort", EFFORTS),
         thinking=_thinking(body),
         chat_template=body.optional("chat_template", str),
-        chat_template_kwargs=body.optional("chat_template_kwargs", dict) or {},
+        chat_template_kwargs=kwargs,
         add_special_tokens=body.flag("add_special_tokens"),
         truncation=read_truncation(body),
         cache_salt=read_cache_salt(body),

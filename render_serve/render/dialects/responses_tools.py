@@ -48,7 +48,7 @@ def flatten_tools(body: Fields, match_vllm: bool = False) -> FlatTools:
         members = tool.children("tools")
         shared = sum(len(tool.optional(key, str) or "") for key in ("name", "description"))
         what = "a namespace's name and description, repeated for each tool"
-        budget.spend(len(members) * shared * 4, what, tool.path)
+        budget.spend(len(members) * shared * budget.CHAR_BYTES, what, tool.path)
         for member in members:
             _add(flat, member, tool, match_vllm)
     return flat

@@ -20,7 +20,7 @@ from render_serve.render.encoding.stages import Ranges, Stages, clip
 CHUNK_CHARS = 2048
 # Results are converted while the GIL is held, so one call to a library gets only this many pieces.
 _BATCH = 128
-_BATCH_CHARS = 1 << 19
+_BATCH_CHARS = 1 << 18
 _CUTTING_SECONDS_PER_CHAR = 3e-9
 _SECONDS_PER_RANGE = 2e-5
 _pack_one = struct.Struct("=I").pack
