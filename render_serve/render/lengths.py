@@ -13,8 +13,8 @@ from render_serve.render.adapt.plan import Notes
 # Text has about four characters a token, so prompts that fit are seldom counted twice.
 _SUSPECT_CHARS_PER_TOKEN = 8
 _SLICE_CHARS = 1 << 15
-# A cut changes only the tokens around it. This is several times the most that it can add.
-_CUT_TOKENS = 128
+# A cut changes only the tokens around it, and adds far fewer than this.
+_CUT_TOKENS = 256
 
 
 def checked_ids(ids: Sequence[int], vocab_size: int) -> TokenIds:

@@ -1,0 +1,53 @@
+"""Work that has left the event loop ends with its client."""
+
+import json
+import queue
+import socket
+from urllib.parse import urlsplit
+
+import pytest
+
+from render_serve.api.offload import offload
+from render_serve.render import budget, hurry
+from render_serve.render.templates.template import ChatTemplate
+from tests.support.dialects import CHAT, HI, agent_renderer
+from tests.support.scripted_engine import ScriptedEngine, make_service, serving
+from tests.support.templates import DATE
+
+ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+
+
+@pytest.mark.parametrize("path", [CHAT, f"{CHAT}/render", "/tokenize"])
+def test_a_render_stops_when_its_client_leaves(monkeypatch, path):
+    renderer, events = agent_renderer(), queue.SimpleQueue()
+
+    def endless(*_, **__):
+        hurry.expect(1000)  # Only a thread gets past this.
+        events.put("began")
+        try:
+            ChatTemplate(ENDLESS, timeout_s=60).render({}, DATE)
+        except BaseException as error:
+            events.put(type(error))
+            raise
+
+    engine = ScriptedEngine(renderer)
+    with serving(make_service(renderer, engine)) as url:
+        monkeypatch.setattr(renderer, "render_prompt", endless)
+        body = json.dumps({"messages": HI})
+        with socket.create_connection(("127.0.0.1", urlsplit(url).port)) as client:
+            head = f"POST {path} HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n"
+            client.sendall((head + body).encode())
+            assert events.get(timeout=60) == "began"
+        assert events.get(timeout=120) is hurry.TooSlow
+    assert not engine.requests
+
+
+async def test_work_that_starts_again_in_a_thread_pays_once():
+    budget.current.set(budget.RequestBudget(1000))
+
+    def work():
+        budget.spend(600, "the test")
+        hurry.expect(1000)
+
+    await offload(work)
+    assert budget.spent() == 600
