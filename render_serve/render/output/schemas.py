@@ -1,14 +1,16 @@
 """Checks and combines the JSON Schemas that callers send."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from render_serve.protocol.errors import RenderError
 
 _MAX_DEPTH = 100
-_INDEX = re.compile(r"[0-9]{1,9}")
+_MAX_KEY, _MAX_PATH = 64, 256  # In an error.
+_MAX_ITEMS = 10_000  # A larger `maxItems` stands for "any number", and is costly to compile.
+_INDEX = re.compile(r"\+?(?=[0-9])0*+([0-9]{0,9})")  # As llguidance reads one.
 _TYPES = ("string", "number", "integer", "boolean", "object", "array", "null")
 # Keywords by what they hold: one schema, a list of them, or schemas by name.
 _ONE = {"items", "additionalItems", "additionalProperties", "contains", "propertyNames", "not"}
@@ -59,12 +61,16 @@ _RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
 def resolve(reference: str, root: Any) -> Any:
     """What a reference such as `#/$defs/Name` points to, or None."""
     head, *steps = unquote(reference).split("/")
-    node = root if head == "#" else None
+    return follow(steps, root) if head == "#" else None
+
+
+def follow(steps: Iterable[str], node: Any) -> Any:
+    """Where the steps of a JSON Pointer lead from `node`, or None."""
     for step in steps:
         if isinstance(node, dict):
             node = node.get(step.replace("~1", "/").replace("~0", "~"))
-        elif isinstance(node, list) and _INDEX.fullmatch(step) and int(step) < len(node):
-            node = node[int(step)]
+        elif isinstance(node, list) and (index := _INDEX.fullmatch(step)):
+            node = node[i] if (i := int(index[1] or 0)) < len(node) else None
         else:
             return None
     return node
@@ -78,6 +84,8 @@ def _loosen(schema: dict[str, Any], loosened: set[str]) -> None:
         keys.update(() if numeric else ["format"])
     if _NOT_REGULAR.search(schema.get("pattern", "")):
         keys.add("pattern")
+    if schema.get("maxItems", 0) > _MAX_ITEMS:
+        keys.add("maxItems")
     if "oneOf" in schema:
         schema.setdefault("anyOf", schema["oneOf"])
         keys.add("oneOf")
@@ -93,28 +101,27 @@ def checked(schema: Any, param: str, location: str = "#", loosened: set[str] | N
     With `loosened`, keywords that no grammar can enforce move from the copy to that set.
     """
 
-    def visit(node: Any, path: str, depth: int) -> Any:
+    def visit(node: Any, path: tuple[str | int, ...], depth: int) -> Any:
         if isinstance(node, bool):
             return node
         if not isinstance(node, dict):
-            raise RenderError(f"{path} must be a JSON Schema, which is an object", param=path)
+            _refuse(param, path, "must be a JSON Schema, which is an object")
         if depth > _MAX_DEPTH:
-            raise RenderError(f"{param} nests more than {_MAX_DEPTH} schemas deep", param=param)
+            _refuse(param, (), f"nests more than {_MAX_DEPTH} schemas deep")
         copy = dict(node)
         for key, value in node.items():
-            here = f"{path}.{key}"
             if key in _RULES and not _RULES[key][0](value):
-                raise RenderError(f"{here} must be {_RULES[key][1]}", param=here)
+                _refuse(param, (*path, key), f"must be {_RULES[key][1]}")
             if key in _NAMED:
-                copy[key] = {k: visit(v, f"{here}.{k}", depth + 1) for k, v in value.items()}
+                copy[key] = {k: visit(v, (*path, key, k), depth + 1) for k, v in value.items()}
             elif key in _MANY or (key == "items" and isinstance(value, list)):
-                copy[key] = [visit(v, f"{here}[{i}]", depth + 1) for i, v in enumerate(value)]
+                copy[key] = [visit(v, (*path, key, i), depth + 1) for i, v in enumerate(value)]
             elif key in _ONE:
-                copy[key] = visit(value, here, depth + 1)
+                copy[key] = visit(value, (*path, key), depth + 1)
             elif key == "$ref":
-                if not isinstance(resolve(value, schema), dict | bool):
-                    message = f"{here} must point into the same schema, as '#/$defs/Name' does"
-                    raise RenderError(message, param=here)
+                if value[:1] != "#" or not isinstance(resolve(value, schema), dict | bool):
+                    complaint = "must point into the same schema, as '#/$defs/Name' does"
+                    _refuse(param, (*path, key), complaint)
                 copy[key] = location + value[1:]
         if location != "#":
             copy.pop("$id", None)  # It would make this schema the base of its references.
@@ -122,4 +129,14 @@ def checked(schema: Any, param: str, location: str = "#", loosened: set[str] | N
             _loosen(copy, loosened)
         return copy
 
-    return visit(schema, param, 0)
+    return visit(schema, (), 0)
+
+
+def _refuse(param: str, path: Iterable[str | int], complaint: str) -> NoReturn:
+    steps = (f"[{s}]" if isinstance(s, int) else f".{_shortened(s, _MAX_KEY)}" for s in path)
+    param += _shortened("".join(steps), _MAX_PATH)
+    raise RenderError(f"{param} {complaint}", param=param)
+
+
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]}...{text[3 - limit // 2 :]}"

@@ -9,7 +9,9 @@ import pytest
 from render_serve.protocol.conversation import Conversation, Message, ToolChoice
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.sampling import StructuredOutputs
+from render_serve.render.output.parsing.values import parameter_types
 from render_serve.render.output.reader import ReadOptions
+from render_serve.render.output.schemas import checked
 from tests.support.call_samples import template_for
 from tests.support.replies import NO_PROMPT, Model, write_model
 
@@ -189,6 +191,7 @@ def test_plain_requests_get_the_plainest_constraint(models):
         ({"$ref": "#/$defs/Missing"}, ".$ref"),
         ({"anyOf": [{"$ref": "#/anyOf/0"}, {"$ref": "#/anyOf/2"}]}, ".anyOf[1].$ref"),
         ({"$ref": "other.json"}, ".$ref"),
+        ({"$ref": "%23"}, ".$ref"),
     ],
 )
 def test_an_invalid_schema_is_refused_by_its_path(models, schema, path):
@@ -214,6 +217,7 @@ def test_a_choice_without_its_tool_is_refused(models):
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems", [1], 1),
         ({"type": "object", "propertyNames": {"type": "string"}}, "propertyNames", {"a": 1}, 1),
+        ({"type": "array", "maxItems": 20_000}, "maxItems", [1], 1),
         ({"type": "string", "format": "path"}, "format", "/a", 1),
         ({"type": "string", "pattern": r"^(?!\.)\w+$"}, "pattern", "a", 1),
         ({"type": "string", "pattern": r"\ba"}, "pattern", "a", 1),
@@ -236,3 +240,32 @@ def test_a_tool_can_be_forced_whatever_its_schema_holds(models, schema, keyword,
     function["strict"] = True
     strict = model.format.constraint(request, NO_PROMPT)
     assert strict.json["$defs"]["tool0"]["properties"]["x"] == schema
+
+
+def test_long_keys_are_shortened_in_an_error():
+    schema = {"type": "objekt"}
+    for _ in range(40):
+        schema = {"properties": {"k" * 10_000: schema}}
+    with pytest.raises(RenderError, match=r"\.type must be one or more of") as refusal:
+        checked(schema, "schema")
+    assert refusal.value.param.startswith("schema.properties.kkk")
+    assert len(refusal.value.param) < 300
+
+
+def test_a_schema_is_checked_without_spelling_out_its_paths():
+    class Key(str):
+        def __format__(self, spec):
+            raise AssertionError("a path was built, which costs its length for each schema")
+
+    schema = {"properties": {Key("a"): {"type": "null"}}}
+    assert checked(schema, "schema") == schema
+
+
+def test_an_arguments_type_is_found_in_the_ends_of_long_lists():
+    class Unread(dict):
+        def get(self, key):
+            raise AssertionError("the whole list was read")
+
+    enum = {"enum": ["a"] * 5000 + [1] + ["a"] * 5000 + [None]}
+    parameters = {"properties": {"key": {"anyOf": [Unread()] * 5000 + [enum] * 100}}}
+    assert parameter_types(parameters, "key") == ["null", "string"]

@@ -26,37 +26,41 @@ _ALIASES = {
     "list": "array",
     "dict": "object",
 }
+# Types are looked up for each argument of a reply, so only so much of a schema is read.
 _MAX_SUBSCHEMAS = 64
+_MAX_REFERENCE = 512
+_ENUM_ENDS = 128
 
 
-def _alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
-    """`schema` and those that it refers to or combines."""
+def _alternatives(schemas: list[Any], root: Any) -> list[dict[str, Any]]:
+    """`schemas` and those that they refer to or combine."""
     found: list[dict[str, Any]] = []
-    pending = [schema]
+    pending = schemas[-_MAX_SUBSCHEMAS:]
     while pending and len(found) < _MAX_SUBSCHEMAS:
         if isinstance(node := pending.pop(), dict):
             found.append(node)
-            if isinstance(node.get("$ref"), str):
+            if isinstance(node.get("$ref"), str) and len(node["$ref"]) <= _MAX_REFERENCE:
                 pending.append(resolve(node["$ref"], root))
             for keyword in ("anyOf", "oneOf", "allOf"):
                 if isinstance(node.get(keyword), list):
-                    pending += node[keyword]
+                    pending += node[keyword][-_MAX_SUBSCHEMAS:]
+            del pending[:-_MAX_SUBSCHEMAS]
     return found
 
 
 def parameter_types(parameters: Any, key: str) -> list[str]:
     """The JSON types that the schema allows for `key`. Empty if it does not say."""
+    owners = (owner.get("properties") for owner in _alternatives([parameters], parameters))
+    schemas = [properties.get(key) for properties in owners if isinstance(properties, dict)]
     types: set[str] = set()
-    for owner in _alternatives(parameters, parameters):
-        properties = owner.get("properties")
-        schema = properties.get(key) if isinstance(properties, dict) else None
-        for node in _alternatives(schema, parameters):
-            declared = node.get("type")
-            names = declared if isinstance(declared, list) else [declared]
-            types.update(_ALIASES.get(name, name) for name in names if isinstance(name, str))
-            values = [node["const"]] if "const" in node else node.get("enum")
-            if isinstance(values, list):
-                types.update(_TYPE_NAMES.get(type(value), "string") for value in values)
+    for node in _alternatives(schemas, parameters):
+        declared = node.get("type")
+        names = declared[: len(_TYPE_NAMES)] if isinstance(declared, list) else [declared]
+        types.update(_ALIASES.get(name, name) for name in names if isinstance(name, str))
+        values = [node["const"]] if "const" in node else node.get("enum")
+        if isinstance(values, list):
+            kinds = set(map(type, values[:_ENUM_ENDS] + values[-_ENUM_ENDS:]))
+            types.update(_TYPE_NAMES.get(kind, "string") for kind in kinds)
     return sorted(types.intersection(_TYPE_NAMES.values()))
 
 
