@@ -21,7 +21,7 @@ from render_serve.render.dialects.options import (
 )
 from render_serve.render.dialects.sampling import MAX_LOGPROBS
 from render_serve.render.dialects.token_ids import id_list
-from render_serve.render.output.schemas import checked
+from render_serve.render.output.constraints import checked_format
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -82,4 +82,4 @@ def _constraint(body: Fields) -> StructuredOutputs | None:
     if response_format["type"] == "json_object":
         return StructuredOutputs(json_object=True)
     param = body.param("response_format.json_schema.schema")
-    return StructuredOutputs(json=checked(response_format["json_schema"]["schema"], param))
+    return StructuredOutputs(json=checked_format(response_format["json_schema"]["schema"], param))

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
 from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.sampling import SamplingParams, StructuredOutputs
 from render_serve.render.dialects.fields import (
@@ -18,6 +16,7 @@ from render_serve.render.dialects.fields import (
     wrong_type,
 )
 from render_serve.render.dialects.token_ids import id_list
+from render_serve.render.output.bounds.fields import check_constraint, parse_schema
 
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
@@ -96,6 +95,7 @@ def read_foreign_sampling(body: Fields, extra_key: str) -> Json:
         found["thinking_token_budget"] = budget
     if "structured_outputs" in body.json and _is_foreign(body.child("structured_outputs")):
         found["structured_outputs"] = body.json["structured_outputs"]
+        check_constraint("", found["structured_outputs"], body.param("structured_outputs"))
     if extra_args := body.optional(extra_key, dict):
         found["extra_args"] = extra_args
     return found
@@ -206,10 +206,7 @@ def _is_foreign(constraint: Fields) -> bool:
 def _constraint(fields: Fields) -> StructuredOutputs:
     schema = fields.json.get("json")
     if isinstance(schema, str):
-        try:
-            schema = msgspec.json.decode(schema)
-        except (msgspec.DecodeError, RecursionError) as error:
-            refuse(fields.param("json"), f"is not valid JSON: {error}")
+        schema = parse_schema(schema, fields.param("json"))
     if schema is not None and not isinstance(schema, dict):
         wrong_type(fields.param("json"), "a JSON schema", schema)
     choice = fields.optional("choice", list)
@@ -222,7 +219,8 @@ def _constraint(fields: Fields) -> StructuredOutputs:
         choice=None if choice is None else tuple(choice),
         grammar=fields.optional("grammar", str),
     )
-    values = (getattr(constraint, key) for key in _CONSTRAINTS)
-    if sum(value is not None and value is not False for value in values) != 1:
+    kinds = [key for key in _CONSTRAINTS if getattr(constraint, key) not in (None, False)]
+    if len(kinds) != 1:
         refuse(fields.path, f"must set exactly one of {', '.join(_CONSTRAINTS)}")
+    check_constraint(kinds[0], getattr(constraint, kinds[0]), fields.param(kinds[0]))
     return constraint

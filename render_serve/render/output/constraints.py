@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from render_serve.protocol.conversation import Conversation, Json
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.sampling import StructuredOutputs
+from render_serve.render.output.bounds.fields import check_constraint, check_length
 from render_serve.render.output.parsing.families import ReasoningFormat
 from render_serve.render.output.parsing.layout import Opening
 from render_serve.render.output.schemas import checked
@@ -33,16 +34,27 @@ def answer_schema(
     """
     mode = conversation.tool_choice.mode
     if mode in ("required", "named"):
-        return _calls_schema(conversation, parallel_calls and mode == "required", loosened)
+        calls = _calls_schema(conversation, parallel_calls and mode == "required", loosened)
+        check_constraint("json", calls, "tools")
+        return calls
     schema = _format_schema(conversation.response_format or {})
     if schema is None:
         return None
+    alone = checked_format(schema, _FORMAT_PARAM)
     if mode == "none" or not conversation.tools:
-        return dict(checked(schema, _FORMAT_PARAM))
+        return alone
     # The format binds the answer, and must not keep the model from calling a tool first.
     calls = _calls_schema(conversation, parallel_calls, loosened)
     definitions = calls.pop("$defs") | {"answer": checked(schema, _FORMAT_PARAM, "#/$defs/answer")}
-    return {"anyOf": [{"$ref": "#/$defs/answer"}, calls], "$defs": definitions}
+    either = {"anyOf": [{"$ref": "#/$defs/answer"}, calls], "$defs": definitions}
+    check_constraint("json", either, "tools")
+    return either
+
+
+def checked_format(schema: Json, param: str) -> Json:
+    """A copy of a response format's schema. Raises `RenderError` if it is invalid or too costly."""
+    check_constraint("json", schema, param)
+    return dict(checked(schema, param))
 
 
 def _format_schema(response_format: Json) -> Json | None:
@@ -63,13 +75,17 @@ def _format_schema(response_format: Json) -> Json | None:
 
 def _calls_schema(conversation: Conversation, several: bool, loosened: set[str]) -> Json:
     choice = conversation.tool_choice
+    functions = {
+        index: function
+        for index, function in enumerate(map(function_of, conversation.tools))
+        if isinstance(function.get("name"), str)
+        and (choice.mode != "named" or function["name"] == choice.name)
+    }
+    check_length([function.get("parameters") for function in functions.values()], "tools")
     definitions: Json = {}
     calls = []
-    for index, tool in enumerate(conversation.tools):
-        function = function_of(tool)
-        name = function.get("name")
-        if not isinstance(name, str) or (choice.mode == "named" and name != choice.name):
-            continue
+    for index, function in functions.items():
+        name = function["name"]
         param, location = f"tools[{index}].function.parameters", f"#/$defs/tool{index}"
         parameters = function.get("parameters") or _NO_ARGUMENTS
         schema = checked(parameters, param, location, None if function.get("strict") else loosened)
@@ -109,7 +125,10 @@ def after_reasoning(
     if "::=" in (answer.grammar or ""):
         return answer  # GBNF cannot be put inside Lark. Only vLLM reads it, and delays it itself.
     if opening == "start" or reasoning.answer or reasoning.close not in tokens:
-        return StructuredOutputs(grammar=_grammar(answer, reasoning, opening, tokens))
+        grammar = _grammar(answer, reasoning, opening, tokens)
+        # It is a little larger than the answer's own, and the worker will check it as it stands.
+        check_constraint("grammar", grammar, "structured_outputs")
+        return StructuredOutputs(grammar=grammar)
     return dataclasses.replace(answer, after_token_ids=(tokens[reasoning.close],))
 
 

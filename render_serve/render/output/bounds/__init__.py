@@ -1,0 +1,1 @@
+"""Refuses constraints that would crash or stall the library that compiles them."""

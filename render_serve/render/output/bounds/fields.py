@@ -1,0 +1,88 @@
+"""Finds the constraints in a request's fields, and checks them against the limits.
+
+Each function raises `LimitError`, or `RenderError` for text that should be JSON and is not.
+"""
+
+from typing import Any
+
+from render_serve.protocol.conversation import Json
+from render_serve.render.output.bounds.budget import Budget
+from render_serve.render.output.bounds.grammar import measure_grammar
+from render_serve.render.output.bounds.schema import measure_schema
+
+# The keys under which the APIs, the engines and the compilers' own formats hold each kind.
+_SCHEMAS = {"json", "json_schema", "schema", "parameters", "input_schema"}
+_GRAMMARS = {"grammar", "ebnf", "lark_grammar", "definition"}
+_REGEXES = {"regex", "pattern", "whitespace_pattern"}
+_ONLY_SHOWN = {"description", "input_examples"}
+# vLLM's, SGLang's and llama.cpp's.
+_RELAYED = ["response_format", "text", "output_config", "output_format", "structured_outputs"]
+_RELAYED += ["json_schema", "regex", "ebnf", "grammar", "grammar_triggers", "structural_tag"]
+
+
+def check_length(value: Any, param: str) -> None:
+    """Only as it is written, for before it is copied or searched."""
+    Budget(param).admit(value)
+
+
+def parse_schema(text: str, param: str) -> Any:
+    budget = Budget(param)
+    budget.admit(text)
+    return budget.parse(text)
+
+
+def check_constraint(kind: str, value: Any, param: str) -> None:
+    """`kind` is a key of `structured_outputs`."""
+    budget = Budget(param)
+    budget.admit(value)
+    _measure(kind, value, budget)
+
+
+def check_relayed(body: Json) -> None:
+    """For a body that a stock engine gets as it was sent, with fields that we do not read."""
+    for key in _RELAYED:
+        check_constraint(key, body.get(key), key)
+    # vLLM and SGLang compile strict tools even if no call is forced, and llama.cpp all tools.
+    choice = body.get("tool_choice") or "auto"
+    mode = choice.get("type") if isinstance(choice, dict) else choice
+    if mode == "none":
+        return
+    tools = [body.get("tools")]
+    for key in ("messages", "input"):
+        if isinstance(items := body.get(key), list):
+            tools += [item["tools"] for item in items if isinstance(item, dict) and "tools" in item]
+    budget = Budget("tools")
+    budget.counts_items = mode != "auto"  # Only forced calls reach llguidance as a schema.
+    budget.admit(tools)
+    _measure("tools", tools, budget)
+
+
+def _measure(kind: str, value: Any, budget: Budget) -> None:
+    pending = [(kind, value)]
+    while pending:
+        key, value = pending.pop()
+        if key in _ONLY_SHOWN:
+            continue
+        if isinstance(value, str):
+            if key in _REGEXES:
+                budget.regex(value)
+            elif key in _GRAMMARS and not value.lstrip().startswith("{"):
+                measure_grammar(value, budget)
+            elif value and (key in _SCHEMAS or key in _GRAMMARS or key == "structural_tag"):
+                budget.spend(len(value) // 64)  # JSON in a string, which may hold more such.
+                pending.append((key if key in _SCHEMAS else "", budget.parse(value)))
+            else:
+                budget.literal(len(value))
+        elif isinstance(value, dict):
+            if key in _SCHEMAS:
+                measure_schema(value, budget)
+                # OpenAI's `json_schema` is a wrapper around `schema`.
+                if key == "json_schema" and "schema" in value:
+                    pending.append(("schema", value["schema"]))
+            else:
+                budget.spend(len(value))
+                pending += value.items()
+        elif isinstance(value, list | tuple):
+            budget.spend(len(value))
+            budget.alternatives(len(value))
+            pending += [(key, item) for item in value]
