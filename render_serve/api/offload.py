@@ -6,6 +6,7 @@ import contextvars
 import gc
 import sys
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -30,14 +31,39 @@ _threads = ThreadPoolExecutor(4, thread_name_prefix="render")
 client: contextvars.ContextVar[Receive | None] = contextvars.ContextVar("client", default=None)
 
 
+class _LoopShare:
+    """Keeps slowish jobs to half of the loop's time. Many may be ready at once, as for `n`."""
+
+    _SLOWISH_SECONDS = 0.005
+    _BURST_SECONDS = 0.1
+
+    def __init__(self) -> None:
+        self._paid_until = 0.0
+
+    def has_room(self, now: float) -> bool:
+        return self._paid_until - now < self._BURST_SECONDS
+
+    def use(self, start: float, end: float) -> None:
+        if end - start > self._SLOWISH_SECONDS:
+            self._paid_until = max(self._paid_until, start) + 2 * min(
+                end - start, self._BURST_SECONDS
+            )
+
+
+_share = _LoopShare()
+
+
 async def offload(work: Callable[[], T], *, is_slow: bool = False) -> T:
     """`work` may be cut short and started again, so it must change nothing, unless it `is_slow`."""
-    if not (is_slow or budget.is_large()):
+    start = time.monotonic()
+    if not (is_slow or budget.is_large()) and _share.has_room(start):
         before = budget.spent()
         try:
             return hurry.within(INLINE_SECONDS, work)
         except hurry.TooSlow:
             budget.refund_to(before)
+        finally:
+            _share.use(start, time.monotonic())
     sys.setswitchinterval(_SWITCH_SECONDS)
     loop, stop, receive = asyncio.get_running_loop(), threading.Event(), client.get()
     if task := asyncio.current_task():
@@ -54,7 +80,12 @@ async def offload(work: Callable[[], T], *, is_slow: bool = False) -> T:
 def _sweep(_: object) -> None:
     """Each thread's heap would keep what its largest request took, and an error keeps the body."""
     if budget.peak() > _SWEEP_BYTES:
-        _threads.submit(lambda: (gc.collect(), release_free_memory()))
+        _threads.submit(_free)
+
+
+def _free() -> None:
+    gc.collect()
+    release_free_memory()
 
 
 @contextlib.asynccontextmanager

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from render_serve.render import budget
 from render_serve.render.encoding.encoder import Encoded, Encoder
 from render_serve.render.formats.extension import SEAM
+
+_BYTES_PER_PIECE = 2048  # Each is a call to the encoder.
 
 
 def encode_apart(
@@ -17,6 +20,7 @@ def encode_apart(
     literal: Sequence[tuple[int, int]],
     cache_salt: str | None,
 ) -> Encoded:
+    budget.require(text.count(SEAM) * _BYTES_PER_PIECE, "the parts of the messages", "messages")
     ranges = deque(literal)
     results: list[Encoded] = []
     offset = 0

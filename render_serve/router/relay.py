@@ -4,8 +4,10 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
+from render_serve.api.offload import offload
 from render_serve.protocol.engine import RelayedReply, TokenRequest
 from render_serve.protocol.errors import Unavailable
+from render_serve.render.output.bounds.fields import check_relayed
 from render_serve.router.attempt import Attempt
 from render_serve.router.transport import WorkerFault
 from render_serve.router.worker import Known
@@ -20,7 +22,7 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     origin, exchange = request.origin, attempt.exchange
     assert origin is not None
     known = attempt.lease.known
-    body = _with_known_model(origin.body, known)
+    body = await offload(lambda: _body_for(known, origin.body))
     headers = {**request.trace_headers, "x-render-date": origin.date.isoformat()}
     await attempt.send(origin.path, body, headers)
     if exchange.status != 200 and exchange.status not in _CALLERS_FAULT:
@@ -38,12 +40,12 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     return RelayedReply(exchange.status, passed | attempt.headers, _Body(attempt, first, streams))
 
 
-def _with_known_model(body: bytes, known: Known) -> bytes:
+def _body_for(known: Known, body: bytes) -> bytes:
     """The same bytes, unless they name an alias that the worker lacks, or no model at all."""
-    fields = msgspec.json.decode(
-        body, type=dict[str, msgspec.Raw]
-    )  # Values stay as they were sent.
-    model = msgspec.json.decode(fields["model"]) if "model" in fields else None
+    fields = msgspec.json.decode(body)
+    if known.profile.engine != "render-serve":
+        check_relayed(fields)
+    model = fields.get("model")
     if model in known.profile.model_names or (not model and known.profile.engine == "render-serve"):
         return body
     return msgspec.json.encode({**fields, "model": known.adapter.model})

@@ -25,6 +25,7 @@ def render(work, body=b"{}"):
 )
 async def test_where_a_render_runs(monkeypatch, body, seconds, inline):
     monkeypatch.setattr(offload, "INLINE_SECONDS", 100)
+    monkeypatch.setattr(offload, "_share", offload._LoopShare())
 
     def work():
         hurry.expect(seconds)

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from render_serve.api.offload import offload
+from render_serve.api.offload import _LoopShare, offload
 from render_serve.render import budget, hurry
 from render_serve.render.templates.template import ChatTemplate
 from tests.support.dialects import CHAT, HI, agent_renderer
@@ -51,3 +51,15 @@ async def test_work_that_starts_again_in_a_thread_pays_once():
 
     await offload(work)
     assert budget.spent() == 600
+
+
+def test_a_row_of_slowish_jobs_leaves_the_loop_and_quick_ones_never_do():
+    def run_in_a_row(seconds):
+        share, now, count = _LoopShare(), 0.0, 0
+        while share.has_room(now) and count < 1000:
+            share.use(now, now := now + seconds)
+            count += 1
+        assert share.has_room(now + 0.1)
+        return count
+
+    assert (run_in_a_row(0.015), run_in_a_row(0.001)) == (7, 1000)

@@ -1,10 +1,16 @@
+import contextvars
 import json
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from render_serve.protocol.errors import LimitError
 from render_serve.render import budget
+from tests.support.chats import say
+from tests.support.code_formats import stand_in
+from tests.support.toy_model import FULL, toy_renderer
 
 TEXT = st.text('"\\[{,:aé\n', max_size=6)
 VALUES = st.recursive(
@@ -28,3 +34,32 @@ def test_json_is_priced_by_its_structure_whatever_its_strings_hold(value, escape
     data = json.dumps(value, ensure_ascii=escape).encode()
     with patch.object(budget, "_JSON_STEP", step):
         assert budget.json_cost(data) == len(data) + plain_cost(value)
+
+
+def render_within(limit, renderer, messages):
+    def render():
+        budget.current.set(budget.RequestBudget(limit))
+        return renderer.render({"messages": messages})
+
+    return contextvars.copy_context().run(render)
+
+
+def call(name):
+    return {"id": "1", "type": "function", "function": {"name": name, "arguments": "{}"}}
+
+
+def test_harmony_pays_for_a_name_in_each_result():
+    asked = [say("user", "Q"), say("assistant", "", tool_calls=[call("f" * 10_000)])]
+    result, renderer = say("tool", "A", tool_call_id="1"), stand_in("harmony").renderer
+    assert render_within(8 << 20, renderer, [*asked, result]).text.count("f" * 10_000) == 2
+    with pytest.raises(LimitError, match="repeated for each result"):
+        render_within(8 << 20, renderer, [*asked, *[result] * 1000])
+
+
+def test_calls_that_get_a_turn_each_pay_for_the_fields_of_their_message(tmp_path):
+    one_call = "{% for m in messages %}{% if m.tool_calls | length > 1 %}{{ raise_exception('') }}"
+    renderer = toy_renderer(tmp_path, one_call + "{% endif %}{% endfor %}" + FULL)
+    fields = dict.fromkeys(map(str, range(1000)), 1)
+    messages = [say("user", "Q"), say("assistant", "", tool_calls=[call("f")] * 1000, **fields)]
+    with pytest.raises(LimitError, match="repeated for each call"):
+        render_within(8 << 20, renderer, messages)

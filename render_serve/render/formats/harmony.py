@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from render_serve.protocol.conversation import Conversation, Message, Notice
 from render_serve.protocol.errors import RenderError
+from render_serve.render import budget
 from render_serve.render.adapt.arguments import to_json
 from render_serve.render.formats import harmony_library as library
 from render_serve.render.formats.building import REASONING_DROPPED, check, opens_reply, text_parts
@@ -113,6 +114,7 @@ def _turns(messages: Sequence[Message], notices: list[Notice]) -> Iterator[str]:
             yield from _assistant(message, with_analysis=index > last_answer)
         elif message.role == "tool":
             name = names.get(message.tool_call_id, message.name or "")
+            budget.spend(len(name) * budget.CHAR_BYTES, "a tool's name, repeated for each result")
             if not name:
                 notices.append(Notice("tool_result_unmatched", "A tool result answers no call."))
             yield _frame(f"functions.{name}<|channel|>commentary to=assistant", _text(message))

@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from render_serve.protocol.errors import RenderError, SetupError
-from render_serve.render import hurry
+from render_serve.render import budget, hurry
 from render_serve.render.adapt.audit import first_lossy_tool
 from render_serve.render.output.byte_level import CHAR_OF_BYTE
 
@@ -28,6 +28,7 @@ _O200K_SPLIT = (
 _BLOCK = 4096
 _WORD_BREAK = re.compile(r"(?<!\\)[^\W_][ \",.，。、]|[1-9]{3}")  # In JSON, so past escapes.
 _MAX_CACHED_CHARS = 1 << 18
+_BYTES_PER_CHAR = 64  # The library encodes the tools, and returns the IDs as a list.
 _SECONDS_PER_CHAR = 4e-7
 
 
@@ -71,6 +72,7 @@ def tools_section(
 
 @functools.lru_cache(maxsize=32)
 def _tools_section(source: str, cache_salt: str | None) -> tuple[str, int | None]:
+    budget.require(len(source) * _BYTES_PER_CHAR, "the tools", "tools")
     hurry.expect(len(source) * _SECONDS_PER_CHAR)
     functions = json.loads(source)
     try:

@@ -52,7 +52,7 @@ def _derived_kwargs(conversation: Conversation) -> Json:
 
 def _check_message_tools(conversation: Conversation) -> None:
     """Tools may join in mid-conversation, on a system message that holds nothing else."""
-    names = [_name(tool) for tool in conversation.tools]
+    names = set(map(_name, conversation.tools))
     for index, message in enumerate(conversation.messages):
         tools = (message.extra or {}).get("tools")
         if not tools:
@@ -64,7 +64,7 @@ def _check_message_tools(conversation: Conversation) -> None:
             if not _TOOL_NAME.fullmatch(name) or name in names:
                 rule = "be unique, have 1 to 256 characters and not start with a digit"
                 raise RenderError(f"each name in {param} must {rule}", param=param)
-            names.append(name)
+            names.add(name)
 
 
 def _name(tool: object) -> str:

@@ -6,8 +6,8 @@ Each function raises `LimitError`, or `RenderError` for text that should be JSON
 from typing import Any
 
 from render_serve.protocol.conversation import Json
-from render_serve.render.output.bounds.budget import Budget
 from render_serve.render.output.bounds.grammar import measure_grammar
+from render_serve.render.output.bounds.meter import Meter
 from render_serve.render.output.bounds.schema import measure_schema
 
 # The keys under which the APIs, the engines and the compilers' own formats hold each kind.
@@ -22,20 +22,20 @@ _RELAYED += ["json_schema", "regex", "ebnf", "grammar", "grammar_triggers", "str
 
 def check_length(value: Any, param: str) -> None:
     """Only as it is written, for before it is copied or searched."""
-    Budget(param).admit(value)
+    Meter(param).admit(value)
 
 
 def parse_schema(text: str, param: str) -> Any:
-    budget = Budget(param)
-    budget.admit(text)
-    return budget.parse(text)
+    meter = Meter(param)
+    meter.admit(text)
+    return meter.parse(text)
 
 
 def check_constraint(kind: str, value: Any, param: str) -> None:
     """`kind` is a key of `structured_outputs`."""
-    budget = Budget(param)
-    budget.admit(value)
-    _measure(kind, value, budget)
+    meter = Meter(param)
+    meter.admit(value)
+    _measure(kind, value, meter)
 
 
 def check_relayed(body: Json) -> None:
@@ -51,13 +51,13 @@ def check_relayed(body: Json) -> None:
     for key in ("messages", "input"):
         if isinstance(items := body.get(key), list):
             tools += [item["tools"] for item in items if isinstance(item, dict) and "tools" in item]
-    budget = Budget("tools")
-    budget.counts_items = mode != "auto"  # Only forced calls reach llguidance as a schema.
-    budget.admit(tools)
-    _measure("tools", tools, budget)
+    meter = Meter("tools")
+    meter.counts_items = mode != "auto"  # Only forced calls reach llguidance as a schema.
+    meter.admit(tools)
+    _measure("tools", tools, meter)
 
 
-def _measure(kind: str, value: Any, budget: Budget) -> None:
+def _measure(kind: str, value: Any, meter: Meter) -> None:
     pending = [(kind, value)]
     while pending:
         key, value = pending.pop()
@@ -65,24 +65,24 @@ def _measure(kind: str, value: Any, budget: Budget) -> None:
             continue
         if isinstance(value, str):
             if key in _REGEXES:
-                budget.regex(value)
+                meter.regex(value)
             elif key in _GRAMMARS and not value.lstrip().startswith("{"):
-                measure_grammar(value, budget)
+                measure_grammar(value, meter)
             elif value and (key in _SCHEMAS or key in _GRAMMARS or key == "structural_tag"):
-                budget.spend(len(value) // 64)  # JSON in a string, which may hold more such.
-                pending.append((key if key in _SCHEMAS else "", budget.parse(value)))
+                meter.spend(len(value) // 64)  # JSON in a string, which may hold more such.
+                pending.append((key if key in _SCHEMAS else "", meter.parse(value)))
             else:
-                budget.literal(len(value))
+                meter.literal(len(value))
         elif isinstance(value, dict):
             if key in _SCHEMAS:
-                measure_schema(value, budget)
+                measure_schema(value, meter)
                 # OpenAI's `json_schema` is a wrapper around `schema`.
                 if key == "json_schema" and "schema" in value:
                     pending.append(("schema", value["schema"]))
             else:
-                budget.spend(len(value))
+                meter.spend(len(value))
                 pending += value.items()
         elif isinstance(value, list | tuple):
-            budget.spend(len(value))
-            budget.alternatives(len(value))
+            meter.spend(len(value))
+            meter.alternatives(len(value))
             pending += [(key, item) for item in value]

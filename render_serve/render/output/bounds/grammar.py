@@ -4,8 +4,8 @@ import json
 import re
 from collections import Counter, defaultdict
 
-from render_serve.render.output.bounds.budget import ROW_PER_LEVEL, Budget
 from render_serve.render.output.bounds.depth import deepest
+from render_serve.render.output.bounds.meter import ROW_PER_LEVEL, Meter
 from render_serve.render.output.bounds.schema import measure_schema
 
 _PARTS_PER_GRAMMAR = 20  # Each `%json` gets its own rules for strings, numbers and the rest.
@@ -29,11 +29,11 @@ _GBNF = re.compile(
 )
 
 
-def measure_grammar(text: str, budget: Budget) -> None:
+def measure_grammar(text: str, meter: Meter) -> None:
     """Engines guess the syntax in different ways, so text that may be either is read as both."""
-    _measure(text, _LARK, budget)
+    _measure(text, _LARK, meter)
     if "::=" in text:
-        _measure(text, _GBNF, budget)
+        _measure(text, _GBNF, meter)
 
 
 class _Rule:
@@ -45,14 +45,14 @@ class _Rule:
         self.alternatives = 0
 
 
-def _measure(text: str, syntax: re.Pattern[str], budget: Budget) -> None:
+def _measure(text: str, syntax: re.Pattern[str], meter: Meter) -> None:
     rule = _Rule("")
     rules, position, has_json = [rule], 0, False
     head = 0  # Where in `rule.uses` the name stands that a colon would define.
     outer: list[tuple[_Rule, int]] = []  # For each open bracket. `%lark {` holds whole rules.
     while token := syntax.match(text, position):
         kind, position = token.lastgroup, token.end()
-        budget.spend(1)
+        meter.spend(1)
         if kind == "name":
             head = len(rule.uses)
             rule.uses.append(token[kind])
@@ -71,38 +71,38 @@ def _measure(text: str, syntax: re.Pattern[str], budget: Budget) -> None:
             rule.repetitions += token[kind] in "?*+~"
             rule.alternatives += token[kind] == "|"
         elif kind == "literal":
-            budget.literal(len(token[kind]))
+            meter.literal(len(token[kind]))
         elif kind == "regex":
-            rule.repetitions += budget.regex(token[kind])
+            rule.repetitions += meter.regex(token[kind])
         elif kind == "json":
             if not has_json:
-                budget.admit_json(text)
-            has_json, position = True, _embedded(text, token, budget)
+                meter.admit_json(text)
+            has_json, position = True, _embedded(text, token, meter)
         elif kind == "foreign":
             return  # It is in the other syntax, and compiles to nothing in this one.
-    budget.reach(_depth(rules, budget))
+    meter.reach(_depth(rules, meter))
 
 
-def _embedded(text: str, keyword: re.Match[str], budget: Budget) -> int:
+def _embedded(text: str, keyword: re.Match[str], meter: Meter) -> int:
     """Measures the JSON after `keyword`, and returns where it ends."""
     try:
         value, end = json.JSONDecoder().raw_decode(text, keyword.end())
     except (ValueError, RecursionError) as error:
-        budget.refuse_json(error)
+        meter.refuse_json(error)
     if keyword["json"].startswith("%json"):
-        budget.spend(_PARTS_PER_GRAMMAR)
-        measure_schema(value, budget)
+        meter.spend(_PARTS_PER_GRAMMAR)
+        measure_schema(value, meter)
     else:
-        budget.spend(end - keyword.end())
+        meter.spend(end - keyword.end())
     return end
 
 
-def _depth(rules: list[_Rule], budget: Budget) -> int:
+def _depth(rules: list[_Rule], meter: Meter) -> int:
     """Rules of one name, as in nested grammars, count as one that is as deep as all together."""
     weights: Counter[str] = Counter()
     uses: dict[str, list[str]] = defaultdict(list)
     for rule in rules:
-        budget.alternatives(rule.alternatives)
+        meter.alternatives(rule.alternatives)
         weights[rule.name] += 1 + rule.nesting + rule.repetitions // ROW_PER_LEVEL
         uses[rule.name] += rule.uses
     edges = {name: [other for other in used if other in uses] for name, used in uses.items()}

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from render_serve.protocol.conversation import Json
-from render_serve.render.output.bounds.budget import ROW_PER_LEVEL, SCHEMA_LEVELS, Budget, levels
 from render_serve.render.output.bounds.depth import deepest
+from render_serve.render.output.bounds.meter import ROW_PER_LEVEL, SCHEMA_LEVELS, Meter, levels
 from render_serve.render.output.bounds.references import References
 
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
@@ -37,14 +37,14 @@ class _Value(NamedTuple):
     combining: tuple[tuple[str, Any, _Trail], ...] = ()  # Keywords that are yet to be applied.
 
 
-def measure_schema(schema: Any, budget: Budget) -> None:
+def measure_schema(schema: Any, meter: Meter) -> None:
     """Takes any JSON value. What is no schema is left for the compiler to refuse."""
     if isinstance(schema, dict):
-        budget.step(5)  # Each has a cost of its own, where one constraint holds many.
+        meter.step(5)  # Each has a cost of its own, where one constraint holds many.
         for option in _dict(schema, "x-guidance").values():
             if isinstance(option, str):  # Whitespace and separators.
-                budget.regex(option)
-        budget.reach(_Expansion(schema, budget).depth())
+                meter.regex(option)
+        meter.reach(_Expansion(schema, meter).depth())
 
 
 def _dict(schema: Json, key: str) -> Json:
@@ -56,9 +56,9 @@ def _list(schema: Json, key: str) -> list[Any]:
 
 
 class _Expansion:
-    def __init__(self, root: Json, budget: Budget) -> None:
-        self._budget = budget
-        self._references = References(root, budget)
+    def __init__(self, root: Json, meter: Meter) -> None:
+        self._meter = meter
+        self._references = References(root, meter)
         self._recursive: set[str] = set()  # No compiler can copy these into themselves.
         self._divisors: set[float] = set()
         self._queue: list[tuple[_Definition, Json]] = [(("", 0), root)]
@@ -69,12 +69,12 @@ class _Expansion:
     def depth(self) -> int:
         weights = {}
         for definition, schema in self._queue:
-            self._budget.step(1)
+            self._meter.step(1)
             self._shared, self._deepest = self._edges[definition], 0
             pending = [_Value([(schema, frozenset())], 1)]
             while pending:
                 for value in self._expand(pending.pop()):
-                    self._budget.step(len(value.unread) + len(value.plain) + len(value.combining))
+                    self._meter.step(len(value.unread) + len(value.plain) + len(value.combining))
                     pending.append(value)
             weights[definition] = self._deepest
         return deepest(weights, self._edges)
@@ -82,7 +82,7 @@ class _Expansion:
     def _reach(self, level: int) -> None:
         if level > self._deepest:
             self._deepest = level
-            self._budget.reach(level)
+            self._meter.reach(level)
 
     def _expand(self, value: _Value) -> Iterator[_Value]:
         level, plain, combining = value.level, [*value.plain], [*value.combining]
@@ -93,7 +93,7 @@ class _Expansion:
                     plain.append((node, trail))
                 combining += [(key, node[key], trail) for key in _COMBINING if key in node]
                 if types := _list(node, "type"):  # A type that is named twice is compiled twice.
-                    self._budget.step(len(str(types)) // 8)
+                    self._meter.step(len(str(types)) // 8)
                     if repeats := len(types) - len({t for t in types if isinstance(t, str)}):
                         combining.append(("anyOf", [True] * (repeats + 1), trail))
         if combining:
@@ -104,7 +104,7 @@ class _Expansion:
             elif key == "$ref" or not operand or not isinstance(operand, list):
                 yield rest
             else:
-                self._budget.alternatives(len(operand) * 5)  # Each is more than a word.
+                self._meter.alternatives(len(operand) * 5)  # Each is more than a word.
                 schemas = [(schema, trail) for schema in operand]
                 for unread in [schemas] if key == "allOf" else ([each] for each in schemas):
                     yield _Value(unread, level + SCHEMA_LEVELS, rest.plain, rest.combining)
@@ -117,12 +117,12 @@ class _Expansion:
         if reference in trail:
             self._recursive.add(reference)
         if targets and (rest.plain or rest.combining) and reference not in self._recursive:
-            self._budget.step(len(trail) // 16)
+            self._meter.step(len(trail) // 16)
             trail |= {reference}
             for target in targets:
                 yield _Value([(target, trail)], rest.level + 1, rest.plain, rest.combining)
             return
-        self._budget.step(len(targets[1:]))
+        self._meter.step(len(targets[1:]))
         for target in targets:
             definition = (reference, id(target))
             self._shared.append(definition)
@@ -138,7 +138,7 @@ class _Expansion:
         for node, trail in plain:
             patterns += [node["pattern"]] if isinstance(node.get("pattern"), str) else []
             patterns += _dict(node, "patternProperties")
-            self._budget.alternatives(len(_list(node, "enum")))
+            self._meter.alternatives(len(_list(node, "enum")))
             self._divisor(node.get("multipleOf"))
             for key in ("enum", "const"):
                 if key in node:
@@ -146,9 +146,9 @@ class _Expansion:
             yield from ([(node[key], trail)] for key in sorted(node.keys() & _APART))
             for key in sorted(node.keys() & _APART_BY_NAME):
                 yield from ([(schema, trail)] for schema in _dict(node, key).values())
-        self._budget.spend(10 * len(patterns) * (len(patterns) - 1))  # Each meets each other.
+        self._meter.spend(10 * len(patterns) * (len(patterns) - 1))  # Each meets each other.
         for pattern in patterns:
-            self._budget.regex(pattern)
+            self._meter.regex(pattern)
         if objects := [(node, trail) for node, trail in plain if node.keys() & _OBJECT]:
             yield from self._properties(objects, level)
         if arrays := [(node, trail) for node, trail in plain if node.keys() & _ARRAY]:
@@ -159,14 +159,14 @@ class _Expansion:
         if type(divisor) in (int, float) and 0 < divisor < 2**32 and divisor not in self._divisors:
             self._divisors.add(divisor)
             digits = f"{divisor:.9e}".partition("e")[0].replace(".", "").rstrip("0")
-            self._budget.spend(int(digits) // 4)
+            self._meter.spend(int(digits) // 4)
 
     def _literal(self, value: Any, level: int) -> None:
         for nesting, nodes in enumerate(levels(value)):
             objects = [node for node in nodes if isinstance(node, dict)]
             names = [name for node in objects for name in node]
-            self._budget.spend(len(nodes) + len(names))
-            self._budget.literal(sum(len(text) for text in nodes + names if isinstance(text, str)))
+            self._meter.spend(len(nodes) + len(names))
+            self._meter.literal(sum(len(text) for text in nodes + names if isinstance(text, str)))
             self._reach(level + nesting + max(map(len, objects), default=0) // ROW_PER_LEVEL)
 
     def _properties(self, objects: _Schemas, level: int) -> Iterator[_Schemas]:
@@ -174,13 +174,13 @@ class _Expansion:
         by_pattern: _Schemas = []
         for node, trail in objects:
             own = [*_dict(node, "properties"), *_list(node, "required")]
-            self._budget.step(len(own) // 2)
+            self._meter.step(len(own) // 2)
             names |= dict.fromkeys(name for name in own if isinstance(name, str))
             by_pattern += [(each, trail) for each in _dict(node, "patternProperties").values()]
-        self._budget.spend(len(names))
-        self._budget.literal(sum(map(len, names)))
+        self._meter.spend(len(names))
+        self._meter.literal(sum(map(len, names)))
         self._reach(level + len(names) // ROW_PER_LEVEL)
-        self._budget.step(len(names) * (len(objects) + len(by_pattern) - 1))
+        self._meter.step(len(names) * (len(objects) + len(by_pattern) - 1))
         parts = [(_dict(n, "properties"), n.get("additionalProperties"), t) for n, t in objects]
         for name in names:
             bound = [(named.get(name, other), trail) for named, other, trail in parts]
@@ -198,10 +198,10 @@ class _Expansion:
             parts.append((prefix, other, trail))
             for count in (node.get("minItems"), node.get("maxItems")):
                 # llguidance 1.7, which vLLM has, writes a rule for each item.
-                if self._budget.counts_items and isinstance(count, int | float) and count > 0:
-                    self._budget.spend(int(min(count, 2**31)) // 4)
+                if self._meter.counts_items and isinstance(count, int | float) and count > 0:
+                    self._meter.spend(int(min(count, 2**31)) // 4)
         length = max(len(prefix) for prefix, _, _ in parts) + 1
-        self._budget.step(length * len(parts))
+        self._meter.step(length * len(parts))
         for i in range(length):
             bound = [(prefix[i] if i < len(prefix) else other, t) for prefix, other, t in parts]
             yield [pair for pair in bound if pair[0] is not None]

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render import hurry
 
 # As written. These keep every parse and search of the caller's text short.
 MAX_CHARACTERS = 4_000_000
@@ -37,7 +38,7 @@ def levels(value: Any) -> Iterator[list[Any]]:
         ]
 
 
-class Budget:
+class Meter:
     """For all that is compiled together. Methods raise `LimitError` once a limit is passed."""
 
     def __init__(self, param: str) -> None:
@@ -84,6 +85,7 @@ class Budget:
             )
 
     def spend(self, parts: int) -> None:
+        hurry.expect(0)
         self._parts += parts
         if self._parts > MAX_PARTS:
             self.refuse(f"is too large: a constraint may expand to {MAX_PARTS} parts")

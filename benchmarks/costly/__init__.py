@@ -1,0 +1,1 @@
+"""Costly requests, and the fleet that they are sent to."""
