@@ -5,6 +5,8 @@ import socket
 from render_serve.api.options import ServerOptions
 from render_serve.protocol.errors import SetupError
 
+BACKLOG = 4096
+
 
 def bind(host: str, port: int) -> socket.socket:
     """Takes the port without listening, so that callers are refused until the server is ready."""
@@ -20,7 +22,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 def listen(listener: socket.socket, options: ServerOptions) -> None:
     try:
-        listener.listen()
+        listener.listen(BACKLOG)
     except OSError as error:
         raise _cannot_listen(options.host, options.port, error) from error
 

@@ -9,12 +9,14 @@ import resource
 import signal
 import socket
 import ssl
+import time
 from collections.abc import Sequence
 
 import uvicorn
 import uvloop
 from fastapi import APIRouter, FastAPI
 
+from render_serve.api.acceptor import Acceptor
 from render_serve.api.app import create_app
 from render_serve.api.connection import Connection
 from render_serve.api.listener import bind, listen, local_url
@@ -62,7 +64,7 @@ def serve(
 ) -> None:
     """Starts the engine, serves until SIGTERM or SIGINT, drains, and stops the engine."""
     app = create_app(service, extra_routes)
-    server = uvicorn.Server(_config(app, service.options))
+    server = _Server(app, listener, service.options)
     _tune_process()
 
     def stop(*_: object) -> None:
@@ -83,7 +85,7 @@ def serve(
                 local_url(listener, service.options),
                 extra={"fields": {"fingerprint": service.manifest.digest[:12]}},
             )
-            await server.serve([listener])
+            await server.serve()
             # Uvicorn cancels what outlasts the drain, and does not wait for its error to be sent.
             if cancelled := server.server_state.tasks:
                 await asyncio.wait(cancelled, timeout=_LAST_WORDS_S)
@@ -91,22 +93,47 @@ def serve(
     uvloop.run(run())
 
 
-def _config(app: FastAPI, options: ServerOptions) -> uvicorn.Config:
-    class TimedConnection(Connection):
-        timeout_s = options.client_timeout
+class _Server(uvicorn.Server):
+    """Uvicorn's, with connections that come from an `Acceptor`."""
 
+    def __init__(self, app: FastAPI, listener: socket.socket, options: ServerOptions) -> None:
+        super().__init__(_config(app, options))
+        self._listener = listener
+        self._options = options
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        timeout_s = self._options.client_timeout
+        self._acceptor = Acceptor(self._listener, self._connection, self.config.ssl, timeout_s)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = time.monotonic() + self._options.drain_timeout
+        # Closing the socket resets whatever waits in its backlog, so that is emptied first.
+        while not self._acceptor.accept() and time.monotonic() < deadline:
+            for connection in list(self.server_state.connections):
+                connection.shutdown()  # To free descriptors.
+            await asyncio.sleep(0.1)
+        await self._acceptor.close()
+        self.config.timeout_graceful_shutdown = max(1, math.ceil(deadline - time.monotonic()))
+        await super().shutdown()
+
+    def _connection(self) -> Connection:
+        connection = Connection(self.config, self.server_state, self.lifespan.state)
+        connection.timeout_s = self._options.client_timeout
+        return connection
+
+
+def _config(app: FastAPI, options: ServerOptions) -> uvicorn.Config:
     return uvicorn.Config(
         app,
-        http=TimedConnection,
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        backlog=4096,
         timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=math.ceil(options.drain_timeout),
         ssl_certfile=options.ssl_certfile,
         ssl_keyfile=options.ssl_keyfile,
         ssl_ca_certs=options.ssl_ca_certs,

@@ -1,24 +1,33 @@
 """The render service as a real process."""
 
+import contextlib
 import json
 import os
+import re
+import resource
 import shutil
 import signal
 import socket
 import ssl
-import subprocess
+import sys
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.certificates import self_signed
 from tests.support.data import GPT2, SMOL, model_folder
 from tests.support.processes import Server, children_of, is_running, run, wait_until
 
 PATH = "/v1/chat/completions/render"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 HEAD = f"POST {PATH} HTTP/1.1\r\nhost: x\r\n".encode()
+HEALTH = b"GET /health HTTP/1.1\r\nhost: x\r\n\r\n"
+LAST = b"GET /health HTTP/1.1\r\nconnection: close\r\n\r\n"
+CHUNKED = HEAD + b"transfer-encoding: chunked\r\n\r\n"
+LONG = b"a" * 70_000
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +43,52 @@ def connect(server):
 
 def read_all(client):
     return b"".join(iter(lambda: client.recv(1 << 16), b""))
+
+
+@contextlib.contextmanager
+def frozen(*pids):
+    """What is sent meanwhile waits in the kernel, and is then found all at once."""
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+        wait_until(lambda pid=pid: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
+def ask_many(stack, server, request, count):
+    clients = [stack.enter_context(connect(server)) for _ in range(count)]
+    for client in clients:
+        client.sendall(request)
+    return clients
+
+
+def statuses(server, data):
+    """Of the replies to `data`, which the server finds in one read, up to the connection's end."""
+    replies = b""
+    with connect(server) as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        with frozen(server.process.pid):
+            client.sendall(data)
+        with contextlib.suppress(ConnectionResetError):  # It closed with some of `data` unread.
+            while more := client.recv(1 << 16):
+                replies += more
+    return [int(status) for status in re.findall(rb"HTTP/1.1 (\d+)", replies)]
+
+
+def with_length(body):
+    return HEAD + b"content-length: %d\r\n\r\n%s" % (len(body), body)
+
+
+def in_chunks(body, size):
+    chunks = (body[i : i + size] for i in range(0, len(body), size))
+    return CHUNKED + b"".join(b"%x\r\n%s\r\n" % (len(c), c) for c in chunks) + b"0\r\n\r\n"
+
+
+def padded(size):
+    return HEALTH[:-2] + b"x: " + b"a" * (size - len(HEALTH) - 5) + b"\r\n\r\n"
 
 
 def test_plain_curl_bodies_work(server, smol):
@@ -84,6 +139,69 @@ def test_endless_headers_are_refused(server):
         assert client.recv(1 << 16).startswith(b"HTTP/1.1 431")
 
 
+BODY = json.dumps(CHAT).encode()
+FRAMINGS = {
+    "headers at the limit": (padded(65_536) * 2, [200, 200, 200]),
+    "headers a byte past it": (padded(65_537), [431]),
+    "many headers": (HEALTH[:-2] + b"a: b\r\n" * 12_000 + b"\r\n", [431]),
+    "a long URL": (b"GET /health?%s HTTP/1.1\r\n\r\n" % LONG, [431]),
+    "empty lines": (b"\r\n" * 35_000, [431]),
+    "pipelined": (with_length(BODY) + in_chunks(BODY, 9) + padded(65_537), [200, 200, 431]),
+    "trailers": (in_chunks(BODY, 9)[:-2] + b"x: %s\r\n\r\n" % LONG, [431]),
+    "an extension": (CHUNKED + b"2;x=%s\r\n{}\r\n0\r\n\r\n" % LONG, [431]),
+    "a body is no header": (with_length(BODY + b"\r\n" * 40_000) + HEALTH, [200, 200, 200]),
+    "nor is one in chunks": (in_chunks(BODY + b" " * 80_000, 80_000), [200, 200]),
+    "tiny chunks": (in_chunks(BODY + b" " * 30_000, 1), [200, 200]),
+    "a deep pipeline": (HEALTH * 300, [200] * 301),
+}
+
+
+@pytest.mark.parametrize("case", FRAMINGS)
+def test_the_header_limit_is_exact_however_requests_are_framed(server, case):
+    data, expected = FRAMINGS[case]
+    assert statuses(server, data + LAST) == expected
+
+
+def test_a_deep_pipeline_is_not_read_ahead(server):
+    process = psutil.Process(server.process.pid)
+    before, replies = process.memory_info().rss, b""
+    with connect(server) as client:
+        client.setblocking(False)
+        unsent = memoryview(HEALTH * 200_000)
+        while replies.count(b" 200 ") < 500:
+            with contextlib.suppress(BlockingIOError):
+                unsent = unsent[client.send(unsent) :]
+            with contextlib.suppress(BlockingIOError):
+                replies += client.recv(1 << 16)
+        assert process.memory_info().rss - before < 20 << 20
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs prlimit")
+def test_clients_wait_while_descriptors_run_out(server):
+    pid, files = server.process.pid, resource.RLIMIT_NOFILE
+    limits = resource.getrlimit(files)
+    limits = resource.prlimit(pid, files, (psutil.Process(pid).num_fds() + 10, limits[1]))
+    with contextlib.ExitStack() as stack:
+        stack.callback(resource.prlimit, pid, files, limits)
+        with frozen(pid):
+            clients = ask_many(stack, server, HEALTH, 40)
+        for client in clients:
+            assert client.recv(1 << 16).startswith(b"HTTP/1.1 200")
+            client.close()
+    assert server.log().count("new connections wait") == 1
+
+
+def test_a_busy_loop_accepts_all_who_wait_and_not_one_a_turn():
+    command = [sys.executable, "-m", "tests.support.hanging_server"]
+    request = b"GET /turn HTTP/1.1\r\nconnection: close\r\n\r\n"
+    with Server(command=command) as server, contextlib.ExitStack() as stack:
+        httpx.get(server.url + "/turn").raise_for_status()
+        with frozen(server.process.pid):
+            clients = ask_many(stack, server, request, 100)
+        turns = {read_all(client).rpartition(b"\r\n")[2] for client in clients}
+        assert len(turns) <= 5
+
+
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
 def test_torch_is_never_loaded(server):
     httpx.post(server.url + PATH, json=CHAT).raise_for_status()
@@ -110,10 +228,7 @@ def test_start_up_faults_are_one_line(server, tmp_path):
 
 @pytest.mark.skipif(shutil.which("openssl") is None, reason="needs openssl")
 def test_tls(tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([*make.split(), *names, "-keyout", key, "-out", cert], check=True)
+    cert, key = self_signed(tmp_path)
     flags = ["--ssl-certfile", cert, "--ssl-keyfile", key, "--ssl-ca-certs", cert]
     server = Server(model_folder(SMOL), *flags)
     try:
@@ -124,6 +239,17 @@ def test_tls(tmp_path):
         known = ssl.create_default_context(cafile=cert)
         known.load_cert_chain(cert, key)
         assert httpx.post(url, json=CHAT, verify=known).status_code == 200
+
+        with contextlib.ExitStack() as stack:
+            with frozen(server.process.pid):
+                _silent, *clients = ask_many(stack, server, b"", 6)
+                server.process.terminate()
+            for client in clients:
+                secure = stack.enter_context(known.wrap_socket(client, server_hostname="127.0.0.1"))
+                secure.sendall(HEALTH)
+                assert secure.recv(1 << 16).startswith(b"HTTP/1.1 200")
+            assert server.process.wait(20) == 0  # Well short of --client-timeout.
+        assert "Traceback" not in server.log()
     finally:
         server.stop()
 
@@ -138,10 +264,9 @@ def test_several_processes_share_a_port_and_metrics(smol):
         wait_until(lambda: server.log().count("is ready") == 2)
         first, second = children_of(server.process.pid)
         # Freezing each in turn makes the other one answer.
-        for frozen in (first, second):
-            os.kill(frozen, signal.SIGSTOP)
-            httpx.post(server.url + PATH, json=CHAT).raise_for_status()
-            os.kill(frozen, signal.SIGCONT)
+        for pid in (first, second):
+            with frozen(pid):
+                httpx.post(server.url + PATH, json=CHAT).raise_for_status()
         assert rendered_tokens(server) == 2 * len(smol.render(CHAT).token_ids)
 
         os.kill(first, signal.SIGKILL)
@@ -152,13 +277,24 @@ def test_several_processes_share_a_port_and_metrics(smol):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-def test_sigterm_refuses_new_clients_and_lets_a_request_finish(processes):
+def test_sigterm_refuses_new_clients_and_answers_all_who_had_connected(processes):
     body = json.dumps(CHAT).encode()
-    flags = ["--api-server-count", processes]
-    with Server(model_folder(SMOL), *flags) as server, connect(server) as client:
+    flags = ["--api-server-count", processes, "--drain-timeout", 200, "--client-timeout", 200]
+    with Server(model_folder(SMOL), *flags) as server, contextlib.ExitStack() as stack:
+        wait_until(lambda: server.log().count("is ready") == processes)
+        client, _silent, half_sent, kept_alive, idle = ask_many(stack, server, b"", 5)
+        half_sent.sendall(HEALTH[:10])
+        for used in (kept_alive, idle):
+            used.sendall(HEALTH)
+            reply = b""
+            while not reply.endswith(b"}"):
+                reply += used.recv(1 << 16)
         client.sendall(HEAD + f"content-length: {len(body)}\r\n\r\n".encode())
         wait_until(lambda: "in_flight 1.0" in httpx.get(server.url + "/metrics").text)
-        server.process.terminate()
+        with frozen(*children_of(server.process.pid) or [server.process.pid]):
+            waiting = ask_many(stack, server, HEALTH, 60)
+            kept_alive.sendall(HEALTH)
+            server.process.terminate()
 
         def refuses():
             with socket.socket() as probe:
@@ -166,7 +302,9 @@ def test_sigterm_refuses_new_clients_and_lets_a_request_finish(processes):
 
         wait_until(refuses)
         client.sendall(body)
-        assert read_all(client).startswith(b"HTTP/1.1 200")
+        half_sent.sendall(HEALTH[10:])
+        for asked in (client, half_sent, kept_alive, *waiting):
+            assert read_all(asked).startswith(b"HTTP/1.1 200")
         assert server.process.wait(60) == 0
 
 
