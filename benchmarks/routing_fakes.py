@@ -1,11 +1,12 @@
-"""Instant workers, in a process of their own."""
+"""Fake workers for benchmarks, in a process of their own."""
 
 import asyncio
 import contextlib
 import json
 import multiprocessing
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 import uvloop
@@ -46,10 +47,46 @@ class Instant(FakeOurs):
         return web.Response(text=json.dumps({}))
 
 
-def _serve(model: str, count: int, pipe: Connection) -> None:
+class Paced(Instant):
+    """Its streams never end. Each gets `rate` tokens a second, in steps as from an engine."""
+
+    def __init__(self, renderer: Renderer, rate: float) -> None:
+        super().__init__(renderer)
+        self._rate = rate
+        self._transports: set[asyncio.Transport] = set()
+
+    async def start(self):
+        self._stepping = asyncio.create_task(self._step())
+        return await super().start()
+
+    def output(self, body, prompt, limit):
+        return []
+
+    async def stream(self, request, events):
+        await web.StreamResponse(headers={"content-type": "text/event-stream"}).prepare(request)
+        self._transports.add(transport := request.transport)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            self._transports.discard(transport)
+
+    async def _step(self) -> None:
+        # Written past aiohttp, so that a token costs this process far less than it does a router.
+        data = event({"choices": [{"token_ids": [1000], "finish_reason": None}]})
+        chunk, due = b"%x\r\n%s\r\n" % (len(data), data), time.monotonic()
+        while True:
+            await asyncio.sleep(max(0.005, due - time.monotonic()))
+            steps = 1 + int((time.monotonic() - due) * self._rate)
+            due += steps / self._rate
+            for transport in self._transports:
+                if not (transport.is_closing() or transport.get_write_buffer_size()):
+                    transport.write(chunk * steps)
+
+
+def _serve(model: str, count: int, kind: Callable[[Renderer], Instant], pipe: Connection) -> None:
     async def serve() -> None:
         renderer = Renderer.from_pretrained(model)
-        workers = [await Instant(renderer).start() for _ in range(count)]
+        workers = [await kind(renderer).start() for _ in range(count)]
         pipe.send([worker.url for worker in workers])
         await asyncio.Event().wait()
 
@@ -57,10 +94,12 @@ def _serve(model: str, count: int, pipe: Connection) -> None:
 
 
 @contextlib.contextmanager
-def instant_workers(model: str, count: int) -> Iterator[list[str]]:
+def instant_workers(
+    model: str, count: int, kind: Callable[[Renderer], Instant] = Instant
+) -> Iterator[list[str]]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(model, count, theirs), daemon=True)
+    process = context.Process(target=_serve, args=(model, count, kind, theirs), daemon=True)
     process.start()
     theirs.close()
     try:

@@ -10,12 +10,14 @@ import aiohttp
 import orjson
 
 from render_serve.protocol.errors import LimitError, RenderError, ServeError
+from render_serve.router.pacing import Pacer
 
 # unreachable: no connection. broken: it ended or made no sense. silent: it took too long.
 # failed: the worker reported its own fault. busy: 429 or 503. stale: 404 or 409.
 FaultKind: TypeAlias = Literal["unreachable", "broken", "silent", "failed", "busy", "stale"]
 
 _MAX_REPLY = 1 << 28
+_BYTES_PER_TURN = 4096  # Of one stream: about 50 events.
 
 
 class WorkerFault(Exception):
@@ -77,6 +79,7 @@ class Transport:
         self.timeout_s = timeout_s
         self.key_headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self.tls = ssl.create_default_context()
+        self.pacer = Pacer()
 
     def open(self) -> None:
         """Call it on the loop that will use it."""
@@ -84,6 +87,7 @@ class Transport:
             # Engines close idle connections after 5 s; closing first avoids a race with that.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4, ssl=self.tls),
             timeout=aiohttp.ClientTimeout(total=None),
+            read_bufsize=1 << 16,  # What a stream that waits for its turn may pile up.
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={
                 "content-type": "application/json",
@@ -137,6 +141,7 @@ class Exchange:
 
     def __init__(self, transport: Transport) -> None:
         self._session = transport.session
+        self._pacer = transport.pacer
         self._response: aiohttp.ClientResponse | None = None
         self._sending: asyncio.Timeout | None = None
         self.status = 0
@@ -161,11 +166,21 @@ class Exchange:
         self.status, self.headers = self._response.status, self._response.headers
 
     async def read(self) -> bytes:
-        """Whatever has arrived, or nothing at the end."""
+        """Some of what has arrived of a stream, or nothing at the end. Streams take turns."""
+        data = await self._read(_BYTES_PER_TURN)
+        if data and not self._pacer.has_time():
+            await self._pacer.wait()
+            assert self._response is not None
+            content = self._response.content
+            if len(data) < _BYTES_PER_TURN and content.exception() is None:
+                data += content.read_nowait(_BYTES_PER_TURN - len(data))
+        return data
+
+    async def _read(self, most: int) -> bytes:
         assert self._response is not None
         self.waiting_since = time.monotonic()
         try:
-            data = await self._response.content.readany()
+            data = await self._response.content.read(most)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise _fault_of(error) from error
         finally:
@@ -175,7 +190,7 @@ class Exchange:
 
     async def read_all(self) -> bytes:
         data = bytearray()
-        while chunk := await self.read():
+        while chunk := await self._read(1 << 16):
             data += chunk
             if len(data) > _MAX_REPLY:
                 raise WorkerFault("broken", "the reply is too large")
