@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from render_serve.api.auth import HEALTH_PATHS, Keys
 from render_serve.api.context import read_trace, trace_headers
 from render_serve.api.errors import drain_ended, error_response
+from render_serve.api.known_fields import known_part
 from render_serve.api.metrics import IN_FLIGHT, REQUEST_SECONDS
 from render_serve.api.options import ServerOptions
 from render_serve.protocol.errors import Overloaded, ServeError
@@ -19,8 +20,18 @@ from render_serve.protocol.worker import LOAD_PATH
 
 logger = logging.getLogger(__name__)
 
-# Whoever watches a full server must still be able to see it.
-_UNCAPPED = HEALTH_PATHS | {"/metrics", "/server_info", LOAD_PATH}
+# Whoever watches a full server must still be able to see it. These read no body and wait for
+# nothing, so they do not pile up. A worker's cache snapshot is costly, and is not among them.
+_UNCAPPED = HEALTH_PATHS | {
+    LOAD_PATH,
+    "/metrics",
+    "/server_info",
+    "/workers",
+    "/v1/models",
+    "/",
+    "/ui",
+}
+_UNCAPPED_FOLDERS = ("/v1/models/", "/ui/")
 _CLIENT_LEFT = 499
 
 
@@ -79,7 +90,7 @@ class Guard:
             self._record(scope, status or _CLIENT_LEFT, param, time.perf_counter() - started)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _UNCAPPED:
+        if scope["path"] in _UNCAPPED or scope["path"].startswith(_UNCAPPED_FOLDERS):
             await self._app(scope, receive, send)
             return
         if self._in_flight >= (limit := self._options.max_requests):
@@ -98,9 +109,9 @@ class Guard:
         _histogram(route, status).observe(seconds)
         failed = status >= 400 and scope["path"] not in HEALTH_PATHS
         if failed or self._options.access_log:
-            # An error's message may quote the prompt, so only the field's name is logged.
+            # An error's message may quote the prompt, and its `param` the keys of a schema.
             fields = {"method": scope["method"], "path": scope["path"][:200], "status": status}
             fields["ms"] = round(seconds * 1000, 2)
-            if param is not None:
-                fields["param"] = param[:200]
+            if param and (known := known_part(param)):
+                fields["param"] = known
             logger.info("request", extra={"fields": fields})

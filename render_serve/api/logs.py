@@ -10,6 +10,8 @@ from typing import Any
 from render_serve.api.context import current_trace
 from render_serve.api.options import ServerOptions
 
+_DISCREET = ("render_serve", "uvicorn")  # Their messages never hold a part of a request.
+
 
 class LineFormatter(logging.Formatter):
     """Adds `extra={"fields": {...}}` and the current request's ID to each record."""
@@ -30,21 +32,29 @@ class LineFormatter(logging.Formatter):
         error = record.exc_info[1] if record.exc_info else None
         stack = "" if error is None else self._stack(error)
         process = "" if record.processName == "MainProcess" else record.processName
+        message = self._message(record, in_request=bool(trace))
         if self._as_json:
             line = {
                 "time": when.isoformat(timespec="milliseconds"),
                 "level": record.levelname.lower(),
                 "logger": record.name,
-                "message": record.getMessage(),
+                "message": message,
                 **({"process": process} if process else {}),
                 **fields,
                 **({"error": stack} if stack else {}),
             }
             return json.dumps(line, default=str)
         words = [f"{when:%H:%M:%S}", record.levelname, *([f"[{process}]"] if process else [])]
-        words += [record.getMessage(), *(f"{key}={value}" for key, value in fields.items())]
+        words += [message, *(f"{key}={value}" for key, value in fields.items())]
         lines = [" ".join(words), *(f"  | {line}" for line in stack.splitlines())]
         return "\n".join(map(_printable, lines))
+
+    def _message(self, record: logging.LogRecord, in_request: bool) -> str:
+        # A library may quote what it was given, and asyncio quotes a task's arguments and error.
+        package = record.name.partition(".")[0]
+        if self._debug or package in _DISCREET or not (in_request or package == "asyncio"):
+            return record.getMessage()
+        return f"a message from {record.name} (--log-level debug shows it)"
 
     def _stack(self, error: BaseException) -> str:
         if self._debug:

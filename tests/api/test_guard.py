@@ -7,10 +7,11 @@ import pytest
 from fastapi import APIRouter
 
 from render_serve.api.app import create_app
-from render_serve.api.context import current_trace
+from render_serve.api.context import current_trace, trace_headers
 from render_serve.api.logs import LineFormatter
 from render_serve.api.options import ServerOptions
 from render_serve.api.service import Service
+from render_serve.protocol.errors import RenderError
 from render_serve.protocol.worker import TRUNCATE_PATH
 
 PARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
@@ -33,6 +34,10 @@ def connect(smol):
     @routes.get("/bug")
     async def bug(prompt: str):
         raise KeyError(prompt)
+
+    @routes.get("/refuse")
+    async def refuse(param: str):
+        raise RenderError("no", param=param)
 
     def connect(**options):
         service = Service(
@@ -108,6 +113,8 @@ async def test_a_full_server_sheds_requests_but_stays_visible(connect):
     assert (shed.status_code, shed.headers["retry-after"]) == (429, "1")
     assert "--max-requests" in shed.text
     assert "render_serve_requests_in_flight 1.0" in (await client.get("/metrics")).text
+    for path in ("/health", "/server_info", "/v1/models", "/v1/models/m"):
+        assert (await client.get(path)).status_code == 200
     connect.release.set()
     await held
     assert (await client.get("/trace")).status_code == 200
@@ -128,3 +135,40 @@ async def test_callers_text_cannot_break_or_leak_into_logs(connect, caplog, as_j
     assert reply.status_code == 500
     assert "KeyError" in caplog.text
     assert private not in caplog.text + reply.text
+
+
+@pytest.mark.parametrize(
+    ("param", "logged"),
+    [
+        ("messages[2].content[0].text", "messages[2].content[0].text"),
+        ("sampling_params.structured_outputs.json", "sampling_params.structured_outputs.json"),
+        ("response_format.json_schema.schema.properties.SECRET.type", "response_format"),
+        ("tools[1].function.parameters.name", "tools[1].function.parameters"),
+        ("chat_template_kwargs.messages[123]", "chat_template_kwargs"),
+        ("logit_bias[123]", "logit_bias"),
+        ("messages[0].content_SECRET", "messages[0]"),
+        ("SECRET from a worker", None),
+    ],
+)
+async def test_only_our_own_field_names_are_logged(connect, caplog, param, logged):
+    caplog.set_level(logging.INFO, "render_serve")
+    reply = await connect().get("/refuse", params={"param": param})
+    assert reply.json()["error"]["param"] == param
+    assert caplog.records[-1].fields.get("param") == logged
+
+
+@pytest.mark.parametrize("debug", [False, True])
+async def test_libraries_do_not_quote_a_request_in_the_log(caplog, debug):
+    caplog.handler.setFormatter(LineFormatter(as_json=True, debug=debug))
+
+    async def in_a_request():
+        trace_headers.set({"x-request-id": "job-7"})
+        logging.getLogger("some.library").warning("cannot read %s", "SECRET")
+
+    await asyncio.create_task(in_a_request())
+    asyncio.get_running_loop().call_soon(int, "SECRET")
+    await asyncio.sleep(0)
+    logging.getLogger("some.library").warning("starting up")
+    lines = caplog.text.splitlines()
+    assert ["SECRET" in line for line in lines] == [debug, debug, False]
+    assert "starting up" in lines[-1]

@@ -1,28 +1,14 @@
 """The router behind the shared routes."""
 
-import httpx
+import asyncio
+
 import pytest
 
-from render_serve.api.app import create_app
-from render_serve.router.report import worker_routes
 from tests.support.fake_workers import CHAT, FakeOurs, FakeVllm
-from tests.support.scripted_engine import make_service
+from tests.support.fleet import until
 
 ASK = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6}
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
-
-
-@pytest.fixture
-def front(fleet, smol):
-    async def front(*workers, **options):
-        router = await fleet.route(*workers, **options)
-        service = make_service(smol, router, role="router", api_key="callers")
-        transport = httpx.ASGITransport(create_app(service, [worker_routes(router.report)]))
-        headers = {"authorization": "Bearer callers", "x-api-key": "callers"}
-        client = httpx.AsyncClient(transport=transport, base_url="http://router", headers=headers)
-        return await fleet.cleanup.enter_async_context(client)
-
-    return front
 
 
 @pytest.mark.parametrize("mode", ["tokens", "text"])
@@ -69,3 +55,16 @@ async def test_the_list_of_workers_needs_the_key(fleet, front):
     assert (await client.get("/workers")).json()["workers"][0]["url"] == worker.url
     client.headers.clear()
     assert (await client.get("/workers")).status_code == 401
+
+
+async def test_a_full_router_still_shows_its_workers(fleet, front):
+    worker = await fleet.add(FakeOurs)
+    client = await front(worker, max_requests=1)
+    worker.faults.append((1, "hang"))
+    held = asyncio.create_task(client.post(CHAT, json=ASK))
+    await until(lambda: worker.open_streams)
+    assert (await client.post(CHAT, json=ASK)).status_code == 429
+    for path in ("/workers", "/v1/models", "/", "/ui/status.js"):
+        assert (await client.get(path, follow_redirects=True)).status_code == 200
+    worker.resume.set()
+    assert (await held).status_code == 200
