@@ -32,7 +32,9 @@ def error_body(path: str, error: ServeError) -> Json:
 
 
 def error_response(path: str, error: ServeError) -> Response:
-    headers = None if error.retry_after_s is None else {"retry-after": str(error.retry_after_s)}
+    headers = {} if error.retry_after_s is None else {"retry-after": str(error.retry_after_s)}
+    if error.forbids_retry:
+        headers["x-should-retry"] = "false"  # Or OpenAI's and Anthropic's SDKs resend on 5xx.
     return json_response(error_body(path, error), error.status, headers)
 
 

@@ -10,6 +10,7 @@ ServeError                  one request failed; carries its HTTP status
   FingerprintMismatch       409
   Overloaded                429
   Unavailable               503
+    Quarantined             503, and not to be sent again
 """
 
 
@@ -20,6 +21,7 @@ class SetupError(Exception):
 class ServeError(Exception):
     status = 500
     retry_after_s: int | None = None
+    forbids_retry = False
 
     def __init__(self, message: str, *, param: str | None = None) -> None:
         """`param` is the path of the field at fault, such as `messages[2].content`."""
@@ -65,4 +67,11 @@ class Overloaded(ServeError):
 
 class Unavailable(ServeError):
     status = 503
-    retry_after_s = 1
+    retry_after_s: int | None = 1
+
+
+class Quarantined(Unavailable):
+    """Workers keep dying under this request."""
+
+    retry_after_s = None
+    forbids_retry = True

@@ -2,19 +2,25 @@
 
 from collections.abc import Mapping
 
+from render_serve.api.errors import drain_ended
 from render_serve.router import metrics
 from render_serve.router.dispatch import Dispatcher, Lease
+from render_serve.router.quarantine import Call
 from render_serve.router.transport import Exchange, Transport, WorkerFault
 from render_serve.router.worker import State
 
 
 class Attempt:
-    def __init__(self, lease: Lease, dispatcher: Dispatcher, transport: Transport) -> None:
+    def __init__(
+        self, lease: Lease, call: Call, dispatcher: Dispatcher, transport: Transport
+    ) -> None:
         self.lease = lease
         self.worker = lease.worker
         self.exchange = Exchange(transport)
+        self._call = call
         self._dispatcher = dispatcher
         self.worker.exchanges.add(self.exchange)
+        call.workers.add(self.worker)
 
     @property
     def headers(self) -> dict[str, str]:
@@ -47,6 +53,7 @@ class Attempt:
     def fail(self, fault: WorkerFault) -> None:
         """Tells the worker's monitor before the place is freed, so that no one else takes it."""
         metrics.RETRIES.labels(fault.kind).inc()
+        self.suspect(fault)
         if fault.status == 409:
             metrics.MISMATCHES.labels("request").inc()
         if fault.status != 429:
@@ -55,6 +62,19 @@ class Attempt:
                 self.worker.failures += 1
             self.worker.doubt(fault.summary, stale=fault.kind in ("stale", "unreachable"))
         self._end()
+
+    def suspect(self, fault: WorkerFault) -> None:
+        """Has it looked into whether the worker died, if this is how a death would show."""
+        if self.worker.state is State.DRAINING or drain_ended().message in str(fault):
+            return
+        if fault.status == 503:
+            # From ours, the engine has failed. From others, and before a stream, it was not ready.
+            ours = self.lease.known.profile.engine == "render-serve"
+            deadly = ours and self.lease.decision.mode == "text"
+        else:
+            deadly = fault.kind in ("failed", "silent", "broken")
+        if deadly:
+            self._call.lost(self.worker, had_output=self.lease.prefilled)
 
     def close(self) -> None:
         """Ends a try that the worker did not fail."""

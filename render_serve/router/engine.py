@@ -26,6 +26,7 @@ from render_serve.router.kv.keys import PromptKeys
 from render_serve.router.monitor import Surroundings
 from render_serve.router.options import RouterOptions
 from render_serve.router.pool import Pool
+from render_serve.router.quarantine import Quarantine
 from render_serve.router.rechecks import Rechecks
 from render_serve.router.report import describe_worker
 from render_serve.router.transport import Transport
@@ -54,6 +55,7 @@ class Router:
         self.index = KvIndex(options.max_index_blocks, options.prediction_ttl, time.monotonic)
         self.transport = Transport(options.worker_api_key, options.health_timeout)
         self._dispatcher = Dispatcher(self.workers, self.index, options)
+        self.quarantine = Quarantine(self.workers, options.health_interval)
 
     async def start(self) -> None:
         options, cleanup, transport = self._options, self._cleanup, self.transport
@@ -82,8 +84,10 @@ class Router:
         cleanup.push_async_callback(pool.close)
         rechecks = Rechecks(self._renderer, client, options.recheck_rate)
         cleanup.push_async_callback(rechecks.close)
+        cleanup.callback(self.quarantine.close)
         self._forwarder = Forwarder(
             dispatcher=self._dispatcher,
+            quarantine=self.quarantine,
             transport=transport,
             index=self.index,
             digest=self._digest,

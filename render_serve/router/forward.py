@@ -2,12 +2,25 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import AsyncIterator, Callable
 
 import numpy as np
 
-from render_serve.protocol.engine import RelayedReply, TokenDelta, TokenRequest, TokenStream
-from render_serve.protocol.errors import Overloaded, RenderError, ServeError, Unavailable
+from render_serve.protocol.engine import (
+    RelayBody,
+    RelayedReply,
+    TokenDelta,
+    TokenRequest,
+    TokenStream,
+)
+from render_serve.protocol.errors import (
+    Overloaded,
+    Quarantined,
+    RenderError,
+    ServeError,
+    Unavailable,
+)
 from render_serve.router import metrics
 from render_serve.router.adapters.base import Decoder
 from render_serve.router.attempt import Attempt
@@ -15,16 +28,21 @@ from render_serve.router.deltas import next_delta
 from render_serve.router.dispatch import Dispatcher, Lease
 from render_serve.router.gate import Needs, needs_of
 from render_serve.router.kv.index import KvIndex
+from render_serve.router.quarantine import Call, Quarantine
 from render_serve.router.relay import relay
 from render_serve.router.transport import Transport, WorkerFault
 from render_serve.router.worker import Worker
 
 log = logging.getLogger(__name__)
 
+# In any engine's shape. Within a JSON string the quotes would be escaped.
+_ERROR_EVENT = re.compile(rb'"error": ?[{"]|"object": ?"error"|^error:', re.MULTILINE)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Forwarder:
     dispatcher: Dispatcher
+    quarantine: Quarantine
     transport: Transport
     index: KvIndex
     digest: str | None  # None: the router's own fingerprint is incomplete.
@@ -34,7 +52,7 @@ class Forwarder:
     async def forward(self, request: TokenRequest) -> TokenStream | RelayedReply:
         needs = needs_of(request, self.digest)
         request = dataclasses.replace(request, fingerprint=needs.digest)
-        tries = _Tries(self)
+        tries = _Tries(self, self.quarantine.call_of(request))
         started = await tries.start(request, needs)
         if isinstance(started, RelayedReply):
             return started
@@ -44,7 +62,8 @@ class Forwarder:
 class _Tries:
     """One request's tries, and the workers that failed it."""
 
-    def __init__(self, forwarder: Forwarder) -> None:
+    def __init__(self, forwarder: Forwarder, call: Call) -> None:
+        self.call = call
         self._forwarder = forwarder
         self._failed: set[Worker] = set()
         self._full: set[Worker] = set()
@@ -59,13 +78,19 @@ class _Tries:
         self, request: TokenRequest, needs: Needs
     ) -> tuple[Attempt, Decoder] | RelayedReply:
         """Returns once a worker has accepted the request. Raises `ServeError`."""
-        forwarder = self._forwarder
+        forwarder, call = self._forwarder, self.call
         while True:
-            lease = await forwarder.dispatcher.acquire(request, needs, self._failed, self._full)
-            attempt = Attempt(lease, forwarder.dispatcher, forwarder.transport)
+            await call.admit()
+            avoid = call.last_resorts(self._failed)
+            lease = await forwarder.dispatcher.acquire(request, needs, avoid, self._full)
+            if call.is_held():  # Since it joined the queue.
+                forwarder.dispatcher.release(lease)
+                continue
+            attempt = Attempt(lease, call, forwarder.dispatcher, forwarder.transport)
             try:
                 if lease.decision.mode == "text":
-                    return await relay(attempt, request)
+                    reply = await relay(attempt, request)
+                    return dataclasses.replace(reply, body=_Watched(reply.body, attempt, call))
                 return attempt, await self._send_tokens(attempt, request)
             except WorkerFault as fault:
                 self.count(attempt, fault)
@@ -99,6 +124,28 @@ class _Tries:
             metrics.REFUSALS.labels("retries").inc()
             kind = Overloaded if fault.status == 429 else Unavailable
             raise kind(f"no worker could serve the request (--max-retries); the last: {fault}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Watched:
+    """A reply in text mode, where a worker's error event is passed on like any other."""
+
+    body: RelayBody
+    attempt: Attempt
+    call: Call
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        good = self.attempt.exchange.status == 200
+        async for data in self.body:
+            if good and _ERROR_EVENT.search(data):
+                good = False
+                self.attempt.suspect(WorkerFault("failed", data.decode(errors="replace"), 500))
+            yield data
+        if good:
+            self.call.served()
+
+    async def aclose(self) -> None:
+        await self.body.aclose()
 
 
 class _Stream:
@@ -143,6 +190,7 @@ class _Stream:
                     attempt.count_hit(cached)
             if delta.finish_reason is not None:
                 attempt.close()
+                self._tries.call.served()
                 yield delta
                 return
             yield delta
@@ -169,6 +217,8 @@ class _Stream:
                 weights=weights if self._output else None,
             )
             started = await self._tries.start(request, needs)
+        except Quarantined:
+            raise
         except ServeError as error:
             message = f"the worker failed ({fault}), and the stream cannot move: {error.message}"
             raise Unavailable(message) from error

@@ -19,7 +19,7 @@ from render_serve.router.options import RouterOptions
 from render_serve.router.profile import Grade, Profile
 from render_serve.router.rechecks import demoted
 from render_serve.router.transport import Transport, WorkerFault
-from render_serve.router.worker import Known, State, Worker
+from render_serve.router.worker import Known, Life, State, Worker
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _STARTING_INTERVAL_S = 0.25
 _FAILURES_TO_EJECT = 3
 _EJECTION_INTERVALS = 5
+_LAST_GASP_S = 0.2  # A dead worker's connections have all broken by then.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +79,8 @@ class Monitor:
             # A worker too busy to answer a check is alive for as long as it sends tokens.
             if silent or fault.kind != "silent" or worker.state is not State.UP:
                 worker.become(State.DOWN, fault.summary)
+            if silent or fault.kind in ("unreachable", "broken") or (fault.status or 0) >= 500:
+                self._note_outage(refuses=fault.kind == "unreachable")
             if fault.kind in ("unreachable", "broken", "silent", "busy"):
                 interval = min(interval, _STARTING_INTERVAL_S)
         except Exception:
@@ -85,7 +88,10 @@ class Monitor:
             worker.become(State.DOWN, "checking it failed: see the router's log")
         else:
             self._silences = 0
+            if worker.life.ended_at is not None:
+                worker.life = Life()
             self._admit()
+        worker.life.checked_at = started
         if (worker.changes, worker.known) != before:
             self._around.on_change()
         return interval
@@ -95,6 +101,7 @@ class Monitor:
         if worker.known is not None and (not worker.stale or worker.state is State.DRAINING):
             if not self._restarted(await self._poll(worker.known)):
                 return
+            self._note_outage()
             worker.doubt("it restarted", stale=True)
         if worker.state is State.DRAINING:
             return
@@ -130,6 +137,8 @@ class Monitor:
         worker = self._worker
         old = worker.known.profile if worker.known else None
         same_boot = report.boot_id is not None and report.boot_id == self._boot_id
+        if self._restarted(report):
+            self._note_outage()
         if not same_boot:
             worker.demotions.clear()
         known = demoted(known, worker.demotions)
@@ -142,6 +151,17 @@ class Monitor:
         worker.cache.capacity = profile.cache_tokens
         if old is None or (old.grade, old.explanation) != (profile.grade, profile.explanation):
             _announce(worker.url, profile)
+
+    def _note_outage(self, refuses: bool = False) -> None:
+        """A worker that drains looks as dead to a check, but its open requests carry on."""
+        life, now = self._worker.life, time.monotonic()
+        if life.ended_at is None:
+            life.ended_at, life.refuses = now, refuses
+        elif now > (gone_at := life.ended_at + _LAST_GASP_S):
+            life.drains |= any(
+                exchange.waiting_since is not None and (life.refuses or exchange.heard_at > gone_at)
+                for exchange in self._worker.exchanges
+            )
 
     def _admit(self) -> None:
         """Ejects for a while a worker that passes its checks but fails requests."""

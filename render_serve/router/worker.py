@@ -40,6 +40,17 @@ class Hits:
     cached: int = 0
 
 
+@dataclass(slots=True, eq=False)
+class Life:
+    """A worker's time in service, up to the first check that fails or finds it restarted."""
+
+    checked_at: float = 0.0  # When the last finished check began.
+    ended_at: float | None = None
+    refuses: bool = False  # It ended by refusing connections.
+    drains: bool = False  # It went on serving its open requests after the end.
+    blamed: bool = False  # A request has been found that may have ended it.
+
+
 class Worker:
     def __init__(self, target: Target, cache: WorkerCache) -> None:
         self.target = target
@@ -47,6 +58,7 @@ class Worker:
         self.cache = cache
         self.state = State.STARTING
         self.detail = ""
+        self.life = Life()
         self.changes = 0  # Of state. One may be made and undone during a single check.
         self.known: Known | None = None
         self.stale = True  # Whether `known` must be fetched again.

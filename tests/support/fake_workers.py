@@ -20,6 +20,7 @@ from render_serve.render.renderer import utc_today
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/inference/v1/generate"
 DONE = b"data: [DONE]\n\n"
+POISON = 0.666  # As a temperature.
 
 
 def continuation(prompt, count):
@@ -42,15 +43,21 @@ class FakeWorker:
     """`faults` holds one entry for each coming request that generates.
 
     An entry is a status, or `(events, what)`: after that many events, "cut" the connection,
-    "end" the reply, "hang" until `resume` is set, or send these bytes.
+    "end" the reply, "hang" until `resume` is set, or send these bytes. To "die" is to stop
+    listening and cut every connection. To "fail" is to report an error and turn unhealthy, as a
+    stock engine does when its core dies. With no events, both come before the reply's headers.
+
+    `poison` is the entry for every request whose body holds `POISON`.
     """
 
     def __init__(self, renderer, model="m", tls=None):
         self.renderer, self.model, self.tls = renderer, model, tls
         self.port = 0
         self.faults = deque()
+        self.poison = None
         self.healthy = True
         self.stalled_path = None
+        self._streaming = set()
         self.thawed = asyncio.Event()  # While it is clear, nothing is answered.
         self.thawed.set()
         self.resume = asyncio.Event()
@@ -69,17 +76,41 @@ class FakeWorker:
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
-        site = web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096, ssl_context=self.tls)
-        await site.start()
+        self.site = web.TCPSite(
+            self._runner, "127.0.0.1", self.port, backlog=4096, ssl_context=self.tls
+        )
+        await self.site.start()
         self.port = self._runner.addresses[0][1]
         return self
 
     async def kill(self):
         if self._runner.server is not None:
-            for connection in self._runner.server.connections:
-                if connection.transport:
-                    connection.transport.abort()
+            self._cut_all()
             await self._runner.cleanup()
+
+    async def drain(self):
+        """Refuses connections and closes the idle ones, as after SIGTERM."""
+        await self.site.stop()
+        for connection in self._runner.server.connections:
+            if connection.transport and connection.transport not in self._streaming:
+                connection.transport.close()
+
+    def say(self, data):
+        """Adds this to every open stream."""
+        for transport in self._streaming:
+            transport.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+    def _cut_all(self):
+        for connection in self._runner.server.connections:
+            if connection.transport:
+                connection.transport.abort()
+
+    async def _succumb(self, what):
+        if self.healthy and what == "die":
+            self.healthy = False
+            await self.site.stop()
+            self._cut_all()
+        self.healthy = False
 
     def status(self):
         """The JSON or text of each GET route."""
@@ -137,18 +168,30 @@ class FakeWorker:
 
     async def stream(self, request, events):
         self.headers.append(request.headers)
-        fault = self.faults.popleft() if self.faults else (None, None)
+        if self.poison and str(POISON) in await request.text():
+            fault = self.poison
+        else:
+            fault = self.faults.popleft() if self.faults else (None, None)
+        if fault in ((0, "die"), (0, "fail")):
+            await self._succumb(fault[1])
+            fault = 500
         if isinstance(fault, int):
             return error(fault, "as scripted")
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         self.open_streams += 1
+        self._streaming.add(transport := request.transport)
         try:
             for number, data in enumerate(events):
                 what = fault[1] if number == fault[0] else None
                 if what == "cut":
                     request.transport.close()
-                if what in ("cut", "end"):
+                if what in ("die", "fail"):
+                    await asyncio.sleep(0.02)  # So that the events before it are read first.
+                    await self._succumb(what)
+                    with contextlib.suppress(ConnectionError):
+                        await response.write(event({"error": {"message": "dead", "code": 500}}))
+                if what in ("cut", "end", "die", "fail"):
                     break
                 if what == "hang":
                     await self.resume.wait()
@@ -157,6 +200,7 @@ class FakeWorker:
                     await response.write(what if isinstance(what, bytes) else data)
         finally:
             self.open_streams -= 1
+            self._streaming.discard(transport)
         return response
 
     async def choices(self, request, tokens, **more):
