@@ -6,6 +6,7 @@ from collections import deque
 
 # A new connection needs about five turns to be answered, and more with TLS.
 _SLICE_S = 0.01
+_LONGEST_SLICE_S = 0.025  # When other work takes long, streams get as long, up to this.
 
 
 class Pacer:
@@ -43,10 +44,12 @@ class Pacer:
             for _ in range(count):
                 if not (turn := self._queue.popleft()).cancelled():
                     turn.set_result(None)
+            yielded_at = time.perf_counter()
             await asyncio.sleep(0)
             assert self._slice_began is not None
-            fit = int(count * _SLICE_S / max(time.perf_counter() - self._slice_began, 1e-6))
-            self._batch = max(1, min(fit, 2 * self._batch))
+            slice_s = max(_SLICE_S, min(self._slice_began - yielded_at, _LONGEST_SLICE_S))
+            fit = int(count * slice_s / max(time.perf_counter() - self._slice_began, 1e-6))
+            self._batch = max(1, min(fit, 4 * self._batch))
         self._serving = self._slice_began = None
 
     def _begin_slice(self) -> None:
