@@ -15,8 +15,8 @@ DEADLY = ASK | {"temperature": POISON}
 EXPECTED = continuation([5, 6, 7], 6)
 
 
-async def poisoned(fleet, poison, count=4, kind=FakeOurs):
-    workers = [await fleet.add(kind) for _ in range(count)]
+async def poisoned(fleet, poison, count=4, kind=FakeOurs, renderer=None):
+    workers = [await fleet.add(kind, renderer) for _ in range(count)]
     for worker in workers:
         worker.poison = poison
     return workers
@@ -61,6 +61,14 @@ async def test_a_deadly_request_takes_two_workers_however_often_it_is_sent(
     assert metric("refusals_total", reason="worker_deaths") > before
     assert (await client.post(CHAT, json=ASK)).headers["x-render-mode"] == mode
     assert fleet.is_idle()
+
+
+async def test_our_workers_report_a_failed_engine_with_503(fleet, odd):
+    workers = await poisoned(fleet, (0, "fail"), 3, renderer=odd)
+    router = await fleet.route(*workers)
+    with pytest.raises(Unavailable, match="workers died"):
+        await router.generate(fleet.chat(temperature=POISON, stream=True))
+    assert survivors(workers) == 1
 
 
 @pytest.mark.parametrize("prompts", [{"n": 8}, {"prompt": [[n] for n in range(8)]}])

@@ -50,6 +50,8 @@ class FakeWorker:
     `poison` is the entry for every request whose body holds `POISON`.
     """
 
+    failed_status = 500
+
     def __init__(self, renderer, model="m", tls=None):
         self.renderer, self.model, self.tls = renderer, model, tls
         self.port = 0
@@ -174,7 +176,7 @@ class FakeWorker:
             fault = self.faults.popleft() if self.faults else (None, None)
         if fault in ((0, "die"), (0, "fail")):
             await self._succumb(fault[1])
-            fault = 500
+            fault = self.failed_status
         if isinstance(fault, int):
             return error(fault, "as scripted")
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
@@ -221,6 +223,8 @@ class FakeWorker:
 
 
 class FakeOurs(FakeWorker):
+    failed_status = 503
+
     def __init__(self, renderer, model="m", **info):
         super().__init__(renderer, model)
         self.info = info
