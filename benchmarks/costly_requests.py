@@ -47,13 +47,14 @@ class Run:
             outcome = self.fleet.send(self.fleet.servers[target], route, data, patience_s)
         except RuntimeError as error:
             sys.exit(f"MISS {case}: {error}")
-        status, error, cpu_s, growth_mb, silence_s = outcome
+        status, error, cpu_s, growth_mb, total_growth_mb, silence_s = outcome
         if self.args.verbose:
             figures = f"{cpu_s:.2f} s CPU, +{growth_mb:.0f} MB, silent {silence_s:.2f} s"
             resident = self.fleet.servers[target].memory("VmRSS") / 1e6
             print(f"{case}: {status}, {figures}, now {resident:.0f} MB {error[-60:]}", flush=True)
         self.statuses[status or "left"] += 1
-        self.note("growth, MB", growth_mb, GROWTH_MB, case)
+        self.note("growth in one request, MB", growth_mb, GROWTH_MB, case)
+        self.note("growth since the start, MB", total_growth_mb, GROWTH_MB, case)
         self.note("bystander's silence, s", silence_s, SILENCE_S, case)
         if target == "router" and (status == 413 or "too long" in error):
             if route in GENERATING or route.endswith("/render"):
@@ -115,15 +116,11 @@ def main():
     args = parser.parse_args()
     with open(args.log, "wb") as log, Fleet(log) as fleet:
         run = Run(fleet, args)
-        start = {name: server.memory("VmRSS") for name, server in fleet.servers.items()}
         for target, route in itertools.product(args.to or fleet.servers, ROUTES):
             run.sweep(target, route)
         print(f"{run.statuses.total()} requests, by status: {dict(run.statuses)}")
         for measure, (value, case) in run.worst.items():
             print(f"worst {measure}: {value:.2f} ({case})")
-        for name, server in fleet.servers.items():
-            kept_mb = (server.memory("VmRSS") - start[name]) / 1e6
-            print(f"the {name} ends {kept_mb:.0f} MB larger than it began")
     print(f"{len(run.misses)} misses")
     sys.exit(bool(run.misses))
 

@@ -25,6 +25,7 @@ class Outcome(NamedTuple):
     error: str
     router_cpu_s: float
     growth_mb: float  # Of the process that grew most, at its peak.
+    total_growth_mb: float  # The same since the start, with what caches and heaps have kept.
     silence_s: float  # The bystander's longest wait for a token.
 
 
@@ -98,6 +99,10 @@ class Fleet(contextlib.ExitStack):
         url = f"http://127.0.0.1:{self.worker.port}"
         self.router = self._start(log, "router", MODEL, *small, "--worker", url)
         self.servers = {"router": self.router, "worker": self.worker}
+        for token in (5, 6):  # The KV cache's pages become resident when they are first written.
+            body = json.dumps({"prompt": [token] * 6000, "max_tokens": 1})
+            _post(self.worker, "/v1/completions", body, 600)
+        self._start_size = {one: one.memory("VmRSS") for one in self.servers.values()}
         self._bystander = Bystander(self.router)
 
     def _start(self, log, *args):
@@ -120,7 +125,8 @@ class Fleet(contextlib.ExitStack):
         times = [at for at in self._bystander.times if at > started]
         silence_s = max(b - a for a, b in itertools.pairwise([started, *times]))
         growth = max(one.memory("VmHWM") - size for one, size in before.items())
-        return Outcome(status, error, cpu_s, growth / 1e6, silence_s)
+        total = max(one.memory("VmHWM") - size for one, size in self._start_size.items())
+        return Outcome(status, error, cpu_s, growth / 1e6, total / 1e6, silence_s)
 
     def _settle(self):
         """Waits until the worker has only the bystander, and that has had two more tokens."""
