@@ -24,6 +24,7 @@ from render_serve.api.logs import configure_logging
 from render_serve.api.options import ServerOptions
 from render_serve.api.service import Service
 from render_serve.protocol.errors import SetupError
+from render_serve.render.memory import share_heaps
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ def prepare(options: ServerOptions, listener: socket.socket | None = None) -> so
 
     A supervisor passes the `listener` that it has bound already.
     """
+    share_heaps()
     configure_logging(options)
     _check_tls(options)
     return listener or bind(options.host, options.port)

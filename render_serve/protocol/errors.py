@@ -37,7 +37,7 @@ class RenderError(ServeError, ValueError):
 
 
 class LimitError(RenderError):
-    """The request passes a size limit. The message names the flag that sets it."""
+    """The request passes a size limit. The message names it, and its flag if it has one."""
 
     status = 413
 

@@ -5,22 +5,22 @@ from collections.abc import Mapping
 from render_serve.api.errors import drain_ended
 from render_serve.router import metrics
 from render_serve.router.dispatch import Dispatcher, Lease
-from render_serve.router.quarantine import Call
+from render_serve.router.quarantine import SequenceGroup
 from render_serve.router.transport import Exchange, Transport, WorkerFault
 from render_serve.router.worker import State
 
 
 class Attempt:
     def __init__(
-        self, lease: Lease, call: Call, dispatcher: Dispatcher, transport: Transport
+        self, lease: Lease, group: SequenceGroup, dispatcher: Dispatcher, transport: Transport
     ) -> None:
         self.lease = lease
         self.worker = lease.worker
         self.exchange = Exchange(transport)
-        self._call = call
+        self._group = group
         self._dispatcher = dispatcher
         self.worker.exchanges.add(self.exchange)
-        call.workers.add(self.worker)
+        group.workers.add(self.worker)
 
     @property
     def headers(self) -> dict[str, str]:
@@ -74,7 +74,7 @@ class Attempt:
         else:
             deadly = fault.kind in ("failed", "silent", "broken")
         if deadly:
-            self._call.lost(self.worker, had_output=self.lease.prefilled)
+            self._group.lost(self.worker, had_output=self.lease.prefilled)
 
     def close(self) -> None:
         """Ends a try that the worker did not fail."""

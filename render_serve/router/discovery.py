@@ -32,6 +32,10 @@ async def resolve(host: str) -> list[str]:
     return sorted({str(item[4][0]) for item in found if item[0] == found[0][0]})
 
 
+def read_worker_file(path: str) -> list[Target]:
+    return _WorkerFile(path).targets
+
+
 class _WorkerFile:
     def __init__(self, path: str) -> None:
         self._path = path

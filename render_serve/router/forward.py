@@ -28,7 +28,7 @@ from render_serve.router.deltas import next_delta
 from render_serve.router.dispatch import Dispatcher, Lease
 from render_serve.router.gate import Needs, needs_of
 from render_serve.router.kv.index import KvIndex
-from render_serve.router.quarantine import Call, Quarantine
+from render_serve.router.quarantine import Quarantine, SequenceGroup
 from render_serve.router.relay import relay
 from render_serve.router.transport import Transport, WorkerFault
 from render_serve.router.worker import Worker
@@ -52,7 +52,7 @@ class Forwarder:
     async def forward(self, request: TokenRequest) -> TokenStream | RelayedReply:
         needs = needs_of(request, self.digest)
         request = dataclasses.replace(request, fingerprint=needs.digest)
-        tries = _Tries(self, self.quarantine.call_of(request))
+        tries = _Tries(self, self.quarantine.group_of(request))
         started = await tries.start(request, needs)
         if isinstance(started, RelayedReply):
             return started
@@ -62,8 +62,8 @@ class Forwarder:
 class _Tries:
     """One request's tries, and the workers that failed it."""
 
-    def __init__(self, forwarder: Forwarder, call: Call) -> None:
-        self.call = call
+    def __init__(self, forwarder: Forwarder, group: SequenceGroup) -> None:
+        self.group = group
         self._forwarder = forwarder
         self._failed: set[Worker] = set()
         self._full: set[Worker] = set()
@@ -78,19 +78,19 @@ class _Tries:
         self, request: TokenRequest, needs: Needs
     ) -> tuple[Attempt, Decoder] | RelayedReply:
         """Returns once a worker has accepted the request. Raises `ServeError`."""
-        forwarder, call = self._forwarder, self.call
+        forwarder, group = self._forwarder, self.group
         while True:
-            await call.admit()
-            avoid = call.last_resorts(self._failed)
+            await group.admit()
+            avoid = group.last_resorts(self._failed)
             lease = await forwarder.dispatcher.acquire(request, needs, avoid, self._full)
-            if call.is_held():  # Since it joined the queue.
+            if group.is_held():  # Since it joined the queue.
                 forwarder.dispatcher.release(lease)
                 continue
-            attempt = Attempt(lease, call, forwarder.dispatcher, forwarder.transport)
+            attempt = Attempt(lease, group, forwarder.dispatcher, forwarder.transport)
             try:
                 if lease.decision.mode == "text":
                     reply = await relay(attempt, request)
-                    return dataclasses.replace(reply, body=_Watched(reply.body, attempt, call))
+                    return dataclasses.replace(reply, body=_Watched(reply.body, attempt, group))
                 return attempt, await self._send_tokens(attempt, request)
             except WorkerFault as fault:
                 self.count(attempt, fault)
@@ -132,7 +132,7 @@ class _Watched:
 
     body: RelayBody
     attempt: Attempt
-    call: Call
+    group: SequenceGroup
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         good = self.attempt.exchange.status == 200
@@ -142,7 +142,7 @@ class _Watched:
                 self.attempt.suspect(WorkerFault("failed", data.decode(errors="replace"), 500))
             yield data
         if good:
-            self.call.served()
+            self.group.served()
 
     async def aclose(self) -> None:
         await self.body.aclose()
@@ -190,7 +190,7 @@ class _Stream:
                     attempt.count_hit(cached)
             if delta.finish_reason is not None:
                 attempt.close()
-                self._tries.call.served()
+                self._tries.group.served()
                 yield delta
                 return
             yield delta

@@ -46,7 +46,7 @@ class _Suspect:
     inquiries: dict[Life, asyncio.Task[None]] = dataclasses.field(default_factory=dict)
 
 
-class Call:
+class SequenceGroup:
     """The sequences of one client request: `n` for each prompt. They stand or fall together."""
 
     def __init__(self, quarantine: "Quarantine", first: TokenRequest) -> None:
@@ -57,7 +57,7 @@ class Call:
         self._suspect: _Suspect | None = None  # Kept, as another's success clears the table.
 
     async def admit(self) -> None:
-        """Waits for any inquiry that could stop the call. Raises `Quarantined`."""
+        """Waits for any inquiry that could stop the group. Raises `Quarantined`."""
         while (suspect := self._find()) and self.is_held():
             if (left_s := suspect.refused_until - self._quarantine.clock()) > 0:
                 metrics.REFUSALS.labels("worker_deaths").inc()
@@ -75,7 +75,7 @@ class Call:
         return at_stake >= _DEATHS or suspect.refused_until > self._quarantine.clock()
 
     def last_resorts(self, failed: set[Worker]) -> set[Worker]:
-        """Those that `failed` a sequence, and new ones once the call has its share of the fleet.
+        """Those that `failed` a sequence, and new ones once the group has its share of the fleet.
 
         Sequences run at once, so they could kill every worker before one death is known.
         """
@@ -113,17 +113,17 @@ class Quarantine:
         self.workers = workers
         self.clock: Callable[[], float] = time.monotonic
         self._inquiry_s = min(health_interval, _MAX_INQUIRY_S)
-        self._calls: WeakValueDictionary[int, Call] = WeakValueDictionary()
+        self._groups: WeakValueDictionary[int, SequenceGroup] = WeakValueDictionary()
         self._suspects: OrderedDict[int, _Suspect] = OrderedDict()  # By digest, oldest first.
         self._sizes: Counter[int] = Counter()  # Theirs. A request of another size is never hashed.
         self._open: dict[Life, tuple[asyncio.Task[None], set[_Suspect]]] = {}
 
-    def call_of(self, request: TokenRequest) -> Call:
+    def group_of(self, request: TokenRequest) -> SequenceGroup:
         # Only the sequences of one request share this object. IDs are the caller's to repeat.
         key = id(request.trace_headers)
-        if (call := self._calls.get(key)) is None:
-            call = self._calls[key] = Call(self, request)
-        return call
+        if (group := self._groups.get(key)) is None:
+            group = self._groups[key] = SequenceGroup(self, request)
+        return group
 
     def find(self, size: int, digest: Callable[[], int]) -> _Suspect | None:
         if size not in self._sizes:
