@@ -24,7 +24,7 @@ from render_serve.api.logs import configure_logging
 from render_serve.api.options import ServerOptions
 from render_serve.api.service import Service
 from render_serve.protocol.errors import SetupError
-from render_serve.render.memory import share_heaps
+from render_serve.render.memory import limit_idle_heap
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,6 @@ def prepare(options: ServerOptions, listener: socket.socket | None = None) -> so
 
     A supervisor passes the `listener` that it has bound already.
     """
-    share_heaps()
     configure_logging(options)
     _check_tls(options)
     return listener or bind(options.host, options.port)
@@ -149,6 +148,7 @@ def _tune_process() -> None:
     wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(hard, 1 << 16)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    limit_idle_heap()
     # What exists now lives for ever, and one parsed body would otherwise start several collections.
     gc.freeze()
     gc.set_threshold(20_000)

@@ -17,10 +17,10 @@ from render_serve.protocol.errors import LimitError
 from render_serve.render import hurry
 
 # What each of these takes at the peak, with the copies that later steps make of it.
-VALUE_BYTES = 96  # Any key or value in JSON.
-_STRING_BYTES = 160  # More for a key or a string, apart from its text.
+VALUE_BYTES = 128  # Any key or value in JSON.
+_STRING_BYTES = 128  # More for a key or a string, apart from its text.
 _KEY_BYTES = 160  # More again for a key.
-_CONTAINER_BYTES = 512  # More for an array or an object.
+_CONTAINER_BYTES = 480  # More for an array or an object.
 VARIABLE_BYTES = 2048  # A key that is handed to a template, through many copies of its object.
 CHAR_BYTES = 16  # One emoji makes Python store a whole text at four bytes a character.
 TOKEN_BYTES = 24

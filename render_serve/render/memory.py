@@ -2,13 +2,14 @@
 
 import ctypes
 
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def share_heaps() -> None:
-    """Call it before threads start. glibc gives each a heap, which keeps up to 64 MB for good."""
+def limit_idle_heap() -> None:
+    """glibc gives each thread a heap, and after one large request would keep 64 MB in each."""
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
-        set_option(_M_ARENA_MAX, 2)
+        set_option(_M_TRIM_THRESHOLD, 16 << 20)
+        set_option(_M_MMAP_THRESHOLD, 16 << 20)  # Setting the other stops this one from adapting.
 
 
 def release_free_memory() -> None:
