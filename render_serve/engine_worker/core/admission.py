@@ -56,6 +56,8 @@ def _check_sampling(params: SamplingParams, vocab_size: int) -> None:
             raise RenderError(f"logit_bias of {bias} is out of range", param="logit_bias")
     for token in params.stop_token_ids:
         _check_id(token, vocab_size, "stop_token_ids")
+    for token in params.structured_outputs.after_token_ids if params.structured_outputs else ():
+        _check_id(token, vocab_size, "structured_outputs")
 
 
 def _check_id(token: int, vocab_size: int, param: str) -> None:

@@ -2,7 +2,11 @@
 
 import logging
 import math
+import threading
+import time
 from array import array
+from collections.abc import Callable
+from concurrent.futures import wait
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +34,11 @@ logger = logging.getLogger(__name__)
 
 # Prompt logprobs are computed this many logits at a time, to bound their memory.
 _SCORED_LOGITS = 1 << 23
+# A step waits for late masks this long, or for half the time of its forward pass. After waiting
+# in vain, it does not wait for that sequence's next few tokens.
+_GRACE_SECONDS = 0.005
+_GRACELESS_TOKENS = 16
+_IDLE_SECONDS = 0.25
 
 
 class Vocabulary(NamedTuple):
@@ -45,20 +54,26 @@ class Output(NamedTuple):
 
 
 class Engine:
-    """Belongs to one thread, except for `prepare`."""
+    """Belongs to one thread, except for `begin`, `prepare` and `wake`."""
 
     def __init__(
-        self, model: Model, options: EngineOptions, vocabulary: Vocabulary | None = None
+        self,
+        model: Model,
+        options: EngineOptions,
+        vocabulary: Vocabulary | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """Allocates the KV cache. Without `vocabulary` it refuses grammars. Raises `SetupError`."""
         self.model = model
+        self._clock = clock
+        self._woken = threading.Event()
         size = model.config.vocab_size
         ends = (*model.config.eos_token_ids, *(vocabulary.eos_token_ids if vocabulary else ()))
         self._eos_token_ids = [token for token in dict.fromkeys(ends) if 0 <= token < size]
-        self.grammars = vocabulary and _open_grammars(vocabulary, size, self._eos_token_ids)
         on_gpu = model.kernels.device.type == "cuda"
         tokens = options.max_num_batched_tokens or (8192 if on_gpu else 512)
         seqs = min(options.max_num_seqs or (256 if on_gpu else 64), tokens)
+        self.grammars = vocabulary and _open_grammars(vocabulary, size, self._eos_token_ids, seqs)
         with torch.inference_mode():
             blocks = count_blocks(model, options, tokens, seqs)
             self.caches = new_caches(model, blocks, options.block_size)
@@ -80,6 +95,14 @@ class Engine:
 
     def prepare(self, request: TokenRequest) -> Job:
         """Checks a request and compiles its grammar, on any thread. Raises `RenderError`."""
+        job = self.begin(request)
+        if (grammar := job.sampling.grammar) and (error := grammar.refusal(admitting=True)):
+            grammar.close()
+            raise error
+        return job
+
+    def begin(self, request: TokenRequest) -> Job:
+        """`prepare`, for a caller that cannot block. It must await the grammar's verdict."""
         config, params, prompt = self.model.config, request.sampling, request.token_ids
         check_request(request, config.vocab_size, self.max_model_len)
         grammar = None
@@ -89,12 +112,8 @@ class Engine:
                     "this worker cannot constrain its output: it has no tokenizer for grammars",
                     param="structured_outputs",
                 )
-            grammar = self.grammars.compile(params.structured_outputs)
+            grammar = self.grammars.open(params.structured_outputs, request.cache_salt)
         sampling = SamplingState(params, prompt, self._eos_token_ids, grammar)
-        if grammar and grammar.error:
-            raise RenderError(
-                "the resumed tokens do not follow the output constraint", param="resumed_tokens"
-            )
         wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
         return Job(
             request,
@@ -119,28 +138,63 @@ class Engine:
         """Frees this prompt's idle blocks past its first `keep` tokens, and says how many."""
         return self.pool.truncate(_table(token_ids, cache_salt), keep)
 
+    def wake(self) -> None:
+        """Ends the wait of a step in which every sequence is waiting for its mask."""
+        self._woken.set()
+
     def step(self) -> list[Output]:
-        """Runs one forward pass. A step that only advances prompts has no output."""
-        chunks = self.scheduler.plan()
-        with torch.inference_mode():
-            return self._run(chunks) if chunks else []
+        """Runs one forward pass. A step that only advances prompts, or waits, has no output."""
+        began, outputs = self._clock(), []
+        if chunks := self.scheduler.plan():
+            with torch.inference_mode():
+                outputs = self._run(chunks)
+        elif self.scheduler.running:
+            self._woken.wait(_IDLE_SECONDS)
+            self._woken.clear()
+        self.scheduler.elapse(self._clock() - began)
+        return outputs
 
     def _run(self, chunks: list[Chunk]) -> list[Output]:
-        hidden = self._forward(chunks)
+        jobs = [job for job, _, end in chunks if end == len(job.table.tokens)]
+        # The grammars' processes compute these during the forward pass.
+        masks = {job: grammar.ask() for job in jobs if (grammar := job.active_grammar)}
+        began = self._clock()
+        hidden = self._forward([chunk for chunk in chunks if chunk.start < chunk.end])
+        forward_seconds = self._clock() - began
         # A GPU is still at work here, so this bookkeeping costs no time there.
         self.scheduler.complete(chunks)
-        jobs, rows, row = [], [], 0
+        if due := [mask for job, mask in masks.items() if len(job.table.tokens) >= job.grace_from]:
+            wait(due, max(_GRACE_SECONDS, forward_seconds / 2))
+        outputs, ready, rows, kept, row = [], [], [], [], 0
         for job, start, end in chunks:
             if job.scoring_prompt:
                 self._score_prompt(job, hidden[row : row + end - start], start)
             row += end - start
-            if end == len(job.table.tokens):
-                jobs.append(job)
+            if end < len(job.table.tokens):
+                continue
+            if job.mask_pending:
+                job.hidden = hidden[row - 1 : row].clone()
+                if end >= job.grace_from:
+                    job.grace_from = end + _GRACELESS_TOKENS
+                masks[job].add_done_callback(lambda _: self.wake())
+            elif (grammar := job.active_grammar) and (error := grammar.refusal()):
+                self.scheduler.remove(job)
+                outputs.append(Output(job, error))
+            elif job.hidden is None:
+                ready.append(job)
                 rows.append(row - 1)
-        if not jobs:
-            return []
+            else:
+                kept.append((job, job.hidden))
+                job.hidden = None
         if len(rows) < row:
-            hidden = hidden[torch.tensor(rows).to(hidden.device, non_blocking=True)]
+            index = torch.tensor(rows, dtype=torch.int64)
+            hidden = hidden[index.to(hidden.device, non_blocking=True)]
+        if kept:
+            ready += [job for job, _ in kept]
+            hidden = torch.cat([*([hidden] if rows else []), *(last for _, last in kept)])
+        return outputs + self._sample(ready, hidden) if ready else outputs
+
+    def _sample(self, jobs: list[Job], hidden: Tensor) -> list[Output]:
         logits = self.model.logits(hidden)
         # An overflow anywhere in the model spoils a whole row, so one column shows it.
         column = logits[:, 0].clone()
@@ -162,6 +216,8 @@ class Engine:
         return Output(job, Unavailable(cause))
 
     def _forward(self, chunks: list[Chunk]) -> Tensor:
+        if not chunks:
+            return torch.empty(0)
         host = lay_out(chunks, self.pool.block_size)
         if self.graphs is not None and self.graphs.covers(host):
             return self.graphs.run(host)
@@ -179,18 +235,13 @@ class Engine:
             targets = job.table.tokens[first + 1 : last + 1].tolist()
             job.prompt_logprobs += score(logits, targets, [count] * len(targets))
 
-    def _append(
-        self, job: Job, token: int, logprobs: PositionLogprobs | None
-    ) -> TokenDelta | ServeError:
+    def _append(self, job: Job, token: int, logprobs: PositionLogprobs | None) -> TokenDelta:
         tokens, state = job.table.tokens, job.sampling
         first = len(tokens) == job.prompt_len
         wanted = len(tokens) < job.max_len  # Only `max_tokens=0` wants no token.
         stopped = wanted and token in state.stop_ids
         if wanted and not stopped:
             state.advance(token)
-        if state.grammar and (cause := state.grammar.error):
-            self.scheduler.remove(job)
-            return RenderError(f"the output constraint failed: {cause}", param="structured_outputs")
         tokens.append(token)
         finish: FinishReason | None = None
         if stopped or len(tokens) >= job.max_len:
@@ -206,12 +257,16 @@ class Engine:
         )
 
 
-def _open_grammars(vocabulary: Vocabulary, size: int, ends: list[int]) -> GrammarCompiler | None:
+def _open_grammars(
+    vocabulary: Vocabulary, size: int, ends: list[int], seqs: int
+) -> GrammarCompiler | None:
     try:
-        return GrammarCompiler(vocabulary.tokenizer_json, size, ends)
+        return GrammarCompiler(vocabulary.tokenizer_json, size, ends, seqs)
     except ValueError as error:
         logger.warning("Constrained output is off: llguidance cannot read the tokenizer: %s", error)
-        return None
+    except OSError as error:
+        logger.warning("Constrained output is off: its process does not start: %s", error)
+    return None
 
 
 def _table(token_ids: TokenIds, cache_salt: str | None) -> BlockTable:

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from render_serve.engine_worker.core.block_pool import BlockTable
+from render_serve.engine_worker.sampling.grammar import Grammar
 from render_serve.engine_worker.sampling.state import SamplingState
 from render_serve.protocol.engine import PositionLogprobs, TokenRequest
 
@@ -16,11 +19,25 @@ class Job:
     sampling: SamplingState
     prompt_len: int
     max_len: int  # Prompt and output together.
-    rank: tuple[int, int] = (0, 0)  # Priority, then arrival.
+    # Priority, then whether its grammar has proved costly, then arrival.
+    rank: tuple[int, bool, int] = (0, False, 0)
     computed: int = 0  # Tokens whose keys and values are in the table's blocks.
     cached_tokens: int | None = None  # Set when it first runs.
     # One item for each prompt token so far, if they were asked for. The first token has none.
     prompt_logprobs: list[PositionLogprobs | None] = field(default_factory=list)
+    # The model's output for its last token, kept while the grammar's mask is late.
+    hidden: Tensor | None = None
+    stalled_seconds: float = 0.0  # How much longer it has waited for masks than it has run.
+    grace_from: int = 0  # No step waits for its mask until it has this many tokens.
+
+    @property
+    def active_grammar(self) -> Grammar | None:
+        grammar = self.sampling.grammar
+        return grammar if grammar and grammar.active else None
+
+    @property
+    def mask_pending(self) -> bool:
+        return (grammar := self.active_grammar) is not None and not grammar.ask().done()
 
     @property
     def scoring_prompt(self) -> bool:

@@ -10,12 +10,14 @@ from render_serve.engine_worker.core.block_pool import BlockPool, Prefix
 from render_serve.engine_worker.core.job import Job
 
 _RANK = attrgetter("rank")
+# A sequence that holds a seat this long while it waits for masks gives way to all others.
+_STALL_SECONDS = 1.0
 
 
 class Chunk(NamedTuple):
     job: Job
     start: int
-    end: int
+    end: int  # Equal to `start` if only a mask was missing.
 
 
 class Scheduler:
@@ -35,11 +37,13 @@ class Scheduler:
         self._arrivals = count()
 
     def add(self, job: Job) -> None:
-        job.rank = (job.request.priority, next(self._arrivals))
+        job.rank = (job.request.priority, False, next(self._arrivals))
         insort(self.waiting, job, key=_RANK)
 
     def remove(self, job: Job) -> None:
         """Frees the job's blocks. Does nothing for a job that has ended."""
+        if job.sampling.grammar:
+            job.sampling.grammar.close()
         if job.table.blocks:
             self.running.remove(job)
             self.pool.release(job.table)
@@ -56,8 +60,10 @@ class Scheduler:
                 break
             if job.computed == len(job.table.tokens) - 1:
                 chunks.append(Chunk(job, job.computed, job.computed + 1))
-            else:
+            elif job.hidden is None:
                 prefilling.append(job)
+            elif not job.mask_pending:
+                chunks.append(Chunk(job, job.computed, job.computed))
         budget = self.token_budget - len(chunks)
         while budget > 0 and (chosen := self._next_prefill(prefilling)):
             end = min(len(chosen.table.tokens), chosen.computed + budget)
@@ -73,11 +79,22 @@ class Scheduler:
             job.computed = end
             self.pool.share(job.table, end, computed=True)
 
+    def elapse(self, seconds: float) -> None:
+        """Call it after each step, with the step's time."""
+        for job in self.running:
+            if job.hidden is None:
+                job.stalled_seconds = max(0.0, job.stalled_seconds - seconds)
+            else:
+                job.stalled_seconds += seconds
+                if job.stalled_seconds > _STALL_SECONDS:
+                    job.rank = (job.request.priority, True, job.rank[2])
+        self.running.sort(key=_RANK)
+
     def _yield_to_priority(self) -> None:
         while (
             self.waiting
             and self.running
-            and self.waiting[0].request.priority < self.running[-1].request.priority
+            and self.waiting[0].rank[:2] < self.running[-1].rank[:2]
             and self._room_for(self.waiting[0]) is None
         ):
             self._preempt()
@@ -92,7 +109,9 @@ class Scheduler:
     def _preempt(self) -> Job:
         job = self.running.pop()
         self.pool.release(job.table)
-        job.computed = 0
+        job.computed, job.hidden = 0, None
+        if job.sampling.grammar:
+            job.sampling.grammar.pause()
         insort(self.waiting, job, key=_RANK)
         self.preemptions += 1
         return job

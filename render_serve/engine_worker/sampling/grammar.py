@@ -1,102 +1,142 @@
-"""Constrained output, through llguidance. An engine without a tokenizer never imports it."""
+"""Constrained output. llguidance itself runs in other processes, and this one never imports it."""
 
 import json
-from collections import deque
+import weakref
+from array import array
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from concurrent.futures import Future
+from itertools import count
 
 import numpy as np
 import numpy.typing as npt
 
-from render_serve.protocol.errors import RenderError
+from render_serve.engine_worker.grammars.fork_server import Setup
+from render_serve.engine_worker.grammars.matching import Source
+from render_serve.engine_worker.grammars.processes import ForkServer
+from render_serve.engine_worker.grammars.runner import Failure, Question, Runner, Runners
+from render_serve.protocol.errors import Overloaded, RenderError, ServeError, Unavailable
 from render_serve.protocol.sampling import StructuredOutputs
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
 _PARAM = "structured_outputs"
-# Models write JSON compactly or indented. Unbounded white space would let a weak one ramble.
-_JSON_WHITESPACE = r"[ ]|\n[ \t]{0,32}"
+# Processes beyond those of running sequences, so that new grammars can always be compiled.
+_SPARE_PROCESSES = 16
+_LEAST_TOTAL_BYTES = 256 << 20
+_TOTAL_BYTES_PER_SEQ = 4 << 20
+
+_numbers = count()
 
 
 class Grammar:
-    """One sequence's place in its grammar."""
+    """One sequence's place in its grammar. `record`, `ask`, `pause` and `close` never block."""
 
-    def __init__(self, matcher: "LLMatcher", after: tuple[int, ...], vocab_size: int) -> None:
-        self._matcher = matcher
-        self._after = after
-        self._recent: deque[int] = deque(maxlen=len(after))
+    def __init__(self, runner: Runner, after: tuple[int, ...], vocab_size: int) -> None:
+        self._runner = runner
+        self._number = next(_numbers)
+        self._marker = array("I", after).tobytes()
+        self._before = bytearray()
+        self._tokens: list[int] = []  # Since the marker.
+        self._question: Question | None = None
         self._vocab_size = vocab_size
         self.active = not after
+        weakref.finalize(self, runner.abandoned.append, self._number)
 
     @property
     def error(self) -> str | None:
         """Why the sequence cannot go on: a limit of the parser, or a token that does not fit."""
-        return _one_line(self._matcher.get_error()) if self._matcher.is_error() else None
+        answer = self.ask().result()
+        return answer.cause if isinstance(answer, Failure) else None
 
     def allowed(self) -> npt.NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        """Nothing, if there is an `error`."""
+        answer = self.ask().result()
+        if isinstance(answer, Failure):
+            return np.zeros(self._vocab_size, np.bool_)
+        bits = np.frombuffer(answer, np.uint8)
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
 
     def advance(self, token: int) -> None:
-        if not self.active:
-            self._recent.append(token)
-            self.active = tuple(self._recent) == self._after
+        self.record(token)
+        self.ask().result()
+
+    def record(self, token: int) -> None:
+        if self.active:
+            self._tokens.append(token)
         else:
-            self._matcher.consume_token(token)
+            self._before += array("I", [token])
+            self.active = self._before.endswith(self._marker)
+
+    def ask(self, *, running: bool = True) -> "Future[bytes | Failure]":
+        """Starts on the mask that follows the recorded tokens, unless it has already."""
+        if self._question is None or self._question.length < len(self._tokens):
+            self._question = self._runner.ask(self._number, self._tokens, running=running)
+        return self._question.answer
+
+    def refusal(self, *, admitting: bool = False) -> ServeError | None:
+        """`error`, as the caller should get it."""
+        answer = self.ask(running=not admitting).result()
+        if not isinstance(answer, Failure):
+            return None
+        if answer.kind == "mismatch" and admitting:
+            return RenderError(
+                "the resumed tokens do not follow the output constraint", param="resumed_tokens"
+            )
+        if answer.kind == "invalid":
+            return _invalid(answer.cause)
+        error = {"evicted": Overloaded, "lost": Unavailable}.get(answer.kind, RenderError)
+        return error(f"the output constraint failed: {answer.cause}", param=_PARAM)
+
+    def pause(self) -> None:
+        """Frees the matcher of a sequence that will not run for a while."""
+        self._runner.pause(self._number)
+
+    def close(self) -> None:
+        self._runner.leave(self._number)
+        self._question = None
 
 
 class GrammarCompiler:
-    """Safe to call from several threads. Compiling can take a second, and releases the GIL."""
+    """Safe to call from several threads."""
 
     def __init__(
-        self, tokenizer_json: str, vocab_size: int, eos_token_ids: Collection[int]
+        self,
+        tokenizer_json: str,
+        vocab_size: int,
+        eos_token_ids: Collection[int],
+        max_num_seqs: int = 64,
     ) -> None:
-        """Holds the GIL for up to a second, so it belongs to start-up. Raises `ValueError`."""
-        from llguidance import LLTokenizer
-
+        """Takes up to a second, so it belongs to start-up. Raises `ValueError` or `OSError`."""
+        total_bytes = max(_LEAST_TOTAL_BYTES, _TOTAL_BYTES_PER_SEQ * max_num_seqs)
+        server = ForkServer(Setup(tokenizer_json, vocab_size, list(eos_token_ids), total_bytes))
+        self._runners = Runners(server, max_num_seqs + _SPARE_PROCESSES)
         self._vocab_size = vocab_size
-        self._tokenizer = LLTokenizer(
-            tokenizer_json, n_vocab=vocab_size, eos_token=list(eos_token_ids) or None
-        )
+
+    def open(self, constraint: StructuredOutputs, cache_salt: str | None = None) -> Grammar:
+        """A grammar that is compiled when it is first asked. Salts never share a process."""
+        runner = self._runners.find(_source(constraint), cache_salt)
+        return Grammar(runner, constraint.after_token_ids, self._vocab_size)
 
     def compile(self, constraint: StructuredOutputs) -> Grammar:
-        """Raises `RenderError`."""
-        from llguidance import LLMatcher, LLParserLimits
-
-        try:
-            limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._tokenizer, _source(constraint), log_level=0, limits=limits)
-        except ValueError as error:
-            raise _invalid(str(error)) from error
-        # A grammar that matches nothing shows it at the first mask.
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise _invalid(matcher.get_error())
-        return Grammar(matcher, constraint.after_token_ids, self._vocab_size)
+        """Raises `RenderError`, or another `ServeError` if the grammar is not at fault."""
+        grammar = self.open(constraint)
+        if error := grammar.refusal(admitting=True):
+            grammar.close()
+            raise error
+        return grammar
 
 
-def _source(constraint: StructuredOutputs) -> str:
-    from llguidance import LLMatcher
-
+def _source(constraint: StructuredOutputs) -> Source:
     if constraint.regex is not None:
-        return LLMatcher.grammar_from_regex(constraint.regex)
+        return Source("regex", constraint.regex)
     if constraint.grammar is not None:
-        return LLMatcher.grammar_from_lark(constraint.grammar)
+        return Source("grammar", constraint.grammar)
     if constraint.choice is not None:
-        if not constraint.choice:
-            raise ValueError("choice is empty")
-        options = " | ".join(json.dumps(text, ensure_ascii=False) for text in constraint.choice)
-        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
+        return Source("choice", json.dumps(constraint.choice))
     schema = {"type": "object"} if constraint.json is None else dict(constraint.json)
-    return LLMatcher.grammar_from_json_schema(
-        json.dumps(schema), defaults={"whitespace_pattern": _JSON_WHITESPACE}
-    )
+    try:
+        return Source("json", json.dumps(schema))
+    except (ValueError, RecursionError) as error:
+        raise _invalid(str(error)) from None
 
 
 def _invalid(cause: str) -> RenderError:
-    return RenderError(f"the output constraint cannot be used: {_one_line(cause)}", param=_PARAM)
-
-
-def _one_line(message: str) -> str:
-    return " ".join(message.split())[:500]
+    return RenderError(f"the output constraint cannot be used: {cause}", param=_PARAM)

@@ -76,4 +76,4 @@ class SamplingState:
         if self.usage:
             self.usage.add(token)
         if self.grammar:
-            self.grammar.advance(token)
+            self.grammar.record(token)

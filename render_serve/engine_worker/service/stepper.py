@@ -43,6 +43,7 @@ class Stepper:
 
     def post(self, work: Callable[[], object]) -> None:
         self._inbox.put(work)
+        self.engine.wake()
 
     def call(self, work: Callable[[], T]) -> Future[T]:
         """The future never resolves if the engine dies first."""
@@ -58,6 +59,7 @@ class Stepper:
     def stop(self, timeout: float) -> bool:
         """Returns False if a step is still running after `timeout` seconds."""
         self._inbox.put(None)
+        self.engine.wake()
         self._thread.join(timeout)
         return not self._thread.is_alive()
 

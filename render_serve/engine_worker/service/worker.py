@@ -4,7 +4,6 @@ import asyncio
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, get_args
 
@@ -12,6 +11,7 @@ from render_serve.engine_worker.core.block_pool import CacheEvent
 from render_serve.engine_worker.core.engine import Output
 from render_serve.engine_worker.core.job import Job
 from render_serve.engine_worker.options import WorkerOptions
+from render_serve.engine_worker.sampling.grammar import Grammar
 from render_serve.engine_worker.service.events import EventPublisher, wire_events
 from render_serve.engine_worker.service.gate import Gate
 from render_serve.engine_worker.service.metrics import REFUSALS, EngineMetrics
@@ -38,6 +38,16 @@ class _Open(NamedTuple):
     admitted: float
 
 
+async def _compile(grammar: Grammar) -> None:
+    try:
+        await asyncio.wrap_future(grammar.ask(running=False))
+        if error := grammar.refusal(admitting=True):
+            raise error
+    except BaseException:
+        grammar.close()  # If the client has left, this stops the compilation.
+        raise
+
+
 class Worker:
     def __init__(
         self, stepper: Stepper, gate: Gate, options: WorkerOptions, *, name: str, weights: str
@@ -52,8 +62,6 @@ class Worker:
         self._open: dict[Job, _Open] = {}
         self._preparing = 0
         self._metrics = EngineMetrics(name, self._engine, self.load)
-        # Apart from the loop's own pool, so that slow grammars cannot hold up large renders.
-        self._compilers = ThreadPoolExecutor(2, thread_name_prefix="grammar")
         self._publisher = EventPublisher(options, self._boot_id) if options.kv_events else None
         self._engine.pool.events = [] if self._publisher else None
 
@@ -65,7 +73,6 @@ class Worker:
 
     async def stop(self) -> None:
         self._end("the worker is shutting down")
-        self._compilers.shutdown(wait=False)
         if await asyncio.to_thread(self._stepper.stop, _STOP_SECONDS) and self._publisher:
             self._publisher.close()
 
@@ -146,11 +153,12 @@ class Worker:
         return self._publisher.next_seq if self._publisher else 0
 
     async def _prepare(self, request: TokenRequest) -> Job:
-        if request.sampling.structured_outputs is None:
-            return self._engine.prepare(request)
         self._preparing += 1
         try:
-            return await self._loop.run_in_executor(self._compilers, self._engine.prepare, request)
+            job = self._engine.begin(request)
+            if job.sampling.grammar:
+                await _compile(job.sampling.grammar)
+            return job
         finally:
             self._preparing -= 1
 
