@@ -1,6 +1,9 @@
 """Refuses, before it can disturb a step, a request that the engine cannot run."""
 
 import math
+from collections.abc import Collection
+
+import numpy as np
 
 from render_serve.protocol.engine import TokenRequest
 from render_serve.protocol.errors import RenderError
@@ -35,7 +38,7 @@ def check_request(request: TokenRequest, vocab_size: int, max_model_len: int) ->
             f"maximum context length of {max_model_len} tokens",
             param="token_ids",
         )
-    _check_id(int(request.token_ids.max()), vocab_size, "token_ids")
+    _check_ids([int(request.token_ids.max())], vocab_size, "token_ids")
     if not 0 <= request.sampling.resumed_tokens < length:
         raise RenderError("resumed_tokens must leave part of the prompt", param="resumed_tokens")
     try:
@@ -50,19 +53,26 @@ def _check_sampling(params: SamplingParams, vocab_size: int) -> None:
         value = getattr(params, name)
         if value is not None and not low <= value <= high:
             raise RenderError(f"{name} must be from {low:g} to {high:g}, not {value}", param=name)
-    for token, bias in params.logit_bias.items():
-        _check_id(token, vocab_size, "logit_bias")
-        if not abs(bias) <= 1e6:
-            raise RenderError(f"logit_bias of {bias} is out of range", param="logit_bias")
-    for token in params.stop_token_ids:
-        _check_id(token, vocab_size, "stop_token_ids")
-    for token in params.structured_outputs.after_token_ids if params.structured_outputs else ():
-        _check_id(token, vocab_size, "structured_outputs")
+    _check_ids(params.logit_bias, vocab_size, "logit_bias")
+    biases = np.fromiter(params.logit_bias.values(), np.float64)
+    if len(wild := biases[~(np.abs(biases) <= 1e6)]):
+        raise RenderError(f"logit_bias of {wild[0]} is out of range", param="logit_bias")
+    _check_ids(params.stop_token_ids, vocab_size, "stop_token_ids")
+    if params.structured_outputs:
+        _check_ids(params.structured_outputs.after_token_ids, vocab_size, "structured_outputs")
 
 
-def _check_id(token: int, vocab_size: int, param: str) -> None:
-    if not 0 <= token < vocab_size:
+def _check_ids(tokens: Collection[int], vocab_size: int, param: str) -> None:
+    if len(tokens) > vocab_size:
         raise RenderError(
-            f"{param} holds the ID {token}, which is outside the vocabulary of {vocab_size} tokens",
+            f"{param} holds {len(tokens)} IDs, which is more than the vocabulary of {vocab_size} "
+            "tokens",
             param=param,
         )
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < vocab_size:
+            raise RenderError(
+                f"{param} holds the ID {token}, which is outside the vocabulary of {vocab_size} "
+                "tokens",
+                param=param,
+            )

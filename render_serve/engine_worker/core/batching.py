@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from render_serve.engine_worker.core.scheduler import Chunk
+from render_serve.engine_worker.core.job import Chunk
 from render_serve.kernels.interface import Batch
 
 Ints: TypeAlias = npt.NDArray[np.int32]

@@ -17,8 +17,9 @@ from render_serve.engine_worker.core.admission import check_request
 from render_serve.engine_worker.core.batching import lay_out, to_device
 from render_serve.engine_worker.core.block_pool import BlockPool, BlockTable
 from render_serve.engine_worker.core.graphs import DecodeGraphs, cuda_capture
-from render_serve.engine_worker.core.job import Job
-from render_serve.engine_worker.core.scheduler import Chunk, Scheduler
+from render_serve.engine_worker.core.job import Chunk, Job
+from render_serve.engine_worker.core.pace import Pace
+from render_serve.engine_worker.core.scheduler import Scheduler
 from render_serve.engine_worker.core.sizing import count_blocks, new_caches
 from render_serve.engine_worker.core.trials import warm_up
 from render_serve.engine_worker.models.model import Model
@@ -87,7 +88,9 @@ class Engine:
                         model, self.caches, seqs, self.max_model_len, cuda_capture()
                     )
         self.pool = BlockPool(blocks, options.block_size, options.enable_prefix_caching)
-        self.scheduler = Scheduler(self.pool, seqs, tokens)
+        # A GPU runs behind the host, so the host's clock does not time its steps.
+        pace = None if on_gpu else Pace(model.config)
+        self.scheduler = Scheduler(self.pool, seqs, tokens, pace)
 
     @property
     def busy(self) -> bool:
@@ -158,6 +161,8 @@ class Engine:
         jobs = [job for job, _, end in chunks if end == len(job.table.tokens)]
         # The grammars' processes compute these during the forward pass.
         masks = {job: grammar.ask() for job in jobs if (grammar := job.active_grammar)}
+        pace = self.scheduler.pace
+        work = pace.measure(chunks) if pace else (0.0, 0.0)
         began = self._clock()
         hidden = self._forward([chunk for chunk in chunks if chunk.start < chunk.end])
         forward_seconds = self._clock() - began
@@ -165,6 +170,14 @@ class Engine:
         self.scheduler.complete(chunks)
         if due := [mask for job, mask in masks.items() if len(job.table.tokens) >= job.grace_from]:
             wait(due, max(_GRACE_SECONDS, forward_seconds / 2))
+        began = self._clock()
+        outputs = self._finish(chunks, hidden)
+        if pace:
+            pace.learn(work, forward_seconds, self._clock() - began)
+        return outputs
+
+    def _finish(self, chunks: list[Chunk], hidden: Tensor) -> list[Output]:
+        """Scores prompts, and gives a token to each job that is at its end and has its mask."""
         outputs, ready, rows, kept, row = [], [], [], [], 0
         for job, start, end in chunks:
             if job.scoring_prompt:
@@ -172,12 +185,13 @@ class Engine:
             row += end - start
             if end < len(job.table.tokens):
                 continue
-            if job.mask_pending:
+            grammar = job.active_grammar
+            if grammar and job.mask_pending:
                 job.hidden = hidden[row - 1 : row].clone()
                 if end >= job.grace_from:
                     job.grace_from = end + _GRACELESS_TOKENS
-                masks[job].add_done_callback(lambda _: self.wake())
-            elif (grammar := job.active_grammar) and (error := grammar.refusal()):
+                grammar.ask().add_done_callback(lambda _: self.wake())
+            elif grammar and (error := grammar.refusal()):
                 self.scheduler.remove(job)
                 outputs.append(Output(job, error))
             elif job.hidden is None:
@@ -239,7 +253,7 @@ class Engine:
         tokens, state = job.table.tokens, job.sampling
         first = len(tokens) == job.prompt_len
         wanted = len(tokens) < job.max_len  # Only `max_tokens=0` wants no token.
-        stopped = wanted and token in state.stop_ids
+        stopped = wanted and state.stops_at(token)
         if wanted and not stopped:
             state.advance(token)
         tokens.append(token)

@@ -1,6 +1,7 @@
 """One sequence, from admission to its last token."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -29,6 +30,7 @@ class Job:
     hidden: Tensor | None = None
     stalled_seconds: float = 0.0  # How much longer it has waited for masks than it has run.
     grace_from: int = 0  # No step waits for its mask until it has this many tokens.
+    skipped: int = 0  # Steps in a row that had no time for its next token.
 
     @property
     def active_grammar(self) -> Grammar | None:
@@ -47,3 +49,11 @@ class Job:
     def reusable(self) -> int:
         """How many leading tokens may come from the cache. The rest must yield logits."""
         return len(self.prompt_logprobs if self.scoring_prompt else self.table.tokens) - 1
+
+
+class Chunk(NamedTuple):
+    """The tokens of one job that run in one step."""
+
+    job: Job
+    start: int
+    end: int  # Equal to `start` if only a mask was missing.

@@ -1,23 +1,18 @@
 """Decides which tokens of which sequences run in the next step."""
 
+import math
 from bisect import insort
 from collections import deque
 from itertools import count
 from operator import attrgetter
-from typing import NamedTuple
 
 from render_serve.engine_worker.core.block_pool import BlockPool, Prefix
-from render_serve.engine_worker.core.job import Job
+from render_serve.engine_worker.core.job import Chunk, Job
+from render_serve.engine_worker.core.pace import Pace
 
 _RANK = attrgetter("rank")
 # A sequence that holds a seat this long while it waits for masks gives way to all others.
 _STALL_SECONDS = 1.0
-
-
-class Chunk(NamedTuple):
-    job: Job
-    start: int
-    end: int  # Equal to `start` if only a mask was missing.
 
 
 class Scheduler:
@@ -25,10 +20,15 @@ class Scheduler:
 
     A sequence starts only when its whole prompt fits, so a long prompt is never half computed
     and then dropped for lack of room that it could have foreseen.
+
+    With a `Pace`, a step is also bounded in time while any sequence decodes.
     """
 
-    def __init__(self, pool: BlockPool, max_num_seqs: int, token_budget: int) -> None:
+    def __init__(
+        self, pool: BlockPool, max_num_seqs: int, token_budget: int, pace: Pace | None = None
+    ) -> None:
         self.pool = pool
+        self.pace = pace
         self.max_num_seqs = min(max_num_seqs, token_budget)
         self.token_budget = token_budget
         self.running: list[Job] = []  # Both lists are in order of rank.
@@ -64,14 +64,23 @@ class Scheduler:
                 prefilling.append(job)
             elif not job.mask_pending:
                 chunks.append(Chunk(job, job.computed, job.computed))
+        decoding = chunks or any(job.hidden is not None for job in self.running)
+        pace, seconds = self.pace if decoding else None, math.inf
+        if pace:
+            chunks, spent = _in_time(chunks, pace)
+            seconds = max(pace.step_seconds - spent, pace.step_seconds / 2)
         budget = self.token_budget - len(chunks)
-        while budget > 0 and (chosen := self._next_prefill(prefilling)):
+        while budget > 0 and seconds > 0 and (chosen := self._next_prefill(prefilling)):
             end = min(len(chosen.table.tokens), chosen.computed + budget)
-            chunks.append(Chunk(chosen, chosen.computed, end))
-            budget -= end - chosen.computed
+            chunk = Chunk(chosen, chosen.computed, end)
+            if pace:
+                whole, chunk = chunk, pace.cut(chunk, seconds)
+                seconds -= pace.seconds(whole)
+            chunks.append(chunk)
+            budget -= chunk.end - chunk.start
             # Each layer writes all of a step's keys before it reads any, so a burst with one
             # prefix can share these blocks within this very step.
-            self.pool.share(chosen.table, end, computed=False)
+            self.pool.share(chosen.table, chunk.end, computed=False)
         return chunks
 
     def complete(self, chunks: list[Chunk]) -> None:
@@ -140,3 +149,19 @@ class Scheduler:
             job.cached_tokens = job.computed
         insort(self.running, job, key=_RANK)
         return job
+
+
+def _in_time(chunks: list[Chunk], pace: Pace) -> tuple[list[Chunk], float]:
+    """The decoding chunks that fit in a step, and their time.
+
+    Cheap ones go first, but waiting makes a chunk cheaper, so the costly ones take turns.
+    """
+    costs = {chunk.job: pace.seconds(chunk) for chunk in chunks}
+    spent, limit = 0.0, pace.step_seconds
+    for job in sorted(costs, key=lambda job: costs[job] / (1 + job.skipped)):
+        if spent and spent + costs[job] > limit:
+            job.skipped += 1
+        else:
+            job.skipped = 0
+            spent += costs[job]
+    return [chunk for chunk in chunks if not chunk.job.skipped], spent

@@ -25,10 +25,10 @@ def _move(values: npt.NDArray[Any], logits: Tensor) -> Tensor:
 
 
 def _add_bias(logits: Tensor, rows: Rows) -> None:
-    if biased := [(row, state) for row, state in rows if state.biases]:
-        cells = [np.array(state.biased_ids) + row * logits.shape[1] for row, state in biased]
+    if biased := [(row, *state.bias) for row, state in rows if state.params.logit_bias]:
+        cells = [ids + row * logits.shape[1] for row, ids, _ in biased]
         index = _move(np.concatenate(cells), logits)
-        biases = _move(np.concatenate([state.biases for _, state in biased]), logits)
+        biases = _move(np.concatenate([values for _, _, values in biased]), logits)
         logits.put_(index, logits.take(index) + biases)
 
 
@@ -49,19 +49,19 @@ def _penalize(logits: Tensor, rows: Rows) -> None:
 
 
 def _ban(logits: Tensor, rows: Rows) -> None:
-    cells: list[int] = []
+    cells = []
     for row, state in rows:
         early = state.too_early
         if state.grammar and state.grammar.active:
             allowed = state.grammar.allowed()
-            if early:
+            if len(early):
                 going_on = allowed.copy()
-                going_on[list(early)] = False
+                going_on[early] = False
                 # Where the grammar can only end, it wins over `min_tokens`.
                 allowed = going_on if going_on.any() else allowed
             logits[row].masked_fill_(_move(~allowed, logits), -torch.inf)
-        elif len(early) < logits.shape[1]:
-            cells += (row * logits.shape[1] + token for token in early)
+        elif 0 < len(early) < logits.shape[1]:
+            cells.append(early + row * logits.shape[1])
     if cells:
-        index = _move(np.array(cells, np.int64), logits)
+        index = _move(np.concatenate(cells), logits)
         logits.put_(index, logits.new_full(index.shape, -torch.inf))

@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 _NEED_TOKENIZER = ("structured_outputs", "grammar", "delayed_grammar")
 _STOP_SECONDS = 10.0
+_ADMISSION_SECONDS = 0.005
 
 
 class _Open(NamedTuple):
@@ -61,6 +62,8 @@ class Worker:
         self._boot_id = uuid.uuid4().hex
         self._open: dict[Job, _Open] = {}
         self._preparing = 0
+        self._admitting = asyncio.Lock()
+        self._unrested_seconds = 0.0
         self._metrics = EngineMetrics(name, self._engine, self.load)
         self._publisher = EventPublisher(options, self._boot_id) if options.kv_events else None
         self._engine.pool.events = [] if self._publisher else None
@@ -155,12 +158,24 @@ class Worker:
     async def _prepare(self, request: TokenRequest) -> Job:
         self._preparing += 1
         try:
-            job = self._engine.begin(request)
+            job = await self._begin(request)
             if job.sampling.grammar:
                 await _compile(job.sampling.grammar)
             return job
         finally:
             self._preparing -= 1
+
+    async def _begin(self, request: TokenRequest) -> Job:
+        """Rests as long as it works, so that a burst leaves the loop and the GIL to the streams."""
+        async with self._admitting:
+            if (seconds := self._unrested_seconds) > _ADMISSION_SECONDS:
+                await asyncio.sleep(seconds)
+                self._unrested_seconds = 0.0
+            began = time.thread_time()
+            try:
+                return self._engine.begin(request)
+            finally:
+                self._unrested_seconds += time.thread_time() - began
 
     async def _between_steps(self, work: Callable[[], T]) -> T:
         result = asyncio.wrap_future(self._stepper.call(work))
