@@ -1,6 +1,7 @@
 """Small engines, and ways to run requests through them."""
 
 import functools
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,11 +24,13 @@ def tiny_model(model_type="llama", **overrides):
     return random_model(tiny_config(model_type, **overrides), kernels)
 
 
-def tiny_engine(blocks=64, model=None, vocabulary=None, block_size=4, **options):
+def tiny_engine(
+    blocks=64, model=None, vocabulary=None, block_size=4, clock=time.monotonic, **options
+):
     model = model or tiny_model()
     size = blocks * block_bytes(model, block_size)
     settings = EngineOptions(kv_cache_memory_bytes=size, block_size=block_size, **options)
-    return Engine(model, settings, vocabulary)
+    return Engine(model, settings, vocabulary, clock)
 
 
 def request(tokens, *, cache_salt=None, priority=0, fingerprint=None, **sampling):

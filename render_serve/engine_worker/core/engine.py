@@ -22,6 +22,7 @@ from render_serve.engine_worker.core.pace import Pace
 from render_serve.engine_worker.core.scheduler import Scheduler
 from render_serve.engine_worker.core.sizing import count_blocks, new_caches
 from render_serve.engine_worker.core.trials import warm_up
+from render_serve.engine_worker.grammars.limits import limits_for
 from render_serve.engine_worker.models.model import Model
 from render_serve.engine_worker.options import EngineOptions
 from render_serve.engine_worker.sampling.grammar import GrammarCompiler
@@ -275,7 +276,7 @@ def _open_grammars(
     vocabulary: Vocabulary, size: int, ends: list[int], seqs: int
 ) -> GrammarCompiler | None:
     try:
-        return GrammarCompiler(vocabulary.tokenizer_json, size, ends, seqs)
+        return GrammarCompiler(vocabulary.tokenizer_json, size, ends, limits_for(seqs))
     except ValueError as error:
         logger.warning("Constrained output is off: llguidance cannot read the tokenizer: %s", error)
     except OSError as error:

@@ -4,6 +4,7 @@ Work is counted from the model's shape, and its speed is measured on the steps s
 step is mostly overhead, so predictions err on the slow side and steps grow to their size.
 """
 
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from collections.abc import Iterable
 from render_serve.engine_worker.core.job import Chunk
 from render_serve.engine_worker.models.config import ModelConfig
 
-_STEP_SECONDS = 0.2
+_STEP_SECONDS = 0.15
 # On a model too slow for that, smaller steps would do little but read the weights.
 _LEAST_STEP_TOKENS = 96
 # Reading a sequence's keys and values costs about as much as this many more queries.
@@ -29,10 +30,11 @@ class Pace:
         self._windows = Counter(window or config.max_model_len for window in config.windows)
         self._token_seconds = 0.0
         self._pass_seconds = 0.0  # For one pass over one row of logits.
+        self._least_seconds = math.inf
 
     @property
     def step_seconds(self) -> float:
-        return max(_STEP_SECONDS, _LEAST_STEP_TOKENS * self._token_seconds)
+        return max(_STEP_SECONDS, self._least_seconds)
 
     def seconds(self, chunk: Chunk) -> float:
         return self._tokens(chunk) * self._token_seconds + _passes(chunk) * self._pass_seconds
@@ -54,6 +56,9 @@ class Pace:
         tokens, passes = work
         if tokens:
             self._token_seconds = _follow(self._token_seconds, forward / tokens)
+            # At the best speed so far, so that steps do shrink while the host is busy.
+            least = _LEAST_STEP_TOKENS * self._token_seconds
+            self._least_seconds = min(self._least_seconds, least)
         if passes:
             self._pass_seconds = _follow(self._pass_seconds, rest / passes)
 

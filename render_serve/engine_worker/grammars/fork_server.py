@@ -17,12 +17,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+from render_serve.engine_worker.grammars.limits import Limits
 from render_serve.engine_worker.grammars.matching import serve
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-GRAMMAR_BYTES = 192 << 20  # How far one child may grow.
 # The exit codes of a child that ran out of memory, and of one that was killed to make room.
 OUT_OF_MEMORY = -signal.SIGABRT
 EVICTED = -signal.SIGUSR1
@@ -37,7 +37,7 @@ class Setup(NamedTuple):
     tokenizer_json: str
     vocab_size: int
     eos_token_ids: list[int]
-    total_bytes: int  # How far all the children together may grow.
+    limits: Limits
 
 
 class _Memory(NamedTuple):
@@ -52,10 +52,10 @@ def _memory(pid: int) -> _Memory:
 
 
 class _Supervisor:
-    def __init__(self, control: socket.socket, tokenizer: "LLTokenizer", total_bytes: int) -> None:
+    def __init__(self, control: socket.socket, tokenizer: "LLTokenizer", limits: Limits) -> None:
         self._control = control
         self._tokenizer = tokenizer
-        self._total_bytes = total_bytes
+        self._limits = limits
         self._pid = os.getpid()
         self._own = _memory(self._pid)
         self._prctl = ctypes.CDLL(None).prctl
@@ -92,7 +92,7 @@ class _Supervisor:
     def _make_room(self) -> None:
         """The largest goes first, so that costly grammars cannot crowd out cheap ones."""
         growth = {pid: max(0, _memory(pid).resident - self._own.resident) for pid in self._children}
-        if sum(growth.values()) > self._total_bytes:
+        if sum(growth.values()) > self._limits.total_bytes:
             os.kill(max(growth, key=growth.__getitem__), -EVICTED)
 
     def _fork(self, channel: socket.socket) -> None:
@@ -112,7 +112,7 @@ class _Supervisor:
             self._prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             if os.getppid() == self._pid:
                 self._confine()
-                serve(channel, self._tokenizer)
+                serve(channel, self._tokenizer, self._limits)
         except MemoryError:
             os.abort()  # As Rust does.
         finally:
@@ -122,8 +122,9 @@ class _Supervisor:
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
         self._prctl(_PR_SET_DUMPABLE, 0)  # RLIMIT_CORE does not stop a dump to a pipe.
+        most = self._own.mapped + self._limits.grammar_bytes
         with suppress(ValueError):  # A lower limit is in force.
-            resource.setrlimit(resource.RLIMIT_AS, (self._own.mapped + GRAMMAR_BYTES,) * 2)
+            resource.setrlimit(resource.RLIMIT_AS, (most, most))
         os.nice(_NICENESS)
         # A panic's message may quote the grammar, which must stay out of the log.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -137,7 +138,7 @@ def main() -> None:
 
     control = socket.socket(fileno=0)
     with control.makefile("rb") as reader:
-        text, size, ends, total_bytes = pickle.load(reader)
+        text, size, ends, limits = pickle.load(reader)
     try:
         tokenizer = LLTokenizer(text, n_vocab=size, eos_token=ends or None)
     except ValueError as error:
@@ -149,4 +150,4 @@ def main() -> None:
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
     control.sendall(pickle.dumps(None))
-    _Supervisor(control, tokenizer, total_bytes).run()
+    _Supervisor(control, tokenizer, limits).run()

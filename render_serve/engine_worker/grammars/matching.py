@@ -12,12 +12,11 @@ import socket
 import time
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from render_serve.engine_worker.grammars.limits import Limits
+
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# CPU time, so that a busy host fails no grammar.
-COMPILE_SECONDS = 10.0
-MASK_SECONDS = 2.0
 _COSTLY_MASK_SECONDS = 0.05
 # Models write JSON compactly or indented. Unbounded white space would let a weak one ramble.
 _JSON_WHITESPACE = r"[ ]|\n[ \t]{0,32}"
@@ -39,11 +38,11 @@ class Work(NamedTuple):
     moves: list[Move]
 
 
-def serve(channel: socket.socket, tokenizer: "LLTokenizer") -> None:
+def serve(channel: socket.socket, tokenizer: "LLTokenizer", limits: Limits) -> None:
     """Raises `EOFError` or `OSError` once the worker hangs up."""
     reader = channel.makefile("rb")
     source = pickle.load(reader)
-    _allow(COMPILE_SECONDS)
+    _allow(limits.compile_seconds)
     start = _compile(source, tokenizer)
     channel.sendall(pickle.dumps(start if isinstance(start, str) else None))
     held: dict[int, LLMatcher] = {}
@@ -52,7 +51,7 @@ def serve(channel: socket.socket, tokenizer: "LLTokenizer") -> None:
         for sequence in dropped:
             del held[sequence]
         for sequence, tokens, hold in moves:
-            _allow(MASK_SECONDS if len(tokens) <= 1 else COMPILE_SECONDS)
+            _allow(limits.mask_seconds if len(tokens) <= 1 else limits.compile_seconds)
             matcher = held.pop(sequence, None) or (start.deep_copy() if tokens or hold else start)
             if hold:
                 held[sequence] = matcher

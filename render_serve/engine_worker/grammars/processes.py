@@ -13,18 +13,11 @@ from contextlib import suppress
 from typing import Any
 
 from render_serve.engine_worker.grammars import fork_server
-from render_serve.engine_worker.grammars.fork_server import EVICTED, GRAMMAR_BYTES, OUT_OF_MEMORY
-from render_serve.engine_worker.grammars.matching import COMPILE_SECONDS, MASK_SECONDS
+from render_serve.engine_worker.grammars.fork_server import EVICTED, OUT_OF_MEMORY
+from render_serve.engine_worker.grammars.limits import Limits
 
 # For a process that is stopped or starved, and so never reaches its limit of CPU time.
 _SILENCE_SECONDS = 120.0
-
-_CAUSES: dict[int, str] = {
-    -signal.SIGSEGV: "it crashed the grammar library, as too long a chain of references does",
-    -signal.SIGPROF: f"it takes more than {COMPILE_SECONDS:g} s of CPU time to compile, or "
-    f"{MASK_SECONDS:g} s for one token",
-    OUT_OF_MEMORY: f"it needs more than {GRAMMAR_BYTES >> 20} MiB of memory",
-}
 
 
 class Crashed(Exception):
@@ -38,7 +31,8 @@ class Evicted(Exception):
 class Process:
     """Belongs to one thread, except for `kill`. `OSError` means that it is lost, by no fault."""
 
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, channel: socket.socket, limits: Limits) -> None:
+        self._limits = limits
         channel.settimeout(_SILENCE_SECONDS)
         self._channel = channel
         self._reader = channel.makefile("rb", 1 << 16)
@@ -65,7 +59,7 @@ class Process:
             return answer
         if answer == EVICTED:
             raise Evicted
-        raise Crashed(_CAUSES.get(answer, f"its process ended with exit code {answer}"))
+        raise Crashed(_cause(answer, self._limits))
 
     def kill(self) -> None:
         with suppress(OSError):
@@ -98,7 +92,7 @@ class ForkServer:
                     ours.close()
                     self._stop()
                     raise
-        return Process(ours)
+        return Process(ours, self._setup.limits)
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
@@ -117,6 +111,19 @@ class ForkServer:
                 raise ConnectionError("the fork server ended as it started") from None
         if error is not None:
             raise ValueError(error)
+
+
+def _cause(exit_code: int, limits: Limits) -> str:
+    if exit_code == -signal.SIGSEGV:
+        return "it crashed the grammar library, as too long a chain of references does"
+    if exit_code == -signal.SIGPROF:
+        return (
+            f"it takes more than {limits.compile_seconds:g} s of CPU time to compile, or "
+            f"{limits.mask_seconds:g} s for one token"
+        )
+    if exit_code == OUT_OF_MEMORY:
+        return f"it needs more than {limits.grammar_bytes >> 20} MiB of memory"
+    return f"its process ended with exit code {exit_code}"
 
 
 def _stop(server: "subprocess.Popen[bytes]", control: socket.socket) -> None:

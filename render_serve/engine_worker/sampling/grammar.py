@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from render_serve.engine_worker.grammars.fork_server import Setup
+from render_serve.engine_worker.grammars.limits import Limits
 from render_serve.engine_worker.grammars.matching import Source
 from render_serve.engine_worker.grammars.processes import ForkServer
 from render_serve.engine_worker.grammars.runner import Failure, Question, Runner, Runners
@@ -18,10 +19,6 @@ from render_serve.protocol.errors import Overloaded, RenderError, ServeError, Un
 from render_serve.protocol.sampling import StructuredOutputs
 
 _PARAM = "structured_outputs"
-# Processes beyond those of running sequences, so that new grammars can always be compiled.
-_SPARE_PROCESSES = 16
-_LEAST_TOTAL_BYTES = 256 << 20
-_TOTAL_BYTES_PER_SEQ = 4 << 20
 
 _numbers = count()
 
@@ -102,12 +99,12 @@ class GrammarCompiler:
         tokenizer_json: str,
         vocab_size: int,
         eos_token_ids: Collection[int],
-        max_num_seqs: int = 64,
+        limits: Limits | None = None,
     ) -> None:
         """Takes up to a second, so it belongs to start-up. Raises `ValueError` or `OSError`."""
-        total_bytes = max(_LEAST_TOTAL_BYTES, _TOTAL_BYTES_PER_SEQ * max_num_seqs)
-        server = ForkServer(Setup(tokenizer_json, vocab_size, list(eos_token_ids), total_bytes))
-        self._runners = Runners(server, max_num_seqs + _SPARE_PROCESSES)
+        limits = limits or Limits()
+        server = ForkServer(Setup(tokenizer_json, vocab_size, list(eos_token_ids), limits))
+        self._runners = Runners(server, limits.processes)
         self._vocab_size = vocab_size
 
     def open(self, constraint: StructuredOutputs, cache_salt: str | None = None) -> Grammar:

@@ -18,11 +18,16 @@ _LOWEST_TEMPERATURE = 1e-5
 _IDS_PER_PASS = 10_000
 
 
+def _distinct(tokens: TokenIds | npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+    """Sorted. On a whole vocabulary, `np.unique` takes milliseconds."""
+    return np.flatnonzero(np.bincount(tokens))
+
+
 class Usage:
     """The tokens that penalties apply to, and how often each one is in the output."""
 
     def __init__(self, prompt: TokenIds) -> None:
-        self.tokens = array("q", np.unique(prompt).astype(np.int64).tobytes())
+        self.tokens = array("q", _distinct(prompt).tobytes())
         self.counts = array("f", [0.0]) * len(self.tokens)
         self._sorted = len(self.tokens)  # The prompt's tokens are found by bisection.
         self._later: dict[int, int] = {}
@@ -73,9 +78,8 @@ class SamplingState:
 
     @cached_property
     def stop_ids(self) -> npt.NDArray[np.int64]:
-        """Sorted, and each once."""
         ends = () if self._ignore_eos else self._eos_token_ids
-        return np.unique(np.fromiter((*self.params.stop_token_ids, *ends), np.int64))
+        return _distinct(np.fromiter((*self.params.stop_token_ids, *ends), np.int64))
 
     def stops_at(self, token: int) -> bool:
         index = self.stop_ids.searchsorted(token)

@@ -166,10 +166,10 @@ class Worker:
             self._preparing -= 1
 
     async def _begin(self, request: TokenRequest) -> Job:
-        """Rests as long as it works, so that a burst leaves the loop and the GIL to the streams."""
+        """Mostly rests during a burst, which leaves the loop and the GIL to the streams."""
         async with self._admitting:
             if (seconds := self._unrested_seconds) > _ADMISSION_SECONDS:
-                await asyncio.sleep(seconds)
+                await asyncio.sleep(3 * seconds)
                 self._unrested_seconds = 0.0
             began = time.thread_time()
             try:

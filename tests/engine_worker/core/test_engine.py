@@ -249,6 +249,7 @@ def test_prompt_logprobs_check_another_run():
         ([5], {"logit_bias": {-1: 1.0}}, "logit_bias"),
         ([5], {"logit_bias": {1: float("nan")}}, "logit_bias"),
         ([5], {"stop_token_ids": (999,)}, "stop_token_ids"),
+        ([5], {"stop_token_ids": (7,) * 257}, "stop_token_ids"),
         ([5], {"temperature": float("nan")}, "temperature"),
         ([5], {"repetition_penalty": 0.0}, "repetition_penalty"),
         ([5], {"logprobs": 129}, "logprobs"),

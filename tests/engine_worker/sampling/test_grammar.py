@@ -122,6 +122,7 @@ def test_min_tokens_holds_until_the_grammar_can_only_end(engine, tokenizer):
         {"regex": "\ud800"},
         {"grammar": "start: missing"},
         {"choice": ()},
+        {"choice": ("a",), "after_token_ids": (1 << 40,)},
     ],
     ids=ascii,
 )

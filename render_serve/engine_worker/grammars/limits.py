@@ -1,0 +1,17 @@
+"""What grammars may cost."""
+
+from typing import NamedTuple
+
+
+class Limits(NamedTuple):
+    processes: int = 80
+    total_bytes: int = 256 << 20  # How far all the processes together may grow.
+    grammar_bytes: int = 192 << 20  # How far one may.
+    # CPU time, so that a busy host fails no grammar. A replay of tokens counts as compiling.
+    compile_seconds: float = 10.0
+    mask_seconds: float = 2.0
+
+
+def limits_for(max_num_seqs: int) -> Limits:
+    """Some processes are beyond those of running sequences, so new grammars can be compiled."""
+    return Limits(max_num_seqs + 16, max(Limits().total_bytes, max_num_seqs * (4 << 20)))
