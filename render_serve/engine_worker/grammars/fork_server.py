@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from render_serve.engine_worker.grammars.limits import Limits
-from render_serve.engine_worker.grammars.matching import serve
+from render_serve.engine_worker.grammars.matching import Source, compile_source, serve
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -144,8 +144,9 @@ def main() -> None:
     except ValueError as error:
         control.sendall(pickle.dumps(str(error)))
         return
-    # Children then copy fewer pages: the collector leaves these objects alone, and malloc does
-    # not sort the chunks that loading has freed.
+    # Children then start sooner: what llguidance sets up on first use is there, the collector
+    # leaves these objects alone, and malloc need not sort the chunks that loading has freed.
+    compile_source(Source("json", "{}"), tokenizer)
     gc.freeze()
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -10,6 +10,8 @@ class Limits(NamedTuple):
     # CPU time, so that a busy host fails no grammar. A replay of tokens counts as compiling.
     compile_seconds: float = 10.0
     mask_seconds: float = 2.0
+    # An unused process waits this long for the next request with its grammar, which saves a fork.
+    idle_seconds: float = 10.0
 
 
 def limits_for(max_num_seqs: int) -> Limits:

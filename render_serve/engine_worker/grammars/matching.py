@@ -43,7 +43,7 @@ def serve(channel: socket.socket, tokenizer: "LLTokenizer", limits: Limits) -> N
     reader = channel.makefile("rb")
     source = pickle.load(reader)
     _allow(limits.compile_seconds)
-    start = _compile(source, tokenizer)
+    start = compile_source(source, tokenizer)
     channel.sendall(pickle.dumps(start if isinstance(start, str) else None))
     held: dict[int, LLMatcher] = {}
     while not isinstance(start, str):
@@ -73,7 +73,7 @@ def _mask_after(matcher: "LLMatcher", tokens: list[int]) -> bytes | str:
     return _one_line(matcher.get_error()) if matcher.is_error() else mask
 
 
-def _compile(source: Source, tokenizer: "LLTokenizer") -> "LLMatcher | str":
+def compile_source(source: Source, tokenizer: "LLTokenizer") -> "LLMatcher | str":
     from llguidance import LLMatcher, LLParserLimits
 
     try:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -77,12 +78,14 @@ class ForkServer:
         """Raises `ValueError` if llguidance cannot read the tokenizer, or `OSError`."""
         self._setup = setup
         self._lock = threading.Lock()
+        self._stop: Callable[[], object]
         self._start()
 
     def fork(self) -> Process:
         """Raises `OSError`."""
         with self._lock:
             if self._server.poll() is not None:
+                self._stop()
                 self._start()
             ours, theirs = socket.socketpair()
             with theirs:

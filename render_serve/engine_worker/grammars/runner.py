@@ -6,23 +6,30 @@ sends its sequences one by one. A process holds nothing that a replay of tokens 
 
 import logging
 import threading
+import time
 from collections import deque
 from concurrent.futures import Future
 from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
 
+from render_serve.engine_worker.grammars.limits import Limits
 from render_serve.engine_worker.grammars.matching import Move, Source, Work
 from render_serve.engine_worker.grammars.processes import Crashed, Evicted, ForkServer, Process
 
 logger = logging.getLogger(__name__)
 
 _ATTEMPTS = 3
-_IDLE_SECONDS = 0.05
+_POLL_SECONDS = 0.05
+# A grammar that compiles for longer may be large, so its process is not kept while unused.
+_SMALL_GRAMMAR_SECONDS = 0.2
 
 
 class Failure(NamedTuple):
     kind: Literal["invalid", "mismatch", "crashed", "evicted", "lost"]
     cause: str
+
+
+_LOST = Failure("lost", "its process cannot be kept running")
 
 
 class Question(NamedTuple):
@@ -34,13 +41,14 @@ class Question(NamedTuple):
 
 
 class Runners:
-    """At most `size` runners have a process, and a thread that talks to it. The rest queue."""
+    """Only so many runners have a process, and a thread that talks to it. The rest queue."""
 
-    def __init__(self, server: ForkServer, size: int) -> None:
+    def __init__(self, server: ForkServer, limits: Limits) -> None:
+        self.limits = limits
         self.server = server
         self.lock = threading.RLock()
         self.queue: deque[Runner] = deque()
-        self._free = size
+        self._free = limits.processes
         self._known: WeakValueDictionary[tuple[Source, str | None], Runner] = WeakValueDictionary()
 
     def find(self, source: Source, salt: str | None) -> "Runner":
@@ -76,6 +84,9 @@ class Runner:
         self._running: set[int] = set()  # Only these keep a matcher, and with it the process.
         self._questions: dict[int, Question] = {}
         self._serving = False
+        self._wasted = False  # Whether the batch in progress may hold work for one who has left.
+        self._small = False
+        self._last_left = 0.0
         self._process: Process | None = None
         self._consumed: dict[int, int] = {}  # By each matcher that the process holds.
         # Sequences that were collected without leaving. A finalizer must take no lock.
@@ -91,8 +102,11 @@ class Runner:
                 self._running.add(sequence)
             self._questions[sequence] = question
             if not self._serving:
-                self._runners.start(self)
-                self._serving = True
+                try:
+                    self._runners.start(self)
+                    self._serving = True
+                except RuntimeError:  # The container has no thread left.
+                    self._fail_all(_LOST)
             self._changed.notify()
         return question
 
@@ -103,12 +117,13 @@ class Runner:
                 self._changed.notify()
 
     def leave(self, sequence: int) -> None:
-        """Its open question may never be answered. The last to leave kills the process."""
+        """Its open question may never be answered. Work that nobody waits for is killed."""
         with self._changed:
             self.pause(sequence)
             self._sequences.discard(sequence)
-            self._questions.pop(sequence, None)
-            if self._process and not self._sequences:
+            self._wasted |= self._questions.pop(sequence, None) is not None
+            self._last_left = time.monotonic()
+            if self._process and self._wasted and not self._sequences:
                 self._process.kill()
 
     def serve(self) -> None:
@@ -121,21 +136,27 @@ class Runner:
                 self._close()
                 if (losses := losses + 1) >= _ATTEMPTS:
                     logger.error("A grammar's process cannot be kept running: %s", error)
-                    self._fail_all(Failure("lost", "its process cannot be kept running"))
+                    self._fail_all(_LOST)
+
+    @property
+    def _expired(self) -> bool:
+        kept = self._runners.limits.idle_seconds if self._process and self._small else 0.0
+        return not self._sequences and time.monotonic() >= self._last_left + kept
 
     def _next_batch(self) -> dict[int, Question]:
         """Empty once the process is given up."""
         with self._changed:
+            self._wasted = False
             while True:
                 while self.abandoned:
                     self.leave(self.abandoned.pop())
                 if self._questions:
                     break
-                if not self._running and (self._runners.queue or not self._sequences):
+                if not self._running and (self._runners.queue or self._expired):
                     self._close()
                     self._serving = False
                     return {}
-                self._changed.wait(1.0 if self._running else _IDLE_SECONDS)
+                self._changed.wait(1.0 if self._running else _POLL_SECONDS)
             questions = self._questions.copy()
         # One replay at a time, so that a crowd of them cannot hold up the running sequences.
         backlog = {key: one.length - self._consumed.get(key, 0) for key, one in questions.items()}
@@ -175,9 +196,11 @@ class Runner:
             self._process = process
             if not self._sequences:
                 process.kill()
+        began = time.monotonic()
         try:
             process.send(self._source)
             if (cause := process.receive()) is None:
+                self._small = time.monotonic() - began < _SMALL_GRAMMAR_SECONDS
                 return process
             failure = Failure("invalid", cause)
         except (Crashed, Evicted) as error:

@@ -104,7 +104,7 @@ class GrammarCompiler:
         """Takes up to a second, so it belongs to start-up. Raises `ValueError` or `OSError`."""
         limits = limits or Limits()
         server = ForkServer(Setup(tokenizer_json, vocab_size, list(eos_token_ids), limits))
-        self._runners = Runners(server, limits.processes)
+        self._runners = Runners(server, limits)
         self._vocab_size = vocab_size
 
     def open(self, constraint: StructuredOutputs, cache_salt: str | None = None) -> Grammar:

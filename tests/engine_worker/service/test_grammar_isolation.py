@@ -17,6 +17,7 @@ from tests.support.engines import drain, generate, request, run, tiny_engine, ti
 from tests.support.processes import is_running, wait_until
 
 SIZE = 49155
+BRIEF = Limits(idle_seconds=0)
 WORDS = {"regex": "[a-z ]{400}"}
 DIGITS = {"regex": "[0-9]{400}"}
 AMBIGUOUS = {"grammar": "start: a\na: a a | a a a | /./"}
@@ -80,12 +81,14 @@ def text():
 
 @pytest.fixture(scope="module")
 def compiler(text):
-    return GrammarCompiler(text, SIZE, [2])
+    return GrammarCompiler(text, SIZE, [2], BRIEF)
 
 
 @pytest.fixture(scope="module")
 def strict(text):
-    limits = Limits(processes=3, grammar_bytes=24 << 20, compile_seconds=1, mask_seconds=0.05)
+    limits = BRIEF._replace(
+        processes=3, grammar_bytes=24 << 20, compile_seconds=1, mask_seconds=0.05
+    )
     return GrammarCompiler(text, SIZE, [2], limits)
 
 
@@ -144,7 +147,7 @@ def test_a_mask_past_its_time_ends_its_own_sequence_only(strict, alone):
 
 
 def test_the_largest_grammar_gives_way_when_all_together_take_too_much(text, alone):
-    engine = engine_with(GrammarCompiler(text, SIZE, [2], Limits(total_bytes=16 << 20)))
+    engine = engine_with(GrammarCompiler(text, SIZE, [2], BRIEF._replace(total_bytes=16 << 20)))
     cheap = engine.add(constrained(WORDS))
     with pytest.raises(Overloaded, match="grammars are out of memory"):
         engine.add(constrained(wide(1500)))
@@ -226,6 +229,23 @@ def test_sequences_go_on_after_the_fork_server_is_killed(compiler, alone):
         process.parent().kill()
         wait_until(lambda: not is_running(process.pid))
     assert first + drain(engine, [job])[0].tokens == alone["words"]
+
+
+def test_an_unused_process_serves_the_next_request_and_gives_way_to_another_grammar(
+    text, alone, monkeypatch
+):
+    monkeypatch.setattr("render_serve.engine_worker.grammars.runner._SMALL_GRAMMAR_SECONDS", 1e9)
+    limits = Limits(processes=1, idle_seconds=1e9)
+    engine = engine_with(GrammarCompiler(text, SIZE, [2], limits))
+    settle()
+    run(engine, constrained(WORDS, seed=1))
+    (kept,) = processes()
+    assert run(engine, constrained(WORDS))[0].tokens == alone["words"]
+    assert processes() == {kept}
+    server = kept.parent()
+    assert run(engine, constrained(DIGITS))[0].tokens == alone["digits"]
+    wait_until(lambda: not is_running(kept.pid))
+    server.kill()
 
 
 HOLDER = """
