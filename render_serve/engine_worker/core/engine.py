@@ -125,6 +125,7 @@ class Engine:
             sampling,
             prompt_len=len(prompt),
             max_len=min(len(prompt) + wanted, self.max_model_len),
+            prompt_hash=hash(prompt.tobytes()),
             prompt_logprobs=[] if params.prompt_logprobs is None else [None],
         )
 

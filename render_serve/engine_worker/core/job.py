@@ -20,6 +20,7 @@ class Job:
     sampling: SamplingState
     prompt_len: int
     max_len: int  # Prompt and output together.
+    prompt_hash: int = 0  # Equal for the `n` sequences of a request, however they arrive.
     # Priority, then whether its grammar has proved costly, then arrival.
     rank: tuple[int, bool, int] = (0, False, 0)
     computed: int = 0  # Tokens whose keys and values are in the table's blocks.

@@ -2,7 +2,7 @@
 
 import math
 from bisect import insort
-from collections import deque
+from collections import Counter, deque
 from itertools import count
 from operator import attrgetter
 
@@ -154,11 +154,17 @@ class Scheduler:
 def _in_time(chunks: list[Chunk], pace: Pace) -> tuple[list[Chunk], float]:
     """The decoding chunks that fit in a step, and their time.
 
-    Cheap ones go first, but waiting makes a chunk cheaper, so the costly ones take turns.
+    Each prompt gets one before any gets a second, so a request with a large `n` delays itself.
+    Among prompts the cheap go first, but waiting makes a chunk cheaper, so none starves.
     """
     costs = {chunk.job: pace.seconds(chunk) for chunk in chunks}
+    seen: Counter[int] = Counter()
+    places = {}
+    for job in sorted(costs, key=attrgetter("skipped"), reverse=True):
+        seen[job.prompt_hash] += 1
+        places[job] = (seen[job.prompt_hash], costs[job] / (1 + job.skipped))
     spent, limit = 0.0, pace.step_seconds
-    for job in sorted(costs, key=lambda job: costs[job] / (1 + job.skipped)):
+    for job in sorted(places, key=places.__getitem__):
         if spent and spent + costs[job] > limit:
             job.skipped += 1
         else:

@@ -24,10 +24,11 @@ class Timed:
 
         monkeypatch.setattr(model, "forward", timed)
 
-    def beside_a_stream(self, *requests):
+    def beside_a_stream(self, *requests, bystander=BYSTANDER):
         """Their tokens, and the time of each step. The stream must get a token in every one."""
-        stream = self.engine.add(BYSTANDER)
-        self.engine.step()
+        stream = self.engine.add(bystander)
+        while not self.engine.step():
+            pass
         tokens, times = {self.engine.add(one): [] for one in requests}, []
         while self.engine.scheduler.waiting or len(self.engine.scheduler.running) > 1:
             began, outputs = self.now, dict(self.engine.step())
@@ -48,11 +49,16 @@ def test_a_long_prompt_takes_short_steps_beside_a_stream_and_whole_chunks_alone(
     assert timed.sizes[:2] == [512, 188]
 
 
-def test_costly_sequences_take_turns_while_a_cheap_one_runs_in_every_step(monkeypatch):
+@pytest.mark.parametrize("context", [[5, 6], [*PROMPT, 5, 6]], ids=["cheaper", "costlier"])
+def test_the_sequences_of_one_prompt_take_turns_while_another_runs_in_every_step(
+    monkeypatch, context
+):
     timed = Timed(monkeypatch)
     one = request(PROMPT, max_tokens=4, ignore_eos=True)
     (alone,) = run(timed.engine, one)
-    tokens, times = timed.beside_a_stream(*[one] * 63)
+    tokens, times = timed.beside_a_stream(
+        *[one] * 63, bystander=request(context, max_tokens=250, ignore_eos=True)
+    )
     assert tokens == [alone.tokens] * 63
     assert max(times) < 0.25  # One token for each takes 0.28.
 
