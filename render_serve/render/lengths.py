@@ -12,7 +12,7 @@ from render_serve.render.adapt.plan import Notes
 
 # Text has about four characters a token, so prompts that fit are seldom counted twice.
 _SUSPECT_CHARS_PER_TOKEN = 8
-_SLICE_CHARS = 1 << 15
+_SLICE_CHARS = 1 << 16
 # A cut changes only the tokens around it, and adds far fewer than this.
 _CUT_TOKENS = 256
 
@@ -60,7 +60,7 @@ class Screen(NamedTuple):
         """Whether a text of this length is likely to be far past the context."""
         if self.context is None:
             return False
-        return chars > _SUSPECT_CHARS_PER_TOKEN * max(self.context, _SLICE_CHARS // 2)
+        return chars > _SUSPECT_CHARS_PER_TOKEN * max(self.context, _SLICE_CHARS // 4)
 
     def check(self, text: str) -> None:
         affordable = budget.left() // budget.TOKEN_BYTES

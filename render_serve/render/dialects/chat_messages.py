@@ -34,6 +34,7 @@ _KNOWN_KEYS = frozenset(
         *("reasoning", "reasoning_content", "annotations", "cache_control", "parsed"),
     )
 )
+_PART_BYTES = 256
 
 # A named tuple's own constructor is a Python function, and costs as much as the checks.
 _new_message: Callable[[tuple[Any, ...]], Message] = partial(tuple.__new__, Message)
@@ -89,6 +90,8 @@ def read_message(message: Fields) -> Message:
 
 def read_parts(items: list[Any], path: str) -> tuple[tuple[str | Media, ...], list[str]]:
     """The content, and the text of any thinking parts."""
+    if len(items) > 1:  # A template gets each as an object, even one that was sent as a string.
+        budget.spend(len(items) * _PART_BYTES, "the parts of the messages", path)
     parts: list[str | Media] = []
     thoughts = []
     for i, item in enumerate(items):
