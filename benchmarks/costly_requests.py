@@ -16,7 +16,7 @@ import secrets
 import sys
 from collections import Counter
 
-import orjson
+import msgspec
 from costly.bodies import ONE_WORD, ROUTES, UNPAIRED, build
 from costly.fleet import Fleet
 
@@ -38,7 +38,7 @@ class Run:
     def send(self, target, route, sizes):
         """None for a body that is too large to be read at all."""
         # A new salt each time, so that no cache helps.
-        data = orjson.dumps(build(route, sizes) | {"cache_salt": secrets.token_hex(4)})
+        data = msgspec.json.encode(build(route, sizes) | {"cache_salt": secrets.token_hex(4)})
         if len(data) > MAX_BODY:
             return None
         case = f"{target} {route} {sizes}"

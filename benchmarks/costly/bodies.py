@@ -113,6 +113,7 @@ ONE_WORD = ("one word", "one character", "spaces", "angle brackets", "word promp
 UNKNOWN = {
     "unknown arrays": Field(lambda k: {"x": [[]] * k}, 10 * MILLION),
     "unknown keys": Field(lambda k: {"y": dict.fromkeys(names(k), 0)}, 2 * MILLION),
+    "long numbers": Field(lambda k: {"w": [10**4200] * k}, 7000),
     "unknown text": Field(lambda k: {"z": "😀" + "\n" * k}, 15 * MILLION),
 }
 SAMPLING = {
@@ -174,6 +175,7 @@ RESPONSES = {
         lambda k: {"input": user(_PROSE[:1000])["messages"] * k, "truncation": "auto"}, 19_000
     ),
     "metadata": Field(lambda k: {"metadata": {"a": "a" * k}, "stream": True}, 30 * MILLION),
+    "echoed numbers": Field(lambda k: {"metadata": {"b": [10**4200] * k}, "stream": True}, 7000),
     "namespace": Field(
         lambda k: {
             "tools": [
@@ -205,6 +207,12 @@ DERENDER = {
     ),
     "stop": Field(lambda k: {"chat_request": SAMPLING["stop"].grow(k)}, 1024),
 }
+CHUNKS = {
+    "choices": Field(
+        lambda k: {"generate_chunk": {"choices": [{"index": i + 1} for i in range(k)]}}, 127
+    ),
+    "prompt IDs": Field(lambda k: {"prompt_token_ids": [WORD] * k}, 5 * MILLION),
+}
 FROM_IDS = {
     "IDs": Field(lambda k: {"token_ids": [WORD] * k}, 5 * MILLION),
     **{
@@ -228,11 +236,16 @@ UNPAIRED = {
     *ONE_WORD,
     *("prose", "digits", "special tokens", "bare parts", "reasoning", "tool schema"),
     *("chained rules", "regex", "schema as text", "chained references", "doubling references"),
-    *("chained objects", "long paths", "unknown keys", "unknown text"),
+    *("chained objects", "long paths", "unknown keys", "unknown text", "long numbers"),
 }
 
 _CHAT = user("Hi") | {"max_tokens": 2}
 _COMPLETION = {"prompt": ["Hi"], "max_tokens": 2}
+_CHUNK = {
+    "stream": True,
+    "completion_request": {"prompt": "a", "return_token_ids": True},
+    "generate_chunk": {"choices": [{"token_ids": [WORD]}]},
+}
 _GENERATE = {"token_ids": [WORD], "sampling_params": {"max_tokens": 2}}
 
 # Each route's smallest body, and the fields along which it grows.
@@ -249,6 +262,7 @@ ROUTES = {
     "/tokenize": (_CHAT, CONVERSATION | TOKEN_STRS | UNKNOWN),
     "/detokenize": ({"tokens": [WORD]}, DETOKENIZE),
     "/inspect/v1/chat/completions": (_CHAT, {"prose": CONVERSATION["prose"]}),
+    "/v1/completions/derender": (_CHUNK, CHUNKS),
     "/v1/chat/completions/derender": (
         choices({"token_ids": []}) | {"chat_request": _CHAT},
         DERENDER,

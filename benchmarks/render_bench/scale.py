@@ -47,7 +47,7 @@ def growth() -> None:
         "characters of prose": (lambda n: _question(_prose(n)), 400_000, 4_000_000),
         "messages": (chat, 100, 5000),
         "letters in one word": (lambda n: _question("ab" * (n // 2)), 200_000, 2_000_000),
-        "spaces": (lambda n: _question(" " * n + "x"), 200_000, 2_000_000),
+        "spaces": (lambda n: _question(" " * n + "x"), 100_000, 1_000_000),
     }
     for name, (make, *sizes) in shapes.items():
         with servers.start(SERVE) as server, Connection(server.url) as connection:
@@ -78,7 +78,7 @@ def fairness() -> None:
     large = {
         "one 10 MB message": _question(_prose(size)),
         "10 MB in 15,000 messages": _work.body(Workloads(GRANITE, 1, messages=15_000).history()),
-        "one 10 MB word": _question("ab" * (size // 2)),
+        "one 3 MB word": _question("ab" * 1_500_000),
     }
     with servers.start(SERVE) as server, Connection(server.url) as small:
         print(f"idle: {probe(small, lambda done: done < 200)}")

@@ -24,8 +24,11 @@ INLINE_SECONDS = 0.02
 # The loop gives up the GIL at every system call, and by default waits 5 ms to get it back.
 _SWITCH_SECONDS = 0.0005
 _SWEEP_BYTES = 64 << 20
-# Few, because they share the GIL and fastokens keeps a word cache for each.
-_threads = ThreadPoolExecutor(4, thread_name_prefix="render")
+_QUICK_SECONDS = 0.3
+# Few, because they share the GIL and fastokens keeps a word cache for each. Work that outlasts the
+# quick threads starts again on the others, so that long jobs cannot keep short ones waiting.
+_quick_threads = ThreadPoolExecutor(2, thread_name_prefix="render")
+_long_threads = ThreadPoolExecutor(2, thread_name_prefix="render-long")
 
 # How to hear from the current request's client, once its body has been read.
 client: contextvars.ContextVar[Receive | None] = contextvars.ContextVar("client", default=None)
@@ -54,16 +57,24 @@ _share = _LoopShare()
 
 
 async def offload(work: Callable[[], T], *, is_slow: bool = False) -> T:
-    """`work` may be cut short and started again, so it must change nothing, unless it `is_slow`."""
-    start = time.monotonic()
+    """`work` may be cut short and started again, so it must change nothing."""
+    before, start = budget.spent(), time.monotonic()
     if not (is_slow or budget.is_large()) and _share.has_room(start):
-        before = budget.spent()
         try:
             return hurry.within(INLINE_SECONDS, work)
         except hurry.TooSlow:
             budget.refund_to(before)
         finally:
             _share.use(start, time.monotonic())
+    try:
+        return await in_thread(lambda: hurry.within(_QUICK_SECONDS, work))
+    except hurry.TooSlow:
+        budget.refund_to(before)
+    return await in_thread(work, _long_threads)
+
+
+async def in_thread(work: Callable[[], T], threads: ThreadPoolExecutor = _quick_threads) -> T:
+    """Runs `work` just once. By default it is for work whose time the budget bounds."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     loop, stop, receive = asyncio.get_running_loop(), threading.Event(), client.get()
     if task := asyncio.current_task():
@@ -72,7 +83,7 @@ async def offload(work: Callable[[], T], *, is_slow: bool = False) -> T:
     try:
         async with until_disconnect(receive) if receive else contextlib.nullcontext():
             run = contextvars.copy_context().run
-            return await loop.run_in_executor(_threads, lambda: run(hurry.until, stop, work))
+            return await loop.run_in_executor(threads, lambda: run(hurry.until, stop, work))
     finally:
         stop.set()
 
@@ -80,7 +91,7 @@ async def offload(work: Callable[[], T], *, is_slow: bool = False) -> T:
 def _sweep(_: object) -> None:
     """Each thread's heap would keep what its largest request took, and an error keeps the body."""
     if budget.peak() > _SWEEP_BYTES:
-        _threads.submit(_free)
+        _quick_threads.submit(_free)
 
 
 def _free() -> None:

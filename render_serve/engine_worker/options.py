@@ -50,6 +50,13 @@ class EngineOptions:
         "Tokens in one step; longer prompts run in chunks. By default 512 on a CPU, 8192 on a GPU.",
         parse=positive_int,
     )
+    max_grammar_memory: int | None = option(
+        None,
+        "Memory for the grammars of all constrained requests. By default 32MiB for each of "
+        "--max-num-seqs, and at least 1GiB.",
+        parse=byte_size,
+        metavar="SIZE",
+    )
     enable_prefix_caching: bool = option(True, "Reuse the KV blocks of earlier requests.")
     enforce_eager: bool = option(False, "Do not use CUDA graphs.")
 

@@ -21,6 +21,7 @@ VALUE_BYTES = 128  # Any key or value in JSON.
 _STRING_BYTES = 128  # More for a key or a string, apart from its text.
 _KEY_BYTES = 160  # More again for a key.
 _CONTAINER_BYTES = 480  # More for an array or an object.
+_LONG_NUMBER_BYTES = 1 << 15  # For 256 digits. Converting a number takes the square of its length.
 VARIABLE_BYTES = 2048  # A key that is handed to a template, through many copies of its object.
 CHAR_BYTES = 16  # One emoji makes Python store a whole text at four bytes a character.
 TOKEN_BYTES = 24
@@ -28,7 +29,8 @@ LOGPROB_BYTES = 768
 
 _LARGE_BYTES = 4 << 20
 _SECONDS_PER_BYTE = 4e-9
-_NOT_SYNTAX = bytes(set(range(256)) - set(b'"[{,:'))
+_NOT_SYNTAX = bytes(set(range(256)) - set(b'"[{,:0123456789'))
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _JSON_STEP = 1 << 20
 
 
@@ -105,7 +107,7 @@ def json_cost(data: bytes) -> int:
     bare = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
     size, in_string = len(data), False
     for start in range(0, len(bare), _JSON_STEP):
-        syntax = bare[start : start + _JSON_STEP].translate(None, _NOT_SYNTAX)
+        syntax = bare[start : start + _JSON_STEP].translate(_DIGITS_AS_ZEROS, _NOT_SYNTAX)
         if not syntax:
             continue
         marks = np.frombuffer(syntax, np.uint8)
@@ -114,4 +116,5 @@ def json_cost(data: bytes) -> int:
         size += outside.count(b",") * VALUE_BYTES + outside.count(b":") * (VALUE_BYTES + _KEY_BYTES)
         size += outside.count(b'"') * _STRING_BYTES  # The closing ones.
         size += (outside.count(b"[") + outside.count(b"{")) * _CONTAINER_BYTES
+        size += outside.count(b"0" * 256) * _LONG_NUMBER_BYTES
     return size

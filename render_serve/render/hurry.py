@@ -54,4 +54,5 @@ def expect(seconds: float) -> None:
 
 def deadline() -> float:
     """The `time.monotonic` before which a loop that watches the clock need not call `expect`."""
-    return _deadlines.get()[0] if _stop.get() is None else time.monotonic() + _POLL_S
+    wall = _deadlines.get()[0]
+    return wall if _stop.get() is None else min(wall, time.monotonic() + _POLL_S)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from functools import partial
 
-from render_serve.api.offload import offload
+from render_serve.api.offload import in_thread
 from render_serve.protocol.engine import TokenDelta
 from render_serve.protocol.errors import ServeError
 from render_serve.router.adapters.base import Decoder
@@ -27,7 +27,7 @@ async def next_delta(exchange: Exchange, decoder: Decoder) -> TokenDelta:
         received += len(data)
         try:
             if received > _INLINE_BYTES and b"\n" in data:
-                deltas = await offload(partial(decoder.feed, data), is_slow=True)
+                deltas = await in_thread(partial(decoder.feed, data))
             else:
                 deltas = decoder.feed(data)
         except ServeError as error:

@@ -77,9 +77,12 @@ class SequenceGroup:
     def last_resorts(self, failed: set[Worker]) -> set[Worker]:
         """Those that `failed` a sequence, and new ones once the group has its share of the fleet.
 
-        Sequences run at once, so they could kill every worker before one death is known.
+        Sequences run at once, so they could kill every worker before one death is known. Only a
+        group that is likely to is held back, since batches need the whole fleet.
         """
         fleet = self._quarantine.workers
+        if self._first.sampling.structured_outputs is None and self._find() is None:
+            return failed
         if len(self.workers) < max(_DEATHS, len(fleet) // 4) or self.workers <= failed:
             return failed
         return failed | (set(fleet) - self.workers)

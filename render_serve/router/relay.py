@@ -44,7 +44,7 @@ def _body_for(known: Known, body: bytes) -> bytes:
     """The same bytes, unless they name an alias that the worker lacks, or no model at all."""
     fields = msgspec.json.decode(body)
     if known.profile.engine != "render-serve":
-        check_relayed(fields)
+        check_relayed(fields, compiles_all_tools=known.profile.engine == "llama.cpp")
     model = fields.get("model")
     if model in known.profile.model_names or (not model and known.profile.engine == "render-serve"):
         return body

@@ -1,14 +1,22 @@
 """Work that has left the event loop ends with its client."""
 
+import asyncio
 import json
 import queue
 import socket
+import threading
 from urllib.parse import urlsplit
 
 import pytest
 
 from render_serve.api.offload import _LoopShare, offload
+from render_serve.protocol.call import ReplyOptions
+from render_serve.protocol.engine import TokenDelta
+from render_serve.protocol.reply import Usage
 from render_serve.render import budget, hurry
+from render_serve.render.dialects.sequence import SequenceReader
+from render_serve.render.output.reader import ReadOptions
+from render_serve.render.output.reply_format import ReplyFormat
 from render_serve.render.templates.template import ChatTemplate
 from tests.support.dialects import CHAT, HI, agent_renderer
 from tests.support.scripted_engine import ScriptedEngine, make_service, serving
@@ -40,6 +48,31 @@ def test_a_render_stops_when_its_client_leaves(monkeypatch, path):
             assert events.get(timeout=60) == "began"
         assert events.get(timeout=120) is hurry.TooSlow
     assert not engine.requests
+
+
+async def test_long_jobs_keep_no_short_one_waiting():
+    answered = threading.Event()
+
+    def long():
+        hurry.expect(1000)
+        return answered.wait(60)
+
+    jobs = [asyncio.ensure_future(offload(long)) for _ in range(8)]
+    await asyncio.sleep(0)
+    await offload(answered.set, is_slow=True)
+    assert await asyncio.gather(*jobs) == [True] * 8
+
+
+@pytest.mark.parametrize("start", ["<think>", "Hi"])
+def test_reading_a_long_reply_can_be_stopped(start):
+    renderer, stop = agent_renderer(), threading.Event()
+    ids = renderer.encoder.encode(start + " word" * 500).ids
+    reader = ReplyFormat(renderer).reader(ids[:0], ReadOptions())
+    sequence = SequenceReader(0, reader, ReplyOptions(), Usage())
+    stop.set()
+    with pytest.raises(hurry.TooSlow):
+        hurry.until(stop, lambda: sequence.read(TokenDelta(ids.tolist())))
+    assert reader.tokens_read < 100
 
 
 async def test_work_that_starts_again_in_a_thread_pays_once():

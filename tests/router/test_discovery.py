@@ -1,7 +1,7 @@
 import pytest
 
 from render_serve.protocol.errors import SetupError
-from render_serve.router.discovery import Discovery, resolve
+from render_serve.router.discovery import Discovery, read_worker_file, resolve
 from render_serve.router.options import RouterOptions
 from render_serve.router.targets import Target, parse_target
 
@@ -100,3 +100,8 @@ async def test_a_half_written_file_removes_nothing(tmp_path, caplog, before, aft
     urls = {"a": "http://a:8001", "b": "http://b:8002", "c": "http://c:8003"}
     assert [target.url for target in targets] == [urls[host] for host in hosts]
     assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
+def test_a_worker_file_can_be_read_by_itself(tmp_path):
+    (path := tmp_path / "workers").write_text("# Two.\nhttp://127.0.0.1:1\nhttp://127.0.0.1:2\n")
+    assert [target.url[-1] for target in read_worker_file(str(path))] == ["1", "2"]

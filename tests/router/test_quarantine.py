@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 import pytest
 
@@ -73,13 +74,22 @@ async def test_our_workers_report_a_failed_engine_with_503(fleet, odd):
 
 @pytest.mark.parametrize("prompts", [{"n": 8}, {"prompt": [[n] for n in range(8)]}])
 async def test_the_sequences_of_one_request_do_not_take_a_worker_each(fleet, front, prompts):
-    workers = await poisoned(fleet, (1, "die"))
+    kind = partial(FakeOurs, capabilities=["structured_outputs", "resume"])
+    workers = await poisoned(fleet, (1, "die"), kind=kind)
     client = await front(*workers, policy="round-robin")
     for _ in range(2):
         body = {"prompt": "a", "max_tokens": 6, "temperature": POISON} | prompts
+        body["structured_outputs"] = {"regex": ".*"}
         reply = await client.post("/v1/completions", json=body)
         assert reply.headers["x-should-retry"] == "false"
     assert survivors(workers) == 2
+
+
+async def test_a_plain_batch_uses_the_whole_fleet(fleet, front):
+    workers = [await fleet.add(FakeOurs) for _ in range(4)]
+    client = await front(*workers, policy="round-robin")
+    await client.post("/v1/completions", json={"prompt": [[n] for n in range(8)], "max_tokens": 2})
+    assert [worker.forwards["tokens"] for worker in fleet.router.workers] == [2] * 4
 
 
 @pytest.mark.parametrize(("after", "count"), [(0, 3), (1, 4)])

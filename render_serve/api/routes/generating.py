@@ -21,6 +21,7 @@ from render_serve.protocol.engine import Origin, TokenEngine, TokenRequest
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import Feature, Rendered
 from render_serve.protocol.reply import Usage
+from render_serve.protocol.sampling import SamplingParams
 from render_serve.render import budget
 from render_serve.render.dialects.fields import Rules, check_count, refuse
 from render_serve.render.dialects.generate import read_generate
@@ -151,6 +152,8 @@ def _add_sequences(
     """Appends the `n` sequences of one prompt."""
     call = reply.call
     budget.spend(call.n * _sequence_cost(template, reply, options), _SEQUENCES)
+    if not call.stream and template.sampling.logprobs is not None:
+        _require_logprobs(template.sampling, call)
     for i in range(call.n):
         origin = template.origin
         if sequences and origin is not None:
@@ -179,12 +182,25 @@ def _sequence_cost(request: TokenRequest, reply: Reply, options: ReadOptions | N
     call, sampling, length = reply.call, request.sampling, len(request.token_ids)
     size = length * budget.TOKEN_BYTES + len(options.tools if options else ()) * budget.VALUE_BYTES
     if call.n > 1 or len(call.prompts) > 1:
-        size += budget.json_cost(json_bytes(write_sampling_params(sampling)))
+        params = write_sampling_params(sampling)
+        # A worker only holds a schema, which takes far less than a template's copies of it.
+        size += budget.json_cost(json_bytes(params.pop("structured_outputs", None))) // 4
+        size += budget.json_cost(json_bytes(params))
     if sampling.prompt_logprobs is not None:
         size += length * (sampling.prompt_logprobs + 1) * budget.LOGPROB_BYTES
     if call.reply.echo:
         size += sum(map(len, reply.prompt_texts)) * budget.CHAR_BYTES // len(reply.prompt_ids)
     return size
+
+
+def _require_logprobs(sampling: SamplingParams, call: Call) -> None:
+    """Output is paid for as it comes, but what is sure to come need not be generated first."""
+    runs_on = sampling.ignore_eos and not (call.stop or sampling.stop_token_ids)
+    certain = sampling.min_tokens
+    if runs_on and sampling.structured_outputs is None:
+        certain = sampling.max_tokens or certain
+    count = call.n * max(len(call.prompts), 1) * certain * ((sampling.logprobs or 0) + 1)
+    budget.require(count * budget.LOGPROB_BYTES, "the reply, which takes less as a stream")
 
 
 def _is_ids(prompt: Prompt) -> bool:

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from render_serve.api.bodies import json_response
 from render_serve.api.errors import drain_ended, error_body
 from render_serve.api.metrics import observe_first_token
-from render_serve.api.offload import offload, until_disconnect
+from render_serve.api.offload import in_thread, until_disconnect
 from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenRequest, TokenStream
 from render_serve.protocol.errors import RenderError, ServeError, Unavailable
 from render_serve.protocol.reply import Step
@@ -132,7 +132,7 @@ class Generation(Response):
             return json_response(self._writer.whole(choices), 200, first.headers)
 
         await self._run(first, keep)
-        return await offload(write, is_slow=True) if budget.is_large() else write()
+        return await in_thread(write) if budget.is_large() else write()
 
     def _hold(self, step: Step, what: str) -> None:
         """Pays for output that stays in memory. The prompt's logprobs were paid for before."""
@@ -152,7 +152,7 @@ class Generation(Response):
             if holds:
                 self._hold(step, "the reply's text and logprobs")
             if (step.prompt_logprobs or (holds and step.finish_reason)) and budget.is_large():
-                await events.write(await offload(lambda: writer.step(step), is_slow=True))
+                await events.write(await in_thread(lambda: writer.step(step)))
             else:
                 await events.write(writer.step(step))
 

@@ -22,7 +22,7 @@ from render_serve.engine_worker.core.pace import Pace
 from render_serve.engine_worker.core.scheduler import Scheduler
 from render_serve.engine_worker.core.sizing import count_blocks, new_caches
 from render_serve.engine_worker.core.trials import warm_up
-from render_serve.engine_worker.grammars.limits import limits_for
+from render_serve.engine_worker.grammars.limits import Limits, limits_for
 from render_serve.engine_worker.models.model import Model
 from render_serve.engine_worker.options import EngineOptions
 from render_serve.engine_worker.sampling.grammar import GrammarCompiler
@@ -75,7 +75,8 @@ class Engine:
         on_gpu = model.kernels.device.type == "cuda"
         tokens = options.max_num_batched_tokens or (8192 if on_gpu else 512)
         seqs = min(options.max_num_seqs or (256 if on_gpu else 64), tokens)
-        self.grammars = vocabulary and _open_grammars(vocabulary, size, self._eos_token_ids, seqs)
+        limits = limits_for(seqs, options.max_grammar_memory)
+        self.grammars = vocabulary and _open_grammars(vocabulary, size, self._eos_token_ids, limits)
         with torch.inference_mode():
             blocks = count_blocks(model, options, tokens, seqs)
             self.caches = new_caches(model, blocks, options.block_size)
@@ -274,10 +275,10 @@ class Engine:
 
 
 def _open_grammars(
-    vocabulary: Vocabulary, size: int, ends: list[int], seqs: int
+    vocabulary: Vocabulary, size: int, ends: list[int], limits: Limits
 ) -> GrammarCompiler | None:
     try:
-        return GrammarCompiler(vocabulary.tokenizer_json, size, ends, limits_for(seqs))
+        return GrammarCompiler(vocabulary.tokenizer_json, size, ends, limits)
     except ValueError as error:
         logger.warning("Constrained output is off: llguidance cannot read the tokenizer: %s", error)
     except OSError as error:

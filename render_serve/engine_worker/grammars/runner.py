@@ -230,6 +230,7 @@ class Runner:
 
 def _failure(error: Crashed | Evicted, kind: Literal["invalid", "crashed"]) -> Failure:
     if isinstance(error, Evicted):
-        return Failure("evicted", "it is the largest, and this worker's grammars are out of memory")
+        cause = "it is the largest, and this worker's grammars are out of memory"
+        return Failure("evicted", f"{cause} (--max-grammar-memory)")
     logger.warning("An output constraint has failed: %s", error)
     return Failure(kind, str(error))

@@ -9,6 +9,7 @@ import numpy as np
 
 from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Completion, Conversation, Json, Notice, Prompt
+from render_serve.protocol.engine import PositionLogprobs
 from render_serve.protocol.rendered import TokenIds
 from render_serve.protocol.reply import Step, Usage
 from render_serve.render import budget
@@ -109,10 +110,7 @@ class Derender:
                 index = choice.integer("index", 0) if self._chat else None
                 reader = self._reader(choice, ids, None)
                 step = self._step(choice, len(steps) if index is None else index, reader, usage)
-                if prompt_logprobs or self._call.reply.return_token_ids:
-                    size = self._names.cost(Step(0, [], (), prompt_logprobs=prompt_logprobs))
-                    what = "the prompt, repeated for each choice"
-                    budget.spend(size + len(ids) * budget.TOKEN_BYTES, what, choice.path)
+                self._pay_for_prompt(choice, ids, prompt_logprobs)
                 step.prompt_logprobs = prompt_logprobs
                 steps.append(step)
                 prompts.append(ids)
@@ -143,6 +141,7 @@ class Derender:
             reader_state = mine.required("reader", str) if mine.json else None
             ids = _NO_IDS if mine.json else prompt_ids()
             writer.reply.prompt_ids = [ids] * (index + 1) if len(ids) else ()
+            self._pay_for_prompt(choice, ids, None)
             reader = self._reader(choice, ids, reader_state)
             step = self._step(choice, index, reader, Usage())
             if (written := writer.chunk(step, progress)) is not None:
@@ -163,6 +162,14 @@ class Derender:
         if created is None:
             writer.reply.with_warnings(chunk)
         return {"chunk": chunk, "stream_state": {"created": chunk["created"], "choices": saved}}
+
+    def _pay_for_prompt(
+        self, choice: Fields, ids: TokenIds, logprobs: Sequence[PositionLogprobs | None] | None
+    ) -> None:
+        size = self._names.cost(Step(0, [], (), prompt_logprobs=logprobs))
+        if self._call.reply.return_token_ids:
+            size += len(ids) * budget.TOKEN_BYTES
+        budget.spend(size, "the prompt, repeated for each choice", choice.path)
 
     def _reader(self, choice: Fields, ids: TokenIds, state: str | None) -> ReplyReader:
         options = read_options(self._call, self._call.prompts[0])

@@ -5,7 +5,10 @@ from collections.abc import Collection, Sequence
 from render_serve.protocol.call import ReplyOptions
 from render_serve.protocol.engine import TokenDelta
 from render_serve.protocol.reply import CallStart, ReasoningDelta, ReplyEvent, Step, Usage
+from render_serve.render import hurry
 from render_serve.render.output.reader import ReplyReader
+
+_TOKENS_AT_ONCE = 64
 
 
 class SequenceReader:
@@ -90,18 +93,18 @@ class SequenceReader:
         # Token by token until the answer starts, so that the count ignores how deltas were cut.
         events: list[ReplyEvent] = []
         fed = 0
-        while self._before_answer and fed < len(ids) and reader.stop_string is None:
-            fed += 1
-            new = reader.feed(ids[fed - 1 : fed], stopped=stopped and fed == len(ids))
-            for event in new:
+        while fed < len(ids) and reader.stop_string is None:
+            if fed:
+                hurry.expect(0)
+            start, fed = fed, fed + (1 if self._before_answer else _TOKENS_AT_ONCE)
+            new = reader.feed(ids[start:fed], stopped=stopped and fed >= len(ids))
+            for event in new if self._before_answer else ():
                 if isinstance(event, ReasoningDelta):
                     self._usage.reasoning_tokens += reader.tokens_read - self._reasoning_tokens
                     self._reasoning_tokens = reader.tokens_read
                 else:
                     self._before_answer = False
             events += new
-        if fed < len(ids) and reader.stop_string is None:
-            events += reader.feed(ids[fed:] if fed else ids, stopped=stopped)
         return events
 
     def _filter(self, events: list[ReplyEvent]) -> list[ReplyEvent]:

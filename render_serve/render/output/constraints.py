@@ -11,7 +11,7 @@ from render_serve.protocol.sampling import StructuredOutputs
 from render_serve.render.output.bounds.fields import check_constraint, check_length
 from render_serve.render.output.parsing.families import ReasoningFormat
 from render_serve.render.output.parsing.layout import Opening
-from render_serve.render.output.schemas import checked
+from render_serve.render.output.schemas import checked, without_unreachable_limits
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 # With no bound on whitespace, a model can write it until it runs out of tokens.
@@ -45,7 +45,7 @@ def answer_schema(
         return alone
     # The format binds the answer, and must not keep the model from calling a tool first.
     calls = _calls_schema(conversation, parallel_calls, loosened)
-    definitions = calls.pop("$defs") | {"answer": checked(schema, _FORMAT_PARAM, "#/$defs/answer")}
+    definitions = calls.pop("$defs") | {"answer": checked(alone, _FORMAT_PARAM, "#/$defs/answer")}
     either = {"anyOf": [{"$ref": "#/$defs/answer"}, calls], "$defs": definitions}
     check_constraint("json", either, "tools")
     return either
@@ -53,6 +53,8 @@ def answer_schema(
 
 def checked_format(schema: Json, param: str) -> Json:
     """A copy of a response format's schema. Raises `RenderError` if it is invalid or too costly."""
+    check_length(schema, param)
+    schema = without_unreachable_limits(schema)
     check_constraint("json", schema, param)
     return dict(checked(schema, param))
 
@@ -87,7 +89,7 @@ def _calls_schema(conversation: Conversation, several: bool, loosened: set[str])
     for index, function in functions.items():
         name = function["name"]
         param, location = f"tools[{index}].function.parameters", f"#/$defs/tool{index}"
-        parameters = function.get("parameters") or _NO_ARGUMENTS
+        parameters = without_unreachable_limits(function.get("parameters") or _NO_ARGUMENTS)
         schema = checked(parameters, param, location, None if function.get("strict") else loosened)
         if not isinstance(schema, dict) or "object" not in schema.get("type", "object"):
             raise RenderError(f"{param} must describe an object", param=param)

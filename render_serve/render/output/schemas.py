@@ -10,6 +10,7 @@ from render_serve.protocol.errors import RenderError
 _MAX_DEPTH = 100
 _MAX_KEY, _MAX_PATH = 64, 256  # In an error.
 _MAX_ITEMS = 10_000  # A larger `maxItems` stands for "any number", and is costly to compile.
+_UNREACHABLE_ITEMS = 400_000  # No reply has this many, and one compiler writes a rule for each.
 _INDEX = re.compile(r"\+?(?=[0-9])0*+([0-9]{0,9})")  # As llguidance reads one.
 _TYPES = ("string", "number", "integer", "boolean", "object", "array", "null")
 # Keywords by what they hold: one schema, a list of them, or schemas by name.
@@ -74,6 +75,19 @@ def follow(steps: Iterable[str], node: Any) -> Any:
         else:
             return None
     return node
+
+
+def without_unreachable_limits(value: Any) -> Any:
+    """Generators write the largest integer of their language for "any number of items"."""
+    if isinstance(value, list):
+        return [*map(without_unreachable_limits, value)]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: item if key in ("const", "enum") else without_unreachable_limits(item)
+        for key, item in value.items()
+        if not (key == "maxItems" and _is_count(item) and item >= _UNREACHABLE_ITEMS)
+    }
 
 
 def _loosen(schema: dict[str, Any], loosened: set[str]) -> None:

@@ -106,7 +106,7 @@ def test_tools_are_bounded_together_and_only_if_they_are_compiled(roomy):
 def test_a_call_can_be_forced_among_hundreds_of_tools(roomy):
     tree = {"$defs": {"Node": record(children={"items": {"$ref": "#/$defs/Node"}})}}
     parameters = nulls(10) | tree
-    parameters["properties"] |= {"tree": {"$ref": "#/$defs/Node"}, "ids": {"maxItems": 2**31}}
+    parameters["properties"] |= {"tree": {"$ref": "#/$defs/Node"}, "ids": {"maxItems": 2**16}}
     tools = [tool(parameters, f"f{i}") for i in range(600)]
     body = SIMPLE[CHAT] | {"tools": tools, "tool_choice": "required"}
     reply = roomy.post(f"{CHAT}/render", json=body).json()

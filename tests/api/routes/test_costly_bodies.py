@@ -65,10 +65,11 @@ def assert_refused(client, reply, cause):
         (CHAT, '{"messages":[{"role":"user","content":"Hi"}],"x":[', "[],", 10**7, "0]}"),
         ("/detokenize", '{"tokens":[', "7,", 10**7, "7]}"),
         (CHAT, '{"messages":[{"role":"user","content":[', '{"text":"a"},', 10**6, '"a"]}]}'),
+        (RESPONSES, '{"input":"Hi","metadata":{"a":[', "7" * 4200 + ",", 5000, "7]}}"),
     ],
-    ids=["unknown field", "detokenize", "parts"],
+    ids=["unknown field", "detokenize", "parts", "long numbers"],
 )
-def test_millions_of_values_are_refused(default, path, start, item, count, end):
+def test_values_that_are_costly_to_parse_are_refused(default, path, start, item, count, end):
     assert_refused(default, default.post(path, content=start + item * count + end), VALUES)
 
 
@@ -135,6 +136,21 @@ COSTLY = {
             chat_request={"messages": HI, "return_token_ids": True},
         ),
         "for each choice",
+    ),
+    "streamed choices, prompt": (
+        f"{COMPLETIONS}/derender",
+        {
+            "stream": True,
+            "prompt_token_ids": [5] * 9000,
+            "completion_request": {"prompt": "a", "return_token_ids": True},
+            "generate_chunk": {"choices": [{"index": i, "token_ids": [5]} for i in range(128)]},
+        },
+        "for each choice",
+    ),
+    "certain logprobs": (
+        COMPLETIONS,
+        {"prompt": "a", "n": 16, "logprobs": 0, "max_tokens": 4000, "ignore_eos": True},
+        "as a stream",
     ),
     "tokens": ("/tokenize", {"prompt": "1 " * 450_000}, "prompt's tokens"),
     "one word": ("/tokenize", {"prompt": "a" * 400_000}, "no place to split"),
@@ -216,6 +232,42 @@ def test_a_coding_agent_with_hundreds_of_tools_and_screenshots_passes(default):
     reply = default.post(f"{MESSAGES}/count_tokens", json={"messages": messages, "tools": tools})
     assert reply.json()["input_tokens"] > 1_000_000
     assert codes(reply.json()) == ["media_omitted"]
+
+
+def test_many_sequences_of_a_forced_call_among_many_tools_pass(default, engine):
+    schema = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(12)}}
+    tools = [
+        {"type": "function", "function": {"name": f"f{i}", "parameters": schema}}
+        for i in range(150)
+    ]
+    body = {"messages": HI, "tools": tools, "tool_choice": "required", "n": 64}
+    reply = default.post(CHAT, json=body | {"truncate_prompt_tokens": 100})
+    assert len(reply.json()["choices"]) == 64
+
+
+@pytest.mark.parametrize("field", ["response_format", "structured_outputs", "tools"])
+def test_a_max_items_that_stands_for_no_limit_is_left_out(default, field):
+    def asking(keyword):
+        schema = {"type": "object", "properties": {"a": {"type": "array", keyword: 2**31 - 1}}}
+        values = {
+            "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+            "structured_outputs": {"json": schema},
+            "tools": [
+                {
+                    "type": "function",
+                    "function": {"name": "f", "parameters": schema, "strict": True},
+                }
+            ],
+        }
+        choice = {"tool_choice": "required"} if field == "tools" else {}
+        return default.post(f"{CHAT}/render", json={"messages": HI, field: values[field], **choice})
+
+    constraint = str(asking("maxItems").json()["sampling_params"]["structured_outputs"])
+    assert "array" in constraint
+    assert str(2**31 - 1) not in constraint
+    refusal = asking("minItems").json()["error"]["message"]
+    assert "minItems" in refusal
+    assert ("#/$defs/tool0" in refusal) == (field == "tools")
 
 
 def test_a_million_ids_and_the_largest_batch_pass(default):

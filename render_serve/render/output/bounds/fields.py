@@ -38,11 +38,13 @@ def check_constraint(kind: str, value: Any, param: str) -> None:
     _measure(kind, value, meter)
 
 
-def check_relayed(body: Json) -> None:
-    """For a body that a stock engine gets as it was sent, with fields that we do not read."""
+def check_relayed(body: Json, *, compiles_all_tools: bool = True) -> None:
+    """For a body that a stock engine gets as it was sent, with fields that we do not read.
+
+    Unless it `compiles_all_tools`, it does so only if a call is forced or some tool is strict.
+    """
     for key in _RELAYED:
         check_constraint(key, body.get(key), key)
-    # vLLM and SGLang compile strict tools even if no call is forced, and llama.cpp all tools.
     choice = body.get("tool_choice") or "auto"
     mode = choice.get("type") if isinstance(choice, dict) else choice
     if mode == "none":
@@ -51,10 +53,33 @@ def check_relayed(body: Json) -> None:
     for key in ("messages", "input"):
         if isinstance(items := body.get(key), list):
             tools += [item["tools"] for item in items if isinstance(item, dict) and "tools" in item]
+    listed = [tool for group in tools if isinstance(group, list) for tool in group]
+    if mode == "auto" and not (compiles_all_tools or any(map(_is_strict, listed))):
+        return
+    if (name := _function(choice).get("name")) and not compiles_all_tools:
+        tools = [
+            tool
+            for tool in listed
+            if _function(tool).get("name") == name or "tools" in _function(tool)
+        ]
     meter = Meter("tools")
     meter.counts_items = mode != "auto"  # Only forced calls reach llguidance as a schema.
     meter.admit(tools)
     _measure("tools", tools, meter)
+
+
+def _function(tool: Any) -> Json:
+    """Chat nests the fields of a tool or a choice. The other APIs do not."""
+    fields = tool.get("function", tool) if isinstance(tool, dict) else None
+    return fields if isinstance(fields, dict) else {}
+
+
+def _is_strict(tool: Any) -> bool:
+    members = _function(tool).get("tools")  # Of a namespace.
+    return any(
+        _function(one).get("strict")
+        for one in [tool, *(members if isinstance(members, list) else ())]
+    )
 
 
 def _measure(kind: str, value: Any, meter: Meter) -> None:

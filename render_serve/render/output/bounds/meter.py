@@ -43,6 +43,7 @@ class Meter:
 
     def __init__(self, param: str) -> None:
         self.param = param
+        self.place = ""  # The reference that is being measured, for the message.
         self.values = 0
         self.counts_items = True  # Whether the compiler writes out an array's `maxItems` items.
         self._characters = 0
@@ -51,7 +52,8 @@ class Meter:
         self._regexes: dict[str, int] = {}
 
     def refuse(self, complaint: str) -> NoReturn:
-        raise LimitError(f"{self.param} {complaint}", param=self.param)
+        place = f" (passed in {self.place[:80]})" if self.place else ""
+        raise LimitError(f"{self.param} {complaint}{place}", param=self.param)
 
     def admit(self, value: Any) -> None:
         """Counts a value as it was written. Comes before anything else reads it."""
@@ -84,11 +86,12 @@ class Meter:
                 "references and along its properties"
             )
 
-    def spend(self, parts: int) -> None:
+    def spend(self, parts: int, keyword: str = "") -> None:
         hurry.expect(0)
         self._parts += parts
         if self._parts > MAX_PARTS:
-            self.refuse(f"is too large: a constraint may expand to {MAX_PARTS} parts")
+            cause = f", and a {keyword} counts for {parts}" if keyword else ""
+            self.refuse(f"is too large: a constraint may expand to {MAX_PARTS} parts{cause}")
 
     def step(self, parts: int) -> None:
         """Spends parts that take work to count, of which a small request may ask for little."""

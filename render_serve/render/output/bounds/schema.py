@@ -69,6 +69,7 @@ class _Expansion:
     def depth(self) -> int:
         weights = {}
         for definition, schema in self._queue:
+            self._meter.place = definition[0]
             self._meter.step(1)
             self._shared, self._deepest = self._edges[definition], 0
             pending = [_Value([(schema, frozenset())], 1)]
@@ -77,6 +78,7 @@ class _Expansion:
                     self._meter.step(len(value.unread) + len(value.plain) + len(value.combining))
                     pending.append(value)
             weights[definition] = self._deepest
+        self._meter.place = ""
         return deepest(weights, self._edges)
 
     def _reach(self, level: int) -> None:
@@ -159,7 +161,7 @@ class _Expansion:
         if type(divisor) in (int, float) and 0 < divisor < 2**32 and divisor not in self._divisors:
             self._divisors.add(divisor)
             digits = f"{divisor:.9e}".partition("e")[0].replace(".", "").rstrip("0")
-            self._meter.spend(int(digits) // 4)
+            self._meter.spend(int(digits) // 16, "multipleOf")
 
     def _literal(self, value: Any, level: int) -> None:
         for nesting, nodes in enumerate(levels(value)):
@@ -196,10 +198,10 @@ class _Expansion:
             if isinstance(other, list):  # The older spelling.
                 prefix, other = prefix + other, None
             parts.append((prefix, other, trail))
-            for count in (node.get("minItems"), node.get("maxItems")):
+            for key in ("minItems", "maxItems") if self._meter.counts_items else ():
                 # llguidance 1.7, which vLLM has, writes a rule for each item.
-                if self._meter.counts_items and isinstance(count, int | float) and count > 0:
-                    self._meter.spend(int(min(count, 2**31)) // 4)
+                if isinstance(count := node.get(key), int | float) and count > 0:
+                    self._meter.spend(int(min(count, 2**31)) // 4, key)
         length = max(len(prefix) for prefix, _, _ in parts) + 1
         self._meter.step(length * len(parts))
         for i in range(length):

@@ -190,6 +190,24 @@ def test_relayed_tools_pay_only_for_what_is_compiled():
         check_relayed({"tools": [tool], "tool_choice": {"type": "any"}})
 
 
+def test_relayed_tools_that_the_engine_only_shows_are_not_measured():
+    def check(*tools, **choice):
+        check_relayed(
+            {"tools": [{"function": f} for f in tools], **choice}, compiles_all_tools=False
+        )
+
+    def named(name):
+        return {"type": "function", "function": {"name": name}}
+
+    check(FUNCTION)
+    check(FUNCTION, {"name": "other"}, tool_choice=named("other"))
+    for choice in ("required", named(FUNCTION["name"])):
+        with pytest.raises(LimitError, match=DEEP):
+            check(FUNCTION, tool_choice=choice)
+    with pytest.raises(LimitError, match=DEEP):
+        check(FUNCTION | {"strict": True})
+
+
 def compile_apart(name, size):
     command = [sys.executable, costly_constraints.__file__, name, str(size)]
     return subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
