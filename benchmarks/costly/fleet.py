@@ -55,6 +55,11 @@ class Server:
             time.sleep(0.2)
         sys.exit("a server did not start: see --log")
 
+    def stop(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.process.kill()
+        self.process.wait()
+
     def memory(self, name):
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.partition(f"{name}:")[2].split()[0]) << 10
@@ -107,8 +112,7 @@ class Fleet(contextlib.ExitStack):
 
     def _start(self, log, *args):
         server = Server(log, *args)
-        self.callback(server.process.wait)
-        self.callback(server.process.kill)
+        self.callback(server.stop)
         server.wait()
         return server
 

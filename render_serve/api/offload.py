@@ -25,6 +25,7 @@ INLINE_SECONDS = 0.02
 _SWITCH_SECONDS = 0.0005
 _SWEEP_BYTES = 64 << 20
 _QUICK_SECONDS = 0.3
+_LONG_BYTES = 100 << 20  # Work on a request that has spent this much would only start twice.
 # Few, because they share the GIL and fastokens keeps a word cache for each. Work that outlasts the
 # quick threads starts again on the others, so that long jobs cannot keep short ones waiting.
 _quick_threads = ThreadPoolExecutor(2, thread_name_prefix="render")
@@ -66,10 +67,11 @@ async def offload(work: Callable[[], T], *, is_slow: bool = False) -> T:
             budget.refund_to(before)
         finally:
             _share.use(start, time.monotonic())
-    try:
-        return await in_thread(lambda: hurry.within(_QUICK_SECONDS, work))
-    except hurry.TooSlow:
-        budget.refund_to(before)
+    if before < _LONG_BYTES:
+        try:
+            return await in_thread(lambda: hurry.within(_QUICK_SECONDS, work))
+        except hurry.TooSlow:
+            budget.refund_to(before)
     return await in_thread(work, _long_threads)
 
 

@@ -55,13 +55,15 @@ async def render(
 
     def batch() -> bytes:
         own = dict.fromkeys(("token_ids", "token_ids_b64", "prompt_text"))
-        repeated, replies = json_bytes(reply_to(0) | own), []
+        repeated = json_bytes(reply_to(0) | own)
         what = "the request's settings, repeated for each prompt"
         budget.spend(len(results) * len(repeated) * _REPLY_COPIES, what, "prompt")
+        # Copied at once: orjson's result keeps the room that it reserved, many times its length.
+        data = bytearray()
         for i in range(len(results)):
             hurry.expect(0)
-            replies.append(json_bytes(reply_to(i)))
-        return b"[%b]" % b",".join(replies)
+            data += (b"," if i else b"[") + json_bytes(reply_to(i))
+        return b"%b]" % data
 
     if len(results) > 1:
         data = await offload(batch)

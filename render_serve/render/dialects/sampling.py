@@ -16,7 +16,7 @@ from render_serve.render.dialects.fields import (
     wrong_type,
 )
 from render_serve.render.dialects.token_ids import id_list
-from render_serve.render.output.bounds.fields import check_constraint, check_length, parse_schema
+from render_serve.render.output.bounds.fields import check_constraint, parse_schema
 from render_serve.render.output.schemas import without_unreachable_limits
 
 MAX_LOGPROBS = 20
@@ -210,7 +210,6 @@ def _constraint(fields: Fields) -> StructuredOutputs:
         schema = parse_schema(schema, fields.param("json"))
     if schema is not None and not isinstance(schema, dict):
         wrong_type(fields.param("json"), "a JSON schema", schema)
-    check_length(schema, fields.param("json"))
     choice = fields.optional("choice", list)
     if choice is not None and not (choice and all(isinstance(item, str) for item in choice)):
         refuse(fields.param("choice"), "must be an array of strings that is not empty")

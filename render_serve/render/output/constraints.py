@@ -53,7 +53,6 @@ def answer_schema(
 
 def checked_format(schema: Json, param: str) -> Json:
     """A copy of a response format's schema. Raises `RenderError` if it is invalid or too costly."""
-    check_length(schema, param)
     schema = without_unreachable_limits(schema)
     check_constraint("json", schema, param)
     return dict(checked(schema, param))

@@ -77,14 +77,14 @@ def follow(steps: Iterable[str], node: Any) -> Any:
     return node
 
 
-def without_unreachable_limits(value: Any) -> Any:
+def without_unreachable_limits(value: Any, depth: int = 0) -> Any:
     """Generators write the largest integer of their language for "any number of items"."""
-    if isinstance(value, list):
-        return [*map(without_unreachable_limits, value)]
-    if not isinstance(value, dict):
+    if depth > _MAX_DEPTH or not isinstance(value, dict | list):
         return value
+    if isinstance(value, list):
+        return [without_unreachable_limits(item, depth + 1) for item in value]
     return {
-        key: item if key in ("const", "enum") else without_unreachable_limits(item)
+        key: item if key in ("const", "enum") else without_unreachable_limits(item, depth + 1)
         for key, item in value.items()
         if not (key == "maxItems" and _is_count(item) and item >= _UNREACHABLE_ITEMS)
     }
