@@ -23,7 +23,7 @@ T = TypeVar("T")
 INLINE_SECONDS = 0.02
 # The loop gives up the GIL at every system call, and by default waits 5 ms to get it back.
 _SWITCH_SECONDS = 0.0005
-_SWEEP_BYTES = 64 << 20
+_SWEEP_BYTES = 32 << 20
 _QUICK_SECONDS = 0.3
 _LONG_BYTES = 100 << 20  # Work on a request that has spent this much would only start twice.
 # Few, because they share the GIL and fastokens keeps a word cache for each. Work that outlasts the

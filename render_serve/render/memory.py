@@ -8,7 +8,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def limit_idle_heap() -> None:
     """glibc gives each thread a heap, and after one large request would keep 64 MB in each."""
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
-        set_option(_M_TRIM_THRESHOLD, 16 << 20)
+        set_option(_M_TRIM_THRESHOLD, 8 << 20)
         set_option(_M_MMAP_THRESHOLD, 16 << 20)  # Setting the other stops this one from adapting.
 
 

@@ -185,7 +185,7 @@ def _sequence_cost(request: TokenRequest, reply: Reply, options: ReadOptions | N
         params = write_sampling_params(sampling)
         # A worker only holds a schema, which takes far less than a template's copies of it.
         size += budget.json_cost(json_bytes(params.pop("structured_outputs", None))) // 4
-        size += budget.json_cost(json_bytes(params))
+        size += 2 * budget.json_cost(json_bytes(params))  # The router's copy, and the worker's.
     if sampling.prompt_logprobs is not None:
         size += length * (sampling.prompt_logprobs + 1) * budget.LOGPROB_BYTES
     if call.reply.echo:
