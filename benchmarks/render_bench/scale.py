@@ -80,7 +80,8 @@ def fairness() -> None:
         "10 MB in 15,000 messages": _work.body(Workloads(GRANITE, 1, messages=15_000).history()),
         "one 3 MB word": _question("ab" * 1_500_000),
     }
-    with servers.start(SERVE) as server, Connection(server.url) as small:
+    roomy = [*SERVE, "--max-request-memory", "1GiB"]
+    with servers.start(roomy) as server, Connection(server.url) as small:
         print(f"idle: {probe(small, lambda done: done < 200)}")
         for name, body in large.items():
             with Connection(server.url) as big, ThreadPoolExecutor(1) as pool:
