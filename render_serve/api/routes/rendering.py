@@ -63,7 +63,8 @@ async def render(
         for i in range(len(results)):
             hurry.expect(0)
             data += (b"," if i else b"[") + json_bytes(reply_to(i))
-        return b"%b]" % data
+        data += b"]"
+        return bytes(data)
 
     if len(results) > 1:
         data = await offload(batch)
