@@ -81,11 +81,8 @@ class Intake(NamedTuple):
         """Bisects for the longest history that leaves room, or else takes the shortest."""
         before = budget.spent()
         (best,) = await self._render(job)
-        total, most, starts = (
-            len(best.ids),
-            context - reply_room(job.call, context),
-            cut_points(job.call),
-        )
+        total = len(best.ids)
+        most, starts = context - reply_room(job.call, context), cut_points(job.call)
         while total > most and starts:
             budget.refund_to(before)
             middle = len(starts) // 2

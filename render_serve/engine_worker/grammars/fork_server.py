@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from render_serve.engine_worker.grammars.limits import Limits
 from render_serve.engine_worker.grammars.matching import Source, compile_source, serve
+from render_serve.render.memory import release_free_memory
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -148,7 +149,6 @@ def main() -> None:
     # leaves these objects alone, and malloc need not sort the chunks that loading has freed.
     compile_source(Source("json", "{}"), tokenizer)
     gc.freeze()
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    release_free_memory()
     control.sendall(pickle.dumps(None))
     _Supervisor(control, tokenizer, limits).run()

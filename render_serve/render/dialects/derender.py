@@ -189,13 +189,14 @@ class Derender:
         if not self._stream and delta.finish_reason is None:
             delta = delta._replace(finish_reason="stop")
         # Not every engine includes the token that stopped it, so "stop" alone proves nothing.
-        own = self._own_stops
         ends = (*self._renderer.eos_token_ids, *self._replies.stop_token_ids, delta.stop_reason)
         last = delta.token_ids[-1] if delta.token_ids else -1
-        stopped = delta.finish_reason == "stop" and (last in ends or last in own)
+        stopped = delta.finish_reason == "stop" and (last in ends or last in self._own_stops)
         if stopped:
             delta = delta._replace(stop_reason=last)
-        sequence = SequenceReader(index, reader, self._call.reply, usage, stop_token_ids=own)
+        sequence = SequenceReader(
+            index, reader, self._call.reply, usage, stop_token_ids=self._own_stops
+        )
         return sequence.read(delta, stopped=stopped)
 
     def _check_ids(self, ids: list[int], param: str) -> None:
