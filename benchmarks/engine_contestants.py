@@ -14,9 +14,8 @@ import numpy as np
 
 def render_serve(folder, threads):
     from render_serve.engine_worker.core.loading import load_engine
-    from render_serve.engine_worker.options import EngineOptions
-    from render_serve.protocol.engine import TokenRequest
-    from render_serve.protocol.sampling import SamplingParams
+    from render_serve.engine_worker.engine_options import EngineOptions
+    from render_serve.protocol.engine import SamplingParams, TokenRequest
 
     options = EngineOptions(device="cpu", dtype="bfloat16", kernels="cpu", threads=threads)
     engine = load_engine(Path(folder), options)

@@ -15,15 +15,15 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from render_serve import Renderer
+from render_serve.dialects.fields import DEFAULT_RULES
+from render_serve.dialects.logprobs import TokenNames
+from render_serve.dialects.registry import CHAT, MESSAGES, RESPONSES
+from render_serve.dialects.writing import Reply
+from render_serve.pipeline.derender import Derender
+from render_serve.pipeline.sequences import read_options
 from render_serve.protocol.engine import TokenDelta
-from render_serve.render.dialects.derender import Derender
-from render_serve.render.dialects.fields import DEFAULT_RULES
-from render_serve.render.dialects.logprobs import TokenNames
-from render_serve.render.dialects.plan import read_options
-from render_serve.render.dialects.sequence import SequenceReader
-from render_serve.render.dialects.table import CHAT, MESSAGES, RESPONSES
-from render_serve.render.dialects.writers.base import Reply
-from render_serve.render.output.reply_format import ReplyFormat
+from render_serve.reply.reply_format import ReplyFormat
+from render_serve.reply.sequence import SequenceReader
 
 WINDOW = 2000
 LATE = 16_000  # The late window starts here.
@@ -58,13 +58,13 @@ def stream(replies, dialect):
     return lambda token: writer.step(*sequence.steps(TokenDelta([token])))
 
 
-def derender(renderer, replies):
+def derender(model):
     """The same for derender, where each token is a request of its own."""
     body = {"stream": True, "chat_request": BODIES[CHAT], "prompt_token_ids": []}
 
     def feed(token):
         body["generate_chunk"] = {"request_id": "r", "choices": [{"token_ids": [token]}]}
-        reply = Derender(body, renderer, replies, DEFAULT_RULES, chat=True).run("m")
+        reply = Derender(model, body, DEFAULT_RULES, chat=True).run()
         body["stream_state"] = reply["stream_state"]
         return reply["chunk"]["choices"][0]["delta"]
 
@@ -108,7 +108,7 @@ def main():
     for dialect in BODIES:
         for kind in OUTPUTS:
             report(dialect.path, kind, lambda dialect=dialect: stream(replies, dialect), ROUNDS)
-    report(f"{CHAT.path}/derender", "arguments", lambda: derender(renderer, replies), 1)
+    report(f"{CHAT.path}/derender", "arguments", lambda: derender(renderer.served_as()), 1)
 
 
 if __name__ == "__main__":

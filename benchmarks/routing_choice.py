@@ -6,17 +6,15 @@ import statistics
 import time
 
 from render_serve import Renderer
+from render_serve.backends.profile import Grade, Profile
 from render_serve.bench.render_workloads import Workloads
-from render_serve.protocol.engine import TokenRequest
-from render_serve.protocol.sampling import SamplingParams
-from render_serve.router.dispatch import Dispatcher
-from render_serve.router.gate import needs_of
+from render_serve.protocol.engine import SamplingParams, TokenRequest
 from render_serve.router.kv.events import Stored
 from render_serve.router.kv.index import KvIndex
-from render_serve.router.options import RouterOptions
-from render_serve.router.profile import Grade, Profile
-from render_serve.router.targets import Target
-from render_serve.router.worker import Known, State, Worker
+from render_serve.router.pool.worker import Known, State, Worker
+from render_serve.router.router_options import RouterOptions, Target
+from render_serve.router.scheduling.dispatch import Dispatcher
+from render_serve.router.scheduling.gate import needs_of
 
 WORKERS, BLOCK, ROUNDS = 64, 16, 20
 
@@ -27,7 +25,7 @@ async def choice(args: argparse.Namespace) -> None:
     digest = renderer.fingerprint.digest
     index = KvIndex(options.max_index_blocks, options.prediction_ttl, time.monotonic)
     workers = [Worker(Target(f"http://worker-{n}"), index.add()) for n in range(WORKERS)]
-    profile = Profile(engine="render-serve", model_names=(), grade=Grade.MATCHED, digests=(digest,))
+    profile = Profile(ours=True, grade=Grade.MATCHED, digests=(digest,))
     for worker in workers:
         worker.known, worker.state, worker.cache.following = Known(None, profile), State.UP, True
     dispatcher = Dispatcher(workers, index, options)

@@ -12,7 +12,7 @@ from statistics import geometric_mean
 from benchmarks.routing_sim import formulas, workloads
 from benchmarks.routing_sim.formulas import Formula, View
 from benchmarks.routing_sim.replay import Setting, replay
-from render_serve.router.policy import Offer, choose
+from render_serve.router.scheduling.policy import Offer, choose
 
 CONSTANTS = (0.5, 12, 6, 4)  # In the order in which `kv_cost` has them.
 WORKERS = 8

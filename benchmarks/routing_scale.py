@@ -20,8 +20,8 @@ import uvloop
 
 from benchmarks.routing_choice import choice
 from benchmarks.routing_fakes import TOKENS, instant_workers
+from render_serve.backends.client import Transport
 from render_serve.bench.render_workloads import Workloads
-from render_serve.router.transport import Transport
 from tests.support.data import GRANITE
 from tests.support.processes import Server, free_port
 
@@ -58,9 +58,9 @@ def router(model: str, workers: Sequence[str], *flags: str) -> Iterator[Server]:
 async def clients(args: argparse.Namespace) -> None:
     """CPU for one streamed request, with 32 in flight."""
     body, transport = streamed(Workloads("m", 0).short(1)[0].body), Transport(None, 60)
-    transport.open()
     with instant_workers(args.model, 1) as (url,):
-        async with httpx.AsyncClient(limits=httpx.Limits(max_keepalive_connections=32)) as client:
+        limits = httpx.Limits(max_keepalive_connections=32)
+        async with transport, httpx.AsyncClient(limits=limits) as client:
             senders = {
                 "httpx": lambda: client.post(url + CHAT, content=body),
                 "aiohttp": lambda: transport.fetch(url + CHAT, body),
@@ -70,7 +70,6 @@ async def clients(args: argparse.Namespace) -> None:
                 for _ in range(30):
                     await asyncio.gather(*(send() for _ in range(32)))
                 print(f"{name}: {(time.process_time() - start) / 960 * 1e3:.2f} ms of CPU")
-    await transport.close()
 
 
 async def latency(args: argparse.Namespace) -> None:

@@ -16,9 +16,8 @@ import numpy as np
 from render_serve import Renderer
 from render_serve.cli.worker import fetch_weights
 from render_serve.engine_worker.core.loading import load_engine
-from render_serve.engine_worker.options import EngineOptions
-from render_serve.protocol.engine import TokenRequest
-from render_serve.protocol.sampling import SamplingParams
+from render_serve.engine_worker.engine_options import EngineOptions
+from render_serve.protocol.engine import SamplingParams, TokenRequest
 
 STEPS = 40
 SETTINGS = {

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from render_serve.pipeline.renderer import Renderer
     from render_serve.protocol.errors import RenderError, SetupError
     from render_serve.protocol.rendered import Rendered
-    from render_serve.render.renderer import Renderer
 
 __all__ = ["RenderError", "Rendered", "Renderer", "SetupError"]
 
@@ -15,7 +15,7 @@ _HOMES = {
     "RenderError": "protocol.errors",
     "SetupError": "protocol.errors",
     "Rendered": "protocol.rendered",
-    "Renderer": "render.renderer",
+    "Renderer": "pipeline.renderer",
 }
 
 

@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from render_serve import Renderer
 from tests.support.data import GRANITE, SMOL, model_folder
+from tests.support.fleet import Fleet
 
 # Test processes run side by side, and spinning thread pools would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -27,3 +28,23 @@ def smol():
 @pytest.fixture(scope="session")
 def granite():
     return Renderer.from_pretrained(model_folder(GRANITE))
+
+
+@pytest.fixture
+async def fleet(smol):
+    fleet = Fleet(smol)
+    async with fleet.cleanup:
+        yield fleet
+
+
+@pytest.fixture(scope="session")
+def odd():
+    """SmolLM2 with another template."""
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    return Renderer.from_pretrained(model_folder(SMOL), chat_template=template)
+
+
+@pytest.fixture(scope="session")
+def parsing():
+    """SmolLM2 as stock engines render it: control-token text becomes control tokens."""
+    return Renderer.from_pretrained(model_folder(SMOL), control_tokens="parse")

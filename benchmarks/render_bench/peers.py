@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.render_bench import report, servers
 from render_serve.bench.render import BenchOptions, compare, table_row
-from render_serve.render.model_files import load_model_files
+from render_serve.render.loading.model_files import load_model_files
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _RESULTS = Path(__file__).with_name("results.json")

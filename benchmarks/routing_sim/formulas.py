@@ -6,7 +6,7 @@ Each gets our index, with bookings, and load that is never stale. Only the formu
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from render_serve.router.policy import COSTS, Offer, choose
+from render_serve.router.scheduling.policy import COSTS, Offer, choose
 
 
 class View(NamedTuple):

@@ -12,8 +12,8 @@ from benchmarks.routing_sim.formulas import Formula, View
 from benchmarks.routing_sim.worker import Job, ModelWorker
 from benchmarks.routing_sim.workloads import BLOCK, Request
 from render_serve.router.kv.index import KvIndex
-from render_serve.router.kv.keys import PromptKeys
-from render_serve.router.policy import Offer
+from render_serve.router.kv.predictions import PromptKeys
+from render_serve.router.scheduling.policy import Offer
 
 WARM_UP = 0.25  # The share of requests that is left out of the figures.
 

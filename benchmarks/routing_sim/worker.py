@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from benchmarks.routing_sim.workloads import BLOCK, Request
 from render_serve.protocol.rendered import TokenIds
 from render_serve.router.kv.events import Event, Removed, Stored
-from render_serve.router.kv.keys import PromptKeys
+from render_serve.router.kv.predictions import PromptKeys
 
 STEP_S = 8e-3  # Reading the weights.
 PREFILL_S = 50e-6  # For each prompt token.

@@ -7,10 +7,9 @@ from importlib.metadata import version
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from render_serve.api.direct import DirectDispatch
-from render_serve.api.errors import error_response
+from render_serve.api.bodies import error_response
 from render_serve.api.guard import Guard
-from render_serve.api.routes.table import dialect_routes
+from render_serve.api.routes.registry import DirectDispatch, dialect_routes
 from render_serve.api.service import Service
 from render_serve.api.status import status_routes
 from render_serve.api.ui.routes import ui_routes
@@ -39,8 +38,8 @@ def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> Fast
         docs_url=None,
         redoc_url=None,
     )
-    routers = (*dialect_routes(service), *extra_routes, status_routes(service), ui_routes(service))
-    app.add_middleware(DirectDispatch, routers=routers)
+    direct = dialect_routes(service)
+    app.add_middleware(DirectDispatch, routes=direct)
     app.add_middleware(Guard, options=service.options)  # Added last, so it comes first.
 
     @app.exception_handler(HTTPException)
@@ -55,6 +54,6 @@ def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> Fast
         response.headers.update(cause.headers or {})
         return response
 
-    for routes in routers:
+    for routes in (direct, *extra_routes, status_routes(service), ui_routes(service)):
         app.include_router(routes)
     return app

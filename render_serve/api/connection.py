@@ -8,8 +8,8 @@ from http import HTTPStatus
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from render_serve.api.bodies import json_bytes
-from render_serve.api.errors import error_body
+from render_serve.dialects.registry import error_body
+from render_serve.dialects.writing import json_bytes
 from render_serve.protocol.errors import RenderError
 
 # In a row that are not body: a request line and its headers, a chunk's extensions, or trailers.

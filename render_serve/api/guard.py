@@ -2,21 +2,91 @@
 
 import asyncio
 import functools
+import hashlib
+import hmac
 import logging
+import re
 import time
+from collections.abc import Mapping
+from typing import Any, TypeAlias, get_args, get_origin
 
 from prometheus_client import Histogram
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from render_serve.api.auth import HEALTH_PATHS, Keys
-from render_serve.api.context import read_trace, trace_headers
-from render_serve.api.errors import drain_ended, error_response
-from render_serve.api.known_fields import known_part
+from render_serve.api.bodies import drain_ended, error_response
+from render_serve.api.logs import read_trace, trace_headers
 from render_serve.api.metrics import IN_FLIGHT, REQUEST_SECONDS
-from render_serve.api.options import ServerOptions
-from render_serve.protocol.errors import Overloaded, ServeError
-from render_serve.protocol.worker import LOAD_PATH
+from render_serve.api.server_options import ServerOptions
+from render_serve.dialects.registry import DIALECTS
+from render_serve.dialects.tokens import schema as token_bodies
+from render_serve.protocol.errors import Forbidden, Overloaded, ServeError, Unauthorized
+from render_serve.protocol.worker import LOAD_PATH, TRUNCATE_PATH
+
+HEALTH_PATHS = frozenset({"/health", "/ready"})
+_ADMIN_PREFIXES = ("/_resource_governor/", TRUNCATE_PATH)
+_Tree: TypeAlias = dict[str, "_Tree"]
+
+_STEP = re.compile(r"\.(\w+)|\[[0-9]{1,7}\]")
+_ITEM = "[]"
+
+
+def _digest(key: bytes) -> bytes:
+    # Digests have one length, so a comparison does not reveal the key's.
+    return hashlib.sha256(key).digest()
+
+
+class Keys:
+    def __init__(self, api_key: str | None, admin_key: str | None) -> None:
+        self._api = None if api_key is None else _digest(api_key.encode())
+        self._admin = None if admin_key is None else _digest(admin_key.encode())
+
+    def check(self, path: str, headers: Mapping[bytes, bytes]) -> None:
+        needs_admin = self._admin is not None and path.startswith(_ADMIN_PREFIXES)
+        is_open = self._api is None or path in HEALTH_PATHS or f"{path}/".startswith("/ui/")
+        if is_open and not needs_admin:
+            return
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        offered = [_digest(headers.get(b"x-api-key", b""))]
+        if scheme.lower() == b"bearer":
+            offered.append(_digest(bearer.strip()))
+        if _holds(offered, self._admin):
+            return
+        if self._api is not None and not _holds(offered, self._api):
+            raise Unauthorized("send a valid key, as a Bearer token or in x-api-key")
+        if needs_admin:
+            raise Forbidden("cache control needs the admin key (--admin-key)")
+
+
+def _holds(offered: list[bytes], key: bytes | None) -> bool:
+    return key is not None and any(hmac.compare_digest(digest, key) for digest in offered)
+
+
+def _grow(tree: _Tree, kind: Any) -> None:
+    """Adds the fields of a type. An object whose keys the caller chooses has none."""
+    if get_origin(kind) is list:
+        _grow(tree.setdefault(_ITEM, {}), get_args(kind)[0])
+    elif get_origin(kind) is not None:
+        for member in get_args(kind):
+            _grow(tree, member)
+    elif isinstance(kind, type) and issubclass(kind, BaseModel):
+        for name, field in kind.model_fields.items():
+            _grow(tree.setdefault(field.alias or name, {}), field.annotation)
+
+
+_FIELDS: _Tree = {"input_tokens": {}}  # vLLM's name for the prompt, in errors about its length.
+for _body in (*(dialect.schema for dialect in DIALECTS.values()), *vars(token_bodies).values()):
+    _grow(_FIELDS, _body)
+
+
+def known_part(param: str) -> str:
+    """`tools[0].function.parameters.properties.x` gives `tools[0].function.parameters`."""
+    path, tree, end = f".{param}", _FIELDS, 0
+    while (step := _STEP.match(path, end)) and (name := step[1] or _ITEM) in tree:
+        tree, end = tree[name], step.end()
+    return path[1:end]
+
 
 logger = logging.getLogger(__name__)
 

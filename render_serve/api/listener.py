@@ -2,7 +2,7 @@
 
 import socket
 
-from render_serve.api.options import ServerOptions
+from render_serve.api.server_options import ServerOptions
 from render_serve.protocol.errors import SetupError
 
 BACKLOG = 4096

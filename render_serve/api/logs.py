@@ -1,16 +1,41 @@
-"""Log records as single lines, in JSON or text, that no caller's text can break."""
+"""Log records as single lines that no caller's text can break, each with its request's ID."""
 
 import datetime
 import json
 import logging
+import random
+import re
 import sys
 import traceback
+from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
-from render_serve.api.context import current_trace
-from render_serve.api.options import ServerOptions
+from render_serve.api.server_options import ServerOptions
 
+_REQUEST_ID = re.compile(rb"[!-~]{1,200}")
+_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_TRACESTATE = re.compile(rb"[ -~]{1,512}")
+_ids = random.Random()  # Its own generator: a library that seeds the shared one would repeat IDs.
+
+trace_headers: ContextVar[dict[str, str]] = ContextVar("trace_headers")
 _DISCREET = ("render_serve", "uvicorn")  # Their messages never hold a part of a request.
+
+
+def read_trace(headers: Mapping[bytes, bytes]) -> dict[str, str]:
+    """The caller's tracing headers, where they are safe to repeat. Always has `x-request-id`."""
+    given = headers.get(b"x-request-id")
+    usable = given is not None and _REQUEST_ID.fullmatch(given)
+    trace = {"x-request-id": given.decode() if given and usable else _ids.randbytes(16).hex()}
+    if (parent := headers.get(b"traceparent")) and _TRACEPARENT.fullmatch(parent):
+        trace["traceparent"] = parent.decode()
+        if (state := headers.get(b"tracestate")) and _TRACESTATE.fullmatch(state):
+            trace["tracestate"] = state.decode()
+    return trace
+
+
+def current_trace() -> dict[str, str]:
+    return trace_headers.get({})
 
 
 class LineFormatter(logging.Formatter):

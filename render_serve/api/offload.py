@@ -14,8 +14,8 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from render_serve.render import budget, hurry
-from render_serve.render.memory import release_free_memory
+from render_serve.render import budget, deadline
+from render_serve.render.malloc import release_free_memory
 
 T = TypeVar("T")
 
@@ -62,15 +62,15 @@ async def offload(work: Callable[[], T], *, is_slow: bool = False) -> T:
     before, start = budget.spent(), time.monotonic()
     if not (is_slow or budget.is_large()) and _share.has_room(start):
         try:
-            return hurry.within(INLINE_SECONDS, work)
-        except hurry.TooSlow:
+            return deadline.within(INLINE_SECONDS, work)
+        except deadline.DeadlineExceeded:
             budget.refund_to(before)
         finally:
             _share.use(start, time.monotonic())
     if before < _LONG_BYTES:
         try:
-            return await in_thread(lambda: hurry.within(_QUICK_SECONDS, work))
-        except hurry.TooSlow:
+            return await in_thread(lambda: deadline.within(_QUICK_SECONDS, work))
+        except deadline.DeadlineExceeded:
             budget.refund_to(before)
     return await in_thread(work, _long_threads)
 
@@ -85,7 +85,7 @@ async def in_thread(work: Callable[[], T], threads: ThreadPoolExecutor = _quick_
     try:
         async with until_disconnect(receive) if receive else contextlib.nullcontext():
             run = contextvars.copy_context().run
-            return await loop.run_in_executor(threads, lambda: run(hurry.until, stop, work))
+            return await loop.run_in_executor(threads, lambda: run(deadline.until, stop, work))
     finally:
         stop.set()
 
@@ -108,19 +108,19 @@ async def until_disconnect(receive: Receive) -> AsyncIterator[None]:
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        deadline.reschedule(0)
+        scope.reschedule(0)
 
-    deadline = asyncio.timeout(None)
+    scope = asyncio.timeout(None)
     outer = client.set(None)  # One watch is enough.
     try:
-        async with deadline:
+        async with scope:
             watcher = asyncio.create_task(watch())
             try:
                 yield
             finally:
                 watcher.cancel()
     except TimeoutError:
-        if deadline.expired():
+        if scope.expired():
             raise ClientDisconnect from None
         raise
     finally:

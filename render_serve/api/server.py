@@ -21,10 +21,10 @@ from render_serve.api.app import create_app
 from render_serve.api.connection import Connection
 from render_serve.api.listener import bind, listen, local_url
 from render_serve.api.logs import configure_logging
-from render_serve.api.options import ServerOptions
+from render_serve.api.server_options import ServerOptions
 from render_serve.api.service import Service
 from render_serve.protocol.errors import SetupError
-from render_serve.render.memory import limit_idle_heap
+from render_serve.render.malloc import limit_idle_heap
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _KEEP_ALIVE_S = 95
 _LAST_WORDS_S = 1
 
 
-def prepare(options: ServerOptions, listener: socket.socket | None = None) -> socket.socket:
+def set_up(options: ServerOptions, listener: socket.socket | None = None) -> socket.socket:
     """Sets up logging and takes the port. Call it first, so that bad settings fail fast.
 
     A supervisor passes the `listener` that it has bound already.
@@ -82,9 +82,9 @@ def serve(
             logger.info(
                 "%s for %s is ready at %s",
                 service.role,
-                service.model_names[0],
+                service.models[0].names[0],
                 local_url(listener, service.options),
-                extra={"fields": {"fingerprint": service.manifest.digest[:12]}},
+                extra={"fields": {"fingerprint": service.models[0].manifest.digest[:12]}},
             )
             await server.serve()
             # Uvicorn cancels what outlasts the drain, and does not wait for its error to be sent.

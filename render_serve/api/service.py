@@ -1,31 +1,110 @@
-"""What one process serves: the parts that its routes are built from."""
+"""What one process serves, and the first steps of every route that renders."""
 
+import datetime
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Literal, Protocol
 
-from render_serve.api.options import ServerOptions
-from render_serve.api.prompts import PromptSource
-from render_serve.fingerprint.manifest import Manifest
+from fastapi import Request
+
+from render_serve.api.bodies import read_body
+from render_serve.api.metrics import observe_render
+from render_serve.api.offload import offload
+from render_serve.api.server_options import ServerOptions
+from render_serve.dialects.fields import Rules, quoted
+from render_serve.dialects.registry import FREE_CACHE_PATH
+from render_serve.dialects.tokens.writer import DATE_HEADER
+from render_serve.pipeline.body import LARGE_BYTES, Body
+from render_serve.pipeline.model import ModelIdentity, ServedModel
+from render_serve.pipeline.prepare import (
+    Job,
+    Prepared,
+    Purpose,
+    prepare,
+    prepare_call,
+    read_request,
+)
+from render_serve.protocol.call import Call
 from render_serve.protocol.engine import TokenEngine
-from render_serve.render.output.reply_format import ReplyFormat
-from render_serve.render.renderer import Renderer
+from render_serve.protocol.errors import NotFound, refuse
+from render_serve.protocol.rendered import Rendered
+
+_DATE_HEADER = DATE_HEADER.encode()
 
 
-@dataclass(frozen=True)
-class TextSide:
-    """Everything that knows about text. A worker that runs on token IDs alone has none."""
-
-    renderer: Renderer
-    replies: ReplyFormat
-    prompts: PromptSource
+class RenderPool(Protocol):
+    async def render(
+        self, model: ServedModel, path: str, body: Body, call: Call, job: Job
+    ) -> Sequence[Rendered]:
+        """The call's prompts from a render service. Empty: this process is to render them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Service:
     role: Literal["renderer", "router", "worker"]
-    model_names: Sequence[str]  # The first is the one that replies carry.
-    manifest: Manifest
     options: ServerOptions
-    text: TextSide | None = None
+    models: Sequence[ModelIdentity]  # The first serves requests that name none.
     engine: TokenEngine | None = None  # None on the render service.
+    render_pool: RenderPool | None = None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return all(isinstance(model, ServedModel) for model in self.models)
+
+    @functools.cached_property
+    def limits(self) -> Rules:
+        return Rules(self.options.max_messages, self.options.max_tools, self.options.max_n)
+
+    def find(self, name: object, *, strict: bool = True) -> ModelIdentity:
+        """Unless `strict`, any name will do: a gateway may render for an adapter's name."""
+        for model in self.models:
+            if name in model.names:
+                return model
+        if strict and name and isinstance(name, str):
+            served = ", ".join(name for model in self.models for name in model.names)
+            why = f"the model {quoted(name)} is not served here: use {served}"
+            raise NotFound(why, param="model")
+        return self.models[0]
+
+    async def read(self, request: Request, *, strict: bool = False) -> tuple[ServedModel, Body]:
+        body = await read_body(request, self.options)
+        model = self.find(body.json.get("model"), strict=strict)
+        assert isinstance(model, ServedModel), "only a process with a tokenizer has such routes"
+        return model, body
+
+    async def prepare(
+        self, request: Request, path: str, purpose: Purpose, *, omit_media: bool = False
+    ) -> Prepared:
+        model, body = await self.read(
+            request, strict=purpose == "generate" or path == FREE_CACHE_PATH
+        )
+        job = Job(purpose, self.limits, _date(request), omit_media)
+        if self.render_pool is None:
+            work = partial(prepare, model, path, body, job)
+        else:
+            call = await offload(lambda: read_request(model, path, body, job))
+            given = await self.render_pool.render(model, path, body, call, job)
+            work = partial(prepare_call, model, body, call, job, given)
+        prepared = await offload(work, is_slow=len(body.raw) >= LARGE_BYTES)
+        for rendered in prepared.rendered:
+            observe_render(rendered)
+        return prepared
+
+
+def header(request: Request, name: bytes) -> str | None:
+    for key, value in request.scope["headers"]:
+        if key == name:
+            return str(value, "latin-1")
+    return None
+
+
+def _date(request: Request) -> datetime.date | None:
+    text = header(request, _DATE_HEADER)
+    if text is None:
+        return None
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError:
+        refuse(DATE_HEADER, f"must be a date such as 2026-01-31, not {quoted(text)}")

@@ -7,15 +7,15 @@ from fastapi import APIRouter, Response
 
 from render_serve.api.bodies import json_response
 from render_serve.api.metrics import exposition
-from render_serve.api.routes.intake import check_model
 from render_serve.api.service import Service
+from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.engine import Health
 
 
 def status_routes(service: Service) -> APIRouter:
     routes = APIRouter(tags=["status"])
     started, release = int(time.time()), version("render-serve")
-    engine, text = service.engine, service.text
+    engine, first = service.engine, service.models[0]
 
     def health() -> Health:
         return Health(alive=True, ready=True) if engine is None else engine.health()
@@ -45,19 +45,21 @@ def status_routes(service: Service) -> APIRouter:
         info: dict[str, object] = {
             "role": service.role,
             "version": release,
-            "model": service.model_names[0],
-            "model_names": list(service.model_names),
-            "render_fingerprint": service.manifest.to_json(),
+            "model": first.names[0],
+            "model_names": list(first.names),
+            "render_fingerprint": first.manifest.to_json(),
         }
-        if text is not None:
-            info["tool_call_parser"] = text.replies.tool_call_parser
-            info["reasoning_parser"] = text.replies.reasoning_parser
+        if isinstance(first, ServedModel):
+            info["tool_call_parser"] = first.replies.tool_call_parser
+            info["reasoning_parser"] = first.replies.reasoning_parser
         return json_response({**info, **(engine.describe() if engine else {})})
 
     def card(name: str) -> dict[str, object]:
         # A worker's KV cache may hold less than the model's context.
         worker = engine.describe().get("engine", {}) if engine else {}
-        limits = (text.renderer.max_model_len if text else None, worker.get("max_model_len"))
+        served = service.find(name)
+        context = served.renderer.max_model_len if isinstance(served, ServedModel) else None
+        limits = (context, worker.get("max_model_len"))
         return {
             "id": name,
             "object": "model",
@@ -68,15 +70,13 @@ def status_routes(service: Service) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(card, service.model_names))})
+        cards = [card(name) for served in service.models for name in served.names]
+        return json_response({"object": "list", "data": cards})
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         """One served model. Its name may hold slashes."""
-        if not name:
-            return await models()
-        check_model(service, name)
-        return json_response(card(name))
+        return json_response(card(name)) if name else await models()
 
     @routes.get("/metrics")
     async def metrics() -> Response:

@@ -15,7 +15,7 @@ import orjson
 from render_serve.bench.render_client import RENDER_PATH, Connection
 from render_serve.bench.render_workloads import Request, Workloads
 from render_serve.protocol.errors import SetupError
-from render_serve.protocol.options import option, positive_int
+from render_serve.protocol.flags import option, positive_int
 
 _WARM_UP = 3
 _SHORT_FACTOR = 5

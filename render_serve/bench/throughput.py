@@ -8,13 +8,11 @@ import numpy as np
 
 from render_serve.bench.throughput_options import ThroughputOptions
 from render_serve.engine_worker.core.engine import Engine
-from render_serve.protocol.engine import TokenRequest
+from render_serve.pipeline.renderer import Renderer
+from render_serve.protocol.engine import SamplingParams, TokenRequest
 from render_serve.protocol.errors import ServeError, SetupError
 from render_serve.protocol.rendered import TokenIds
-from render_serve.protocol.sampling import SamplingParams
-from render_serve.render.output.detokenizer import Detokenizer
-from render_serve.render.output.vocabulary import Vocabulary
-from render_serve.render.renderer import Renderer
+from render_serve.reply.detokenizer import Detokenizer, Vocabulary
 
 
 @dataclass(frozen=True, slots=True)

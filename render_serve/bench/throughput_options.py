@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from render_serve.protocol.options import option, positive_int
+from render_serve.protocol.flags import option, positive_int
 
 
 def _temperature(text: str) -> float:

@@ -8,8 +8,8 @@ import click
 
 from render_serve.cli.flags import flags, gather
 from render_serve.cli.worker import require_engine_extra
-from render_serve.engine_worker.options import EngineOptions
-from render_serve.protocol.options import option, positive_int, seconds
+from render_serve.engine_worker.engine_options import EngineOptions
+from render_serve.protocol.flags import option, positive_int, seconds
 
 _USED = ("device", "dtype", "kernels", "threads")
 
@@ -40,7 +40,7 @@ def command(model: str | None, **values: Any) -> None:
     from render_serve.engine_worker.core.loading import open_kernels
     from render_serve.engine_worker.models.config import parse_config
     from render_serve.engine_worker.models.loader import load_config
-    from render_serve.render.model_files import locate
+    from render_serve.render.loading.model_files import locate
 
     options, engine = gather(KernelBenchOptions, values), gather(EngineOptions, values)
     config = None if model is None else load_config(locate(model, None, ["*config.json"]))

@@ -9,7 +9,7 @@ import click
 from render_serve.bench.throughput_options import ThroughputOptions
 from render_serve.cli.flags import flags, gather
 from render_serve.cli.worker import fetch_weights, require_engine_extra
-from render_serve.engine_worker.options import EngineOptions
+from render_serve.engine_worker.engine_options import EngineOptions
 
 
 @click.command("throughput")
@@ -20,7 +20,7 @@ def command(model: str, **values: Any) -> None:
     require_engine_extra()
     from render_serve.bench.throughput import describe, measure
     from render_serve.engine_worker.core.loading import load_engine
-    from render_serve.render.renderer import Renderer
+    from render_serve.pipeline.renderer import Renderer
 
     options = gather(ThroughputOptions, values)
     renderer = Renderer.from_pretrained(model) if options.tokenize or options.detokenize else None

@@ -5,20 +5,18 @@ import datetime
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
+from render_serve.backends.backend import Backend, Unprobeable
+from render_serve.backends.comparing import LocalSource, Outcome, Source, StoredSource, compare
+from render_serve.backends.grading import control_tokens, failed_features, flags_to_try
+from render_serve.backends.probe_set import comparison_probes
 from render_serve.cli.fingerprint_targets import Target
 from render_serve.fingerprint.differences import explain, printable
 from render_serve.fingerprint.manifest import Manifest
+from render_serve.pipeline.probes import FIXED_PROBES, PROBE_DATE, Probe
+from render_serve.pipeline.renderer import Renderer
 from render_serve.protocol.errors import SetupError
 from render_serve.protocol.rendered import Feature
-from render_serve.render.probes.fixed import FIXED_PROBES, PROBE_DATE
-from render_serve.render.probes.probe import Probe
-from render_serve.render.probes.wider import comparison_probes
-from render_serve.render.renderer import Renderer, utc_today
-from render_serve.router.probing.advice import flags_to_try
-from render_serve.router.probing.comparing import Outcome, compare
-from render_serve.router.probing.grading import control_tokens, failed_features
-from render_serve.router.probing.sources import LocalSource, RemoteSource, Source, StoredSource
-from render_serve.router.probing.transport import Unprobeable
+from render_serve.render.renderer import utc_today
 
 Echo = Callable[[str], None]
 
@@ -141,16 +139,16 @@ async def _try_flags(pair: _Pair, differing: Sequence[Outcome], echo: Echo) -> N
     """Loads the model again with the likely flags, and says how far they got."""
     for side in (0, 1):
         ours, theirs = pair.sources[side], pair.sources[1 - side]
-        if not isinstance(ours, LocalSource) or not isinstance(theirs, RemoteSource):
+        if not isinstance(ours, LocalSource) or not isinstance(theirs, Backend):
             continue
         renderer = ours.renderer
-        trials = flags_to_try(theirs.peer.kind, renderer.options, failed_features(differing))
+        trials = flags_to_try(theirs, renderer.options, failed_features(differing))
         if not trials:
             return
         changes = {trial.option: trial.value for trial in trials}
         options = dataclasses.replace(renderer.options, **changes)  # type: ignore[arg-type]
         try:
-            changed = LocalSource(Renderer(renderer.files, options))
+            changed = LocalSource(Renderer(renderer.files, options).served_as())
         except SetupError:
             return  # Advice that cannot be followed is no advice.
         left = sum(outcome.differs for outcome in await pair.run((changed, theirs)))

@@ -2,10 +2,10 @@
 
 from typing import BinaryIO
 
-from render_serve.cli.request_files import Record, read_requests
-from render_serve.protocol.errors import SetupError
-from render_serve.render.dialects.table import DIALECTS
-from render_serve.render.probes.probe import CHAT, COMPLETIONS, RESPONSES, Probe
+from render_serve.cli.request_files import Record, read_requests, request_of
+from render_serve.dialects.registry import COMPLETIONS, guess_dialect
+from render_serve.pipeline.probes import Probe
+from render_serve.protocol.errors import RenderError, SetupError
 
 
 def read_probes(file: BinaryIO) -> list[Probe]:
@@ -19,21 +19,20 @@ def read_probes(file: BinaryIO) -> list[Probe]:
 
 
 def _probe(record: Record, source: str) -> Probe:
-    body = record.value
-    if not isinstance(body, dict):
-        raise SetupError(f"{source}, {record.where}: {record.error or 'not a JSON object'}")
-    # A line of an OpenAI batch file names its route, which is the way to reach /v1/messages.
-    if (url := str(body.get("url"))) in DIALECTS and isinstance(body.get("body"), dict):
-        return Probe(record.where, None, url, body["body"])
-    for key, path in (("messages", CHAT), ("prompt", COMPLETIONS), ("input", RESPONSES)):
-        if key in body:
-            return Probe(record.where, None, path, body)
-    raise SetupError(f"{source}, {record.where}: no messages, prompt or input")
+    try:
+        path, body = request_of(record)
+        if not isinstance(body, dict):
+            raise RenderError("not a JSON object")
+        if guess_dialect(body) is None:
+            raise RenderError("no messages, prompt or input")
+    except RenderError as error:
+        raise SetupError(f"{source}, {record.where}: {error.message}") from error
+    return Probe(record.where, None, path, body)
 
 
 def _each_prompt(probe: Probe) -> list[Probe]:
     """A comparison looks at one prompt, so a batch is taken apart."""
-    batch = probe.body.get("prompt") if probe.path == COMPLETIONS else None
+    batch = probe.body.get("prompt") if probe.path == COMPLETIONS.path else None
     if not (batch and isinstance(batch, list) and isinstance(batch[0], str | list)):
         return [probe]
     return [

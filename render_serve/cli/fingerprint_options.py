@@ -10,7 +10,7 @@ from click.core import ParameterSource
 
 from render_serve.cli.flags import flag_name, flags
 from render_serve.protocol.errors import SetupError
-from render_serve.protocol.options import option, seconds
+from render_serve.protocol.flags import option, seconds
 from render_serve.render.options import RenderOptions
 
 F = TypeVar("F", bound=Callable[..., Any])

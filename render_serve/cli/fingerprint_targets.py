@@ -1,42 +1,42 @@
 """Opens what `fingerprint` and `diff` are pointed at: a model, a manifest or a server."""
 
-import dataclasses
 import os
 import re
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
 
-import httpx
-
+from render_serve.backends.backend import Backend
+from render_serve.backends.client import Transport
+from render_serve.backends.comparing import LocalSource
+from render_serve.backends.ours import Ours
+from render_serve.backends.registry import detect
 from render_serve.cli.fingerprint_options import AccessOptions
 from render_serve.cli.flags import gather
 from render_serve.fingerprint.differences import printable
 from render_serve.fingerprint.manifest import Manifest, ManifestError
+from render_serve.pipeline.renderer import Renderer
 from render_serve.protocol.errors import SetupError
-from render_serve.render.model_files import load_model_files
+from render_serve.render.loading.model_files import load_model_files
 from render_serve.render.options import RenderOptions
-from render_serve.render.renderer import Renderer
-from render_serve.router.probing.peer import detect
-from render_serve.router.probing.sources import LocalSource, RemoteSource
-from render_serve.router.targets import parse_url
+from render_serve.router.router_options import parse_url
 
 
 class Target(NamedTuple):
     name: str
     manifest: Manifest | None  # None for a stock engine.
-    source: LocalSource | RemoteSource | None  # None for a manifest file.
+    source: LocalSource | Backend | None  # None for a manifest file.
 
     @property
     def digests(self) -> tuple[str, ...]:
         """Those whose IDs it vouches for. A worker without a tokenizer may have several."""
         if self.manifest is None or not self.manifest.complete:
             return ()
-        more = self.source.peer.accepted_digests if isinstance(self.source, RemoteSource) else ()
+        more = self.source.accepted_digests if isinstance(self.source, Ours) else ()
         return tuple(dict.fromkeys((self.manifest.digest, *more)))
 
     def __str__(self) -> str:
-        facts = [self.source.peer.kind.value] if isinstance(self.source, RemoteSource) else []
+        facts = [self.source.name] if isinstance(self.source, Backend) else []
         facts.append(
             f"fingerprint {self.manifest.digest[:12]}" if self.manifest else "no fingerprint"
         )
@@ -53,9 +53,9 @@ async def open_target(name: str, values: Mapping[str, Any], stack: AsyncExitStac
     if re.fullmatch(r"[\w.-]+:\d+/?", name) and not os.path.isdir(name):
         raise SetupError(f"{name} is not a model: for a server, write http://{name}")
     # Each request is rendered once, so the tuned path would only take time to set up.
-    options = dataclasses.replace(gather(RenderOptions, values), cache=False, encoder="tokenizers")
+    options = gather(RenderOptions, {**values, "cache": False, "encoder": "tokenizers"})
     renderer = Renderer(load_model_files(name, options.revision), options)
-    return Target(name, renderer.fingerprint, LocalSource(renderer))
+    return Target(name, renderer.fingerprint, LocalSource(renderer.served_as()))
 
 
 def is_model(name: str) -> bool:
@@ -78,10 +78,8 @@ async def _open_server(url: str, access: AccessOptions, stack: AsyncExitStack) -
     key = (access.api_key or "").strip()
     if not (key.isascii() and key.isprintable()):
         raise SetupError("the API key holds characters that a header cannot carry")
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    client = httpx.AsyncClient(headers=headers, timeout=access.timeout)
-    await stack.enter_async_context(client)
-    peer = await detect(client, base)
-    if peer.manifest_error is not None:
-        raise ManifestError(peer.manifest_error)
-    return Target(url, peer.manifest, RemoteSource(client, peer))
+    transport = await stack.enter_async_context(Transport(key, access.timeout, use_proxy=True))
+    backend = await detect(transport, base)
+    if isinstance(backend, Ours) and backend.manifest_error is not None:
+        raise ManifestError(backend.manifest_error)
+    return Target(url, backend.manifest, backend)

@@ -8,6 +8,8 @@ from typing import Any, Literal, TypeVar
 
 import click
 
+from render_serve.protocol.flags import Implied
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,7 +62,7 @@ def _flag(field: dataclasses.Field[Any], hint: Any) -> Callable[[F], F]:
         f"--{name}/--no-{name}" if hint is bool else f"--{name}",
         field.name,
         type=kind,
-        default=field.default,
+        default=None if isinstance(field.default, Implied) else field.default,
         multiple=multiple,
         metavar=metavar,
         envvar=variable_name(field),
@@ -85,4 +87,4 @@ def flags(*classes: type[Any], omit: tuple[str, ...] = ()) -> Callable[[F], F]:
 
 def gather(cls: type[T], values: Mapping[str, Any]) -> T:
     names = (field.name for field in dataclasses.fields(cls))  # type: ignore[arg-type]
-    return cls(**{name: values[name] for name in names if name in values})
+    return cls(**{name: values[name] for name in names if values.get(name) is not None})

@@ -1,5 +1,6 @@
 """The `render-serve` command."""
 
+import difflib
 import os
 import sys
 from importlib import import_module
@@ -29,7 +30,15 @@ class LazyGroup(click.Group):
 
 class _Root(LazyGroup):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and args[0] not in (*self.list_commands(ctx), "-h", "--help", "--version"):
+        commands = self.list_commands(ctx)
+        if args and args[0] not in (*commands, "-h", "--help", "--version"):
+            # A model is followed by flags only, so a second word means that the first is a command.
+            if len(args) > 1 and not (args[0].startswith("-") or args[1].startswith("-")):
+                close = difflib.get_close_matches(args[0], commands, 1)
+                ctx.fail(
+                    f"No such command {args[0]!r}."
+                    + "".join(f" Did you mean {name!r}?" for name in close)
+                )
             args = ["serve", *args]
         return super().parse_args(ctx, args)
 

@@ -3,27 +3,21 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
 from render_serve.cli.flags import flags, gather
-from render_serve.cli.request_files import Record, read_requests
+from render_serve.cli.request_files import Record, read_requests, request_of
+from render_serve.dialects.registry import DIALECTS
 from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.render.options import RenderOptions
 
 if TYPE_CHECKING:
+    from render_serve.pipeline.renderer import Renderer
     from render_serve.protocol.rendered import Rendered
-    from render_serve.render.renderer import Renderer
 
-_PATHS = {
-    "chat": "/v1/chat/completions",
-    "completions": "/v1/completions",
-    "messages": "/v1/messages",
-    "responses": "/v1/responses",
-}
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -41,7 +35,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 )
 @click.option(
     "--api",
-    type=click.Choice(["auto", *_PATHS]),
+    type=click.Choice(["auto", *sorted(dialect.name for dialect in DIALECTS.values())]),
     default="auto",
     envvar="RENDER_SERVE_API",
     help="The API that the requests are for. 'auto' goes by each one's keys.",
@@ -55,8 +49,8 @@ def command(model: str, file: BinaryIO, form: str, api: str, **values: Any) -> N
     """
     from tqdm import tqdm
 
-    from render_serve.render.model_files import load_model_files
-    from render_serve.render.renderer import Renderer
+    from render_serve.pipeline.renderer import Renderer
+    from render_serve.render.loading.model_files import load_model_files
 
     if file.isatty():
         raise SetupError("give a FILE, or pipe requests to standard input")
@@ -73,7 +67,7 @@ def command(model: str, file: BinaryIO, form: str, api: str, **values: Any) -> N
         for record in read_requests(file, bar.update):
             seen += 1
             try:
-                results = renderer.render_request(*_request(record, api))
+                results = renderer.render_request(*request_of(record, api))
             except RenderError as error:
                 failed += 1
                 report(record, error.message)
@@ -99,39 +93,6 @@ def _size(file: BinaryIO) -> int | None:
     return end - start
 
 
-def _request(record: Record, api: str) -> tuple[str, Any]:
-    if record.error:
-        raise RenderError(record.error)
-    body = record.value
-    if isinstance(body, list):
-        body = {"messages": body}
-    if isinstance(body, dict) and "body" in body and isinstance(body.get("url"), str):
-        if body["url"] not in _PATHS.values():  # A line of an OpenAI batch file.
-            raise RenderError(f"url must be one of {', '.join(_PATHS.values())}")
-        return body["url"], body["body"]
-    return _PATHS[_guess_api(body) if api == "auto" else api], body
-
-
-def _guess_api(body: Any) -> str:
-    if not isinstance(body, dict):
-        return "chat"
-    if "messages" not in body:
-        return "responses" if "input" in body else "completions" if "prompt" in body else "chat"
-    parts = (
-        part for message in _objects(body["messages"]) for part in _objects(message.get("content"))
-    )
-    anthropic = (
-        body.get("system") is not None
-        or any("input_schema" in tool for tool in _objects(body.get("tools")))
-        or any(part.get("type") in ("tool_use", "tool_result") for part in parts)
-    )
-    return "messages" if anthropic else "chat"
-
-
-def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    return (item for item in (value if isinstance(value, list) else ()) if isinstance(item, dict))
-
-
 def _failure(record: Record, error: RenderError, form: str) -> str:
     """Keeps the lines of the output in step with the requests."""
     if form == "json":
@@ -152,7 +113,9 @@ def _show(
             "prompt_text": rendered.text,
             "fingerprint": rendered.fingerprint,
             "date": rendered.date.isoformat(),
-            "warnings": [notice._asdict() for notice in rendered.warnings],
+            "warnings": [
+                {**notice._asdict(), "param": notice.param} for notice in rendered.warnings
+            ],
         }
         return json.dumps(fields) + "\n"
     terminal = sys.stdout.isatty()
@@ -167,13 +130,10 @@ def _show(
 
 
 def _token_view(renderer: "Renderer", token_ids: list[int], *, coloured: bool) -> str:
-    from render_serve.render.probes.running import piece_reader
-
-    read: Callable[[int], str] = piece_reader(renderer)
     added = renderer.tokenizer.added_tokens
     shown = []
     for token_id, shade in zip(token_ids, cycle((24, 94, 22, 53)), strict=False):
-        piece = _printable(read(token_id)).replace("\n", "↵\n")
+        piece = _printable(renderer.tokenizer.piece(token_id)).replace("\n", "↵\n")
         control = token_id in added and added[token_id].content in renderer.control_tokens
         if coloured:
             lines = (

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple, cast
 
+from render_serve.dialects.registry import CHAT, DIALECTS, guess_dialect
+from render_serve.protocol.errors import RenderError
+
 _SPACE = re.compile(r"[\s\ufeff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _decode = json.JSONDecoder().raw_decode
@@ -91,3 +94,16 @@ def _unpacked(records: Iterator[Record]) -> Iterator[Record]:
             yield from (Record(record.line, value, item=i) for i, value in enumerate(items, 1))
         else:
             yield record
+
+
+def request_of(record: Record, api: str = "auto") -> tuple[str, Any]:
+    """The path that a record is for, and its body. Raises `RenderError`."""
+    if record.error:
+        raise RenderError(record.error)
+    body = {"messages": record.value} if isinstance(record.value, list) else record.value
+    if isinstance(body, dict) and "body" in body and isinstance(body.get("url"), str):
+        if body["url"] not in DIALECTS:  # A line of an OpenAI batch file.
+            raise RenderError(f"url must be one of {', '.join(DIALECTS)}")
+        return body["url"], body["body"]
+    named = next((dialect for dialect in DIALECTS.values() if dialect.name == api), None)
+    return (named or (isinstance(body, dict) and guess_dialect(body)) or CHAT).path, body

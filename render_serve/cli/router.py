@@ -1,14 +1,14 @@
 """`render-serve router MODEL --worker URL ...`"""
 
-import dataclasses
 from typing import Any
 
 import click
 
-from render_serve.api.options import ServerOptions
+from render_serve.api.server_options import ServerOptions
 from render_serve.cli.flags import flags, gather
 from render_serve.render.options import RenderOptions
-from render_serve.router.options import RouterOptions
+from render_serve.router.router_options import RouterOptions
+from render_serve.router.routes import router_routes
 
 
 @click.command("router")
@@ -16,29 +16,20 @@ from render_serve.router.options import RouterOptions
 @flags(RouterOptions, ServerOptions, RenderOptions)
 def command(model: str, **values: Any) -> None:
     """Render requests, and send each to the best worker that would have made the same tokens."""
-    from render_serve.api.server import prepare, serve
+    from render_serve.api.server import serve, set_up
     from render_serve.api.service import Service
-    from render_serve.cli.wiring import load_text_side, model_names
-    from render_serve.router.discovery import Discovery
-    from render_serve.router.engine import Router
-    from render_serve.router.remote_prompts import RemotePrompts
-    from render_serve.router.report import worker_routes
+    from render_serve.cli.served_model import load_model
+    from render_serve.router.pool.discovery import Discovery
+    from render_serve.router.render_services import RenderServices
+    from render_serve.router.router import Router
 
     options, routing = gather(ServerOptions, values), gather(RouterOptions, values)
     discovery = Discovery(routing)
-    listener = prepare(options)
-    text = load_text_side(model, gather(RenderOptions, values))
-    names = model_names(model, options)
-    router = Router(text.renderer, names, routing, discovery)
-    if routing.render_url:
-        prompts = RemotePrompts(routing.render_url, text.renderer, text.prompts, router.transport)
-        text = dataclasses.replace(text, prompts=prompts)
+    listener = set_up(options)
+    served = load_model(model, options, gather(RenderOptions, values))
+    router = Router(served, routing, discovery)
+    pool = RenderServices(routing.render_url, router.transport) if routing.render_url else None
     service = Service(
-        role="router",
-        model_names=names,
-        manifest=text.renderer.fingerprint,
-        options=options,
-        text=text,
-        engine=router,
+        role="router", options=options, models=[served], engine=router, render_pool=pool
     )
-    serve(service, listener, [worker_routes(router.report)])
+    serve(service, listener, [router_routes(router.report)])

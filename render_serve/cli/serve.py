@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from render_serve.api.options import ServerOptions
+from render_serve.api.server_options import ServerOptions
 from render_serve.cli.flags import flags, gather
-from render_serve.protocol.options import option, positive_int
+from render_serve.protocol.flags import option, positive_int
 from render_serve.render.options import RenderOptions
 
 
@@ -37,27 +37,20 @@ def command(model: str, **values: Any) -> None:
 def _serve(
     model: str, options: ServerOptions, render: RenderOptions, listener: socket.socket | None = None
 ) -> None:
-    from render_serve.api.server import prepare, serve
+    from render_serve.api.server import serve, set_up
     from render_serve.api.service import Service
-    from render_serve.cli.wiring import load_text_side, model_names
+    from render_serve.cli.served_model import load_model
 
-    listener = prepare(options, listener)
-    text = load_text_side(model, render)
-    service = Service(
-        role="renderer",
-        model_names=model_names(model, options),
-        manifest=text.renderer.fingerprint,
-        options=options,
-        text=text,
-    )
-    serve(service, listener)
+    listener = set_up(options, listener)
+    models = [load_model(model, options, render)]
+    serve(Service(role="renderer", options=options, models=models), listener)
 
 
 def _serve_many(model: str, options: ServerOptions, render: RenderOptions, count: int) -> None:
     from render_serve.api.listener import bind
     from render_serve.api.logs import configure_logging
     from render_serve.cli.supervisor import Child, Supervisor
-    from render_serve.render.model_files import locate
+    from render_serve.render.loading.model_files import locate
 
     configure_logging(options)
     with (

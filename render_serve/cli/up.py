@@ -7,6 +7,8 @@ import os
 import secrets
 import shlex
 import socket
+import urllib.parse
+import urllib.request
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,15 +17,14 @@ import click
 
 from render_serve.api.listener import bind, local_url
 from render_serve.api.logs import configure_logging
-from render_serve.api.options import ServerOptions
+from render_serve.api.server_options import ServerOptions
 from render_serve.cli import router, worker
 from render_serve.cli.flags import flags, gather
 from render_serve.cli.supervisor import Child, Supervisor
-from render_serve.engine_worker.options import EngineOptions
-from render_serve.protocol.options import option, positive_int
+from render_serve.engine_worker.engine_options import EngineOptions
+from render_serve.protocol.flags import option, positive_int
 from render_serve.render.options import RenderOptions
-from render_serve.router.options import RouterOptions
-from render_serve.router.targets import parse_target
+from render_serve.router.router_options import RouterOptions, parse_target
 
 logger = logging.getLogger(__name__)
 
@@ -101,20 +102,26 @@ def worker_share(
 
 
 def _is_ready(url: str, ports: list[int], options: ServerOptions) -> bool:
-    import httpx
-
-    address = httpx.URL(url)
+    address = urllib.parse.urlsplit(url)
     try:
         # A server listens only once it has loaded.
-        for target in [*((_LOOPBACK, port) for port in ports), (address.host, address.port)]:
+        for target in [
+            *((_LOOPBACK, port) for port in ports),
+            (address.hostname, address.port or 0),
+        ]:
             socket.create_connection(target, timeout=1).close()
         if options.ssl_certfile:
             return True  # The certificate need not be valid for this address.
-        headers = {"x-api-key": options.api_key or ""}
-        reply = httpx.get(f"{url}/workers", headers=headers, trust_env=False).raise_for_status()
-    except (OSError, httpx.HTTPError):
+        request = urllib.request.Request(
+            f"{url}/workers", headers={"x-api-key": options.api_key or ""}
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            request, timeout=5
+        ) as reply:
+            workers = json.load(reply)["workers"]
+    except OSError:
         return False
-    return [entry["state"] for entry in reply.json()["workers"]] == ["up"] * len(ports)
+    return [entry["state"] for entry in workers] == ["up"] * len(ports)
 
 
 def _welcome(url: str, options: ServerOptions) -> str:

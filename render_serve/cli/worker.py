@@ -6,25 +6,27 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from render_serve.api.options import ServerOptions
+from render_serve.api.server_options import ServerOptions
 from render_serve.cli.flags import flags, gather
-from render_serve.engine_worker.options import EngineOptions, WorkerOptions
+from render_serve.engine_worker.engine_options import EngineOptions, WorkerOptions
 from render_serve.protocol.errors import SetupError
 from render_serve.render.options import RenderOptions
 
 if TYPE_CHECKING:
-    from render_serve.api.service import TextSide
     from render_serve.engine_worker.service.stepper import Stepper
+    from render_serve.pipeline.model import ServedModel
 
 
 def require_engine_extra() -> None:
     if missing := [name for name in ("torch", "safetensors", "llguidance") if not find_spec(name)]:
-        raise SetupError(f"a worker needs {', '.join(missing)}: pip install 'render-serve[engine]'")
+        raise SetupError(
+            f"a worker needs {', '.join(missing)}: in the checkout, run pip install '.[engine]'"
+        )
 
 
 def fetch_weights(model: str, revision: str | None) -> Path:
     """The model's folder, with weights. It imports torch only if they must be downloaded."""
-    from render_serve.render.model_files import locate
+    from render_serve.render.loading.model_files import locate
 
     small_files = ["config.json", "generation_config.json", "tokenizer.json"]
     folder = locate(model, revision, small_files)
@@ -41,44 +43,37 @@ def fetch_weights(model: str, revision: str | None) -> Path:
 def command(model: str, **values: Any) -> None:
     """Run an engine worker: token IDs or chat in, generated tokens out."""
     require_engine_extra()
-    from render_serve.api.server import prepare, serve
+    from render_serve.api.server import serve, set_up
     from render_serve.api.service import Service
-    from render_serve.cli.wiring import load_text_side, model_names
+    from render_serve.cli.served_model import load_model
     from render_serve.engine_worker.service.gate import Gate, read_manifests
+    from render_serve.pipeline.model import ModelIdentity
 
     options, own = gather(ServerOptions, values), gather(WorkerOptions, values)
     rendering = gather(RenderOptions, values)
     manifests = read_manifests(own)
-    listener = prepare(options)
-    text = None if own.skip_tokenizer_init else load_text_side(model, rendering)
-    if text is not None:
-        manifests = [text.renderer.fingerprint]
-    stepper, weights = _load(model, gather(EngineOptions, values), rendering, text)
+    listener = set_up(options)
+    served = None if own.skip_tokenizer_init else load_model(model, options, rendering)
+    identity = served or ModelIdentity(options.served_model_name or (model,), manifests[0])
+    manifests = manifests or [identity.manifest]
+    stepper, weights = _load(model, gather(EngineOptions, values), rendering, served)
 
     from render_serve.engine_worker.service.routes import worker_routes
     from render_serve.engine_worker.service.worker import Worker
 
-    names = model_names(model, options)
     gate = Gate(
         digests=[manifest.digest for manifest in manifests if manifest.complete],
         require_fingerprint=own.require_fingerprint,
-        accepts_text=text is not None,
-        escapes_control_tokens=text is not None and manifests[0].escapes,
+        accepts_text=served is not None,
+        escapes_control_tokens=served is not None and manifests[0].escapes,
     )
-    worker = Worker(stepper, gate, own, name=names[0], weights=weights)
-    service = Service(
-        role="worker",
-        model_names=names,
-        manifest=manifests[0],
-        options=options,
-        text=text,
-        engine=worker,
-    )
+    worker = Worker(stepper, gate, own, name=identity.names[0], weights=weights)
+    service = Service(role="worker", options=options, models=[identity], engine=worker)
     serve(service, listener, [worker_routes(worker, options)])
 
 
 def _load(
-    model: str, options: EngineOptions, rendering: RenderOptions, text: "TextSide | None"
+    model: str, options: EngineOptions, rendering: RenderOptions, served: "ServedModel | None"
 ) -> "tuple[Stepper, str]":
     """The engine on its thread, and the identity of its weights."""
     from render_serve.engine_worker.core.engine import Vocabulary
@@ -87,9 +82,9 @@ def _load(
 
     folder = fetch_weights(model, rendering.revision)
     vocabulary = None
-    if text is not None and (backend := text.renderer.tokenizer.backend) is not None:
-        vocabulary = Vocabulary(backend.to_str(), text.renderer.eos_token_ids)
-    elif text is None and (path := folder / "tokenizer.json").is_file():
+    if served is not None and (backend := served.renderer.tokenizer.backend) is not None:
+        vocabulary = Vocabulary(backend.to_str(), served.renderer.eos_token_ids)
+    elif served is None and (path := folder / "tokenizer.json").is_file():
         vocabulary = Vocabulary(path.read_text("utf-8", "replace"))
     limit = rendering.max_model_len if isinstance(rendering.max_model_len, int) else None
     stepper = Stepper(lambda: load_engine(folder, options, limit, vocabulary))

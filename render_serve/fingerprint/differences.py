@@ -1,18 +1,76 @@
-"""Says how two fingerprints differ, and which flags would make them agree."""
+"""Says how two fingerprints or two prompts differ, and which flags would make them agree."""
 
 import json
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from render_serve.fingerprint.canonical import json_text
-from render_serve.fingerprint.manifest import Facts, Manifest
-from render_serve.fingerprint.tokens import shared_prefix
+from render_serve.fingerprint.manifest import Facts, Manifest, json_text
 
+Piece: TypeAlias = Callable[[int], str]  # The text of one ID.
+
+_BEFORE, _AFTER = 8, 4
+_LONGEST_PIECE = 40
 _FACTS_SHOWN = 6
 _LONGEST_VALUE = 100
+
+
+class Excerpt(NamedTuple):
+    ids: tuple[int, ...]
+    pieces: tuple[str, ...]
+    length: int  # Of the whole prompt.
+
+    def __str__(self) -> str:
+        if not self.ids:
+            return "(the prompt ends here)"
+        return f"{' '.join(repr(piece[:_LONGEST_PIECE]) for piece in self.pieces)}  {[*self.ids]}"
+
+
+class TokenDifference(NamedTuple):
+    """Holds prompt text: log it for a probe, never for a user's request."""
+
+    position: int
+    before: str
+    ours: Excerpt
+    theirs: Excerpt
+
+    def lines(self, names: tuple[str, str]) -> list[str]:
+        width = max(map(len, names)) + 1
+        place = f"after {self.before!r}" if self.position else "at the start"
+        return [
+            f"token {self.position}, {place}",
+            f"  {names[0] + ':':<{width}} {self.ours}",
+            f"  {names[1] + ':':<{width}} {self.theirs}",
+        ]
+
+
+def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
+    unequal = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(unequal, min(len(a), len(b)))
+
+
+def shown_ids(ids: Sequence[int], at: int) -> Sequence[int]:
+    """The IDs whose text is needed to show a difference at `at`."""
+    return ids[max(0, at - _BEFORE) : at + _AFTER]
+
+
+def first_difference(
+    ours: Sequence[int], theirs: Sequence[int], our_piece: Piece, their_piece: Piece | None = None
+) -> TokenDifference | None:
+    at = shared_prefix(ours, theirs)
+    if at == len(ours) == len(theirs):
+        return None
+
+    def excerpt(ids: Sequence[int], piece: Piece) -> Excerpt:
+        shown = tuple(ids[at : at + _AFTER])
+        return Excerpt(shown, tuple(map(piece, shown)), len(ids))
+
+    before = "".join(map(our_piece, ours[max(0, at - _BEFORE) : at]))[-2 * _LONGEST_PIECE :]
+    return TokenDifference(
+        at, before, excerpt(ours, our_piece), excerpt(theirs, their_piece or our_piece)
+    )
 
 
 class Change(NamedTuple):
@@ -133,9 +191,16 @@ def _flags(
     by_commit = not differs("model") and differs("commit") and "commit" in ours.info
     if from_files and by_commit:
         yield _set("revision", ours.info["commit"])
-    # A match profile brings its own loader.
-    if from_files - {"templates"} and differs("tokenizer_loader") and "match" not in options:
-        yield _set("tokenizer_loader", ours.info.get("tokenizer_loader"))
+    # A match profile changes two defaults, so where it is not followed that has to be said.
+    match, loader = options.get("match"), ours.info.get("tokenizer_loader")
+    if match == "vllm" and ours.parts["options"].get("control_tokens") == "escape":
+        options["control_tokens"] = "escape"
+    if match is None:
+        by_loader = bool(from_files - {"templates"}) and differs("tokenizer_loader")
+    else:
+        by_loader = (match == "vllm") != (loader == "transformers")
+    if by_loader:
+        yield _set("tokenizer_loader", loader)
     if "templates" in changed:
         if "chat_template" in theirs.info and "chat_template" not in ours.info:
             yield "drop --chat-template"

@@ -3,6 +3,7 @@
 The format is specified in docs/fingerprint.md. Files that any release wrote must keep opening.
 """
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -13,13 +14,26 @@ from typing import Any, Self, TypeAlias
 
 import msgspec
 
-from render_serve.fingerprint.canonical import hash_value
-from render_serve.fingerprint.samples import Samples
 from render_serve.protocol.errors import SetupError
 
 FORMAT_VERSION = 1
 
 Facts: TypeAlias = Mapping[str, str]
+
+
+def json_text(value: Any, *, sort_keys: bool = True) -> str:
+    """Compact JSON with the fewest escapes. Half a surrogate pair stays a `\\uXXXX` escape."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def hash_value(value: Any) -> str:
+    return hashlib.sha256(json_text(value).encode()).hexdigest()
+
+
+class Samples(msgspec.Struct, frozen=True):
+    ids: dict[str, list[int]]  # By probe. One that was refused has no entry.
+    pieces: dict[int, str]  # The text of each ID that occurs.
 
 
 class ManifestError(SetupError):

@@ -45,7 +45,7 @@ def _build(name: str, device: torch.device, dtype: torch.dtype, threads: int | N
         return kernels
     if name == "triton":
         try:
-            from render_serve.kernels.triton_backend import TritonKernels
+            from render_serve.kernels.triton_backend.backend import TritonKernels
         except ImportError as error:
             raise KernelsUnavailable(f"the triton kernels cannot be imported: {error}") from error
         return TritonKernels(device, dtype)

@@ -5,16 +5,36 @@ Values may share lists and dicts with the caller's body, so nothing here may be 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
 
 
-class Notice(NamedTuple):
-    """One entry of a reply's `warnings`: something that was changed or could not be shown."""
-
+class _Wording(NamedTuple):
     code: str
     message: str
+
+
+class Notice(_Wording):
+    """One entry of a reply's `warnings`: something that was changed or could not be shown.
+
+    `param` is the path of the field that it is about. It unpacks as its code and its message.
+    """
+
+    param: str | None = None
+
+    def __new__(cls, code: str, message: str, param: str | None = None) -> Self:
+        notice = super().__new__(cls, code, message)
+        notice.param = param
+        return notice
+
+
+class Notices(dict[str, Notice]):
+    """Collects a prompt's warnings. The first one for each code stays."""
+
+    def add(self, code: str, message: str, param: str | None = "messages") -> None:
+        if code not in self:
+            self[code] = Notice(code, message, param)
 
 
 class Media(NamedTuple):

@@ -1,4 +1,4 @@
-"""`TokenEngine`: token IDs in, token deltas out. A worker's engine is one, the router another."""
+"""The seam between the routes and whatever generates: one sequence in, token deltas out."""
 
 import datetime
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -6,9 +6,47 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from render_serve.protocol.rendered import Feature, TokenIds
-from render_serve.protocol.sampling import SamplingParams
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StructuredOutputs:
+    """A constraint on the output. Exactly one of the first five fields is set."""
+
+    json: Mapping[str, Any] | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: tuple[str, ...] | None = None
+    grammar: str | None = None  # llguidance's Lark dialect.
+    # The output is free until it has held these IDs in a row: the end of the reasoning.
+    after_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingParams:
+    """Names and defaults are vLLM's."""
+
+    max_tokens: int | None = None  # None fills the context; a larger value is cut to it.
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 or -1 turns it off.
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()  # In addition to the model's own.
+    logprobs: int | None = None  # How many alternatives to report beside each token.
+    prompt_logprobs: int | None = None
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    structured_outputs: StructuredOutputs | None = None
+    # After a mid-stream failover, the last this-many prompt tokens are earlier output. Penalties
+    # and the grammar treat them as such; `max_tokens` and `min_tokens` count new tokens only.
+    resumed_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,6 +59,7 @@ class Origin:
     features: frozenset[Feature]
     escaped: bool = False
     exact: bool = True  # False: the IDs only measure the prompt and must never be forwarded.
+    trimmed: bool = False  # Old turns were left out, as an engine would not have done.
     relayable: bool = True  # False once another sequence of the same call runs as token IDs.
 
 
@@ -58,6 +97,20 @@ class TokenDelta(NamedTuple):
     logprobs: Sequence[PositionLogprobs] | None = None  # One for each token.
     cached_tokens: int | None = None  # On at least one delta, if the engine knows it.
     prompt_logprobs: Sequence[PositionLogprobs | None] | None = None  # On the first delta.
+
+    @staticmethod
+    def join(deltas: "Sequence[TokenDelta]") -> "TokenDelta":
+        """What has piled up, as one delta."""
+        if len(deltas) == 1:
+            return deltas[0]
+        return TokenDelta(
+            [token for delta in deltas for token in delta.token_ids],
+            deltas[-1].finish_reason,
+            deltas[-1].stop_reason,
+            [item for delta in deltas for item in delta.logprobs or ()] or None,
+            next((d.cached_tokens for d in reversed(deltas) if d.cached_tokens is not None), None),
+            next((d.prompt_logprobs for d in deltas if d.prompt_logprobs is not None), None),
+        )
 
 
 class TokenStream(Protocol):

@@ -13,6 +13,8 @@ ServeError                  one request failed; carries its HTTP status
     Quarantined             503, and not to be sent again
 """
 
+from typing import NoReturn
+
 
 class SetupError(Exception):
     """A model, file, flag or port cannot be used. The message says which and why."""
@@ -75,3 +77,7 @@ class Quarantined(Unavailable):
 
     retry_after_s = None
     forbids_retry = True
+
+
+def refuse(param: str, complaint: str) -> NoReturn:
+    raise RenderError(f"{param} {complaint}", param=param)

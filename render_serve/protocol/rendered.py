@@ -1,7 +1,8 @@
 """What the renderer returns."""
 
 import datetime
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -35,6 +36,18 @@ class Feature(StrEnum):
     MEDIA = "media"
 
 
+@dataclass(slots=True, eq=False)
+class Segment:
+    """A stretch of a prompt that encoding cannot cross into. It keeps what is derived from it.
+
+    The next turn of a conversation is made of the same objects, and so finds that work done.
+    """
+
+    ids: TokenIds
+    text: str | None = None  # None for IDs that were given, such as the caller's or a BOS.
+    json: bytes | None = None  # The IDs as the inside of a JSON array, once a reply needed that.
+
+
 class RenderStats(NamedTuple):
     template_s: float = 0.0
     encode_s: float = 0.0
@@ -52,6 +65,10 @@ class Rendered:
     escaped: bool = False  # Whether control-token text was kept as text.
     uncounted_tokens: int = 0  # Trailing tokens that the format leaves out of usage.
     stats: RenderStats = RenderStats()
+    segments: Sequence[Segment] = field(default=(), repr=False)  # Their IDs, joined, are `ids`.
+
+    def __post_init__(self) -> None:
+        self.segments = self.segments or (Segment(self.ids),)
 
     @cached_property
     def token_ids(self) -> list[int]:

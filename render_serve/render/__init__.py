@@ -1,1 +1,1 @@
-"""Requests to token IDs, and token IDs back to replies. No HTTP and no torch."""
+"""A conversation to prompt text, and that to segments of token IDs."""

@@ -14,7 +14,7 @@ from typing import NoReturn
 import numpy as np
 
 from render_serve.protocol.errors import LimitError
-from render_serve.render import hurry
+from render_serve.render import deadline
 
 # What each of these takes at the peak, with the copies that later steps make of it.
 VALUE_BYTES = 128  # Any key or value in JSON.
@@ -81,7 +81,7 @@ def require(size: int, what: str, param: str | None = None) -> None:
         budget.peak = max(budget.peak, budget.spent + size)
         if budget.spent + size > budget.limit:
             refuse(what, param)
-        hurry.expect(size * _SECONDS_PER_BYTE)
+        deadline.expect(size * _SECONDS_PER_BYTE)
 
 
 def spend(size: int, what: str, param: str | None = None) -> None:

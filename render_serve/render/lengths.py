@@ -5,10 +5,10 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from render_serve.protocol.errors import RenderError
+from render_serve.protocol.conversation import Notices
+from render_serve.protocol.errors import RenderError, refuse
 from render_serve.protocol.rendered import TokenIds
 from render_serve.render import budget
-from render_serve.render.adapt.plan import Notes
 
 # Text has about four characters a token, so prompts that fit are seldom counted twice.
 _SUSPECT_CHARS_PER_TOKEN = 8
@@ -28,17 +28,19 @@ def checked_ids(ids: Sequence[int], vocab_size: int) -> TokenIds:
     return np.array(ids, dtype=np.uint32)
 
 
-def truncate(ids: TokenIds, keep: int, side: str, limit: int | None, notes: Notes) -> TokenIds:
+def truncate(ids: TokenIds, keep: int, side: str, limit: int | None, notes: Notices) -> TokenIds:
     if keep == -1:
         keep = len(ids) if limit is None else limit - 1
     elif keep < 1 or (limit is not None and keep > limit):
         most = "or more" if limit is None else f"to the context length, {limit}"
-        raise RenderError(
-            f"truncate_prompt_tokens must be -1, or from 1 {most}", param="truncate_prompt_tokens"
-        )
+        refuse("truncate_prompt_tokens", f"must be -1, or from 1 {most}")
     if len(ids) <= keep:
         return ids
-    notes["truncated"] = f"Cut {len(ids) - keep} of the prompt's {len(ids)} tokens on the {side}."
+    notes.add(
+        "truncated",
+        f"Cut {len(ids) - keep} of the prompt's {len(ids)} tokens on the {side}.",
+        "truncate_prompt_tokens",
+    )
     return ids[-keep:] if side == "left" else ids[:keep]
 
 
@@ -65,12 +67,15 @@ class Screen(NamedTuple):
     def check(self, text: str) -> None:
         affordable = budget.left() // budget.TOKEN_BYTES
         context = self.context if self.suspects(len(text)) else None
-        tokens = 0
+        tokens, most = 0, 4 * len(text)  # At most a token for each byte.
+        if most > affordable:
+            most = budget.utf8_size(text)
         for start in range(0, len(text), _SLICE_CHARS):
-            most = (len(text) - start) * (1 if text.isascii() else 4)  # A token for each byte.
             if context is None and tokens + most <= affordable:
                 return
-            tokens += max(self.count(text[start : start + _SLICE_CHARS]) - _CUT_TOKENS, 0)
+            piece = text[start : start + _SLICE_CHARS]
+            tokens += max(self.count(piece) - _CUT_TOKENS, 0)
+            most -= budget.utf8_size(piece)
             if context is not None and tokens > context:
                 _refuse_length(f"more than {tokens}", context, self.param)
             if tokens > affordable:

@@ -11,9 +11,15 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from render_serve.protocol.errors import SetupError
-from render_serve.protocol.options import byte_size, option
+from render_serve.protocol.flags import Implied, byte_size, option
 
+# The defaults without `--match vllm`, and with it.
+_IMPLIED = {"tokenizer_loader": ("file", "transformers"), "control_tokens": ("escape", "parse")}
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # As vLLM reads them.
+
+
+def _default(name: str, match: str = "none") -> Any:
+    return Implied(_IMPLIED[name][match == "vllm"])
 
 
 def _context_length(text: str) -> int | str:
@@ -49,7 +55,7 @@ class RenderOptions:
         None, "The hub branch, tag or commit to load.", shapes_prompt=False
     )
     tokenizer_loader: Literal["file", "transformers"] = option(
-        "file",
+        _default("tokenizer_loader"),
         "'file' follows tokenizer.json. 'transformers' follows AutoTokenizer, which can differ.",
         shapes_prompt=True,
     )
@@ -80,7 +86,7 @@ class RenderOptions:
     )
     match: Literal["none", "vllm"] = option(
         "none",
-        "'vllm' gives the IDs of vLLM's Python server, and so implies "
+        "'vllm' gives the IDs of vLLM's Python server, and so changes the defaults to "
         "--tokenizer-loader transformers and --control-tokens parse.",
         shapes_prompt=True,
     )
@@ -92,7 +98,9 @@ class RenderOptions:
         shapes_prompt=True,
     )
     control_tokens: Literal["escape", "parse", "reject"] = option(
-        "escape", "What to do with control-token text from users and tools.", shapes_prompt=True
+        _default("control_tokens"),
+        "What to do with control-token text from users and tools.",
+        shapes_prompt=True,
     )
     truncation_side: Literal["left", "right"] = option(
         "left", "The side that is cut when a request truncates and names none.", shapes_prompt=True
@@ -135,10 +143,9 @@ class RenderOptions:
     )
 
     def __post_init__(self) -> None:
-        if self.match == "vllm":
-            object.__setattr__(self, "tokenizer_loader", "transformers")
-            if self.control_tokens == "escape":
-                object.__setattr__(self, "control_tokens", "parse")
+        for name in _IMPLIED:
+            if isinstance(getattr(self, name), Implied):
+                object.__setattr__(self, name, _default(name, self.match))
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:

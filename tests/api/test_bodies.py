@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from render_serve.api.bodies import json_bytes, parse_body
+from render_serve.dialects.writing import json_bytes
+from render_serve.pipeline.body import parse_body
 from render_serve.protocol.errors import LimitError, RenderError
 
 TEXT = '{"text": "caf\u00e9 \U0001f9f0"}'

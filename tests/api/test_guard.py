@@ -7,10 +7,10 @@ import pytest
 from fastapi import APIRouter
 
 from render_serve.api.app import create_app
-from render_serve.api.context import current_trace, trace_headers
-from render_serve.api.logs import LineFormatter
-from render_serve.api.options import ServerOptions
+from render_serve.api.logs import LineFormatter, current_trace, trace_headers
+from render_serve.api.server_options import ServerOptions
 from render_serve.api.service import Service
+from render_serve.pipeline.model import ModelIdentity
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.worker import TRUNCATE_PATH
 
@@ -42,8 +42,7 @@ def connect(smol):
     def connect(**options):
         service = Service(
             role="worker",
-            model_names=["m"],
-            manifest=smol.fingerprint,
+            models=[ModelIdentity(["m"], smol.fingerprint)],
             options=ServerOptions(**options),
         )
         transport = httpx.ASGITransport(create_app(service, [routes]))

@@ -13,11 +13,11 @@ from render_serve.api.offload import _LoopShare, offload
 from render_serve.protocol.call import ReplyOptions
 from render_serve.protocol.engine import TokenDelta
 from render_serve.protocol.reply import Usage
-from render_serve.render import budget, hurry
-from render_serve.render.dialects.sequence import SequenceReader
-from render_serve.render.output.reader import ReadOptions
-from render_serve.render.output.reply_format import ReplyFormat
+from render_serve.render import budget, deadline
 from render_serve.render.templates.template import ChatTemplate
+from render_serve.reply.reader import ReadOptions
+from render_serve.reply.reply_format import ReplyFormat
+from render_serve.reply.sequence import SequenceReader
 from tests.support.dialects import CHAT, HI, agent_renderer
 from tests.support.scripted_engine import ScriptedEngine, make_service, serving
 from tests.support.templates import DATE
@@ -30,7 +30,7 @@ def test_a_render_stops_when_its_client_leaves(monkeypatch, path):
     renderer, events = agent_renderer(), queue.SimpleQueue()
 
     def endless(*_, **__):
-        hurry.expect(1000)  # Only a thread gets past this.
+        deadline.expect(1000)  # Only a thread gets past this.
         events.put("began")
         try:
             ChatTemplate(ENDLESS, timeout_s=60).render({}, DATE)
@@ -46,7 +46,7 @@ def test_a_render_stops_when_its_client_leaves(monkeypatch, path):
             head = f"POST {path} HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n"
             client.sendall((head + body).encode())
             assert events.get(timeout=60) == "began"
-        assert events.get(timeout=120) is hurry.TooSlow
+        assert events.get(timeout=120) is deadline.DeadlineExceeded
     assert not engine.requests
 
 
@@ -54,7 +54,7 @@ async def test_long_jobs_keep_no_short_one_waiting():
     answered = threading.Event()
 
     def long():
-        hurry.expect(1000)
+        deadline.expect(1000)
         return answered.wait(60)
 
     jobs = [asyncio.ensure_future(offload(long)) for _ in range(8)]
@@ -70,8 +70,8 @@ def test_reading_a_long_reply_can_be_stopped(start):
     reader = ReplyFormat(renderer).reader(ids[:0], ReadOptions())
     sequence = SequenceReader(0, reader, ReplyOptions(), Usage())
     stop.set()
-    with pytest.raises(hurry.TooSlow):
-        hurry.until(stop, lambda: sequence.read(TokenDelta(ids.tolist())))
+    with pytest.raises(deadline.DeadlineExceeded):
+        deadline.until(stop, lambda: sequence.read(TokenDelta(ids.tolist())))
     assert reader.tokens_read < 100
 
 
@@ -80,7 +80,7 @@ async def test_work_that_starts_again_in_a_thread_pays_once():
 
     def work():
         budget.spend(600, "the test")
-        hurry.expect(1000)
+        deadline.expect(1000)
 
     await offload(work)
     assert budget.spent() == 600

@@ -9,8 +9,8 @@ from render_serve.bench.throughput import measure
 from render_serve.bench.throughput_options import ThroughputOptions
 from render_serve.cli.main import root
 from render_serve.engine_worker.core.engine import Engine
+from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.loader import random_model
-from render_serve.engine_worker.options import EngineOptions
 from render_serve.kernels.reference import TorchKernels
 from render_serve.protocol.errors import SetupError
 from tests.support.checkpoints import tiny_config, write_checkpoint

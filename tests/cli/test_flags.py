@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from render_serve.cli.flags import flags, gather
 from render_serve.cli.main import root
-from render_serve.protocol.options import byte_size, option
+from render_serve.protocol.flags import byte_size, option
 from tests.support.data import ROOT
 
 PAGE = ROOT / "docs/flags.md"

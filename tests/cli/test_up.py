@@ -9,7 +9,7 @@ import pytest
 
 from render_serve.cli.supervisor import Child
 from render_serve.cli.up import worker_share
-from render_serve.engine_worker.options import EngineOptions
+from render_serve.engine_worker.engine_options import EngineOptions
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import Server, children_of, is_running, run, wait_until
 

@@ -5,11 +5,10 @@ import click
 import pytest
 
 from render_serve.cli.flags import flags, gather
-from render_serve.fingerprint.differences import explain
+from render_serve.fingerprint.differences import explain, first_difference
 from render_serve.fingerprint.manifest import Manifest
-from render_serve.fingerprint.tokens import first_difference
+from render_serve.pipeline.renderer import Renderer
 from render_serve.render.options import RenderOptions
-from render_serve.render.renderer import Renderer
 from tests.support.toy_model import STRICT, toy_renderer
 
 PARSER = flags(RenderOptions)(click.Command("render-serve"))

@@ -9,9 +9,8 @@ import pytest
 
 from render_serve import Renderer
 from render_serve.fingerprint.differences import explain
-from render_serve.render.probes.probe import CHAT, COMPLETIONS
-from render_serve.render.probes.running import body_ids
 from tests.support.data import GRANITE, SMOL, XLM_R, model_folder
+from tests.support.dialects import CHAT, COMPLETIONS, body_ids
 
 DAY = datetime.date(2026, 1, 2)
 TOOL = {"type": "function", "function": {"name": "f", "description": "F", "parameters": {}}}

@@ -6,11 +6,14 @@ import re
 
 from tokenizers import Tokenizer
 
-from render_serve.fingerprint.canonical import hash_value
-from render_serve.fingerprint.manifest import Manifest
-from render_serve.fingerprint.pipeline import encoding_facts, vocabulary_facts
-from render_serve.fingerprint.templates import identify_template, template_tokens
-from render_serve.render.probes.fixed import FIXED_PROBES, PROBE_DATE
+from render_serve.fingerprint.facts import (
+    encoding_facts,
+    identify_template,
+    template_tokens,
+    vocabulary_facts,
+)
+from render_serve.fingerprint.manifest import Manifest, hash_value
+from render_serve.pipeline.probes import FIXED_PROBES, PROBE_DATE
 from tests.support.data import ROOT
 from tests.support.toy_model import toy_renderer
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from render_serve.fingerprint.templates import identify_template
+from render_serve.fingerprint.facts import identify_template
 from tests.support.data import shared
 
 BITS = ("a", " ", "\n", "{# c #}", "{#- c #}", "{# c -#}", "{{ x }}", "{{- x -}}", "{{ ' ' }}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from render_serve.render.model_files import locate
+from render_serve.render.loading.model_files import locate
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -4,6 +4,9 @@ import functools
 import json
 
 from render_serve import Renderer
+from render_serve.dialects.fields import DEFAULT_RULES
+from render_serve.dialects.registry import READERS
+from render_serve.pipeline.probes import Probe
 from tests.support.data import SMOL, model_folder
 
 TEMPLATE = """
@@ -68,3 +71,11 @@ def sse(text):
 
 def codes(reply):
     return [warning["code"] for warning in reply.get("warnings", ())]
+
+
+def body_ids(renderer, path, body, date):
+    return Probe("", None, path, body).ids(renderer.served_as(), date)
+
+
+def read_call(path, body):
+    return READERS[path](body, DEFAULT_RULES)

@@ -9,12 +9,11 @@ import torch
 
 from render_serve.engine_worker.core.engine import Engine
 from render_serve.engine_worker.core.sizing import block_bytes
+from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.loader import random_model
-from render_serve.engine_worker.options import EngineOptions
 from render_serve.kernels.reference import TorchKernels
-from render_serve.protocol.engine import TokenRequest
+from render_serve.protocol.engine import SamplingParams, TokenRequest
 from render_serve.protocol.errors import ServeError
-from render_serve.protocol.sampling import SamplingParams
 from tests.support.checkpoints import tiny_config
 
 

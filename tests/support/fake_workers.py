@@ -15,8 +15,8 @@ import numpy as np
 from aiohttp import web
 
 from render_serve.protocol.errors import RenderError
-from render_serve.render.probes.running import body_ids
 from render_serve.render.renderer import utc_today
+from tests.support.dialects import body_ids
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/inference/v1/generate"
 DONE = b"data: [DONE]\n\n"

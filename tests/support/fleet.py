@@ -7,12 +7,10 @@ import json
 import numpy as np
 from prometheus_client import REGISTRY
 
-from render_serve.protocol.engine import Origin, TokenRequest
-from render_serve.protocol.sampling import SamplingParams
-from render_serve.router.discovery import Discovery
-from render_serve.router.engine import Router
-from render_serve.router.options import RouterOptions
-from render_serve.router.targets import parse_target
+from render_serve.protocol.engine import Origin, SamplingParams, TokenRequest
+from render_serve.router.pool.discovery import Discovery
+from render_serve.router.router import Router
+from render_serve.router.router_options import RouterOptions, parse_target
 
 
 async def until(condition):
@@ -57,7 +55,7 @@ class Fleet:
         targets = tuple(parse_target(getattr(worker, "url", worker)) for worker in workers)
         defaults = {"health_interval": 0.02, "health_timeout": 60, "outage_wait": 0}
         settings = RouterOptions(worker=targets, **defaults | {"recheck_rate": 0} | options)
-        self.router = Router(self.renderer, ["m", "alias"], settings, Discovery(settings))
+        self.router = Router(self.renderer.served_as("m", "alias"), settings, Discovery(settings))
         await self.router.start()
         self.cleanup.push_async_callback(self.router.stop)
         await until(lambda: all(row["state"] != "starting" for row in self.rows()))

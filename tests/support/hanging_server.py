@@ -10,7 +10,7 @@ import time
 
 from fastapi import APIRouter
 
-from render_serve.api.server import prepare, serve
+from render_serve.api.server import serve, set_up
 from render_serve.protocol.engine import RelayedReply
 from tests.support.dialects import agent_renderer
 from tests.support.scripted_engine import HANG, ScriptedEngine, make_service
@@ -48,4 +48,4 @@ if __name__ == "__main__":
     engine = ScriptedEngine(agent_renderer(), respond=respond)
     options = {"port": int(sys.argv[-1]), "drain_timeout": 1}
     service = make_service(agent_renderer(), engine, role="router", **options)
-    serve(service, prepare(service.options), [routes])
+    serve(service, set_up(service.options), [routes])

@@ -8,16 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from render_serve.pipeline.renderer import Renderer
 from render_serve.protocol.reply import ArgumentsDelta, CallStart, ContentDelta, ReasoningDelta
-from render_serve.render.output.byte_level import CHAR_OF_BYTE
-from render_serve.render.output.parsing.families import CALL_FORMATS, REASONING_FORMATS
-from render_serve.render.output.parsing.layout import reply_table
-from render_serve.render.output.parsing.memory import Memory
-from render_serve.render.output.parsing.parser import Parser
-from render_serve.render.output.parsing.table import compile_table
-from render_serve.render.output.parsing.writer import Writer
-from render_serve.render.output.reply_format import ReplyFormat
-from render_serve.render.renderer import Renderer
+from render_serve.render.encoding.byte_level import CHAR_OF_BYTE
+from render_serve.reply.parsing.arguments import Writer
+from render_serve.reply.parsing.events import Memory
+from render_serve.reply.parsing.families import CALL_FORMATS, REASONING_FORMATS
+from render_serve.reply.parsing.layout import reply_table
+from render_serve.reply.parsing.parser import Parser, compile_table
+from render_serve.reply.reply_format import ReplyFormat
 
 NO_PROMPT = np.array([], dtype=np.uint32)
 PLAIN_TEMPLATE = (

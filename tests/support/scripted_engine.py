@@ -7,19 +7,13 @@ import threading
 from collections import deque
 
 import uvicorn
+from fastapi import Request
 
 from render_serve.api.app import create_app
-from render_serve.api.options import ServerOptions
-from render_serve.api.prompts import LocalPrompts
-from render_serve.api.service import Service, TextSide
-from render_serve.protocol.engine import (
-    Health,
-    Logprob,
-    PositionLogprobs,
-    RelayedReply,
-    TokenDelta,
-)
-from render_serve.render.output.reply_format import ReplyFormat
+from render_serve.api.server_options import ServerOptions
+from render_serve.api.service import Service
+from render_serve.pipeline.model import ModelIdentity
+from render_serve.protocol.engine import Health, Logprob, PositionLogprobs, RelayedReply, TokenDelta
 
 HANG = object()  # In a script: wait here until the stream is closed.
 
@@ -147,13 +141,11 @@ class ScriptedStream:
 
 def make_service(renderer, engine=None, *, role=None, tokens_only=False, **options):
     """A service whose model is named `m`. Keywords are `ServerOptions`."""
-    text = TextSide(renderer, ReplyFormat(renderer), LocalPrompts(renderer))
+    model = renderer.served_as(*options.get("served_model_name") or ("m",))
     return Service(
         role=role or ("renderer" if engine is None else "worker"),
-        model_names=options.get("served_model_name") or ("m",),
-        manifest=renderer.fingerprint,
         options=ServerOptions(**options),
-        text=None if tokens_only else text,
+        models=[ModelIdentity(model.names, model.manifest) if tokens_only else model],
         engine=engine,
     )
 
@@ -175,3 +167,13 @@ def serving(service, extra_routes=()):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def request_with(body):
+    """What a route is handed for these bytes, from a client that then waits."""
+    messages = [{"type": "http.request", "body": body}]
+
+    async def receive():
+        return messages.pop() if messages else await asyncio.Future()
+
+    return Request({"type": "http", "headers": []}, receive)

@@ -1,5 +1,7 @@
 """Serves the inspector. Its files need no key; `/inspect`, which renders, does."""
 
+import functools
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -8,13 +10,12 @@ from fastapi.responses import RedirectResponse
 
 from render_serve.api.bodies import json_response
 from render_serve.api.offload import offload
-from render_serve.api.routes.intake import Intake, all_warnings, service_rules
 from render_serve.api.service import Service
-from render_serve.api.ui.pieces import token_kinds, token_pieces
+from render_serve.dialects.registry import DIALECTS
+from render_serve.dialects.writing import write_warnings
 from render_serve.protocol.errors import NotFound, RenderError
 from render_serve.render import budget
-from render_serve.render.dialects.table import DIALECTS
-from render_serve.render.dialects.writers.base import write_warnings
+from render_serve.render.renderer import PromptRenderer
 
 _TYPES = {
     ".html": "text/html",
@@ -30,14 +31,16 @@ _HEADERS = {
     "referrer-policy": "no-referrer",
     "cache-control": "no-cache",
 }
+_BROKEN = "\ufffd"
+_LONGEST_GROUP = 8
 
 
 def ui_routes(service: Service) -> APIRouter:
     """Empty for a process that has no tokenizer. These routes are not part of the public API."""
     routes = APIRouter(include_in_schema=False)
-    if service.text is None:
+    if not service.has_tokenizer:
         return routes
-    intake, renderer = Intake(service, service.text, service_rules(service)), service.text.renderer
+
     # Read once, so that no request ever names a file.
     pages = {
         file.name: (file.read_bytes(), _TYPES[suffix])
@@ -60,10 +63,10 @@ def ui_routes(service: Service) -> APIRouter:
     async def inspect(route: str, request: Request) -> Response:
         if (dialect := DIALECTS.get(f"/{route}")) is None:
             raise NotFound(f"/inspect is followed by one of {', '.join(DIALECTS)}")
-        body, call = await intake.read(request, dialect.read)
-        if len(call.prompts) > 1:
+        prepared = await service.prepare(request, dialect.path, "inspect")
+        if len(prepared.rendered) > 1:
             raise RenderError("the inspector shows one prompt at a time", param="prompt")
-        (rendered,) = await intake.render(request, dialect.path, body, call, check_length=False)
+        (rendered,), renderer = prepared.rendered, prepared.model.renderer
         budget.spend(len(rendered.ids) * 2 * budget.VALUE_BYTES, "the text of each token")
 
         def describe() -> Response:
@@ -72,10 +75,10 @@ def ui_routes(service: Service) -> APIRouter:
                 "pieces": token_pieces(renderer, rendered.token_ids),
                 "kinds": token_kinds(renderer, rendered.token_ids),
                 "text": rendered.text,
-                "warnings": write_warnings(all_warnings(body, call, rendered)),
+                "warnings": write_warnings(prepared.warnings(rendered)),
                 "fingerprint": rendered.fingerprint,
                 "date": rendered.date.isoformat(),
-                "cache_salt": call.prompts[0].cache_salt,
+                "cache_salt": prepared.call.prompts[0].cache_salt,
                 "max_model_len": renderer.max_model_len,
             }
             return json_response(reply)
@@ -83,3 +86,25 @@ def ui_routes(service: Service) -> APIRouter:
         return await offload(describe, is_slow=True)
 
     return routes
+
+
+def token_pieces(renderer: PromptRenderer, ids: Sequence[int]) -> list[str]:
+    """Tokens that split a character are shown together: the first has the text, the rest none."""
+    pieces = list(map(functools.cache(renderer.tokenizer.piece), ids))
+    for start, piece in enumerate(pieces):
+        if not piece.endswith(_BROKEN):
+            continue
+        for end in range(start + 2, min(start + _LONGEST_GROUP, len(ids)) + 1):
+            text = renderer.tokenizer.decode(ids[start:end])
+            if _BROKEN not in text:
+                pieces[start:end] = [text] + [""] * (end - start - 1)
+                break
+    return pieces
+
+
+def token_kinds(renderer: PromptRenderer, ids: Sequence[int]) -> dict[str, str]:
+    """By ID, for the added tokens among `ids`: "control" or "added"."""
+    added, control = renderer.tokenizer.added_tokens, renderer.control_tokens
+    return {
+        str(i): "control" if added[i].content in control else "added" for i in added.keys() & ids
+    }

@@ -13,15 +13,14 @@ from render_serve.bench.gpu_check.inputs import Cases
 from render_serve.engine_worker.core.engine import Engine
 from render_serve.engine_worker.core.graphs import DecodeGraphs
 from render_serve.engine_worker.core.job import Job
+from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.loader import random_model
-from render_serve.engine_worker.options import EngineOptions
 from render_serve.engine_worker.sampling.adjustments import adjust
 from render_serve.engine_worker.sampling.sampler import pick_batched, pick_on_host
 from render_serve.engine_worker.sampling.state import SamplingState
 from render_serve.kernels.select import select_kernels
-from render_serve.protocol.engine import TokenDelta, TokenRequest
+from render_serve.protocol.engine import SamplingParams, TokenDelta, TokenRequest
 from render_serve.protocol.errors import ServeError
-from render_serve.protocol.sampling import SamplingParams
 
 Config = Mapping[str, Any]
 

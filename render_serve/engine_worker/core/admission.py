@@ -5,9 +5,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from render_serve.protocol.engine import TokenRequest
+from render_serve.protocol.engine import SamplingParams, TokenRequest
 from render_serve.protocol.errors import RenderError
-from render_serve.protocol.sampling import SamplingParams
 
 MAX_LOGPROBS = 128
 

@@ -22,9 +22,9 @@ from render_serve.engine_worker.core.pace import Pace
 from render_serve.engine_worker.core.scheduler import Scheduler
 from render_serve.engine_worker.core.sizing import count_blocks, new_caches
 from render_serve.engine_worker.core.trials import warm_up
+from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.grammars.limits import Limits, limits_for
 from render_serve.engine_worker.models.model import Model
-from render_serve.engine_worker.options import EngineOptions
 from render_serve.engine_worker.sampling.grammar import GrammarCompiler
 from render_serve.engine_worker.sampling.sampler import sample, score
 from render_serve.engine_worker.sampling.state import SamplingState

@@ -10,10 +10,10 @@ from xxhash import xxh3_128
 
 from render_serve.engine_worker.core.engine import Engine, Vocabulary
 from render_serve.engine_worker.core.sizing import block_bytes
+from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.loader import load_model
-from render_serve.engine_worker.options import EngineOptions
-from render_serve.kernels.interface import Kernels
-from render_serve.kernels.select import KernelsUnavailable, select_kernels
+from render_serve.kernels.interface import Kernels, KernelsUnavailable
+from render_serve.kernels.select import select_kernels
 from render_serve.protocol.errors import SetupError
 
 logger = logging.getLogger(__name__)

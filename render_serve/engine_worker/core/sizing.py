@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from render_serve.engine_worker.core.trials import run_trial
+from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.model import Model
-from render_serve.engine_worker.options import EngineOptions
 from render_serve.kernels.interface import KVCache
 from render_serve.protocol.errors import SetupError
 

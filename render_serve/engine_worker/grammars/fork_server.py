@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from render_serve.engine_worker.grammars.limits import Limits
 from render_serve.engine_worker.grammars.matching import Source, compile_source, serve
-from render_serve.render.memory import release_free_memory
+from render_serve.render.malloc import release_free_memory
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

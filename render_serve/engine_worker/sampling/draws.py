@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from render_serve.engine_worker.sampling.state import SamplingState
-from render_serve.protocol.sampling import SamplingParams
+from render_serve.protocol.engine import SamplingParams
 
 Floats: TypeAlias = npt.NDArray[np.float32]
 

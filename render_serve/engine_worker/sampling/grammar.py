@@ -15,8 +15,8 @@ from render_serve.engine_worker.grammars.limits import Limits
 from render_serve.engine_worker.grammars.matching import Source
 from render_serve.engine_worker.grammars.processes import ForkServer
 from render_serve.engine_worker.grammars.runner import Failure, Question, Runner, Runners
+from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import Overloaded, RenderError, ServeError, Unavailable
-from render_serve.protocol.sampling import StructuredOutputs
 
 _PARAM = "structured_outputs"
 

@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from render_serve.engine_worker.sampling.grammar import Grammar
+from render_serve.protocol.engine import SamplingParams
 from render_serve.protocol.rendered import TokenIds
-from render_serve.protocol.sampling import SamplingParams
 
 # Dividing by less would only overflow.
 _LOWEST_TEMPERATURE = 1e-5

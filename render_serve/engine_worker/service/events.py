@@ -12,7 +12,7 @@ import numpy as np
 import zmq
 
 from render_serve.engine_worker.core.block_pool import CachedBlock, CacheEvent
-from render_serve.engine_worker.options import WorkerOptions
+from render_serve.engine_worker.engine_options import WorkerOptions
 from render_serve.protocol.errors import SetupError
 from render_serve.protocol.worker import KvEventsInfo
 

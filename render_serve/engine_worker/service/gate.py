@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from render_serve.engine_worker.options import WorkerOptions
+from render_serve.engine_worker.engine_options import WorkerOptions
 from render_serve.fingerprint.manifest import Manifest
 from render_serve.protocol.engine import TokenRequest
 from render_serve.protocol.errors import FingerprintMismatch, SetupError

@@ -30,7 +30,7 @@ class WorkerStream:
     async def __aiter__(self) -> AsyncIterator[TokenDelta]:
         while True:
             if self._deltas:
-                delta, self._deltas = _merge(self._deltas), []
+                delta, self._deltas = TokenDelta.join(self._deltas), []
                 yield delta
                 if delta.finish_reason is not None:
                     return
@@ -43,14 +43,3 @@ class WorkerStream:
     async def aclose(self) -> None:
         self._abort()
         self.put(self._error or Unavailable("the sequence was aborted"))
-
-
-def _merge(deltas: list[TokenDelta]) -> TokenDelta:
-    if len(deltas) == 1:
-        return deltas[0]
-    return deltas[0]._replace(
-        token_ids=[token for delta in deltas for token in delta.token_ids],
-        logprobs=[item for delta in deltas for item in delta.logprobs or ()] or None,
-        finish_reason=deltas[-1].finish_reason,
-        stop_reason=deltas[-1].stop_reason,
-    )

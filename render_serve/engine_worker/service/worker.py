@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from render_serve.engine_worker.core.block_pool import CacheEvent
 from render_serve.engine_worker.core.engine import Output
 from render_serve.engine_worker.core.job import Job
-from render_serve.engine_worker.options import WorkerOptions
+from render_serve.engine_worker.engine_options import WorkerOptions
 from render_serve.engine_worker.sampling.grammar import Grammar
 from render_serve.engine_worker.service.events import EventPublisher, wire_events
 from render_serve.engine_worker.service.gate import Gate

@@ -1,1 +1,1 @@
-"""Fits a conversation to what a chat template can show."""
+"""Fits a conversation to what a template can show."""

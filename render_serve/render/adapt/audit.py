@@ -13,12 +13,11 @@ from typing import Any
 
 import orjson
 
-from render_serve.protocol.conversation import Conversation, Json, Message
-from render_serve.render import hurry
-from render_serve.render.adapt.arguments import parse_object, to_json
-from render_serve.render.adapt.content import texts_of
-from render_serve.render.adapt.plan import STANDARD_ROLES, Notes, Plan
-from render_serve.render.searching import matches
+from render_serve.protocol.conversation import Conversation, Json, Message, Notices
+from render_serve.render import deadline
+from render_serve.render.adapt.tool_calls import parse_object, to_json
+from render_serve.render.adapt.traits import STANDARD_ROLES, TemplateTraits, texts_of
+from render_serve.render.patterns import matches
 
 _NEAR = 2048
 _EDGE = 16
@@ -27,23 +26,29 @@ _LONGEST_TAG = 42
 _FAR_PASSES = 64  # How often a prompt may be read through for texts that are far out of order.
 
 
-def audit(conversation: Conversation, text: str, plan: Plan, notes: Notes) -> None:
-    """Notes the first loss of each kind. Stopping there keeps the cost linear."""
+def audit(conversation: Conversation, text: str, traits: TemplateTraits, notes: Notices) -> None:
+    """Notices the first loss of each kind. Stopping there keeps the cost linear."""
     _audit_messages(conversation.messages, text, notes)
-    if not plan.whole_calls:
+    if not traits.whole_calls:
         _audit_arguments(conversation.messages, text, notes)
     documents = conversation.documents
-    if documents and not (plan.documents and _first_missing([_values(documents)], text) is None):
-        notes.setdefault("documents_dropped", "The template does not show all of the documents.")
+    if documents and not (traits.documents and _first_missing([_values(documents)], text) is None):
+        notes.add(
+            "documents_dropped", "The template does not show all of the documents.", "documents"
+        )
     if conversation.tools:
-        _audit_tools(conversation.tools, text, plan, notes)
+        _audit_tools(conversation.tools, text, traits, notes)
 
 
 def shows(text: str, piece: str) -> bool:
     return _Search(text).locate(piece, max(text.find(piece.lstrip()[:_EDGE]), 0)) >= 0
 
 
-def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> None:
+def _dropped(notes: Notices, code: str, param: str) -> None:
+    notes.add(code, f"The template does not show all of {param}.", param)
+
+
+def _audit_messages(messages: Sequence[Message], text: str, notes: Notices) -> None:
     end = 0  # Of the last text that was found.
     quoted: set[str] = set()  # Roles whose text was last seen as JSON.
     find, endswith = text.find, text.endswith
@@ -52,15 +57,14 @@ def _audit_messages(messages: Sequence[Message], text: str, notes: Notes) -> Non
     def check(piece: str, code: str, field: str) -> int:
         found = end if code in notes else search.locate(piece, end)
         if found < 0:
-            notes[code] = f"The template does not show all of messages[{index}].{field}."
+            _dropped(notes, code, f"messages[{index}].{field}")
         return end if found < 0 else found
 
     for index, (role, content, calls, reasoning, _, name, extra) in enumerate(messages):
         if role not in STANDARD_ROLES:
-            notes.setdefault(
-                "unknown_role",
-                f"messages[{index}].role is not a standard role, and was passed on as it is.",
-            )
+            param = f"messages[{index}].role"
+            why = f"{param} is not a standard role, and was passed on as it is."
+            notes.add("unknown_role", why, param)
         if name and role != "tool":
             check(name, "name_dropped", "name")
         if extra and "tool_text_dropped" not in notes:
@@ -109,7 +113,7 @@ class _Search:
             return end
         reach = 16 * _NEAR
         while True:
-            hurry.expect(0)
+            deadline.expect(0)
             start, stop = max(near - reach, 0), near + reach + 6 * len(piece)
             for form in (piece, quoted):
                 if (at := text.find(form, start, stop)) >= 0:
@@ -156,13 +160,12 @@ def _in_order(text: str, segments: Iterable[str], start: int, stop: int) -> int:
     return start
 
 
-def _audit_arguments(messages: Sequence[Message], text: str, notes: Notes) -> None:
+def _audit_arguments(messages: Sequence[Message], text: str, notes: Notices) -> None:
     sent = (
         _values([_parsed(call.arguments) for call in m.tool_calls], keys=True) for m in messages
     )
     if (index := _first_missing(sent, text)) is not None:
-        message = f"The template does not show all of messages[{index}].tool_calls."
-        notes.setdefault("tool_call_dropped", message)
+        _dropped(notes, "tool_call_dropped", f"messages[{index}].tool_calls")
 
 
 def _parsed(arguments: Any) -> Any:
@@ -170,14 +173,14 @@ def _parsed(arguments: Any) -> Any:
     return arguments if parsed is None else parsed
 
 
-def _audit_tools(tools: Sequence[Json], text: str, plan: Plan, notes: Notes) -> None:
-    if plan.whole_schemas:
+def _audit_tools(tools: Sequence[Json], text: str, traits: TemplateTraits, notes: Notices) -> None:
+    if traits.whole_schemas:
         # All may be missing, or the last few. Names alone would not tell: calls repeat them.
         first = max(islice(_wording(tools), 1, 5), key=len, default="")
         if not (shows(text, first) and shows(text, next(_wording(tools[-1]), ""))):
-            notes["tool_text_dropped"] = "The template does not show all of the tools."
+            notes.add("tool_text_dropped", "The template does not show all of the tools.", "tools")
     elif (index := first_lossy_tool(tools, text)) is not None:
-        notes["tool_text_dropped"] = f"The template does not show all of tools[{index}]."
+        _dropped(notes, "tool_text_dropped", f"tools[{index}]")
 
 
 def first_lossy_tool(tools: Sequence[Json], text: str) -> int | None:

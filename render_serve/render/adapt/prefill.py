@@ -4,16 +4,15 @@ import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
-from render_serve.protocol.conversation import Conversation, Message
+from render_serve.protocol.conversation import Conversation, Message, Notices
 from render_serve.protocol.errors import RenderError
-from render_serve.render.adapt.content import texts_of
-from render_serve.render.adapt.plan import Notes
+from render_serve.render.adapt.traits import texts_of
 
 _END = f"0{secrets.randbelow(10**30):030}"  # Random, so that no text holds it.
 
 
 def continue_prompt(
-    conversation: Conversation, write: Callable[[Conversation], str], notes: Notes
+    conversation: Conversation, write: Callable[[Conversation], str], notes: Notices
 ) -> str:
     last = conversation.messages[-1]
     if last.content is None or last.content == () or last.tool_calls:
@@ -30,7 +29,7 @@ def continue_prompt(
         if not rest.startswith(" ") and text != text.rstrip():
             text = text.rstrip()
             if prefill != prefill.rstrip():
-                notes["prefill_trimmed"] = "The template trims the space that ends the prefill."
+                notes.add("prefill_trimmed", "The template trims the space that ends the prefill.")
         return text
     if last.role != "assistant" or last.reasoning or len(conversation.messages) < 2:
         raise _refusal("the template changes or drops the text of the last message")

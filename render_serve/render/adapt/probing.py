@@ -1,4 +1,4 @@
-"""Learns a template's `Plan` by rendering probes through it.
+"""Learns a template's `TemplateTraits` by rendering probes through it.
 
 A probe passes if every mark in it reaches the prompt. Each trait takes the least intrusive value
 under which its probes pass, so a conversation is changed only where the template would fail on it
@@ -11,12 +11,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from render_serve.protocol.conversation import Conversation, Json, Message
+from render_serve.protocol.conversation import Conversation, Json, Message, Notices
 from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.render.adapt import samples
-from render_serve.render.adapt.arguments import to_json
 from render_serve.render.adapt.fitting import fit
-from render_serve.render.adapt.plan import STANDARD_ROLES, Plan
 from render_serve.render.adapt.samples import (
     ANSWER,
     ARGUMENTS,
@@ -31,7 +29,9 @@ from render_serve.render.adapt.samples import (
     result,
     turn,
 )
-from render_serve.render.adapt.survey import survey
+from render_serve.render.adapt.settings import survey
+from render_serve.render.adapt.tool_calls import to_json
+from render_serve.render.adapt.traits import STANDARD_ROLES, TemplateTraits
 
 _PRINTED_PART = re.compile(r"""['"]type['"]: ?['"](text|thinking)['"]""")
 _CALL_MARKERS = ("<|tool_call|>", "[TOOL_CALLS]")
@@ -39,15 +39,18 @@ _OTHER_REASONING_KEYS = ("tool_plan", "thought", "thoughts")
 _MADE_UP_ROLE = "bystander"
 
 
-def learn(render: Callable[[Json], str]) -> tuple[Plan, str | None]:
-    """The plan, and the limit that cut probing short if one did.
+def learn(render: Callable[[Json], str]) -> tuple[TemplateTraits, str | None]:
+    """The traits, and the limit that cut probing short if one did.
 
     `render` runs the template on the given variables, or raises `RenderError`.
     """
     prober = _Prober(render)
     try:
         if not prober.learn_content():
-            return Plan(), None  # It shows no plain chat in any form, so nothing can be learned.
+            return (
+                TemplateTraits(),
+                None,
+            )  # It shows no plain chat in any form, so nothing can be learned.
         prober.learn_order()
         prober.learn_instructions()
         prober.learn_tools()
@@ -56,15 +59,15 @@ def learn(render: Callable[[Json], str]) -> tuple[Plan, str | None]:
         prober.learn_parts()
         prober.learn_losses()
     except LimitError as error:  # Each further probe could take as long.
-        return prober.plan, error.message
-    return prober.plan, None
+        return prober.traits, error.message
+    return prober.traits, None
 
 
 class _Prober:
     def __init__(self, render: Callable[[Json], str]) -> None:
         self._render = render
         self._tools: Sequence[Json] = ()  # Sent with every probe from `learn_tools` on.
-        self.plan = Plan()
+        self.traits = TemplateTraits()
 
     def learn_content(self) -> bool:
         user = frozenset({"user"})
@@ -85,20 +88,20 @@ class _Prober:
         self._learn_wrapping({"system", "developer"}, [SYSTEM, ASK], SYSTEM)
         self._set(system=self._whole([SYSTEM, ASK]))
         self._set(system_run=self._whole([SYSTEM, more, ASK]))
-        self._set(late_system=self.plan.system and self._in_place(more))
+        self._set(late_system=self.traits.system and self._in_place(more))
         developer = turn("developer", "more")
         knows_role = self._whole([developer, ASK]) and not self._same_as_made_up([developer, ASK])
-        self._set(developer=self.plan.system and knows_role)
+        self._set(developer=self.traits.system and knows_role)
         self._set(developer_run=self._whole([SYSTEM, developer, turn("developer", "last"), ASK]))
         self._set(
-            late_developer=self.plan.developer
+            late_developer=self.traits.developer
             and self._in_place(developer)
             and not self._same_as_made_up([ASK, ANSWER, developer, ASK_AGAIN])
         )
 
     def learn_tools(self) -> None:
         documents = Conversation(messages=[ASK], documents=[samples.DOCUMENT])
-        self._set(documents=mark("document") in self._write(documents, self.plan))
+        self._set(documents=mark("document") in self._write(documents, self.traits))
         self._tools = [samples.TOOL]
         alone, with_system = (
             {mark("purpose"), mark("key")} <= self._marks(talk) for talk in ([ASK], [SYSTEM, ASK])
@@ -157,7 +160,7 @@ class _Prober:
         probes = [[ASK, ANSWER, ASK_AGAIN], talk, developer, [SYSTEM, ASK, spoken, RESULT]]
         roles = set()
         for role in STANDARD_ROLES:
-            as_parts = replace(self.plan, part_roles=frozenset({role}))
+            as_parts = replace(self.traits, part_roles=frozenset({role}))
             if all(self._same_in_parts(probe, role, as_parts) for probe in probes):
                 roles.add(role)
         self._set(part_roles=frozenset(roles))
@@ -172,7 +175,7 @@ class _Prober:
 
     def _learn_wrapping(self, roles: Set[str], talk: Sequence[Message], said: Message) -> None:
         """A template may read parts in some roles and strings in others."""
-        for wrapped in (self.plan.wrapped_roles, self.plan.wrapped_roles ^ roles):
+        for wrapped in (self.traits.wrapped_roles, self.traits.wrapped_roles ^ roles):
             for form in ("object", "text"):
                 if said.content in self._marks(talk, wrapped_roles=wrapped, arguments=form):
                     self._set(wrapped_roles=wrapped)
@@ -190,7 +193,7 @@ class _Prober:
             self._set(arguments="text")
         broken = f'{{"key": "{mark("cut")}'
         text = self._text([ASK, calling(broken), RESULT])
-        self._set(verbatim_arguments=self.plan.arguments != "object" and broken in text)
+        self._set(verbatim_arguments=self.traits.arguments != "object" and broken in text)
 
     def _learn_call_turns(self) -> None:
         self._adopt([{}, {"call_first": False}], [CALL, RESULT])
@@ -205,7 +208,7 @@ class _Prober:
             spoken = reasoned._replace(content=mark("aside"))
             self._adopt([{}, {"text_with_reasoned_calls": False}], [ASK, spoken, RESULT])
         else:
-            self._set(text_with_reasoned_calls=self.plan.text_with_calls)
+            self._set(text_with_reasoned_calls=self.traits.text_with_calls)
 
     def _in_place(self, late: Message) -> bool:
         """Whether a turn in mid-conversation is shown where it stands."""
@@ -220,14 +223,19 @@ class _Prober:
         text = self._text(other).lower().replace(_MADE_UP_ROLE, "developer")
         return text == self._text(messages).lower()
 
-    def _same_in_parts(self, messages: Sequence[Message], role: str, as_parts: Plan) -> bool:
+    def _same_in_parts(
+        self, messages: Sequence[Message], role: str, as_parts: TemplateTraits
+    ) -> bool:
         split = [
             m._replace(content=(str(m.content), mark("tail" + "s" * i))) if m.role == role else m
             for i, m in enumerate(messages)
         ]
         for tools in (self._tools, ()):
             conversation = Conversation(messages=split, tools=tools)
-            text, joined = self._write(conversation, as_parts), self._write(conversation, self.plan)
+            text, joined = (
+                self._write(conversation, as_parts),
+                self._write(conversation, self.traits),
+            )
             if _PRINTED_PART.search(text) or MARKS.findall(text) != MARKS.findall(joined):
                 return False
         return True
@@ -241,7 +249,7 @@ class _Prober:
         return False
 
     def _set(self, **changes: Any) -> None:
-        self.plan = replace(self.plan, **changes)
+        self.traits = replace(self.traits, **changes)
 
     def _whole(self, messages: Sequence[Message], **changes: Any) -> bool:
         return set(MARKS.findall(repr(messages))) <= self._marks(messages, **changes)
@@ -253,11 +261,11 @@ class _Prober:
 
     def _text(self, messages: Sequence[Message], **changes: Any) -> str:
         conversation = Conversation(messages=messages, tools=self._tools)
-        return self._write(conversation, replace(self.plan, **changes))
+        return self._write(conversation, replace(self.traits, **changes))
 
-    def _write(self, conversation: Conversation, plan: Plan) -> str:
+    def _write(self, conversation: Conversation, traits: TemplateTraits) -> str:
         """Empty if the template refuses."""
-        variables = fit(conversation, survey(conversation), plan, {})
+        variables = fit(conversation, survey(conversation), traits, Notices())
         try:
             return self._render({**variables, "documents": conversation.documents})
         except LimitError:

@@ -1,12 +1,12 @@
-"""Resolves the options that a request can give in more than one place."""
+"""Reads a conversation before it is rendered: which features it has, and which settings."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
-from render_serve.protocol.conversation import Conversation, Json
-from render_serve.protocol.errors import RenderError
-from render_serve.render.adapt.plan import Notes
+from render_serve.protocol.conversation import Conversation, Json, Media, Message, Notices
+from render_serve.protocol.errors import RenderError, refuse
+from render_serve.protocol.rendered import Feature
 
 THINKING = ("enable_thinking", "thinking")
 
@@ -21,6 +21,60 @@ _FIELDS = {
 }
 
 
+def survey(conversation: Conversation) -> set[Feature]:
+    """Every feature but CONTROL_TEXT."""
+    messages = conversation.messages
+    if not messages:
+        refuse("messages", "must not be empty")
+    roles, contents, calls, reasonings, *_ = zip(*messages, strict=False)
+    found = {Feature.TEXT, Feature.CHAT}
+    if tuple in map(type, contents):
+        found.add(Feature.PARTS)
+        if Media in [type(part) for parts in contents if type(parts) is tuple for part in parts]:
+            found.add(Feature.MEDIA)
+    later = set(roles[1:])
+    if "developer" in later or roles[0] == "developer":
+        found.add(Feature.DEVELOPER)
+    if "system" in later:
+        found.add(Feature.LATE_SYSTEM)
+    if "tool" in later or roles[0] == "tool" or any(calls):
+        found.add(Feature.TOOL_HISTORY)
+    if any(reasonings):
+        found.add(Feature.REASONING)
+    if conversation.tools:
+        found.add(Feature.TOOLS)
+    if conversation.documents:
+        found.add(Feature.DOCUMENTS)
+    unusual_end = conversation.continue_final_message or conversation.add_generation_prompt is False
+    if unusual_end or roles[-1] == "assistant":
+        found.add(Feature.PREFILL)
+    if conversation.add_special_tokens:
+        found.add(Feature.TEMPLATE_KWARGS)
+    return found
+
+
+def without_media(conversation: Conversation, allowed: bool, notes: Notices) -> Conversation:
+    media = [part for m in conversation.messages for part in _parts(m) if isinstance(part, Media)]
+    kind, param = media[0]
+    if not allowed:
+        why = "only text can be rendered exactly; --media omit leaves it out"
+        refuse(param, f"holds {kind} input, and {why}")
+    more = f" and {len(media) - 1} more" if len(media) > 1 else ""
+    why = f"Left out the {kind} at {param}{more}, so the IDs are not exact."
+    notes.add("media_omitted", why, param)
+    messages = [
+        m._replace(content=tuple(p for p in m.content if isinstance(p, str)))
+        if isinstance(m.content, tuple)
+        else m
+        for m in conversation.messages
+    ]
+    return replace(conversation, messages=messages)
+
+
+def _parts(message: Message) -> Sequence[str | Media]:
+    return message.content if isinstance(message.content, tuple) else ()
+
+
 def has_settings(conversation: Conversation) -> bool:
     return bool(
         conversation.chat_template_kwargs
@@ -30,11 +84,13 @@ def has_settings(conversation: Conversation) -> bool:
     )
 
 
-def resolve(conversation: Conversation, defaults: Mapping[str, Any], notes: Notes) -> Conversation:
+def resolve(
+    conversation: Conversation, defaults: Mapping[str, Any], notes: Notices
+) -> Conversation:
     """Merges in the server's kwargs, and moves those that are fields to their fields."""
     own = conversation.chat_template_kwargs
     if "messages" in own:
-        raise _bad("messages", "cannot replace the request's messages")
+        refuse("chat_template_kwargs.messages", "cannot replace the request's messages")
     kwargs = {**defaults, **own}
     fields: Json = {}
     for name, kind in _FIELDS.items():
@@ -43,13 +99,16 @@ def resolve(conversation: Conversation, defaults: Mapping[str, Any], notes: Note
             continue
         items = value if isinstance(value, list) else ()
         if not isinstance(value, kind) or any(type(item) is not dict for item in items):
-            raise _bad(name, f"must be what the request's own {name} would be")
+            refuse(
+                f"chat_template_kwargs.{name}", f"must be what the request's own {name} would be"
+            )
         del kwargs[name]
         sent = getattr(conversation, name)
         if not sent and (name != "add_generation_prompt" or sent is None):
             fields[name] = value
         elif name in own and sent != value:
-            notes.setdefault("kwarg_overridden", f"{name} overrides chat_template_kwargs.{name}.")
+            param = f"chat_template_kwargs.{name}"
+            notes.add("kwarg_overridden", f"{name} overrides {param}.", param)
     thinking = _thinking(conversation, defaults)
     kwargs = {k: v for k, v in kwargs.items() if not (k in THINKING and type(v) is bool)}
     return replace(conversation, **fields, thinking=thinking, chat_template_kwargs=kwargs)
@@ -73,7 +132,7 @@ def _thinking(conversation: Conversation, defaults: Mapping[str, Any]) -> bool |
     return next((defaults[k] for k in THINKING if type(defaults.get(k)) is bool), None)
 
 
-def note_unread(request: Conversation, read: Set[str], notes: Notes) -> None:
+def note_unread(request: Conversation, read: Set[str], notes: Notices) -> None:
     """Names the settings of `request`, as it was sent, that the template never reads."""
     toggles = not read.isdisjoint(THINKING)
     unread = [
@@ -89,7 +148,9 @@ def note_unread(request: Conversation, read: Set[str], notes: Notes) -> None:
     if request.thinking is not None and not toggles:
         unread.append("thinking")
     if unread:
-        notes["setting_unused"] = f"The template never reads {', '.join(unread[:20])}."
+        notes.add(
+            "setting_unused", f"The template never reads {', '.join(unread[:20])}.", unread[0]
+        )
 
 
 def template_variables(conversation: Conversation) -> Json:
@@ -102,8 +163,3 @@ def template_variables(conversation: Conversation) -> Json:
     if conversation.tool_choice.mode in ("none", "required"):
         variables["tool_choice"] = conversation.tool_choice.mode
     return {**variables, **conversation.chat_template_kwargs}
-
-
-def _bad(name: str, why: str) -> RenderError:
-    param = f"chat_template_kwargs.{name}"
-    return RenderError(f"{param} {why}", param=param)

@@ -6,10 +6,9 @@ from typing import Any
 
 from jinja2 import nodes
 
-from render_serve.protocol.conversation import Conversation, Json, Message, ToolCall
-from render_serve.render.adapt.arguments import parse_object
-from render_serve.render.adapt.content import paragraphs, texts_of
-from render_serve.render.adapt.plan import Notes
+from render_serve.protocol.conversation import Conversation, Json, Message, Notices, ToolCall
+from render_serve.render.adapt.tool_calls import parse_object
+from render_serve.render.adapt.traits import paragraphs, texts_of
 from render_serve.render.templates.template import ChatTemplate
 
 _BILLING_HEADER = "x-anthropic-billing-header"
@@ -20,14 +19,14 @@ class VllmProfile:
         self._parts = _loops_over_content(template.tree)
         self._developer = any(word in template.source for word in ('"developer"', "'developer'"))
 
-    def fit(self, conversation: Conversation, notes: Notes) -> Json:
+    def fit(self, conversation: Conversation, notes: Notices) -> Json:
         messages = [self._message(message, notes) for message in conversation.messages]
         if not self._developer and any(m["role"] == "developer" for m in messages):
-            notes["developer_as_system"] = "Developer turns became part of the system turn."
+            notes.add("developer_as_system", "Developer turns became part of the system turn.")
             messages = _one_system_turn(messages)
         return {"messages": messages, "tools": [vllm_tool(t) for t in conversation.tools] or None}
 
-    def _message(self, message: Message, notes: Notes) -> Json:
+    def _message(self, message: Message, notes: Notices) -> Json:
         role, extra = message.role, message.extra or {}
         texts = list(texts_of(message))
         if role == "system":
@@ -85,10 +84,10 @@ def _without_billing(texts: list[str]) -> Iterator[str]:
             yield rest
 
 
-def _call(call: ToolCall, notes: Notes) -> Json:
+def _call(call: ToolCall, notes: Notices) -> Json:
     arguments = parse_object(call.arguments)
     if arguments is None and call.arguments:
-        notes.setdefault(
+        notes.add(
             "arguments_not_object",
             f"The arguments of {call.name} are not a JSON object. They were dropped, as vLLM does.",
         )

@@ -1,7 +1,6 @@
 """Finds added tokens in text by the rules of `tokenizers`."""
 
 import functools
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import WordLevel
 
-from render_serve.render import budget, searching
+from render_serve.render import budget, patterns
 
 # Unicode's White_Space. Python's own idea of a space also takes in U+001C to U+001F.
 SPACES = (
@@ -49,33 +48,20 @@ def _is_word_character(character: str) -> bool:
     return 1 not in finder.encode("ab" + character).ids
 
 
-def _longest_of(words: list[str]) -> str:
-    """A regular expression in the shape of a trie, from sorted and distinct words."""
-    first, last = words[0], words[-1]
-    shared = next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), None)
-    shared = len(first) if shared is None else shared
-    if len(words) == 1:
-        return re.escape(first)
-    rests = (word[shared:] for word in words if len(word) > shared)
-    branches = [_longest_of(list(group)) for _, group in itertools.groupby(rests, lambda w: w[0])]
-    optional = "?" if len(first) == shared else ""
-    return f"{re.escape(first[:shared])}(?:{'|'.join(branches)}){optional}"
-
-
 class AddedTokens:
     """One set of added tokens. Matches are leftmost, then longest, and never overlap."""
 
     def __init__(self, rules: Mapping[str, Rule]) -> None:
         self.rules = {text: rule for text, rule in rules.items() if text}
-        self.pattern = re.compile(f"({_longest_of(sorted(self.rules))})" if self.rules else "(?!)")
+        self.pattern = re.compile(f"({patterns.any_of(self.rules).pattern})")
         self.longest = max(map(len, self.rules), default=0)
 
     def is_in(self, text: str) -> bool:
-        return searching.search(self.pattern, text, 0, self.longest) is not None
+        return patterns.search(self.pattern, text, 0, self.longest) is not None
 
     def matches(self, text: str) -> Iterator[re.Match[str]]:
         most = budget.left() // _BYTES_PER_MATCH
-        for count, match in enumerate(searching.matches(self.pattern, text, self.longest)):
+        for count, match in enumerate(patterns.matches(self.pattern, text, self.longest)):
             if count > most:
                 budget.refuse("the prompt's special tokens")
             yield match

@@ -8,13 +8,10 @@ from tokenizers import Tokenizer
 
 from render_serve.protocol.rendered import TokenIds
 from render_serve.render.encoding.added_tokens import Gap
-from render_serve.render.encoding.encoded import Encoded
 from render_serve.render.encoding.fast import admit
-from render_serve.render.encoding.stages import Ranges, Stages, clip, encode_batch
+from render_serve.render.encoding.stages import Encoded, Ranges, Stages, clip, encode_batch
 from render_serve.render.encoding.tuned import TunedEncoder
 from render_serve.render.options import RenderOptions
-
-__all__ = ["Encoded", "Encoder", "PlainEncoder", "make_encoder"]
 
 
 class Encoder(Protocol):

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import fastokens._native
 from tokenizers.models import BPE
 
-from render_serve.render import budget, hurry
-from render_serve.render.encoding.encoded import pack
-from render_serve.render.encoding.stages import Stages
+from render_serve.render import budget, deadline
+from render_serve.render.encoding.byte_level import CHAR_OF_BYTE
+from render_serve.render.encoding.stages import Stages, pack
 
 logger = logging.getLogger(__name__)
 
@@ -49,12 +49,6 @@ _RECENT = (
 )
 
 
-def _byte_level_alphabet() -> list[str]:
-    """The character that stands for each byte in a byte-level vocabulary."""
-    spare = map(chr, itertools.count(256))
-    return [chr(b) if chr(b).isprintable() and b != 32 else next(spare) for b in range(256)]
-
-
 class FastPieces:
     def __init__(self, stages: Stages) -> None:
         # Its own pool would give every core a word cache of tens of megabytes, and spin.
@@ -62,7 +56,7 @@ class FastPieces:
         self._tokenizer = fastokens._native.Tokenizer.from_json_str(stages.bare_json())
         self.ascii_only = False
         byte_level = any(step["type"] == "ByteLevel" for step in stages.pre_tokenizers)
-        names = _byte_level_alphabet() if byte_level else [f"<0x{b:02X}>" for b in range(256)]
+        names = CHAR_OF_BYTE if byte_level else {b: f"<0x{b:02X}>" for b in range(256)}
         # `tokenizers` drops a byte that has no token, or writes `unk`. fastokens may fail on it.
         known = stages.backend.model.token_to_id
         self._missing = bytes(b for b in _UTF8_BYTES if known(names[b]) is None)
@@ -84,7 +78,7 @@ class FastPieces:
         texts = list(filter(self.accepts, texts))
         sizes = list(map(len, texts))
         uncut = sum(size for size in sizes if size > _UNCUT_CHARS)
-        hurry.expect(sum(sizes) * _SECONDS_PER_CHAR + uncut * _SECONDS_PER_UNCUT_CHAR)
+        deadline.expect(sum(sizes) * _SECONDS_PER_CHAR + uncut * _SECONDS_PER_UNCUT_CHAR)
         if uncut and max(sizes) > _HUGE_CHARS:
             size = max(map(budget.utf8_size, texts)) * _BYTES_PER_UNCUT_BYTE
             budget.require(size, "a long text with no place to split it")

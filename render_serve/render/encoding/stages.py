@@ -5,16 +5,18 @@ each gap alone: it normalises it, cuts it at the other added tokens, and encodes
 A gap's IDs therefore depend only on its text and, for Metaspace, on whether it comes first.
 """
 
+import array
 import bisect
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import WordLevel
 
 from render_serve.protocol.errors import RenderError
-from render_serve.render import budget, hurry
+from render_serve.protocol.rendered import Segment, TokenIds
+from render_serve.render import budget, deadline
 from render_serve.render.encoding.added_tokens import AddedTokens, Gap, Rule, token_finder
 
 Ranges: TypeAlias = Sequence[tuple[int, int]]
@@ -25,11 +27,21 @@ _BYTES_PER_BYTE = 160  # It keeps a string and offsets for each word, and for ea
 _BODY = 0xFFFF_FFFF
 
 
+class Encoded(NamedTuple):
+    ids: TokenIds  # May be read-only.
+    cached_tokens: int = 0
+    segments: Sequence[Segment] = ()  # Empty if the encoder does not keep them.
+
+
+def pack(ids: list[int]) -> bytes:
+    return array.array("I", ids).tobytes()
+
+
 def expect_tokenizers(texts: Sequence[str], share: float = 1) -> None:
     """Call this before `tokenizers` encodes `texts`, or does that share of the work."""
     size = sum(map(budget.utf8_size, texts)) * share
     budget.require(int(size * _BYTES_PER_BYTE), "a long text with no place to split it")
-    hurry.expect(size * _SECONDS_PER_CHAR)
+    deadline.expect(size * _SECONDS_PER_CHAR)
 
 
 def encode_batch(

@@ -8,14 +8,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from render_serve.render import hurry
+from render_serve.protocol.rendered import Segment
+from render_serve.render import deadline
 from render_serve.render.encoding.added_tokens import Gap
-from render_serve.render.encoding.cache import PieceCache
+from render_serve.render.encoding.caches import PieceCache, Prefix, PrefixCache
 from render_serve.render.encoding.cuts import Cutter
-from render_serve.render.encoding.encoded import Encoded, pack
 from render_serve.render.encoding.fast import FastPieces
-from render_serve.render.encoding.prefixes import JSON_SHARE, TEXT_SHARE, Known, PrefixCache, room
-from render_serve.render.encoding.stages import Ranges, Stages, clip
+from render_serve.render.encoding.stages import Encoded, Ranges, Stages, clip, overlaps, pack
 
 CHUNK_CHARS = 2048
 # Results are converted while the GIL is held, so one call to a library gets only this many pieces.
@@ -25,8 +24,11 @@ _CUTTING_SECONDS_PER_CHAR = 3e-9
 _SECONDS_PER_RANGE = 2e-5
 _pack_one = struct.Struct("=I").pack
 
-# Where each gap starts and stops, and the packed tokens between the gaps.
-_Spans: TypeAlias = tuple[list[int], list[int], list[bytes]]
+# Of `--cache-size`, for known beginnings. They may fill half: the rest is holes in the heap.
+_PREFIX_SHARE = 3 / 8
+
+# A text's gaps, where each one stops, and the packed tokens between them.
+_Split: TypeAlias = tuple[list[str], list[int], list[bytes]]
 
 
 def _touched(starts: list[int], stops: list[int], ranges: Ranges) -> set[int]:
@@ -36,6 +38,10 @@ def _touched(starts: list[int], stops: list[int], ranges: Ranges) -> set[int]:
         for start, stop in ranges
         for at in range(bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop))
     }
+
+
+def _segment(packed: bytes, text: str | None = None) -> Segment:
+    return Segment(np.frombuffer(packed, np.uint32), text)
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:
@@ -65,8 +71,8 @@ class TunedEncoder:
     ) -> None:
         self.fast = fast
         self._stages = stages
-        self._cache = PieceCache(int(cache_bytes * (1 - TEXT_SHARE - JSON_SHARE)))
-        self._prefixes = PrefixCache[str](room(cache_bytes, TEXT_SHARE), (chunk_chars + 1) // 2)
+        self._cache = PieceCache(int(cache_bytes * (1 - _PREFIX_SHARE)))
+        self._prefixes = PrefixCache(int(cache_bytes * _PREFIX_SHARE / 2), (chunk_chars + 1) // 2)
         self._worthwhile = 4 * chunk_chars
         # The end of a prompt may be written differently once it is history.
         self._unsettled = chunk_chars // 8
@@ -75,12 +81,12 @@ class TunedEncoder:
         rules = stages.raw_tokens.rules
         self._packed = {text: _pack_one(rule.token_id) for text, rule in rules.items()}
         # A known prefix is cut before a token, and reaches this far past the cut. So no text that
-        # follows can make an earlier token longer.
-        self._margin = stages.raw_tokens.longest
+        # follows can change an earlier token.
+        self._margin = stages.raw_tokens.longest + 1
         self._has_flags = any(r.lstrip or r.rstrip or r.single_word for r in rules.values())
         self._added_ids = np.array(list(stages.backend.get_added_tokens_decoder()), np.uint32)
         self._frames = [
-            [None if i is None else _pack_one(i) for i in stages.frame(add)]
+            [i if i is None else _segment(_pack_one(i)) for i in stages.frame(add)]
             for add in (False, True)
         ]
 
@@ -92,45 +98,74 @@ class TunedEncoder:
         literal: Sequence[tuple[int, int]] = (),
         cache_salt: str | None = None,
     ) -> Encoded:
-        hurry.expect(len(text) * _CUTTING_SECONDS_PER_CHAR + len(literal) * _SECONDS_PER_RANGE)
+        deadline.expect(len(text) * _CUTTING_SECONDS_PER_CHAR + len(literal) * _SECONDS_PER_RANGE)
         tally = _Tally()
-        if literal or self._has_flags:
-            packed = self._encode_by_rules(text, literal, cache_salt, tally)
-        else:
-            packed = self._encode_simply(text, cache_salt, tally)
+        segments = self._segments(text, literal, cache_salt, tally)
         if len(frame := self._frames[add_special_tokens]) > 1:
-            packed = b"".join(packed if part is None else part for part in frame)
-        return Encoded(np.frombuffer(packed, np.uint32), tally.cached_bytes // 4)
+            segments = [s for part in frame for s in (segments if part is None else [part])]
+        ids = segments[0].ids if len(segments) == 1 else np.concatenate([s.ids for s in segments])
+        return Encoded(ids, tally.cached_bytes // 4, segments)
 
-    def _encode_simply(self, text: str, salt: str | None, tally: _Tally) -> bytes:
-        """Where every match is a token. A known beginning is not even cut into pieces."""
-        known = self._prefixes.find(salt, text) if len(text) > self._worthwhile else None
-        start, head = (len(known.prefix) - self._margin, known.result) if known else (0, b"")
-        tally.cached_bytes += len(head)
-        texts = self._stages.raw_tokens.cut(text[start:])
-        parts = [b""] * len(texts)
-        parts[::2] = self._gaps_in_order(texts[::2], salt, tally)
-        parts[1::2] = map(self._packed.__getitem__, texts[1::2])
-        packed = b"".join((head, *parts))
-        # Only a prompt that has come back once is kept whole: most never do.
-        if len(text) - start > self._worthwhile and tally.cached_bytes > len(packed) // 2:
-            cut, size = len(text), len(packed)
-            for at in range(len(texts) - 1, 0, -1):
-                cut, size = cut - len(texts[at]), size - len(parts[at])
-                if at % 2 and cut + self._margin + self._unsettled <= len(text):
-                    if cut > start:
-                        longer = Known(text[: cut + self._margin], packed[:size])
-                        self._prefixes.put(salt, longer, known)
-                    break
-        return packed
-
-    def _encode_by_rules(
+    def _segments(
         self, text: str, literal: Ranges, salt: str | None, tally: _Tally
-    ) -> bytes:
-        find = self._flagged_spans if self._has_flags else self._plain_spans
-        starts, stops, tokens = find(text, literal)
-        gaps = [text[start:stop] for start, stop in zip(starts, stops, strict=True)]
+    ) -> list[Segment]:
+        """A known beginning is not even cut into pieces."""
+        known = self._prefixes.find(salt, text, literal) if len(text) > self._worthwhile else None
+        head, start = (known.segments, known.chars) if known else ((), 0)
+        tally.cached_bytes = size = sum([segment.ids.nbytes for segment in head])
+        rest, ranges = text[start:], literal and clip(literal, Gap(start, len(text)))
+        split = self._split(rest, ranges)
+        parts = self._parts(split, ranges, salt, tally)
+        # Only a prompt that has come back once is kept whole: most never do.
+        keeps = (
+            len(rest) > self._worthwhile and tally.cached_bytes > (size + sum(map(len, parts))) // 2
+        )
+        if not keeps or (at := self._last_settled(rest, split, ranges)) is None:
+            return [*head, _segment(b"".join(parts), rest)]
+        cut = split[1][at]
+        head = (*head, _segment(b"".join(parts[: 2 * at + 1]), rest[:cut]))
+        earlier = [span for span in literal if span[0] < start + cut]
+        following = rest[cut : cut + self._margin]
+        self._prefixes.put(salt, text, Prefix(head, start + cut, following, earlier), known)
+        return [*head, _segment(b"".join(parts[2 * at + 1 :]), rest[cut:])]
+
+    def _last_settled(self, text: str, split: _Split, literal: Ranges) -> int | None:
+        """The last gap after which a token starts that would be one at the start of a text too."""
+        (gaps, stops, tokens), added = split, self._stages.raw_tokens
+        for at in reversed(range(len(tokens))):
+            cut, end = stops[at], stops[at] + self._margin
+            if gaps[at] and end + self._unsettled <= len(text) and not overlaps(literal, cut, end):
+                match = added.pattern.match(text, cut)
+                if (
+                    match
+                    and self._packed[match[0]] == tokens[at]
+                    and not added.rules[match[0]].single_word
+                ):
+                    return at
+        return None
+
+    def _split(self, text: str, literal: Ranges) -> _Split:
+        if not (literal or self._has_flags):  # Every match is a token.
+            texts = self._stages.raw_tokens.cut(text)
+            stops = list(itertools.accumulate(map(len, texts)))[::2]
+            return texts[::2], stops, list(map(self._packed.__getitem__, texts[1::2]))
+        gaps, stops, tokens = [""], [0], []
+        for part in self._stages.split(text, literal):
+            if isinstance(part, Gap):
+                gaps[-1], stops[-1] = text[part.start : part.stop], part.stop
+            else:
+                tokens.append(_pack_one(part))
+                gaps.append("")
+                stops.append(stops[-1])
+        return gaps, stops, tokens
+
+    def _parts(
+        self, split: _Split, literal: Ranges, salt: str | None, tally: _Tally
+    ) -> list[bytes]:
+        """The packed IDs of each gap and each token, in order."""
+        gaps, stops, tokens = split
         ids = self._gaps_in_order(gaps, salt, tally)
+        starts = [stop - len(gap) for gap, stop in zip(gaps, stops, strict=True)] if literal else []
         for at in _touched(starts, stops, literal):
             # The ranges matter only if an added token turned up inside the gap.
             if np.isin(np.frombuffer(ids[at], np.uint32), self._added_ids).any():
@@ -138,26 +173,7 @@ class TunedEncoder:
                 ids[at] = pack(self._stages.encode_gap(gaps[at], at == 0, ranges))
         parts = [b""] * (len(ids) + len(tokens))
         parts[::2], parts[1::2] = ids, tokens
-        return b"".join(parts)
-
-    def _flagged_spans(self, text: str, literal: Ranges) -> _Spans:
-        starts, stops, tokens = [0], [0], []
-        for part in self._stages.split(text, literal):
-            if isinstance(part, Gap):
-                starts[-1], stops[-1] = part
-            else:
-                tokens.append(_pack_one(part))
-                starts.append(stops[-1])
-                stops.append(stops[-1])
-        return starts, stops, tokens
-
-    def _plain_spans(self, text: str, literal: Ranges) -> _Spans:
-        """The same for tokens with no flags, at less cost for each."""
-        found = list(self._stages.raw_tokens.matches(text))
-        refused = _touched([m.start() for m in found], [m.end() for m in found], literal)
-        kept = [match for at, match in enumerate(found) if at not in refused]
-        starts, stops = [0, *(m.end() for m in kept)], [*(m.start() for m in kept), len(text)]
-        return starts, stops, [self._packed[match[0]] for match in kept]
+        return parts
 
     def _gaps_in_order(self, gaps: list[str], salt: str | None, tally: _Tally) -> list[bytes]:
         """The IDs of a text's gaps, of which any may be empty."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from render_serve.protocol.conversation import Conversation, Message, Notice
-from render_serve.protocol.errors import RenderError
+from render_serve.protocol.errors import RenderError, refuse
 
 REASONING_DROPPED = Notice("reasoning_dropped", "This format leaves out some earlier reasoning.")
 
@@ -36,9 +36,7 @@ def check(
     messages = conversation.messages
     for index, message in enumerate(messages):
         if message.role not in roles:
-            param = f"messages[{index}].role"
-            known = ", ".join(roles)
-            raise RenderError(f"{param} must be one of {known} for {name}", param=param)
+            refuse(f"messages[{index}].role", f"must be one of {', '.join(roles)} for {name}")
     last = messages[-1] if messages else None
     can_continue = last is not None and last.role == "assistant" and not last.tool_calls
     if conversation.continue_final_message and not can_continue:
@@ -53,11 +51,16 @@ def check(
         unread.append("a message's task")
     notices = []
     if unread:
-        notices.append(Notice("setting_unused", f"{name} never reads {', '.join(unread[:20])}."))
+        param = unread[0] if "." in unread[0] else "messages"
+        notices.append(
+            Notice("setting_unused", f"{name} never reads {', '.join(unread[:20])}.", param)
+        )
     if any(message.name and message.role != "tool" for message in messages):
         notices.append(Notice("name_dropped", f"{name} has no place for a speaker's name."))
     if any(m.extra and m.extra.get("tools") and m.role not in tool_roles for m in messages):
         notices.append(Notice("tool_text_dropped", f"{name} has no place for a message's tools."))
     if conversation.documents:
-        notices.append(Notice("documents_dropped", f"{name} has no place for documents."))
+        notices.append(
+            Notice("documents_dropped", f"{name} has no place for documents.", "documents")
+        )
     return notices

@@ -3,16 +3,23 @@
 from collections.abc import Sequence
 from typing import cast
 
-from render_serve.protocol.conversation import Conversation, Json, Message, Notice, ToolCall
-from render_serve.render.adapt.arguments import fit_arguments, to_json
-from render_serve.render.adapt.plan import Notes, Plan
+from render_serve.protocol.conversation import (
+    Conversation,
+    Json,
+    Message,
+    Notice,
+    Notices,
+    ToolCall,
+)
+from render_serve.render.adapt.tool_calls import fit_arguments, to_json
+from render_serve.render.adapt.traits import TemplateTraits
 from render_serve.render.formats.building import REASONING_DROPPED, text_parts
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
 THINK, END_THINK = "<think>", "</think>"
 TOOL_ROLES = ("system", "developer")  # Their messages may bring tools.
-_AS_OBJECT = Plan(arguments="object", verbatim_arguments=False)
+_AS_OBJECT = TemplateTraits(arguments="object", verbatim_arguments=False)
 
 
 def text_of(message: Message) -> str:
@@ -75,7 +82,7 @@ def _invoke(call: ToolCall, notices: list[Notice]) -> str:
 
 
 def _arguments(call: ToolCall, notices: list[Notice]) -> Json:
-    notes: Notes = {}
+    notes = Notices()
     arguments = fit_arguments(call, _AS_OBJECT, notes)
-    notices += (Notice(*note) for note in notes.items())
+    notices += notes.values()
     return cast(Json, arguments)

@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from render_serve.protocol.conversation import Conversation, Json
-from render_serve.protocol.errors import RenderError
+from render_serve.protocol.errors import RenderError, refuse
 from render_serve.render.formats.extension import Extension
 
 _TOOL_NAME = re.compile(r"(?!\d).{1,256}")
@@ -59,7 +59,7 @@ def _check_message_tools(conversation: Conversation) -> None:
             continue
         param = f"messages[{index}].tools"
         if message.role != "system" or message.content or not isinstance(tools, list):
-            raise RenderError(f"{param} must be a list, on an empty system message", param=param)
+            refuse(param, "must be a list, on an empty system message")
         for name in map(_name, tools):
             if not _TOOL_NAME.fullmatch(name) or name in names:
                 rule = "be unique, have 1 to 256 characters and not start with a digit"

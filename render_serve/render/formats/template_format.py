@@ -5,18 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
-from render_serve.protocol.conversation import Conversation, Json
+from render_serve.protocol.conversation import Conversation, Json, Notices
 from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.protocol.rendered import Feature
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.audit import audit, shows
-from render_serve.render.adapt.content import texts_of
 from render_serve.render.adapt.fitting import fit
-from render_serve.render.adapt.plan import Notes, Plan
 from render_serve.render.adapt.prefill import continue_prompt
 from render_serve.render.adapt.probing import learn
 from render_serve.render.adapt.settings import template_variables
-from render_serve.render.adapt.turns import INSTRUCTION_ROLES
+from render_serve.render.adapt.traits import INSTRUCTION_ROLES, TemplateTraits, texts_of
 from render_serve.render.adapt.vllm_profile import VllmProfile
 from render_serve.render.templates.template import ChatTemplate
 
@@ -34,21 +32,25 @@ class TemplateFormat:
         self._special_tokens = special_tokens
         self._vllm = VllmProfile(template) if like_vllm else None
         usual = {**special_tokens, **default_kwargs, "add_generation_prompt": True}
-        self.plan, self.cut_short = learn(
+        self.traits, self.cut_short = learn(
             lambda probe: template.render({**usual, **probe}, samples.DATE)
         )
 
     def write(
-        self, conversation: Conversation, features: Set[Feature], date: datetime.date, notes: Notes
+        self,
+        conversation: Conversation,
+        features: Set[Feature],
+        date: datetime.date,
+        notes: Notices,
     ) -> str:
         """The prompt for a conversation whose settings are resolved and whose media is gone."""
         settings = self._settings(conversation)
 
-        def attempt(plan: Plan, notes: Notes) -> str:
+        def attempt(traits: TemplateTraits, notes: Notices) -> str:
             def render(chat: Conversation) -> str:
                 opens = chat.add_generation_prompt is not False and not chat.continue_final_message
                 vllm = self._vllm
-                fitted = vllm.fit(chat, notes) if vllm else fit(chat, features, plan, notes)
+                fitted = vllm.fit(chat, notes) if vllm else fit(chat, features, traits, notes)
                 variables = {**fitted, **settings, "add_generation_prompt": opens}
                 return self.template.render(variables, date)
 
@@ -56,19 +58,17 @@ class TemplateFormat:
                 text = continue_prompt(conversation, render, notes)
             else:
                 text = render(conversation)
-            audit(conversation, text, plan, notes)
+            audit(conversation, text, traits, notes)
             return text
 
-        found: Notes = {}
+        found = Notices()
         try:
-            text = attempt(self.plan, found)
+            text = attempt(self.traits, found)
         except RenderError as error:
             text, found = self._retry(attempt, features, error)
         if "text_dropped" in found and not self._vllm and _lacks_system(conversation, text):
-            text, found = _first_success(attempt, [replace(self.plan, system=False)]) or (
-                text,
-                found,
-            )
+            without_system = _first_success(attempt, [replace(self.traits, system=False)])
+            text, found = without_system or (text, found)
         notes.update(found)
         return text
 
@@ -82,25 +82,28 @@ class TemplateFormat:
         }
 
     def _retry(
-        self, attempt: Callable[[Plan, Notes], str], features: Set[Feature], error: RenderError
-    ) -> tuple[str, Notes]:
+        self,
+        attempt: Callable[[TemplateTraits, Notices], str],
+        features: Set[Feature],
+        error: RenderError,
+    ) -> tuple[str, Notices]:
         """A history that the template refuses would otherwise fail on every later turn too."""
         if self._vllm or isinstance(error, LimitError) or error.param == "continue_final_message":
             raise error
-        outcome = _first_success(attempt, list(_plainer(self.plan, features)))
+        outcome = _first_success(attempt, list(_plainer(self.traits, features)))
         if outcome is None:
             raise error
-        outcome[1]["template_refused"] = f"Rendered in a plainer form, because {error.message}"
+        outcome[1].add("template_refused", f"Rendered in a plainer form, because {error.message}")
         return outcome
 
 
 def _first_success(
-    attempt: Callable[[Plan, Notes], str], plans: list[Plan]
-) -> tuple[str, Notes] | None:
-    for plan in plans:
-        notes: Notes = {}
+    attempt: Callable[[TemplateTraits, Notices], str], choices: list[TemplateTraits]
+) -> tuple[str, Notices] | None:
+    for traits in choices:
+        notes = Notices()
         try:
-            return attempt(plan, notes), notes
+            return attempt(traits, notes), notes
         except LimitError:
             raise
         except RenderError:
@@ -108,10 +111,10 @@ def _first_success(
     return None
 
 
-def _plainer(plan: Plan, features: Set[Feature]) -> Iterator[Plan]:
-    """Plans that ask less and less of the template."""
+def _plainer(traits: TemplateTraits, features: Set[Feature]) -> Iterator[TemplateTraits]:
+    """Traits that ask less and less of the template."""
     flat = replace(
-        plan,
+        traits,
         part_roles=frozenset(),
         system_run=False,
         late_system=False,
@@ -123,9 +126,9 @@ def _plainer(plan: Plan, features: Set[Feature]) -> Iterator[Plan]:
         results=False,
     )
     if Feature.TOOLS in features:
-        yield replace(plan, complete_tools=True)
-        yield replace(plan, tools=False)
-    yield replace(plan, empty_turns=False)
+        yield replace(traits, complete_tools=True)
+        yield replace(traits, tools=False)
+    yield replace(traits, empty_turns=False)
     yield flat
     if Feature.TOOLS in features:
         yield replace(flat, tools=False)

@@ -10,15 +10,15 @@ from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame, operators
 from jinja2.idtracking import VAR_LOAD_RESOLVE
 
-from render_serve.render.templates.environment import MUTATORS, mutates
-from render_serve.render.templates.runtime import LOOP_ATTRIBUTES
+from render_serve.render.templates.environment import LOOP_ATTRIBUTES, MUTATORS, mutates
 from render_serve.render.templates.sandbox import Sandbox
 
 _PRELUDE = """\
 from time import monotonic as _clock
-from render_serve.render.templates.budget import current as _current
-from render_serve.render.templates.runtime import Namespace, check_name as _check_name
-from render_serve.render.templates.runtime import ListLoop as _ListLoop, start_loop as _start_loop
+from render_serve.render.templates.limits import current as _current
+from render_serve.render.templates.environment import Namespace, check_name as _check_name
+from render_serve.render.templates.environment import ListLoop as _ListLoop
+from render_serve.render.templates.environment import start_loop as _start_loop
 _absent = Undefined()"""
 
 # Methods that change nothing, and build nothing much larger than their owner.

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import orjson
 
-from render_serve.render.templates.budget import current
+from render_serve.render.templates.limits import current
 
 _msgpack = msgspec.msgpack.Encoder().encode
 _FLOAT_MARK = 0xCB

@@ -8,11 +8,10 @@ from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import generate_lorem_ipsum
 
-from render_serve.render.templates import growth
-from render_serve.render.templates.budget import current
-from render_serve.render.templates.environment import configure
+from render_serve.render.templates import limits
+from render_serve.render.templates.environment import Namespace, configure
 from render_serve.render.templates.fast_json import tojson
-from render_serve.render.templates.runtime import Namespace
+from render_serve.render.templates.limits import current
 
 # These pick from their input, and build nothing larger than it.
 _PICKING_FILTERS = frozenset(
@@ -39,7 +38,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%" and type(left) is int:
             return left % right
-        current.get().allow(growth.operator(operator, left, right))
+        current.get().allow(limits.operator(operator, left, right))
         return self.binop_table[operator](left, right)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,9 +50,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             budget.has_repeats |= any(type(value) is Namespace for value in kwargs.values())
             return Namespace(*args, **kwargs)
         if function is generate_lorem_ipsum:
-            budget.allow(growth.lorem_ipsum(*args, **kwargs))
+            budget.allow(limits.lorem_ipsum(*args, **kwargs))
         owner = getattr(function, "__self__", None)
-        if owner is not None and (estimate := growth.METHODS.get(function.__name__)):
+        if owner is not None and (estimate := limits.METHODS.get(function.__name__)):
             args = tuple(map(_listed, args))
             budget.allow(estimate(owner, *args, **kwargs))
         elif not isinstance(owner, str):
@@ -81,7 +80,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return None
 
         def budgeted(*args: Any, **kwargs: Any) -> str:
-            current.get().allow(growth.braces(value.__self__, (args, kwargs)))
+            current.get().allow(limits.braces(value.__self__, (args, kwargs)))
             return formatter(*args, **kwargs)
 
         return budgeted
@@ -92,7 +91,7 @@ def _listed(value: Any) -> Any:
 
 
 def _budgeted_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    estimate = growth.FILTERS.get(name)
+    estimate = limits.FILTERS.get(name)
     at = int(hasattr(function, "jinja_pass_arg"))  # Jinja's own argument comes before the value.
 
     @functools.wraps(function)

@@ -12,9 +12,9 @@ import jinja2
 from jinja2.utils import missing
 
 from render_serve.protocol.errors import LimitError, RenderError
-from render_serve.render.templates.budget import Budget, current
 from render_serve.render.templates.compiler import Compiler
 from render_serve.render.templates.environment import copy_data, mutates
+from render_serve.render.templates.limits import Budget, current
 from render_serve.render.templates.sandbox import Sandbox
 
 _sandbox = functools.cache(Sandbox)

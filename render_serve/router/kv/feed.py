@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 import zmq
 import zmq.asyncio
 
+from render_serve.backends.client import WorkerFault
+from render_serve.backends.profile import EventSource
 from render_serve.router import metrics
 from render_serve.router.kv.events import BadEvents, Batch, decode_batch, decode_events, unpack
 from render_serve.router.kv.index import KvIndex, WorkerCache
-from render_serve.router.profile import EventSource
-from render_serve.router.transport import WorkerFault
 
 log = logging.getLogger(__name__)
 

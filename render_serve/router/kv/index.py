@@ -9,8 +9,7 @@ import numpy as np
 
 from render_serve.fingerprint.blocks import block_hashes, root_hash
 from render_serve.router.kv.events import Cleared, Event, Handle, Removed, Stored
-from render_serve.router.kv.keys import PromptKeys
-from render_serve.router.kv.predicted import Predictions
+from render_serve.router.kv.predictions import Predictions, PromptKeys
 
 # How long a finished prompt stands in for events that may still be on their way.
 EVENT_LAG_S = 1.0

@@ -7,12 +7,12 @@ import pytest
 from starlette.testclient import TestClient
 
 from render_serve.api.app import create_app
+from render_serve.dialects.fields import Fields
+from render_serve.dialects.sampling import read_sampling_params, write_sampling_params
+from render_serve.protocol.engine import SamplingParams, StructuredOutputs
 from render_serve.protocol.errors import LimitError
-from render_serve.protocol.sampling import SamplingParams, StructuredOutputs
-from render_serve.render.dialects.fields import Fields
-from render_serve.render.dialects.sampling import read_sampling_params, write_sampling_params
-from render_serve.render.output.constraints import after_reasoning
-from render_serve.render.output.parsing.families import ReasoningFormat
+from render_serve.reply.constraints import after_reasoning
+from render_serve.reply.parsing.families import ReasoningFormat
 from tests.support.costly_constraints import DEEP, LARGE, chain, gbnf, nulls, record, rules, words
 from tests.support.dialects import (
     CHAT,

@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from render_serve.api.options import ServerOptions
+from render_serve.api.server_options import ServerOptions
 from tests.support.dialects import (
     CHAT,
     COMPLETIONS,

@@ -11,9 +11,9 @@ from fastapi import APIRouter
 
 from render_serve.protocol.errors import Unavailable
 from render_serve.protocol.worker import LOAD_PATH
-from render_serve.router.discovery import Discovery
-from render_serve.router.engine import Router
-from render_serve.router.options import RouterOptions, parse_target
+from render_serve.router.pool.discovery import Discovery
+from render_serve.router.router import Router
+from render_serve.router.router_options import RouterOptions, parse_target
 from tests.support.dialects import (
     ANTHROPIC_TOOL,
     HI,
@@ -58,7 +58,7 @@ def _fleet():
     status.get(LOAD_PATH)(lambda: LOAD)
     with serving(make_service(renderer, engine), [status]) as worker:
         options = RouterOptions(worker=(parse_target(worker),), health_timeout=60)
-        router = Router(renderer, ["m"], options, Discovery(options))
+        router = Router(renderer.served_as("m"), options, Discovery(options))
         with serving(make_service(renderer, router, role="router")) as url:
             wait_until(lambda: httpx.get(f"{url}/ready", timeout=60).status_code == 200)
             yield engine, url

@@ -12,7 +12,7 @@ from starlette.testclient import TestClient
 
 from render_serve import Renderer
 from render_serve.api.app import create_app
-from render_serve.render.dialects.generate import write_generate
+from render_serve.backends.ours import write_generate
 from tests.support.data import GRANITE, model_folder
 from tests.support.dialects import (
     ANTHROPIC_TOOL,

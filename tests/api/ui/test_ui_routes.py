@@ -3,7 +3,7 @@ import re
 import httpx
 import pytest
 
-from render_serve.api.ui.pieces import token_pieces
+from render_serve.api.ui.routes import token_pieces
 from tests.support.data import ROOT
 from tests.support.scripted_engine import ScriptedEngine, make_service, serving
 

@@ -8,8 +8,8 @@ import torch
 from render_serve.engine_worker.core.batching import lay_out, upload_together
 from render_serve.engine_worker.core.graphs import DecodeGraphs
 from render_serve.engine_worker.core.trials import warm_up
+from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import RenderError, SetupError
-from render_serve.protocol.sampling import StructuredOutputs
 from tests.support.checkpoints import tiny_config
 from tests.support.data import ROOT
 from tests.support.engines import drain, request, run, tiny_engine, tiny_model
@@ -280,9 +280,9 @@ import numpy as np
 from render_serve.engine_worker.core.engine import Engine
 from render_serve.engine_worker.core.loading import open_kernels
 from render_serve.engine_worker.models.loader import random_model
-from render_serve.engine_worker.options import EngineOptions
+from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.protocol.engine import TokenRequest
-from render_serve.protocol.sampling import SamplingParams
+from render_serve.protocol.engine import SamplingParams
 options = EngineOptions(kernels="torch", kv_cache_memory_bytes=1 << 20)
 engine = Engine(random_model(%r, open_kernels(options)), options)
 engine.add(TokenRequest(request_id="", token_ids=np.ones(3, np.uint32), sampling=SamplingParams()))

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from render_serve.engine_worker.core import sizing
 from render_serve.engine_worker.core.loading import load_engine, weights_identity
-from render_serve.engine_worker.options import EngineOptions
+from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.protocol.errors import SetupError
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import tiny_model

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from render_serve.engine_worker.core.loading import load_engine
-from render_serve.engine_worker.options import EngineOptions
+from render_serve.engine_worker.engine_options import EngineOptions
 from tests.support.data import SMOL, model_folder
 from tests.support.engines import request, run
 

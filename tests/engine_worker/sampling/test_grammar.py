@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from render_serve.engine_worker.core.engine import Vocabulary
+from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import RenderError
-from render_serve.protocol.sampling import StructuredOutputs
 from tests.support.data import SMOL, model_folder
 from tests.support.engines import request, run, tiny_engine, tiny_model
 

@@ -9,7 +9,7 @@ import torch
 from render_serve.engine_worker.sampling.draws import GROUP, race_times
 from render_serve.engine_worker.sampling.sampler import pick_batched, pick_on_host, sample
 from render_serve.engine_worker.sampling.state import SamplingState
-from render_serve.protocol.sampling import SamplingParams
+from render_serve.protocol.engine import SamplingParams
 
 VOCAB = 600
 EOS = 2

@@ -1,6 +1,6 @@
 import pytest
 
-from render_serve.engine_worker.options import WorkerOptions
+from render_serve.engine_worker.engine_options import WorkerOptions
 from render_serve.engine_worker.service.gate import Gate
 from render_serve.engine_worker.service.stepper import Stepper
 from render_serve.engine_worker.service.worker import Worker

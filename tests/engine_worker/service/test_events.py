@@ -9,7 +9,7 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from render_serve.engine_worker.options import WorkerOptions
+from render_serve.engine_worker.engine_options import WorkerOptions
 from render_serve.engine_worker.service import events
 from render_serve.fingerprint.blocks import block_hashes, root_hash
 from render_serve.protocol.errors import SetupError

@@ -10,8 +10,8 @@ import pytest
 
 from render_serve.engine_worker.grammars.limits import Limits
 from render_serve.engine_worker.sampling.grammar import GrammarCompiler
+from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import Overloaded, RenderError
-from render_serve.protocol.sampling import StructuredOutputs
 from tests.support.data import ROOT, SMOL, model_folder
 from tests.support.engines import drain, generate, request, run, tiny_engine, tiny_model
 from tests.support.processes import is_running, wait_until
@@ -251,7 +251,7 @@ def test_an_unused_process_serves_the_next_request_and_gives_way_to_another_gram
 HOLDER = """
 import sys
 from render_serve.engine_worker.sampling.grammar import GrammarCompiler
-from render_serve.protocol.sampling import StructuredOutputs
+from render_serve.protocol.engine import StructuredOutputs
 compiler = GrammarCompiler(open(sys.argv[1]).read(), 49155, [2])
 grammar = compiler.compile(StructuredOutputs(json_object=True))
 print("llguidance" in sys.modules, flush=True)

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from render_serve.cli import worker as cli
-from render_serve.engine_worker.options import WorkerOptions
+from render_serve.engine_worker.engine_options import WorkerOptions
 from render_serve.engine_worker.service.gate import read_manifests
 from render_serve.protocol.errors import SetupError
 from tests.support.checkpoints import write_checkpoint

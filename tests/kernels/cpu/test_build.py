@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from render_serve.kernels.cpu import build, host
-from render_serve.kernels.select import KernelsUnavailable, select_kernels
+from render_serve.kernels.interface import KernelsUnavailable
+from render_serve.kernels.select import select_kernels
 
 
 def select(name="auto", dtype=torch.bfloat16):

@@ -23,7 +23,7 @@ from render_serve.engine_worker.models.model import Model
 from render_serve.engine_worker.models.weights import Weights
 from render_serve.kernels.batches import make_batch
 from render_serve.kernels.interface import Routing
-from render_serve.kernels.triton_backend import TritonKernels
+from render_serve.kernels.triton_backend.backend import TritonKernels
 from tests.support.checkpoints import tiny_config
 
 META = torch.device("meta")

@@ -8,7 +8,8 @@ import torch
 
 from render_serve.bench.gpu_check.engine_runs import engine_checks
 from render_serve.bench.gpu_check.kernel_checks import kernel_checks
-from render_serve.kernels.select import KernelsUnavailable, select_kernels
+from render_serve.kernels.interface import KernelsUnavailable
+from render_serve.kernels.select import select_kernels
 from tests.support.data import ROOT
 
 pytest.importorskip("triton")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from render_serve.render.adapt.escaping import MARK
+from render_serve.render.escaping.control_text import MARK
 from tests.support.chat_templates import TEMPLATES
 from tests.support.chats import SPECIAL, agent_request, codes, load, say
 from tests.support.data import GRANITE, SHARED, SMOL, model_folder, shared

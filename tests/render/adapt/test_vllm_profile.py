@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from render_serve.protocol.conversation import Conversation, Message, ToolCall
+from render_serve.protocol.conversation import Conversation, Message, Notices, ToolCall
 from render_serve.render.adapt.vllm_profile import VllmProfile, vllm_settings
 from render_serve.render.options import RenderOptions
 from render_serve.render.templates.template import ChatTemplate
@@ -12,7 +12,7 @@ from render_serve.render.templates.template import ChatTemplate
 
 def fit(*messages, template="", tools=()):
     conversation = Conversation(messages=messages, tools=tools)
-    return VllmProfile(ChatTemplate(template)).fit(conversation, {})
+    return VllmProfile(ChatTemplate(template)).fit(conversation, Notices())
 
 
 def test_it_implies_vllms_loader_and_control_tokens():

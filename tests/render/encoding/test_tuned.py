@@ -6,19 +6,19 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer
 from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
 from render_serve.protocol.errors import RenderError
-from render_serve.render import hurry, searching
+from render_serve.protocol.rendered import Segment
+from render_serve.render import deadline, patterns
 from render_serve.render.encoding import fast
-from render_serve.render.encoding.cache import PieceCache
-from render_serve.render.encoding.cuts import Cutter
+from render_serve.render.encoding.caches import PieceCache, Prefix, PrefixCache
+from render_serve.render.encoding.cuts import Cutter, SplitPattern, Unsupported
 from render_serve.render.encoding.encoder import PlainEncoder, make_encoder
-from render_serve.render.encoding.prefixes import Known, PrefixCache
-from render_serve.render.encoding.regex_cuts import SplitPattern, Unsupported
 from render_serve.render.encoding.stages import Stages
 from render_serve.render.encoding.tuned import CHUNK_CHARS, TunedEncoder
 from render_serve.render.options import RenderOptions
@@ -58,17 +58,45 @@ def test_a_longer_token_can_begin_inside_a_known_beginning():
 
 
 def test_the_prefix_cache_keeps_to_its_size_and_confirms_what_it_finds():
+    def put(text, replaces=None, literal=()):
+        segments = (Segment(np.zeros(1, np.uint32), text),)
+        cache.put(None, text, Prefix(segments, len(text), "", list(literal)), replaces)
+
     cache = PrefixCache(50_000, step=100)
     texts = [f"{i:03}" + "x" * (5000 + 100 * i) for i in range(30)]
     for text in texts:
-        cache.put(None, Known(text, b"ids"), None)
-    kept = [text for text in texts if cache.find(None, text + "more")]
+        put(text)
+    kept = [text for text in texts if cache.find(None, text + "more", ())]
     assert kept == texts[-len(kept) :]
     assert 25_000 < sum(map(len, kept)) < 50_000
-    assert cache.find(None, "?" + texts[-1][1:]) is None
-    known = cache.find(None, texts[-1])
-    cache.put(None, Known(texts[-1] + "y" * 200, b"more ids"), replaces=known)
-    assert cache.find(None, texts[-1]) is None
+    assert cache.find(None, "?" + texts[-1][1:], ()) is None
+    assert cache.find(None, texts[-1], [(5, 9)]) is None
+    put(texts[-1] + "y" * 200, replaces=cache.find(None, texts[-1], ()))
+    assert cache.find(None, texts[-1], ()) is None
+
+
+@pytest.mark.parametrize("flag", [None, "lstrip", "rstrip", "single_word"])
+@pytest.mark.parametrize("seed", range(5))
+def test_later_turns_are_made_of_the_same_segments_and_stay_exact(flag, seed):
+    backend, rng = Tokenizer.from_str(build("llama3").to_str()), random.Random(seed)
+    backend.add_special_tokens([AddedToken("<turn>", **{flag: True} if flag else {})])
+    ours, plain = TunedEncoder(Stages(backend), 1 << 22, None, 16), PlainEncoder(backend)
+    text, literal, earlier, reused = "", [], (), 0
+    for _ in range(60):
+        at = rng.randrange(5000)
+        text += (
+            rng.choice(["<s>", "<turn>", " <turn>", "<turn> ", "\n<turn>\n"]) + PROSE[at : at + 40]
+        )
+        if rng.random() < 0.3:
+            literal.append((len(text), len(text) + 6))
+            text += "<turn>" + rng.choice(["", " ", "a"])
+        ranges = literal[rng.random() < 0.1 :]  # The same text may be another prompt.
+        found = ours.encode(text, literal=ranges)
+        assert found.ids.tolist() == plain.encode(text, literal=ranges).ids.tolist()
+        assert "".join(segment.text for segment in found.segments) == text
+        assert np.concatenate([s.ids for s in found.segments]).tolist() == found.ids.tolist()
+        reused, earlier = reused + (found.segments[0] in earlier), found.segments
+    assert reused > 15
 
 
 UNCUT = {"xlm-roberta", "strip", "phrases", "prepend-phrases"}
@@ -91,11 +119,11 @@ def test_text_without_spaces_is_cut_too():
 
 def test_a_search_for_a_cut_is_made_in_short_steps_and_misses_none(monkeypatch):
     cutter = Cutter(Stages(build("qwen")), 1)
-    with pytest.raises(hurry.TooSlow):
-        hurry.within(-1, lambda: cutter.cut("ab" * 50_000))
+    with pytest.raises(deadline.DeadlineExceeded):
+        deadline.within(-1, lambda: cutter.cut("ab" * 50_000))
     texts = ["a" * n + " b" + "c" * n + " " for n in range(2, 20)]
     expected = [["a" * n, " b" + "c" * n + " "] for n in range(2, 20)]
-    monkeypatch.setattr(searching, "STEP_CHARS", 4)
+    monkeypatch.setattr(patterns, "STEP_CHARS", 4)
     assert list(map(cutter.cut, texts)) == expected
 
 
@@ -161,14 +189,14 @@ def _parts(name, made={}):  # noqa: B006
 
 
 def test_a_caller_in_a_hurry_is_not_held_by_new_text():
-    with pytest.raises(hurry.TooSlow):
-        hurry.within(0.1, lambda: tuned("llama3", encoder="tokenizers").encode("a" * 900_000))
+    with pytest.raises(deadline.DeadlineExceeded):
+        deadline.within(0.1, lambda: tuned("llama3", encoder="tokenizers").encode("a" * 900_000))
 
 
 def test_a_caller_in_a_hurry_is_not_held_by_one_long_word():
     pieces = _parts("llama3")[2]
-    with pytest.raises(hurry.TooSlow):
-        hurry.within(0.02, lambda: pieces.encode(["ab" * 100_000]))
+    with pytest.raises(deadline.DeadlineExceeded):
+        deadline.within(0.02, lambda: pieces.encode(["ab" * 100_000]))
 
 
 def test_a_huge_word_is_merged_on_a_thread_that_then_ends(monkeypatch):

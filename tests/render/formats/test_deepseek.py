@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from render_serve.render.output.reader import ReadOptions
+from render_serve.reply.reader import ReadOptions
 from tests.support.code_formats import TOOLS, stand_in
 from tests.support.replies import Reply
 

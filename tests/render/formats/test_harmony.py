@@ -4,9 +4,9 @@ import openai_harmony as harmony
 import pytest
 
 from render_serve.protocol.errors import RenderError, SetupError
-from render_serve.render.formats import harmony_library
+from render_serve.render.formats import harmony as harmony_format
 from render_serve.render.formats.harmony import Harmony
-from render_serve.render.output.reader import ReadOptions
+from render_serve.reply.reader import ReadOptions
 from tests.support.code_formats import DATE, STOCK, TOOLS, stand_in
 from tests.support.replies import Reply
 
@@ -53,7 +53,7 @@ def test_ids_equal_the_librarys(model):
             library_message(harmony.Role.ASSISTANT, answer).with_channel("final"),
             library_message(harmony.Role.USER, *parts),
         ]
-        expected = harmony_library.encoding().render_conversation_for_completion(
+        expected = harmony_format.encoding().render_conversation_for_completion(
             harmony.Conversation.from_messages(messages), harmony.Role.ASSISTANT
         )
         request = {
@@ -92,7 +92,7 @@ def test_a_reply_is_read_by_its_channels(model):
     reply = model.read_text(text, ReadOptions(tools=TOOLS), prompt)
     assert reply == Reply("Checking.", "Hm.", (("clock", "{}"),))
     assert model.format.reasoning_ended(prompt) is False
-    ends = harmony_library.encoding().stop_tokens_for_assistant_actions()
+    ends = harmony_format.encoding().stop_tokens_for_assistant_actions()
     assert set(model.format.stop_token_ids) == set(ends)
 
 
@@ -136,4 +136,4 @@ def test_a_library_without_its_vocabulary_says_what_to_do(monkeypatch):
 
     monkeypatch.setattr(harmony, "load_harmony_encoding", offline)
     with pytest.raises(SetupError, match="oss-harmony"):
-        harmony_library.encoding.__wrapped__()
+        harmony_format.encoding.__wrapped__()

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from render_serve.protocol.errors import LimitError, RenderError
-from render_serve.render import hurry
+from render_serve.render import deadline
 from render_serve.render.templates.template import ChatTemplate
 from tests.support.data import shared
 from tests.support.templates import DATE, random_chat
@@ -113,8 +113,8 @@ def test_recursion():
 
 def test_a_caller_in_a_hurry_gets_control_back():
     template = ChatTemplate(FOR_EVER, timeout_s=200)
-    with pytest.raises(hurry.TooSlow):
-        hurry.within(0.01, lambda: template.render({}, DATE))
+    with pytest.raises(deadline.DeadlineExceeded):
+        deadline.within(0.01, lambda: template.render({}, DATE))
 
 
 def test_a_prompt_may_reach_the_limit_by_any_ordinary_route():

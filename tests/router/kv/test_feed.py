@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import zmq.asyncio
 
+from render_serve.backends.profile import EventSource
 from render_serve.router.kv.feed import Feed, reachable
 from render_serve.router.kv.index import KvIndex
-from render_serve.router.kv.keys import PromptKeys
-from render_serve.router.profile import EventSource
+from render_serve.router.kv.predictions import PromptKeys
 from tests.support.fake_workers import FakeOurs, FakeVllm
 from tests.support.fleet import ids_request, until
 from tests.support.kv_events import Publisher, handles, removed, stored

@@ -5,7 +5,7 @@ import pytest
 
 from render_serve.router.kv.events import decode_batch
 from render_serve.router.kv.index import KvIndex
-from render_serve.router.kv.keys import PromptKeys
+from render_serve.router.kv.predictions import PromptKeys
 from tests.support.kv_events import CLEARED, batch, handles, removed, stored
 
 PROMPT = list(range(100))

@@ -1,0 +1,206 @@
+"""The routes that generate, and their responses. No sequence outlives its client."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from functools import partial
+
+from fastapi import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from render_serve.api.bodies import drain_ended, json_response, read_body
+from render_serve.api.logs import current_trace
+from render_serve.api.metrics import observe_first_token
+from render_serve.api.offload import in_thread, offload, until_disconnect
+from render_serve.api.service import Service
+from render_serve.dialects.registry import Dialect, error_body
+from render_serve.dialects.streams import ItemWriter
+from render_serve.dialects.writing import add_step
+from render_serve.pipeline.field_paths import locate_refusal
+from render_serve.pipeline.generation import Generation
+from render_serve.pipeline.sequences import generation_for, generation_from_ids
+from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenStream
+from render_serve.protocol.errors import RenderError, ServeError
+from render_serve.protocol.rendered import Feature
+from render_serve.protocol.reply import Step
+from render_serve.render import budget
+
+logger = logging.getLogger(__name__)
+
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # Or nginx holds the stream back.
+}
+# These describe the worker's connection or the encoding on it, not the reply.
+_NOT_RELAYED = frozenset(
+    (
+        *("connection", "keep-alive", "transfer-encoding", "content-length", "content-encoding"),
+        *("date", "server", "x-request-id"),
+    )
+)
+
+
+async def generate(
+    service: Service, engine: TokenEngine, dialect: Dialect, request: Request
+) -> Response:
+    started, is_router = time.perf_counter(), service.role == "router"
+    prepared = await service.prepare(request, dialect.path, "generate", omit_media=is_router)
+    if not is_router and any(Feature.MEDIA in rendered.features for rendered in prepared.rendered):
+        raise RenderError("the request holds media, which this worker cannot read")
+    generation = await offload(lambda: generation_for(dialect, prepared, current_trace()))
+    return _Generated(engine, generation, started)
+
+
+async def generate_from_ids(service: Service, engine: TokenEngine, request: Request) -> Response:
+    started = time.perf_counter()
+    body = await read_body(request, service.options)
+    model = service.find(body.json.get("model"))
+    work = partial(generation_from_ids, model, body, service.limits, current_trace())
+    return _Generated(engine, await offload(work), started)
+
+
+class _EventStream:
+    """Sends the status line with the first write, so an earlier failure keeps its own status."""
+
+    def __init__(self, send: Send, status: int, headers: Mapping[str, str]) -> None:
+        self._send = send
+        raw = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+        self._head = {"type": "http.response.start", "status": status, "headers": raw}
+        self.begun = False
+        self.ending = False
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        self.ending = last
+        if not self.begun:
+            self.begun = True
+            await self._send(self._head)
+        if data or last:
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+
+class _Generated(Response):
+    """Admission is part of the response, so that a client who leaves also leaves the queue."""
+
+    def __init__(self, engine: TokenEngine, generation: Generation, started: float) -> None:
+        super().__init__()
+        self._engine, self._generation, self._writer = engine, generation, generation.writer
+        self._started: float | None = started
+        self._events: _EventStream | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._respond(scope, receive, send)
+        except RenderError as error:
+            raise locate_refusal(error, self._writer.reply.call) from None
+        except asyncio.CancelledError:
+            if (events := self._events) and events.begun and not events.ending:
+                body = error_body(scope["path"], drain_ended())
+                await events.write(self._writer.fail(body), last=True)
+            raise
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with AsyncExitStack() as cleanup, until_disconnect(receive):
+            first = await self._engine.generate(self._generation.sequences[0][0])
+            if isinstance(first, RelayedReply):
+                cleanup.push_async_callback(first.body.aclose)
+                ending = await self._relay(first, scope["path"], send)
+            else:
+                cleanup.push_async_callback(first.aclose)
+                if self._writer.reply.call.stream:
+                    ending = await self._write_stream(first, scope["path"], send)
+                else:
+                    ending = await self._write_whole(first)
+        # Outside the watch: a server reports a finished reply as a disconnect.
+        if isinstance(ending, Response):
+            await ending(scope, receive, send)
+        else:
+            await ending[0].write(ending[1], last=True)
+
+    async def _write_whole(self, first: TokenStream) -> Response:
+        choices: list[list[Step]] = [[] for _ in self._generation.sequences]
+
+        async def keep(step: Step) -> None:
+            if self._started is not None and step.token_ids:
+                self._heard_token()
+            self._hold(step, "the reply, which takes less as a stream")
+            add_step(choices[step.index], step)
+
+        def write() -> Response:
+            return json_response(self._writer.whole(choices), 200, first.headers)
+
+        await self._generation.run(self._engine, first, keep)
+        return await in_thread(write) if budget.is_large() else write()
+
+    def _hold(self, step: Step, what: str) -> None:
+        """Pays for output that stays in memory. The prompt's logprobs were paid for before."""
+        output = Step(step.index, [], step.token_ids, step.logprobs)
+        budget.spend(self._writer.reply.names.cost(output), what)
+
+    async def _write_stream(
+        self, first: TokenStream, path: str, send: Send
+    ) -> Response | tuple[_EventStream, bytes]:
+        writer = self._writer
+        events = self._events = _EventStream(send, 200, {**first.headers, **_STREAM_HEADERS})
+        if (
+            len(self._generation.sequences) == 1
+        ):  # All are admitted. Several begin with their first step.
+            await events.write(writer.open())
+        holds = isinstance(writer, ItemWriter)  # Its last events repeat the whole reply.
+
+        async def write(step: Step) -> None:
+            if self._started is not None and step.token_ids:
+                self._heard_token()
+            if holds:
+                self._hold(step, "the reply's text and logprobs")
+            if (step.prompt_logprobs or (holds and step.finish_reason)) and budget.is_large():
+                await events.write(await in_thread(lambda: writer.step(step)))
+            else:
+                await events.write(writer.step(step))
+
+        try:
+            await self._generation.run(self._engine, first, write)
+        except Exception as error:
+            if not events.begun:
+                raise
+            return events, writer.fail(error_body(path, _reportable(error)))
+        return events, writer.close()
+
+    async def _relay(
+        self, reply: RelayedReply, path: str, send: Send
+    ) -> Response | tuple[_EventStream, bytes]:
+        headers = {k.lower(): v for k, v in reply.headers.items() if k.lower() not in _NOT_RELAYED}
+        if not headers.get("content-type", "").startswith("text/event-stream"):
+            return Response(b"".join([data async for data in reply.body]), reply.status, headers)
+        events = self._events = _EventStream(send, reply.status, headers)
+        await events.write(b"")
+        held = b""  # Only whole events go out, so that an error event can follow any of them.
+        try:
+            async for data in reply.body:
+                self._heard_token()
+                held += data
+                if (gap := max(held.rfind(b"\n\n"), held.rfind(b"\n\r\n"))) >= 0:
+                    end = held.index(b"\n", gap + 1) + 1
+                    whole, held = held[:end], held[end:]
+                    await events.write(whole)
+        except ServeError as error:
+            held = self._writer.fail(error_body(path, _reportable(error)))
+        return events, held
+
+    def _heard_token(self) -> None:
+        if self._started is not None:
+            observe_first_token(time.perf_counter() - self._started)
+            self._started = None
+
+
+def _reportable(error: Exception) -> ServeError:
+    if isinstance(error, ServeError):
+        # The message may quote the prompt, so it goes to the caller only.
+        logger.warning("a stream ended with an error of status %d", error.status)
+        return error
+    logger.error("a stream failed", exc_info=error)
+    return ServeError("internal error; the server's log has the cause")

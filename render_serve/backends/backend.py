@@ -1,0 +1,188 @@
+"""What we ask of every engine. The defaults suit one that serves OpenAI's routes as vLLM does."""
+
+import datetime
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import orjson
+
+from render_serve.backends.client import Answer, ProbeError, Transport, WorkerFault
+from render_serve.backends.profile import Profile, Report
+from render_serve.backends.streams import EventDecoder
+from render_serve.dialects.registry import CHAT, COMPLETIONS
+from render_serve.dialects.tokens.writer import DATE_HEADER
+from render_serve.fingerprint.manifest import Manifest
+from render_serve.pipeline.model import ServedModel
+from render_serve.pipeline.probes import Probe
+from render_serve.protocol.conversation import Json
+from render_serve.protocol.engine import TokenRequest
+
+# vLLM answers 403 on its render routes unless it was started with --enable-scale-out.
+_NO_ROUTE = (403, 404, 405, 501)
+_REPLY_ROOM = 17  # A stock engine may keep room for the reply, which is 16 tokens by default.
+
+
+class Unprobeable(ProbeError):
+    """The server answers, but has no route that shows its token IDs."""
+
+
+class Refused(Exception):
+    """It would not render this one request. The message is its own, and may quote the request."""
+
+
+class Crashed(Refused):
+    """It answered with a server error, which may not happen next time."""
+
+
+class Unaskable(Refused):
+    """None of its routes would show what it makes of this request."""
+
+
+class TokenCall(NamedTuple):
+    path: str
+    body: bytes
+    decoder: EventDecoder[Any]
+
+
+class Backend(ABC):
+    """Another server, as its status routes show it. Made anew each time that it is inspected."""
+
+    name: str  # As in `--worker URL,engine=NAME`.
+    owner: str | None = None  # The `owned_by` of its models at /v1/models.
+    load_gauges: tuple[str, ...] = ()  # They add up to its running and waiting requests.
+    reuses_connections = True
+    compiles_all_tools = False  # In text mode it builds a grammar of tools that are not forced too.
+    takes_date = False  # False: it renders by its own clock, in its own time zone.
+    tokenize_ignores: tuple[str, ...] = ("reasoning_effort", "documents", "truncate_prompt_tokens")
+    how_to_enable = ""  # Its render routes.
+    # To advise an operator when probes differ: the `--match` that imitates it, or else its loader.
+    match: str | None = None
+    loads_with_transformers = False
+
+    def __init__(self, transport: Transport, url: str, info: Json, cards: Sequence[Json]) -> None:
+        self.transport, self.url, self.info = transport, url, info
+        self.card = cards[0] if cards else {}
+        # Requests to it name the first.
+        self.models = strings([card.get("id") for card in cards] or [info.get("model")])
+        self.max_model_len = positive(self.card.get("max_model_len"))
+        self.manifest: Manifest | None = None
+
+    @property
+    def model(self) -> str:
+        return self.models[0] if self.models else ""
+
+    @property
+    def longest_prompt(self) -> int | None:
+        return self.max_model_len and self.max_model_len - _REPLY_ROOM
+
+    def owns_card(self) -> bool:
+        return self.owner is not None and self.card.get("owned_by") == self.owner
+
+    async def identify(self) -> bool:
+        """Reads what else it says of itself, and tells whether that shows it to be this engine."""
+        return False
+
+    @abstractmethod
+    async def describe(self, model: ServedModel) -> Profile:
+        """All but the grade. Raises `WorkerFault`."""
+
+    @abstractmethod
+    def call(self, request: TokenRequest, whole_cache: bool) -> TokenCall:
+        """`whole_cache` is false while the index lacks blocks that the worker's events assume."""
+
+    async def poll(self) -> Report:
+        """Raises `WorkerFault` unless the worker is ready for requests."""
+        await self.transport.get(self.url + "/health")
+        if not self.load_gauges:
+            return Report()
+        try:
+            text = await self.transport.get(self.url + "/metrics")
+        except WorkerFault:  # They are optional, and llama.cpp answers only between batches.
+            return Report()
+        requests = sum(float(value) for name in self.load_gauges for value in _samples(text, name))
+        started = min(_samples(text, "process_start_time_seconds"), default=None)
+        return Report(int(requests), boot_id=started.decode() if started else None)
+
+    def max_tokens(self, request: TokenRequest) -> int | None:
+        """Stock engines refuse a limit past their context, and default to a short one."""
+        wanted = request.sampling.max_tokens
+        if self.max_model_len is None:
+            return wanted
+        room = self.max_model_len - len(request.token_ids)
+        return room if wanted is None else min(wanted, room)
+
+    async def ids(self, probe: Probe, date: datetime.date) -> list[int]:
+        """The IDs that it makes of a body's first prompt. Raises `Refused` or `ProbeError`."""
+        body = {k: v for k, v in probe.body.items() if k not in ("stream", "stream_options")}
+        if self.models and body.get("model") not in self.models:
+            body["model"] = self.model
+        value = _first_of_batch(
+            self.accepted(await self.render(probe.path, body, date)).value, dict
+        )
+        for key in ("token_ids", "input_ids", "tokens") if isinstance(value, dict) else ():
+            ids = _first_of_batch(value.get(key), list)
+            if isinstance(ids, list) and all(type(i) is int for i in ids):
+                return ids
+        raise Unprobeable(f"{self.url} answered a render request with no token IDs")
+
+    async def render(self, path: str, body: Json, date: datetime.date) -> Answer:
+        headers = {DATE_HEADER: date.isoformat()} if self.takes_date else None
+        answer = await self.transport.ask(self.url, path + "/render", body, headers)
+        if answer.status not in _NO_ROUTE:
+            return answer
+        require_openai(path)
+        for name in self.tokenize_ignores:
+            if body.get(name) is not None:
+                raise Unaskable(
+                    f"it has no render route, and /tokenize ignores {name}{self.how_to_enable}"
+                )
+        return await self.transport.ask(self.url, "/tokenize", body)
+
+    def accepted(self, answer: Answer) -> Answer:
+        if answer.status in _NO_ROUTE:
+            raise Unprobeable(
+                f"{self.url} has no route that shows its token IDs{self.how_to_enable}"
+            )
+        if answer.status != 200:
+            raise (Crashed if answer.status >= 500 else Refused)(answer.complaint)
+        return answer
+
+    async def pieces(self, ids: Iterable[int]) -> dict[int, str]:
+        """The text of each ID, or nothing if the server will not detokenize."""
+        pieces = {}
+        for token_id in ids:
+            body = {"tokens": [token_id], "skip_special_tokens": False}
+            reply = (await self.transport.ask(self.url, "/detokenize", body)).fields
+            text = next((reply[key] for key in ("prompt", "text", "content") if key in reply), None)
+            if not isinstance(text, str):
+                break
+            pieces[token_id] = text
+        return pieces
+
+
+def require_openai(path: str) -> None:
+    if path not in (CHAT.path, COMPLETIONS.path):
+        raise Unaskable(f"it has no {path}/render")
+
+
+def _first_of_batch(value: Any, item: type) -> Any:
+    return value[0] if isinstance(value, list) and value and isinstance(value[0], item) else value
+
+
+def strings(values: Any) -> tuple[str, ...]:
+    return tuple(v for v in values if isinstance(v, str)) if isinstance(values, list) else ()
+
+
+def _samples(text: bytes, name: str) -> list[bytes]:
+    pattern = rb"\n%s(?:\{[^\n]*\})? (\d{1,15}(?:\.\d+)?(?:e\+?0?\d)?)\s" % name.encode()
+    return re.findall(pattern, b"\n" + text)
+
+
+def positive(value: Any) -> int | None:
+    return value if type(value) is int and value > 0 else None
+
+
+def dumps(body: Json) -> bytes:
+    return orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)

@@ -1,0 +1,171 @@
+"""Reads a worker's server-sent events as token deltas."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Generic, TypeAlias, TypeVar
+
+import msgspec
+import orjson
+
+from render_serve.api.offload import in_thread
+from render_serve.backends.client import Exchange, WorkerFault, error_of
+from render_serve.dialects.fields import Fields
+from render_serve.dialects.logprobs import read_prompt_logprobs, read_token_logprobs
+from render_serve.dialects.tokens.reader import FINISH_REASONS
+from render_serve.protocol.engine import FinishReason, SamplingParams, TokenDelta
+from render_serve.protocol.errors import RenderError, refuse
+
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
+E = TypeVar("E")
+
+_MAX_LINE = 1 << 26
+# A prompt's logprobs come as one event, and this much of it takes some 10 ms to read.
+_INLINE_BYTES = 1 << 17
+
+
+def finish_reason(name: str | None) -> FinishReason | None:
+    return None if name is None else FINISH_REASONS.get(name, "abort")
+
+
+class EventDecoder(ABC, Generic[E]):
+    def __init__(self, shape: type[E]) -> None:
+        self._shape = shape
+        self._pending = bytearray()
+        self.done = False  # The worker has sent its last event.
+
+    @abstractmethod
+    def read(self, event: E | None) -> TokenDelta | None:
+        """None stands for `[DONE]`."""
+
+    def feed(self, data: bytes) -> list[TokenDelta]:
+        """Raises `ServeError` or `WorkerFault`. No delta follows one with a finish reason."""
+        self._pending += data
+        if b"\n" not in data:
+            if len(self._pending) > _MAX_LINE:
+                raise WorkerFault("broken", "an event is too large")
+            return []
+        *lines, self._pending = self._pending.split(b"\n")
+        deltas = []
+        for line in lines:
+            name, _, value = bytes(line).partition(b":")
+            if name in (b"data", b"error") and (delta := self._read(name, value.strip())):
+                deltas.append(delta)
+                if delta.finish_reason is not None:
+                    break
+        return deltas
+
+    def _read(self, name: bytes, value: bytes) -> TokenDelta | None:
+        if value == b"[DONE]":
+            return self.read(None)
+        try:
+            event: Any = orjson.loads(value)
+            fields = msgspec.convert(event, dict[str, Any])
+            if name == b"data" and not fields.get("error") and fields.get("object") != "error":
+                return self.read(msgspec.convert(event, self._shape))
+        except (orjson.JSONDecodeError, msgspec.ValidationError) as error:
+            raise malformed("an event", error) from error
+        inner = fields.get("error")
+        code = (inner if isinstance(inner, dict) else fields).get("code")
+        # A 503 in a stream that has begun is a failure, not a sign of load.
+        raise error_of(code if isinstance(code, int) and code != 503 else 500, fields)
+
+
+class _Choice(msgspec.Struct):
+    text: str = ""
+    token_ids: list[Count] | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    logprobs: dict[str, Any] | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: Count | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens_details: _Details | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] = []
+    usage: _Usage | None = None
+    prompt_logprobs: Any = None
+
+
+class ChunkDecoder(EventDecoder[_Chunk]):
+    """For vLLM's generate route, and for `/v1/completions` with token IDs in each choice.
+
+    The delta that finishes the sequence is given out at `[DONE]`, since usage comes after it.
+    """
+
+    def __init__(self, sampling: SamplingParams) -> None:
+        super().__init__(_Chunk)
+        self._sampling = sampling
+        self._last: TokenDelta | None = None
+        self._cached: int | None = None  # Reported, and not yet passed on.
+
+    def read(self, event: _Chunk | None) -> TokenDelta | None:
+        if event is None:
+            delta, self._last = self._last, None
+            self.done |= delta is not None
+        else:
+            if event.usage and event.usage.prompt_tokens_details:
+                self._cached = event.usage.prompt_tokens_details.cached_tokens
+            try:
+                delta = self._delta(event) if event.choices else None
+            except RenderError as error:
+                raise malformed("an event", error) from error
+            if delta and delta.finish_reason is not None:
+                self._last, delta = delta, None
+        if delta and self._cached is not None:
+            delta, self._cached = delta._replace(cached_tokens=self._cached), None
+        return delta
+
+    def _delta(self, event: _Chunk) -> TokenDelta | None:
+        choice, logprobs, of_prompt = event.choices[0], None, None
+        if choice.token_ids is None and choice.text:
+            raise WorkerFault("failed", "it streams text without token IDs: it may be too old")
+        ids, finish = choice.token_ids or [], finish_reason(choice.finish_reason)
+        if choice.logprobs and self._sampling.logprobs is not None:
+            logprobs = read_token_logprobs(Fields(choice.logprobs), self._sampling.logprobs)
+            if len(logprobs) != len(ids):
+                refuse("logprobs", "must have one entry for each token")
+        if event.prompt_logprobs is not None:
+            fields = Fields({"prompt_logprobs": event.prompt_logprobs})
+            of_prompt = read_prompt_logprobs(fields, self._sampling.prompt_logprobs)
+        stop = choice.stop_reason if isinstance(choice.stop_reason, int) else None
+        return (
+            TokenDelta(ids, finish, stop, logprobs, None, of_prompt)
+            if ids or finish or of_prompt
+            else None
+        )
+
+
+async def next_delta(exchange: Exchange, decoder: EventDecoder[Any]) -> TokenDelta:
+    """Raises `WorkerFault`, or `RenderError` if the worker blames the request.
+
+    Events that arrive together become one delta, so a router that falls behind does less work.
+    """
+    deltas: Sequence[TokenDelta] = ()
+    received = 0
+    while not deltas:
+        if not (data := await exchange.read()):
+            raise WorkerFault("broken", "the stream ended before the sequence did")
+        received += len(data)
+        if received > _INLINE_BYTES and b"\n" in data:
+            deltas = await in_thread(partial(decoder.feed, data))
+        else:
+            deltas = decoder.feed(data)
+    if deltas[-1].finish_reason == "abort":  # Not at the caller's wish, so a failure.
+        raise WorkerFault("broken", "the worker aborted the sequence")
+    if decoder.done:
+        # Only a reply that was read to its end leaves a connection that can be used again.
+        with contextlib.suppress(WorkerFault):
+            await exchange.read_all()
+    return TokenDelta.join(deltas)
+
+
+def malformed(what: str, error: Exception) -> WorkerFault:
+    return WorkerFault("broken", f"{what} makes no sense: {error}"[:200])

@@ -1,0 +1,1 @@
+"""One folder for each API, with its reader, its writer and its schema."""

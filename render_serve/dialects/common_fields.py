@@ -1,0 +1,202 @@
+"""The request fields that mean the same in every dialect."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from render_serve.dialects.fields import INT64_MAX, Fields, Rules, check_count, quoted
+from render_serve.dialects.sampling import read_foreign_sampling, read_sampling, read_stop
+from render_serve.protocol.call import Call, ReplyOptions
+from render_serve.protocol.conversation import (
+    Conversation,
+    Json,
+    Media,
+    Message,
+    Notice,
+    Prompt,
+    ToolChoice,
+    Truncation,
+)
+from render_serve.protocol.errors import refuse
+from render_serve.render import budget
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+NO_CONTEXT_MANAGEMENT = Notice(
+    "context_management_ignored", "the history was left as it was sent", "context_management"
+)
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
+_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+
+
+def read_call(
+    body: Fields,
+    prompts: Sequence[Prompt],
+    rules: Rules,
+    sampling: Json,
+    warnings: list[Notice],
+    *,
+    stop_key: str = "stop",
+) -> Call:
+    """`sampling` holds the fields that the dialect spells in its own way; None is unset."""
+    body.unsupported("use_beam_search", "prompt_embeds", "moderation")
+    body.child("prompt_cache_options").unsupported("prewarm")
+    body.unsupported(*_GUIDED, why="use structured_outputs")
+    n = body.integer("n", 1) or 1
+    if n > 1:
+        check_count("n", n * len(prompts), max(rules.max_n, len(prompts)), "--max-n")
+    if body.integer("best_of", 1) not in (None, n):
+        refuse(body.param("best_of"), "is not supported unless it equals n")
+    return Call(
+        prompts=prompts,
+        model=body.optional("model", str),
+        request_id=body.short_text("request_id", 256),
+        sampling=read_sampling(body) | {k: v for k, v in sampling.items() if v is not None},
+        foreign_sampling=read_foreign_sampling(body, "vllm_xargs"),
+        n=n,
+        stop=read_stop(body, stop_key),
+        stream=body.flag("stream"),
+        priority=read_priority(body),
+        reply=read_reply_options(body, body),
+        warnings=[*warnings, *_unmet_wishes(body)],
+    )
+
+
+def _unmet_wishes(body: Fields) -> Iterator[Notice]:
+    """Agents send these by default, and a reply that ignores them is still one they can use."""
+
+    def asks(owner: str, key: str) -> bool:
+        return isinstance(fields := body.json.get(owner), dict) and bool(fields.get(key))
+
+    if asks("thinking", "budget_tokens"):
+        why = "thinking.budget_tokens is not enforced; max_tokens limits the whole reply"
+        yield Notice("thinking_budget_ignored", why, "thinking.budget_tokens")
+    if body.json.get("verbosity") or asks("text", "verbosity"):
+        why = "verbosity has no effect: ask for a length in the prompt"
+        yield Notice(
+            "verbosity_ignored", why, "text.verbosity" if asks("text", "verbosity") else "verbosity"
+        )
+    if body.flag("return_token_offsets"):
+        yield Notice(
+            "no_token_offsets", "return_token_offsets is not supported", "return_token_offsets"
+        )
+
+
+def read_reply_options(body: Fields, text_options: Fields) -> ReplyOptions:
+    """A token request keeps the options about text in `sampling_params`; others, in the body."""
+    stream_options = body.child("stream_options")
+    return ReplyOptions(
+        include_usage=stream_options.flag("include_usage"),
+        continuous_usage=stream_options.flag("continuous_usage_stats"),
+        include_reasoning=body.flag("include_reasoning", True),
+        parallel_tool_calls=body.flag("parallel_tool_calls", True),
+        skip_special_tokens=text_options.flag("skip_special_tokens", True),
+        include_stop_str_in_output=text_options.flag("include_stop_str_in_output"),
+        echo=body.flag("echo"),
+        return_token_ids=body.flag("return_token_ids"),
+        return_prompt_text=body.flag("return_prompt_text"),
+        tokens_as_ids=body.flag("return_tokens_as_token_ids"),
+    )
+
+
+def read_priority(body: Fields) -> int:
+    return body.integer("priority", -INT64_MAX - 1, INT64_MAX) or 0
+
+
+def read_cache_salt(body: Fields) -> str | None:
+    return body.short_text("cache_salt", 1024)
+
+
+def read_truncation(body: Fields) -> Truncation | None:
+    keep = body.integer("truncate_prompt_tokens", -1)
+    side = body.one_of("truncation_side", _SIDES)
+    if keep == 0:
+        refuse(body.param("truncate_prompt_tokens"), "must be -1 or at least 1")
+    return None if keep is None else Truncation(keep, side)
+
+
+def read_conversation(
+    body: Fields, messages: Sequence[Message], tools: Sequence[Json], choice: ToolChoice
+) -> Conversation:
+    """Adds the template's options, which every chat dialect accepts under vLLM's names."""
+    _check_choice(choice, tools, messages, body.param("tool_choice"))
+    documents = body.optional("documents", list)
+    if documents:
+        body.children("documents")
+    kwargs = body.optional("chat_template_kwargs", dict) or {}
+    if kwargs:
+        param = body.param("chat_template_kwargs")
+        budget.spend(len(kwargs) * budget.VARIABLE_BYTES, param, param)
+    return Conversation(
+        messages=messages,
+        tools=tools,
+        tool_choice=choice,
+        documents=documents,
+        add_generation_prompt=body.optional("add_generation_prompt", bool),
+        continue_final_message=body.flag("continue_final_message"),
+        reasoning_effort=body.one_of("reasoning_effort", EFFORTS),
+        thinking=_thinking(body),
+        chat_template=body.optional("chat_template", str),
+        chat_template_kwargs=kwargs,
+        add_special_tokens=body.flag("add_special_tokens"),
+        truncation=read_truncation(body),
+        cache_salt=read_cache_salt(body),
+    )
+
+
+def read_response_format(body: Fields) -> Json | None:
+    if body.json.get("response_format") is None:
+        return None
+    fields = body.child("response_format")
+    fields.required("type", str)
+    kind = fields.one_of("type", ("text", "json_object", "json_schema"))
+    if kind == "json_schema":
+        fields.required("json_schema", dict)
+        fields.child("json_schema").required("schema", dict)
+    return None if kind == "text" else fields.json
+
+
+def function_tool(name: str, source: Fields, parameters: Any) -> Json:
+    """A tool in chat form, from another dialect's. It gains no key that was not sent."""
+    function = {
+        "name": name,
+        "description": source.optional("description", str),
+        "parameters": parameters,
+        "strict": source.optional("strict", bool),
+        "defer_loading": source.optional("defer_loading", bool),
+    }
+    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+
+
+def collapse(parts: Sequence[str | Media]) -> str | tuple[str | Media, ...] | None:
+    """Blocks as content. One text block is how these dialects spell a plain string."""
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return parts[0]
+    return tuple(parts) or None
+
+
+def _thinking(body: Fields) -> bool | None:
+    enabled = body.optional("enable_thinking", bool)
+    thinking = body.json.get("thinking")
+    if thinking is None:
+        return enabled
+    if not isinstance(thinking, bool):
+        # Any other type, such as "adaptive", leaves the choice to the model.
+        kind = body.child("thinking").required("type", str)
+        if kind not in ("enabled", "disabled"):
+            return enabled
+        thinking = kind == "enabled"
+    if enabled not in (None, thinking):
+        refuse(body.param("enable_thinking"), "contradicts thinking")
+    return thinking
+
+
+def _check_choice(
+    choice: ToolChoice, tools: Sequence[Json], messages: Sequence[Message], param: str
+) -> None:
+    if choice.mode in ("auto", "none"):
+        return
+    if any(message.extra and message.extra.get("tools") for message in messages):
+        return  # Some formats take tools from messages, and check the choice themselves.
+    if not tools:
+        refuse(param, "asks for a tool call, but the request has no tools")
+    if choice.name is not None and all(t["function"]["name"] != choice.name for t in tools):
+        refuse(param, f"names {quoted(choice.name)}, which is not among the tools")

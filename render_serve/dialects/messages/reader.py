@@ -1,0 +1,302 @@
+"""Reads Anthropic Messages requests."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from render_serve.dialects.common_fields import (
+    EFFORTS,
+    NO_CONTEXT_MANAGEMENT,
+    collapse,
+    function_tool,
+    read_call,
+    read_conversation,
+)
+from render_serve.dialects.fields import (
+    DEFAULT_RULES,
+    Fields,
+    Rules,
+    check_count,
+    skipped,
+    wrong_type,
+)
+from render_serve.protocol.call import Call, Sources
+from render_serve.protocol.conversation import (
+    Json,
+    Media,
+    Message,
+    Notice,
+    Notices,
+    ToolCall,
+    ToolChoice,
+)
+from render_serve.protocol.errors import refuse
+
+# Claude Code puts a hash of the request here, which would defeat every prefix cache.
+_BILLING = "x-anthropic-billing-header"
+# Also fits "ValueError" and "<tool_use_error>".
+_SAYS_ERROR = re.compile(r"\W{0,8}\w{0,64}error", re.IGNORECASE)
+_MODES: dict[str, Literal["auto", "none", "required", "named"]] = {
+    "auto": "auto",
+    "none": "none",
+    "any": "required",
+    "tool": "named",
+}
+TOOL_CHANGES = ("tool_addition", "tool_removal")
+
+
+def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
+    body = Fields(json)
+    body.unsupported("mcp_servers", "container", "compaction")
+    why = "this server stores nothing, so send the whole history in messages"
+    body.unsupported("thread", why=why)
+    body.integer("n", 1, 1)
+    items = body.required("messages", list)
+    if not items:
+        refuse("messages", "must not be empty")
+    check_count("messages", len(items), rules.max_messages, "--max-messages")
+    history = _History(rules.match_vllm)
+    if json.get("system") is not None:
+        history.add_system(body, "system")
+    messages = body.children("messages")
+    last_user = max((i for i, m in enumerate(messages) if m.json.get("role") == "user"), default=0)
+    for i, message in enumerate(messages):
+        history.add(message, superseded=i < last_user)
+    check_count("messages", len(history.messages), rules.max_messages, "--max-messages")
+    if not history.messages:
+        refuse("messages", "hold nothing that can be rendered")
+    warnings = [*history.notices.values()]
+    warnings += skipped("blocks_skipped", "blocks of type", history.skipped, "messages")
+    choice = body.child("tool_choice")
+    tools = read_tools(body, history.tool_changes, rules, warnings)
+    conversation = read_conversation(body, history.messages, [*tools.values()], _choice(choice))
+    last = history.messages[-1]
+    if last.role == "assistant" and last.content and not last.tool_calls and not rules.match_vllm:
+        # In this API a final assistant turn is the start of the answer, unless the caller objects.
+        stated = ("add_generation_prompt", "continue_final_message")
+        conversation.continue_final_message |= all(json.get(key) is None for key in stated)
+    config = body.child("output_config")
+    owner, key = (body, "output_format")
+    if config.json.get("format") is not None:
+        owner, key = config, "format"
+    conversation.response_format = _format(owner, key)
+    effort = config.one_of("effort", EFFORTS)
+    if (effort := history.effort or effort) and conversation.thinking is False:
+        why = "effort has no effect while thinking is disabled"
+        warnings.append(Notice("effort_ignored", why, "output_config.effort"))
+    elif effort:
+        conversation.reasoning_effort = effort
+    if body.child("context_management").json.get("edits"):
+        warnings.append(NO_CONTEXT_MANAGEMENT)
+    sampling = {"max_tokens": body.integer("max_tokens", 1)}
+    call = read_call(body, [conversation], rules, sampling, warnings, stop_key="stop_sequences")
+    if choice.flag("disable_parallel_tool_use"):
+        call.reply = call.reply._replace(parallel_tool_calls=False)
+    fields = (
+        ("response_format.json_schema", owner.param(key)),
+        ("response_format", owner.param(key)),
+        ("reasoning_effort", "output_config.effort" if effort else "reasoning_effort"),
+    )
+    call.sources = Sources(history.paths, [*tools], "input_schema", fields)
+    return call
+
+
+def is_anthropic(body: Json) -> bool:
+    """Whether a body that names no API has something that only this one has."""
+
+    def objects(value: Any) -> list[Json]:
+        return [item for item in value if type(item) is dict] if type(value) is list else []
+
+    parts = (part for m in objects(body.get("messages")) for part in objects(m.get("content")))
+    return "messages" in body and (
+        body.get("system") is not None
+        or any("input_schema" in tool for tool in objects(body.get("tools")))
+        or any(part.get("type") in ("tool_use", "tool_result") for part in parts)
+    )
+
+
+class _History:
+    def __init__(self, match_vllm: bool) -> None:
+        self.messages: list[Message] = []
+        self.paths: list[str] = []
+        self.effort: str | None = None  # The last that a system message set.
+        self.tool_changes: list[Fields] = []
+        self.skipped: list[str] = []
+        self.notices = Notices()
+        self._match_vllm = match_vllm
+
+    def add_system(self, owner: Fields, key: str) -> None:
+        parts = []
+        for part in self._parts(owner, key):
+            if isinstance(part, str) and part.startswith(_BILLING):
+                self.notices.add(
+                    "billing_header_dropped", f"the {_BILLING} line was left out", owner.param(key)
+                )
+                part = "" if self._match_vllm else part.partition("\n")[2]
+            if part:
+                parts.append(part)
+        if self._match_vllm and parts and all(isinstance(part, str) for part in parts):
+            parts = ["".join(map(str, parts))]
+        if parts:
+            self._append(Message("system", collapse(parts)), owner.path or key)
+
+    def add(self, message: Fields, *, superseded: bool) -> None:
+        """`superseded`: a user message follows."""
+        role, content = message.json.get("role"), message.json.get("content")
+        if role == "system":
+            self._add_directive(message, superseded)
+        elif role not in ("user", "assistant"):
+            refuse(message.param("role"), "must be 'user', 'assistant' or 'system'")
+        elif isinstance(content, str):
+            self._append(Message(role, content), message.path)
+        elif isinstance(content, list):
+            self._add_blocks(role, message)
+        else:
+            wrong_type(message.param("content"), "a string or an array of blocks", content)
+
+    def _add_directive(self, message: Fields, superseded: bool) -> None:
+        effort = message.child("output_config").one_of("effort", EFFORTS)
+        if effort and not self._match_vllm:
+            self.effort = effort
+        if effort and message.json.get("content") is None:
+            return
+        expires = message.one_of("clear_at", ("next_user_message", "never")) == "next_user_message"
+        if expires and superseded and not self._match_vllm:
+            self._parts(message, "content")  # Its text goes, and its tool changes stay.
+        else:
+            self.add_system(message, "content")
+
+    def _append(self, message: Message, path: str) -> None:
+        self.messages.append(message)
+        self.paths.append(path)
+
+    def _add_blocks(self, role: str, message: Fields) -> None:
+        parts: list[str | Media] = []
+        calls, thoughts, has_results = [], [], False
+        for block in message.children("content"):
+            kind = block.required("type", str)
+            if kind in ("tool_use", "thinking") and role != "assistant":
+                refuse(block.param("type"), f"cannot be {kind!r} in a user message")
+            if kind == "tool_use":
+                call_id, arguments = block.optional("id", str), block.optional("input", dict)
+                calls.append(ToolCall(call_id, block.name("name"), arguments or {}))
+            elif kind == "thinking":
+                thoughts.append(block.required("thinking", str))
+            elif kind == "tool_result":
+                if role != "user":
+                    refuse(block.param("type"), "cannot be 'tool_result' in an assistant message")
+                self._append(self._result(block), block.path)
+                has_results = True
+            else:
+                parts += self._block(block, kind)
+        if parts or not has_results:
+            reasoning = "".join(thoughts) or None
+            content = collapse(parts) or (None if calls else "")
+            self._append(Message(role, content, tuple(calls), reasoning), message.path)
+
+    def _result(self, block: Fields) -> Message:
+        parts = [] if block.json.get("content") is None else self._parts(block, "content")
+        if block.flag("is_error"):
+            parts = self._as_failure(parts)
+        return Message("tool", collapse(parts) or "", tool_call_id=block.name("tool_use_id"))
+
+    def _as_failure(self, parts: list[str | Media]) -> list[str | Media]:
+        """No template has a place for the flag, so only the text can tell the model."""
+        if self._match_vllm:
+            self.notices.add("is_error_ignored", "a failed tool result is shown like any other")
+            return parts
+        first = parts[0] if parts and isinstance(parts[0], str) else None
+        if first and _SAYS_ERROR.match(first):
+            return parts
+        self.notices.add("is_error_as_text", "a failed tool result was made to start with 'Error'")
+        label = f"Error: {first}" if first else "Error"
+        return [label, *(parts if first is None else parts[1:])]
+
+    def _parts(self, owner: Fields, key: str) -> list[str | Media]:
+        value = owner.json.get(key)
+        if isinstance(value, str):
+            return [value]
+        if not isinstance(value, list):
+            wrong_type(owner.param(key), "a string or an array of blocks", value)
+        return [p for b in owner.children(key) for p in self._block(b, b.required("type", str))]
+
+    def _block(self, block: Fields, kind: str) -> list[str | Media]:
+        if kind == "text":
+            text = block.required("text", str)
+            return [text] if text else []
+        if kind == "image":
+            return [Media("image", block.path)]
+        if kind == "tool_reference":
+            return [block.name("tool_name")]
+        if kind == "search_result":
+            return [*_labels(block, "title", "source"), *self._parts(block, "content")]
+        if kind == "document":
+            source = block.child("source")
+            key = {"text": "data", "content": "content"}.get(source.required("type", str))
+            if key is None:
+                return [Media("file", block.path)]
+            return [*_labels(block, "title", "context"), *self._parts(source, key)]
+        if kind == "compaction" and block.json.get("content") and not self._match_vllm:
+            return [block.required("content", str)]
+        if kind in TOOL_CHANGES and not self._match_vllm:
+            self.tool_changes.append(block)
+        else:
+            self.skipped.append(kind)
+        return []
+
+
+def _labels(block: Fields, *keys: str) -> list[str]:
+    return [text for key in keys if (text := block.optional(key, str))]
+
+
+def _choice(choice: Fields) -> ToolChoice:
+    mode = _MODES[choice.one_of("type", _MODES) or "auto"]
+    return ToolChoice(mode, choice.name("name") if mode == "named" else None)
+
+
+def _format(owner: Fields, key: str) -> Json | None:
+    if owner.json.get(key) is None:
+        return None
+    fields = owner.child(key)
+    fields.one_of("type", ("json_schema",))
+    schema = {"name": "json_schema", "schema": fields.required("schema", dict)}
+    return {"type": "json_schema", "json_schema": schema}
+
+
+def read_tools(
+    body: Fields, changes: Sequence[Fields], rules: Rules, warnings: list[Notice]
+) -> dict[str, Json]:
+    """In chat form, by path. Templates show one list, so a change holds for the whole prompt."""
+    declared = body.children("tools")
+    check_count("tools", len(declared), rules.max_tools, "--max-tools")
+    added: dict[str | None, Fields] = {}
+    removed = set()
+    for change in changes:
+        target = change.child("tool")
+        defines = target.json.get("definition") is not None
+        tool = target.child("definition") if defines else target
+        name = tool.optional("name", str)
+        if change.json["type"] == "tool_removal":
+            removed.add(name)
+        else:
+            removed.discard(name)
+            if defines:
+                added[name] = tool
+    if changes:
+        kept = [tool for tool in declared if tool.optional("name", str) not in added]
+        declared = [t for t in (*kept, *added.values()) if t.json.get("name") not in removed]
+        check_count("tools", len(declared), rules.max_tools, "--max-tools")
+    tools, unusable, with_examples = {}, [], []
+    for tool in declared:
+        kind, schema = tool.optional("type", str), tool.optional("input_schema", dict)
+        if schema is None and kind not in (None, "custom"):
+            unusable.append(str(kind))
+            continue
+        tools[tool.path] = function_tool(tool.name("name"), tool, schema)
+        if tool.json.get("input_examples"):
+            with_examples.append(tool.name("name"))
+    warnings += skipped(
+        "tools_skipped", "tools that only Anthropic's servers know", unusable, "tools"
+    )
+    warnings += skipped("tool_examples_skipped", "the input_examples of", with_examples, "tools")
+    return tools

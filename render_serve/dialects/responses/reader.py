@@ -1,0 +1,228 @@
+"""Reads OpenAI Responses requests. Nothing is stored, so each one holds its whole history."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from render_serve.dialects.chat.reader import CHOICE_MODES, read_parts
+from render_serve.dialects.common_fields import (
+    EFFORTS,
+    NO_CONTEXT_MANAGEMENT,
+    collapse,
+    read_call,
+    read_conversation,
+)
+from render_serve.dialects.fields import (
+    DEFAULT_RULES,
+    Fields,
+    Rules,
+    check_count,
+    skipped,
+    wrong_type,
+)
+from render_serve.dialects.responses.tools import (
+    CUSTOM_ARGUMENT,
+    TOOLS_ITEM,
+    flat_name,
+    flatten_tools,
+)
+from render_serve.dialects.sampling import MAX_LOGPROBS
+from render_serve.protocol.call import Call, Sources
+from render_serve.protocol.conversation import (
+    Json,
+    Media,
+    Message,
+    Notice,
+    ToolCall,
+    ToolChoice,
+    Truncation,
+)
+from render_serve.protocol.errors import refuse
+
+T = TypeVar("T")
+
+_STATELESS = "this server stores nothing, so send the whole history in input"
+
+
+def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
+    body = Fields(json)
+    stateful = ("previous_response_id", "previous_input_messages", "conversation", "prompt")
+    body.unsupported(*stateful, "background", why=_STATELESS)
+    body.integer("n", 1, 1)
+    history = _read_history(body, rules)
+    flat = flatten_tools(body, rules.match_vllm)
+    check_count("tools", len(flat.tools), rules.max_tools, "--max-tools")
+    warnings = [
+        *skipped("items_skipped", "input items of type", history.skipped, "input"),
+        *skipped("tools_skipped", "tools of type", flat.skipped, "tools"),
+        *skipped("tool_grammar_ignored", "the check of the grammar of", flat.unenforced, "tools"),
+    ]
+    if json.get("context_management"):
+        warnings.append(NO_CONTEXT_MANAGEMENT)
+    if body.flag("store"):
+        warnings.append(Notice("not_stored", f"store has no effect: {_STATELESS}", "store"))
+    conversation = read_conversation(body, history.messages, flat.tools, _choice(body))
+    conversation.continue_final_message |= history.unfinished
+    conversation.response_format = _format(body.child("text").child("format"))
+    if effort := body.child("reasoning").one_of("effort", EFFORTS):
+        conversation.reasoning_effort = effort
+    truncates = body.one_of("truncation", ("auto", "disabled")) == "auto"
+    if truncates and rules.match_vllm:
+        conversation.truncation = conversation.truncation or Truncation(-1, "left")
+    logprobs = body.integer("top_logprobs", 0, MAX_LOGPROBS) or None
+    include = body.optional("include", list) or []
+    if not all(isinstance(item, str) for item in include):
+        refuse("include", "must be an array of strings")
+    if "message.output_text.logprobs" in include:
+        logprobs = logprobs or 0
+    sampling = {"max_tokens": body.integer("max_output_tokens", 1), "logprobs": logprobs}
+    call = read_call(body, [conversation], rules, sampling, warnings)
+    call.max_tokens_param = "max_output_tokens"
+    call.trims_history = truncates and conversation.truncation is None
+    fields = (
+        ("messages", "input"),
+        ("response_format.json_schema", "text.format"),
+        ("response_format", "text.format"),
+        ("reasoning_effort", "reasoning.effort" if effort else "reasoning_effort"),
+    )
+    call.sources = Sources(history.paths, flat.paths, "parameters", fields)
+    return call
+
+
+class _History:
+    """A turn of the assistant arrives as several items: reasoning, then text, then calls."""
+
+    def __init__(self, match_vllm: bool) -> None:
+        self._match_vllm = match_vllm
+        self.messages: list[Message] = []
+        self.paths: list[str] = []
+        self.skipped: list[str] = []
+        self.unfinished = False  # The last item is an answer that a limit cut short.
+        self._reasoning: list[str] = []
+        self._content: str | tuple[str | Media, ...] | None = None
+        self._later: list[str | Media] = []  # More content, from items after the calls.
+        self._calls: list[ToolCall] = []
+        self._turn_path = ""  # Of the first item of the assistant's open turn.
+
+    def append(self, message: Message, path: str) -> None:
+        self.messages.append(message)
+        self.paths.append(path)
+
+    def add(self, item: Fields) -> None:
+        kind = item.optional("type", str) or "message"
+        self.unfinished = False
+        if kind == "message":
+            self._add_message(item)
+        elif kind == "function_call":
+            arguments = item.json.get("arguments")
+            self._calls.append(ToolCall(item.name("call_id"), flat_name(item), arguments))
+        elif kind == "custom_tool_call":
+            arguments = {CUSTOM_ARGUMENT: item.required("input", str)}
+            self._calls.append(ToolCall(item.name("call_id"), flat_name(item), arguments))
+        elif kind in ("function_call_output", "custom_tool_call_output"):
+            self.end_turn()
+            content = _content(item, "output")
+            self.append(Message("tool", content, tool_call_id=item.name("call_id")), item.path)
+        elif kind == "reasoning":
+            self._add_reasoning(item)
+        elif kind == "item_reference":
+            refuse(item.param("type"), f"cannot be 'item_reference': {_STATELESS}")
+        elif kind != TOOLS_ITEM or self._match_vllm:
+            self.skipped.append(kind)
+        if not self._turn_path and (self._reasoning or self._calls or self._content is not None):
+            self._turn_path = item.path
+
+    def end_turn(self) -> None:
+        if self._turn_path:
+            reasoning = "\n".join(self._reasoning) or None
+            if self._later and self._content is not None:
+                self._content, self._later = (*_as_parts(self._content), *self._later), []
+            turn = Message("assistant", self._content, tuple(self._calls), reasoning)
+            self.append(turn, self._turn_path)
+            self._reasoning, self._content, self._calls, self._turn_path = [], None, [], ""
+
+    def _add_message(self, item: Fields) -> None:
+        role = item.name("role")
+        if role not in ("user", "assistant", "system", "developer"):
+            refuse(item.param("role"), "must be 'user', 'assistant', 'system' or 'developer'")
+        content = _content(item, "content")
+        if role == "assistant" and isinstance(content, tuple):
+            content = collapse(self._kept(content)) or ""
+        cut = item.json.get("status") in ("in_progress", "incomplete")
+        self.unfinished = role == "assistant" and cut and not self._calls
+        if role != "assistant":
+            self.end_turn()
+            self.append(Message(role, content), item.path)
+        elif self._content is None:
+            self._content = content
+        elif self._calls:  # A new turn here would part the calls from their results.
+            self._later += _as_parts(content)
+        else:
+            self.end_turn()
+            self._content = content
+
+    def _add_reasoning(self, item: Fields) -> None:
+        parts = item.children("content") or item.children("summary")
+        if not parts and item.json.get("encrypted_content"):
+            self.skipped.append("encrypted reasoning")
+        if parts and self._content is not None and not self._calls:
+            self.end_turn()
+        self._reasoning += [part.required("text", str) for part in self._kept(parts)]
+
+    def _kept(self, parts: Sequence[T]) -> Sequence[T]:
+        """vLLM reads only the first part of the assistant's messages and reasoning."""
+        if not self._match_vllm or len(parts) < 2:
+            return parts
+        self.skipped.append("assistant parts after the first")
+        return parts[:1]
+
+
+def _read_history(body: Fields, rules: Rules) -> _History:
+    history = _History(rules.match_vllm)
+    if instructions := body.optional("instructions", str):
+        history.append(Message("system", instructions), "instructions")
+    items = body.json.get("input")
+    if isinstance(items, str):
+        history.append(Message("user", items), "input")
+    elif isinstance(items, list):
+        check_count("input", len(items), rules.max_messages, "--max-messages")
+        for item in body.children("input"):
+            history.add(item)
+        history.end_turn()
+    elif items is not None or not instructions:
+        wrong_type("input", "a string or an array of items", items)
+    if not history.messages:
+        refuse("input", "holds nothing that can be rendered")
+    return history
+
+
+def _as_parts(content: str | tuple[str | Media, ...]) -> tuple[str | Media, ...]:
+    return (content,) if isinstance(content, str) else content
+
+
+def _content(item: Fields, key: str) -> str | tuple[str | Media, ...]:
+    value = item.json.get(key)
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list):
+        wrong_type(item.param(key), "a string or an array of parts", value)
+    parts, thoughts = read_parts(value, item.param(key))
+    if thoughts:
+        refuse(item.param(key), "cannot hold thinking parts: send a reasoning item")
+    return collapse(parts) or ""
+
+
+def _choice(body: Fields) -> ToolChoice:
+    if not isinstance(body.json.get("tool_choice"), dict):
+        return ToolChoice(body.one_of("tool_choice", CHOICE_MODES) or "auto")
+    choice = body.child("tool_choice")
+    choice.one_of("type", ("function", "custom"))
+    return ToolChoice("named", flat_name(choice))
+
+
+def _format(fields: Fields) -> Json | None:
+    kind = fields.one_of("type", ("text", "json_object", "json_schema"))
+    if kind == "json_schema":
+        fields.required("schema", dict)
+        schema = {key: value for key, value in fields.json.items() if key != "type"}
+        return {"type": kind, "json_schema": schema}
+    return {"type": kind} if kind == "json_object" else None

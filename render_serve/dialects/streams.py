@@ -1,0 +1,141 @@
+"""The two forms of stream: chunks of one choice each, and items that open, grow and close."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from render_serve.dialects.writing import (
+    DONE,
+    Reply,
+    broken_calls_as_text,
+    data_event,
+    join_steps,
+    named_event,
+    write_usage,
+)
+from render_serve.protocol.conversation import Json
+from render_serve.protocol.reply import CallStart, ContentDelta, ReasoningDelta, Step
+
+Kind: TypeAlias = Literal["text", "reasoning", "call"]
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far one choice has been written. Derender hands it to the caller between chunks."""
+
+    started: bool = False
+    called: bool = False
+    text_offset: int = 0
+
+
+class ChunkWriter(ABC):
+    def __init__(self, reply: Reply, head: Json) -> None:
+        """`head` holds the keys that start every chunk."""
+        self.reply = reply
+        self.head = head
+        self.progress: dict[int, Progress] = {}
+
+    @abstractmethod
+    def chunk(self, step: Step, progress: Progress) -> Json | None:
+        """None if the step has nothing to show."""
+
+    @abstractmethod
+    def body(self, steps: Sequence[Step]) -> Json:
+        """The whole reply, from one joined step for each choice."""
+
+    def whole(self, choices: Sequence[Sequence[Step]]) -> Json:
+        return self.reply.with_warnings(self.body([*map(join_steps, choices)]))
+
+    def open(self) -> bytes:
+        return b""
+
+    def step(self, step: Step) -> bytes:
+        first = not self.progress
+        progress = self.progress.get(step.index)
+        if progress is None:
+            progress = self.progress[step.index] = Progress()
+        chunk = self.chunk(step, progress)
+        progress.started = True
+        if chunk is None:
+            return b""
+        options = self.reply.call.reply
+        if options.include_usage and options.continuous_usage:
+            chunk["usage"] = write_usage(self.reply.usage)
+        return data_event(self.reply.with_warnings(chunk) if first else chunk)
+
+    def close(self) -> bytes:
+        if not self.reply.call.reply.include_usage:
+            return DONE
+        usage = write_usage(self.reply.usage)
+        return data_event({**self.head, "choices": [], "usage": usage}) + DONE
+
+    def fail(self, error: Json) -> bytes:
+        return data_event(error) + DONE
+
+
+class ItemWriter(ABC):
+    """A whole reply is the stream with its events thrown away, but for calls that broke."""
+
+    shows_cut_calls = True  # Whether a whole reply has a form for half a call.
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+        self.events: list[Json] = []
+        self.items: list[Json] = []
+        self.kind: Kind | None = None  # Of the open item.
+        self.last = Step(0, [], ())
+        self._texts: list[str] = []
+
+    @abstractmethod
+    def open_item(self, call: CallStart | None) -> None: ...
+
+    @abstractmethod
+    def extend_item(self, text: str) -> None: ...
+
+    @abstractmethod
+    def close_item(self, text: str, *, cut: bool) -> None:
+        """`text` is all that the item was given. `cut`: a limit ended it."""
+
+    @abstractmethod
+    def body(self) -> Json:
+        """The finished reply."""
+
+    def whole(self, choices: Sequence[Sequence[Step]]) -> Json:
+        for step in broken_calls_as_text(choices[0], self.reply, keep_cut=self.shows_cut_calls):
+            self.read(step)
+            self.events.clear()
+        return self.body()
+
+    def step(self, step: Step) -> bytes:
+        self.read(step)
+        return self.flush()
+
+    def read(self, step: Step) -> None:
+        self.last = step
+        for event in step.events:
+            if isinstance(event, CallStart):
+                self._switch("call", event)
+            elif event.text:
+                if isinstance(event, ContentDelta) and self.kind != "text":
+                    self._switch("text")
+                elif isinstance(event, ReasoningDelta) and self.kind != "reasoning":
+                    self._switch("reasoning")
+                self._texts.append(event.text)
+                self.extend_item(event.text)
+        if step.finish_reason is not None:
+            self._close(cut=step.finish_reason != "stop")
+
+    def flush(self) -> bytes:
+        events, self.events = self.events, []
+        return b"".join([named_event(event) for event in events])
+
+    def _switch(self, kind: Kind, call: CallStart | None = None) -> None:
+        self._close(cut=False)
+        self.kind = kind
+        self.open_item(call)
+
+    def _close(self, *, cut: bool) -> None:
+        if self.kind is not None:
+            self.close_item("".join(self._texts), cut=cut)
+            self.kind, self._texts = None, []

@@ -1,0 +1,1 @@
+"""vLLM's routes that take or give token IDs."""

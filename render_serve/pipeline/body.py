@@ -1,0 +1,98 @@
+"""A request's body, from bytes or from a Python object."""
+
+import gc
+import json
+from typing import Any, NamedTuple
+
+import msgspec
+import orjson
+
+from render_serve.protocol.conversation import Json, Notice
+from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render import budget
+from render_serve.render.surrogates import LONE_SURROGATE, mend_json
+
+# Not orjson, which turns an integer past 64 bits into a float and so changes a tool's schema.
+_decode = msgspec.json.Decoder().decode
+# A larger body is priced before it is parsed. A smaller one is priced by its number of values,
+# which the depth check has at no cost, each at a rate between an object's and a number's.
+LARGE_BYTES = 1 << 20
+_ANY_VALUE_BYTES = 256
+_BODY = "the arrays, objects and values of the body"
+_NO_OBJECT = 'the body must be a JSON object, such as {"messages": [...]}'
+
+
+class Body(NamedTuple):
+    raw: bytes  # Clean UTF-8 JSON, fit to pass on. The library's may be empty.
+    json: Json
+    warnings: tuple[Notice, ...] = ()
+
+
+def parse_body(raw: bytes, max_depth: int) -> Body:
+    warnings: tuple[Notice, ...] = ()
+    try:
+        try:
+            value, cost = _parse(raw)
+        except (msgspec.DecodeError, UnicodeError):
+            raw, warnings = _mend(raw)
+            value, cost = _parse(raw)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        cause = f"is not valid JSON: {error}" if raw.strip() else "is empty: send a JSON object"
+        raise RenderError(f"the body {cause}") from error
+    except RecursionError:
+        raise _too_deep(max_depth) from None
+    if not isinstance(value, dict):
+        raise RenderError(_NO_OBJECT)
+    values = _check_depth(value, max_depth)
+    budget.spend(cost or 2 * len(raw) + values * _ANY_VALUE_BYTES, _BODY)
+    return Body(raw, value, warnings)
+
+
+def _parse(raw: bytes) -> tuple[Any, int | None]:
+    """The value, and what it takes if that had to be known first."""
+    cost = None
+    if len(raw) > LARGE_BYTES:
+        budget.require(cost := len(raw) + budget.json_cost(raw), _BODY)
+    return _decode(raw), cost
+
+
+def _mend(raw: bytes) -> tuple[bytes, tuple[Notice, ...]]:
+    """Undoes what real clients do to JSON: a BOM, UTF-16, and an emoji cut in half."""
+    budget.require(6 * len(raw) + raw.count(b"\\") * budget.VALUE_BYTES, "a body that needs repair")
+    raw = raw.decode(json.detect_encoding(raw)).encode()
+    mended = mend_json(raw)
+    return mended, () if mended == raw else (LONE_SURROGATE,)
+
+
+def _check_depth(value: Json, limit: int) -> int:
+    """Returns the number of values."""
+    # The collector lists a whole level's children in C, far faster than a walk in Python.
+    level, values = [value], 0
+    for _ in range(limit):
+        level = gc.get_referents(*level)
+        if not level:
+            return values
+        values += len(level)
+    if any(isinstance(item, dict | list) for item in level):
+        raise _too_deep(limit)
+    return values
+
+
+def _too_deep(limit: int) -> LimitError:
+    return LimitError(f"the body is nested more than {limit} levels deep (--max-json-depth)")
+
+
+def body_of(value: Any) -> Body:
+    """For a body that never was JSON text. It is repaired as that text would be."""
+    if not isinstance(value, dict):
+        raise RenderError(_NO_OBJECT)
+    try:
+        orjson.dumps(value)  # The quickest way to learn that every string is valid.
+    except orjson.JSONEncodeError:
+        try:
+            raw, warnings = _mend(json.dumps(value, default=repr, skipkeys=True).encode())
+        except (RecursionError, ValueError):
+            raise RenderError("the request is nested too deeply") from None
+        if warnings:
+            return Body(raw, json.loads(raw), warnings)
+    return Body(b"", value)

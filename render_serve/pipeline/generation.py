@@ -1,0 +1,68 @@
+"""The loop that drives a `TokenEngine`: it runs a request's sequences, and reads their steps."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from render_serve.dialects.writing import Writer
+from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenRequest, TokenStream
+from render_serve.protocol.errors import Unavailable
+from render_serve.protocol.reply import Step
+from render_serve.render import budget
+from render_serve.reply.sequence import SequenceReader
+
+Emit: TypeAlias = Callable[[Step], Awaitable[None]]
+Run: TypeAlias = tuple[TokenRequest, SequenceReader]
+
+
+@dataclass
+class Generation:
+    sequences: Sequence[Run]
+    writer: Writer
+    reports_abort: bool = False  # Unless the API has such a finish reason, an abort is an error.
+
+    async def run(self, engine: TokenEngine, first: TokenStream, emit: Emit) -> None:
+        """`first` is the stream of the first sequence, which the engine has admitted."""
+        if len(self.sequences) == 1:
+            await self._pump(first, self.sequences[0][1], emit)
+            return
+        turn = asyncio.Lock()
+
+        async def emit_in_turn(step: Step) -> None:
+            async with turn:
+                await emit(step)
+
+        # A sequence is read as soon as it is admitted: the next may be waiting for its place.
+        async def admit_and_pump(request: TokenRequest, reader: SequenceReader) -> None:
+            stream = await engine.generate(request)
+            assert not isinstance(stream, RelayedReply), "only a relayable request is relayed"
+            await self._pump(stream, reader, emit_in_turn)
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for sequence in self.sequences[1:]:
+                    tasks.create_task(admit_and_pump(*sequence))
+                    if budget.is_large():  # Admitting them all at once would hold the loop.
+                        await asyncio.sleep(0)
+                tasks.create_task(self._pump(first, self.sequences[0][1], emit_in_turn))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _pump(self, stream: TokenStream, reader: SequenceReader, emit: Emit) -> None:
+        try:
+            async for delta in stream:
+                *earlier, step = reader.steps(delta)
+                for before in earlier:
+                    await emit(before)
+                if step.finish_reason is not None:
+                    break
+                await emit(step)
+            else:
+                raise Unavailable("the engine's stream ended before the sequence did")
+        finally:
+            await stream.aclose()
+        if step.finish_reason == "abort" and not self.reports_abort:
+            await emit(Step(step.index, step.events, step.token_ids, step.logprobs))
+            raise Unavailable("the engine aborted the request")
+        await emit(step)

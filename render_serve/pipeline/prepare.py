@@ -1,0 +1,192 @@
+"""The one way from a request's body to its prompts, their sampling and their warnings.
+
+The library, the routes, the inspector, the command line, the probes and the router's re-checks
+all call `prepare`.
+"""
+
+import copy
+import dataclasses
+import datetime
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from render_serve.dialects.fields import DEFAULT_RULES, Rules, check_count
+from render_serve.dialects.registry import READERS
+from render_serve.dialects.sampling import refuse_foreign_sampling
+from render_serve.pipeline.body import Body
+from render_serve.pipeline.field_paths import locate_error, locate_notice
+from render_serve.pipeline.model import ServedModel
+from render_serve.protocol.call import Call, Sources
+from render_serve.protocol.conversation import Conversation, Notice, Prompt
+from render_serve.protocol.engine import SamplingParams
+from render_serve.protocol.errors import RenderError, refuse
+from render_serve.protocol.rendered import Rendered, TokenIds
+from render_serve.render import budget
+from render_serve.render.lengths import check_fits
+
+# generate: also refuses what none of our engines can do. inspect: lets a prompt pass the context.
+# count: does that too, and looks at nothing but the prompt.
+Purpose: TypeAlias = Literal["generate", "render", "inspect", "count"]
+
+
+class Job(NamedTuple):
+    """What a request is prepared under, apart from its body."""
+
+    purpose: Purpose = "render"
+    limits: Rules = DEFAULT_RULES
+    date: datetime.date | None = None  # In place of today's.
+    omit_media: bool = False
+
+
+@dataclass(slots=True)
+class Prepared:
+    """`rendered` and `sampling` have one item for each prompt. Paths are the caller's own."""
+
+    model: ServedModel
+    body: Body
+    call: Call
+    rendered: list[Rendered]
+    sampling: list[SamplingParams]  # Empty for a count.
+    trimmed: bool
+
+    @property
+    def prompt_tokens(self) -> int:
+        """As usage counts them."""
+        return sum([len(rendered.ids) - rendered.uncounted_tokens for rendered in self.rendered])
+
+    def warnings(self, *rendered: Rendered) -> list[Notice]:
+        """The request's own, and those of these prompts."""
+        own = (notice for prompt in rendered for notice in prompt.warnings)
+        return list(dict.fromkeys([*self.body.warnings, *self.call.warnings, *own]))
+
+
+def prepare(model: ServedModel, path: str, body: Body, job: Job) -> Prepared:
+    """`path` is one of `READERS`. Raises `RenderError`."""
+    return prepare_call(model, body, read_request(model, path, body, job), job)
+
+
+def read_request(model: ServedModel, path: str, body: Body, job: Job) -> Call:
+    """The first half of `prepare`, for a router that has a render service do the rendering."""
+    call = READERS[path](body.json, rules_for(model, job.limits))
+    if job.purpose == "generate":
+        call.warnings = [*call.warnings, *refuse_foreign_sampling(call.foreign_sampling)]
+        check_count("prompt", len(call.prompts) * call.n, job.limits.max_n, "--max-n")
+    return call
+
+
+def rules_for(model: ServedModel, limits: Rules) -> Rules:
+    return limits._replace(match_vllm=True) if model.renderer.options.match == "vllm" else limits
+
+
+def prepare_call(
+    model: ServedModel, body: Body, call: Call, job: Job, given: Sequence[Rendered] = ()
+) -> Prepared:
+    """The second half. `given` are the prompts, if they have been rendered elsewhere."""
+    prepared = Prepared(model, body, call, [copy.copy(rendered) for rendered in given], [], False)
+    checks_length, context = job.purpose in ("generate", "render"), model.renderer.max_model_len
+    if call.trims_history and context is not None:
+        rendered, prepared.trimmed = _render_to_fit(model, call, job, context)
+        prepared.rendered = [rendered]
+        if checks_length:
+            check_fits(len(rendered.ids), context, "input")
+    elif not given:
+        prepared.rendered = [
+            _render(model, p, call.sources, job, checks_length) for p in call.prompts
+        ]
+    if job.purpose != "count":
+        for prompt, rendered in zip(call.prompts, prepared.rendered, strict=True):
+            notices: list[Notice] = []
+            prepared.sampling.append(_sampling(model, call, prompt, rendered.ids, notices))
+            if job.purpose == "generate" and isinstance(prompt, Conversation):
+                notices += model.replies.warnings(prompt)
+            rendered.warnings += tuple(notices)
+    return prepared
+
+
+def _render(
+    model: ServedModel, prompt: Prompt, sources: Sources, job: Job, check_length: bool
+) -> Rendered:
+    try:
+        rendered = model.renderer.render_prompt(
+            prompt, date=job.date, check_length=check_length, omit_media=job.omit_media
+        )
+    except RenderError as error:
+        raise locate_error(error, sources) from None
+    if sources.messages:
+        rendered.warnings = tuple(locate_notice(notice, sources) for notice in rendered.warnings)
+    return rendered
+
+
+def _render_to_fit(model: ServedModel, call: Call, job: Job, context: int) -> tuple[Rendered, bool]:
+    """The Responses API's `truncation: "auto"`: whole turns go, from the oldest on.
+
+    It bisects for the longest history that leaves room for a reply, or else takes the shortest.
+    """
+    (chat,), before = call.prompts, budget.spent()
+    assert isinstance(chat, Conversation)
+    roles = [message.role for message in chat.messages]
+
+    def render_from(start: int) -> Rendered:
+        # All instructions stay, and so does the request that the rest answers.
+        kept = [i for i in range(start) if roles[i] in ("system", "developer")]
+        kept += [i for i in range(start + 1) if roles[i] == "user"][-1:]
+        kept = sorted({*kept, *range(start, len(roles))})
+        budget.refund_to(before)
+        shorter = dataclasses.replace(chat, messages=[chat.messages[i] for i in kept])
+        sources = call.sources._replace(messages=[call.sources.messages[i] for i in kept])
+        return _render(model, shorter, sources, job, False)
+
+    best, asked = render_from(0), call.sampling.get("max_tokens")
+    total, most = (
+        len(best.ids),
+        context - max(1, min(asked, context // 2) if asked else context // 8),
+    )
+    # A result stays with its call.
+    starts = [i for i, role in enumerate(roles) if role in ("user", "assistant")][1:]
+    while total > most and starts:
+        middle = len(starts) // 2
+        tried = render_from(starts[middle])
+        fits = len(tried.ids) <= most
+        if fits or len(best.ids) > most:
+            best = tried
+        starts = starts[:middle] if fits else starts[middle + 1 :]
+    if (dropped := total - len(best.ids)) > 0:
+        why = f"left out the oldest turns, {dropped} of {total} tokens, to fit the context"
+        best.warnings += (Notice("truncated", why, "input"),)
+    return best, dropped > 0
+
+
+def _sampling(
+    model: ServedModel, call: Call, prompt: Prompt, ids: TokenIds, notices: list[Notice]
+) -> SamplingParams:
+    """The caller's fields over the model's defaults."""
+    values, replies = {**model.renderer.sampling_defaults, **call.sampling}, model.replies
+    limit = values.get("max_tokens")
+    if (context := model.renderer.max_model_len) is not None:
+        asked, left = call.sampling.get("max_tokens"), max(context - len(ids), 1)
+        if asked is not None and asked > left:
+            if asked > context and call.max_tokens_param is not None:
+                refuse(call.max_tokens_param, f"is {asked}, but the context holds {context} tokens")
+            why = f"the limit of {asked} output tokens was lowered to the {left} that fit"
+            notices.append(Notice("max_tokens_lowered", why, call.max_tokens_param or "max_tokens"))
+        limit = min(limit or left, left)
+        if values.get("max_tokens"):
+            values["max_tokens"] = limit
+    if limit is not None and values.get("min_tokens", 0) > limit:
+        refuse("min_tokens", f"must not exceed the limit of {limit} output tokens")
+    if isinstance(prompt, Conversation):
+        if replies.stop_token_ids and not values.get("ignore_eos"):
+            stops = (*values.get("stop_token_ids", ()), *replies.stop_token_ids)
+            values["stop_token_ids"] = tuple(dict.fromkeys(stops))
+        try:
+            constraint = replies.constraint(prompt, ids, call.reply.parallel_tool_calls, notices)
+        except RenderError as error:
+            raise locate_error(error, call.sources) from None
+        if constraint is not None:
+            if "structured_outputs" in values or "structured_outputs" in call.foreign_sampling:
+                refuse("structured_outputs", "cannot be combined with a format or a forced tool")
+            values["structured_outputs"] = constraint
+        elif (own := values.get("structured_outputs")) is not None:
+            values["structured_outputs"] = replies.after_reasoning(own, ids)
+    return SamplingParams(**values)

@@ -1,1 +1,0 @@
-"""Translations between each API's bodies and the internal form."""

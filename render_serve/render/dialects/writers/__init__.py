@@ -1,1 +1,0 @@
-"""Writes replies, whole or as server-sent events, in each dialect."""

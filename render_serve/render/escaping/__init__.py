@@ -1,0 +1,1 @@
+"""Keeps control-token text from users and tools as text."""

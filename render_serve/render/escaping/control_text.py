@@ -1,0 +1,243 @@
+"""Keeps control-token text from users and tools from becoming control tokens.
+
+A template mixes its own control tokens with the caller's text, and may trim, quote or join that
+text on the way. So before it runs, a mark goes into each piece of untrusted text that could end up
+in a control token. Afterwards the marks are taken out, and a control token that covers the
+character before one is reported as a range to encode as text. Two marks in a row stand after the
+first character of a token that only the tokenizer's normaliser will bring out.
+
+A call's arguments are untrusted in every role. They are data, often copied from a file, and a model
+that had written a control token there would have ended its turn.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+import orjson
+
+from render_serve.protocol.conversation import Conversation, Message, Notices, ToolCall
+from render_serve.render import deadline
+from render_serve.render.adapt.tool_calls import plain_id
+from render_serve.render.adapt.traits import STANDARD_ROLES
+from render_serve.render.escaping.token_finder import (
+    Folding,
+    Rewrite,
+    TextEdits,
+    TokenFinder,
+    hidden_places,
+    json_escapes,
+    stages,
+)
+
+# Digits pass unchanged through tojson, repr and changes of case. Random, so no text holds them.
+MARK = f"0{secrets.randbelow(10**30):030}"
+
+_TRUSTED = frozenset({"system", "developer", "assistant"})
+_UNTRUSTED_KEYS = ("tools", "documents", "tool_responses")  # Even on a trusted message.
+_REMEMBERED = 4096
+_STRETCH = 8  # Messages that are checked together.
+_NO_EDITS = TextEdits()
+_SECONDS_A_CHARACTER = 2e-7  # At worst, in a text that is all control tokens.
+
+
+class ControlText:
+    def __init__(
+        self,
+        tokens: Collection[str],
+        *,
+        all_roles: bool = False,
+        edits: TextEdits = _NO_EDITS,
+        folding: Folding | None = None,
+    ) -> None:
+        self.tokens = frozenset(token for token in tokens if token.strip())
+        self._finder = TokenFinder(self.tokens, bare_words=edits.brackets_keys)
+        self._unescape = json_escapes(self.tokens)
+        self._rewrites = [self._unescape] if edits.decodes_json else []
+        self._rewrites += [Rewrite({word: ""}) for word in edits.erases]
+        self._folding = folding
+        self._trusted = frozenset() if all_roles else _TRUSTED
+        self._clean: set[bytes] = set()
+
+    def suspects(self, conversation: Conversation) -> bool:
+        """Whether `mark` would change anything. This runs for every request."""
+        texts: list[Any] = []
+        data: list[Any] = []
+        arguments: list[Any] = []
+        trusted = self._trusted
+        for role, content, calls, reasoning, call_id, name, extra in conversation.messages:
+            if role not in trusted:
+                if type(content) is str:
+                    texts.append(content)
+                elif content:
+                    texts += content
+                if call_id:
+                    texts.append(call_id)
+                if name:
+                    texts.append(name)
+                if role not in STANDARD_ROLES:
+                    texts.append(role)
+                if calls or reasoning:
+                    texts += _strings_in([reasoning, [call.name for call in calls]])
+            if calls:
+                for call in calls:
+                    arguments.append(call[2])
+            if extra:
+                data.append(self._untrusted(role, extra))
+        if arguments:
+            texts.append(joined := _joined(arguments))
+            if "\\" in joined:
+                texts += stages(joined, [self._unescape])
+        if self._finder.in_any(texts):
+            return True
+        if (self._rewrites or self._folding) and self._hides_token(texts):
+            return True
+        if data or conversation.tools or conversation.documents:
+            data += (conversation.tools, conversation.documents)
+            return self._suspects_data(data, conversation.cache_salt)
+        return False
+
+    def mark(self, conversation: Conversation, notes: Notices) -> tuple[Conversation, str]:
+        """A marked copy, and the first field that got a mark."""
+        salt = conversation.cache_salt
+        ids = {
+            m.tool_call_id: plain_id(m.tool_call_id)
+            for m in conversation.messages
+            if m.tool_call_id
+            and m.role not in self._trusted
+            and self._finder.places(m.tool_call_id)
+        }
+        if ids:  # Templates compare and slice IDs, which a mark would upset.
+            notes.add("call_ids_changed", "Call IDs with control-token text were replaced.")
+        # One such text stays in an agent's history for good, so clean stretches are passed over.
+        messages: list[Message] = []
+        for start in range(0, len(conversation.messages), _STRETCH):
+            stretch = conversation.messages[start : start + _STRETCH]
+            if ids or self.suspects(Conversation(messages=stretch, cache_salt=salt)):
+                stretch = [self._mark_message(message, ids) for message in stretch]
+            messages += stretch
+        tools = [
+            self._mark(tool, words=True) if self._suspects_data([tool], salt) else tool
+            for tool in conversation.tools
+        ]
+        documents = self._mark(conversation.documents, words=True)
+        pairs = enumerate(zip(messages, conversation.messages, strict=True))
+        where = next((f"messages[{i}]" for i, (new, old) in pairs if new != old), None)
+        where = where or ("tools" if tools != list(conversation.tools) else "documents")
+        return replace(conversation, messages=messages, tools=tools, documents=documents), where
+
+    def unmark(self, marked: str) -> tuple[str, list[tuple[int, int]]]:
+        """The prompt without marks, and the sorted, disjoint ranges to encode as text."""
+        pieces = marked.split(MARK)
+        deadline.expect(len(pieces) * 10 * _SECONDS_A_CHARACTER)
+        text = "".join(pieces)
+        ranges: list[tuple[int, int]] = []
+        for after, piece in zip(accumulate(map(len, pieces)), pieces[:-1], strict=False):
+            spans = list(self._finder.covering(text, after - 1))
+            if not spans and not piece and after and self._folding:
+                spans = [(after - 1, after)]
+            for start, stop in spans:
+                while ranges and start < ranges[-1][1]:
+                    earlier = ranges.pop()
+                    start, stop = min(start, earlier[0]), max(stop, earlier[1])
+                ranges.append((start, stop))
+        return text, ranges
+
+    def _mark_message(self, message: Message, ids: Mapping[str, str]) -> Message:
+        role, content, calls, reasoning, call_id, name, extra = message
+        if extra:
+            extra = {**extra, **self._mark(self._untrusted(role, extra), words=True)}
+        if ids:
+            calls = tuple(call._replace(id=ids.get(call.id or "", call.id)) for call in calls)
+            call_id = ids.get(call_id or "", call_id)
+        if role not in self._trusted:
+            role, content, reasoning, name = self._mark((role, content, reasoning, name))
+            calls = tuple(call._replace(name=self._mark(call.name)) for call in calls)
+        calls = tuple(map(self._mark_arguments, calls))
+        return Message(role, content, calls, reasoning, call_id, name, extra)
+
+    def _mark_arguments(self, call: ToolCall) -> ToolCall:
+        if isinstance(call.arguments, str):
+            return call._replace(arguments=self._mark_text(call.arguments, False, [self._unescape]))
+        return call._replace(arguments=self._mark(call.arguments))
+
+    def _mark_text(self, text: str, words: bool, rewrites: Sequence[Rewrite]) -> str:
+        if len(text) > 10_000:
+            deadline.expect(len(text) * _SECONDS_A_CHARACTER)
+        places = self._finder.word_places(text) if words else self._finder.places(text)
+        if rewrites:
+            places |= hidden_places(self._finder, text, rewrites)
+        folded = self._folding.places(text) if self._folding else set()
+        if not places and not folded:
+            return text
+        cuts = [0, *(place + 1 for place in sorted([*places | folded, *folded])), len(text)]
+        return MARK.join([text[start:stop] for start, stop in pairwise(cuts)])
+
+    def _mark(self, value: Any, words: bool = False) -> Any:
+        if isinstance(value, str):
+            return self._mark_text(value, words, self._rewrites)
+        if isinstance(value, dict):
+            return {self._mark(key, words): self._mark(item, words) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            items = [self._mark(item, words) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        return value
+
+    def _hides_token(self, texts: Collection[str]) -> bool:
+        if self._finder.in_any([new for text in texts for new in stages(text, self._rewrites)]):
+            return True
+        return self._folding is not None and any(map(self._folding.places, texts))
+
+    def _suspects_data(self, data: list[Any], salt: str | None) -> bool:
+        """An agent sends the same tools on every turn, so a clean verdict is remembered."""
+        try:
+            key = hashlib.sha256(orjson.dumps([salt, data])).digest()
+        except orjson.JSONEncodeError:
+            key = None
+        if key in self._clean:
+            return False
+        words = _strings_in(data)
+        if self._finder.in_any_word(words):
+            return True
+        if (self._rewrites or self._folding) and self._hides_token(words):
+            return True
+        if len(self._clean) >= _REMEMBERED:
+            self._clean.clear()
+        if key is not None:
+            self._clean.add(key)
+        return False
+
+    def _untrusted(self, role: str, extra: Mapping[str, Any]) -> dict[str, Any]:
+        if role in self._trusted:
+            return {key: extra[key] for key in _UNTRUSTED_KEYS if key in extra}
+        return dict(extra)
+
+
+def _joined(arguments: list[Any]) -> str:
+    """All the arguments of a history as one text, which is much quicker to search."""
+    try:
+        return "\0".join(arguments)
+    except TypeError:  # Some are objects.
+        texts = [value for value in arguments if isinstance(value, str)]
+        values = [value for value in arguments if not isinstance(value, str)]
+    try:
+        return "\0".join([*texts, orjson.dumps(values).decode(), ""])
+    except orjson.JSONEncodeError:
+        return "\0".join([*texts, *_strings_in(values)])
+
+
+def _strings_in(value: Any) -> set[str]:
+    """Every key and every string in a JSON value."""
+    found, pending = set(), [value]
+    for item in pending:
+        if isinstance(item, str):
+            found.add(item)
+        elif isinstance(item, dict):
+            pending += item
+            pending += item.values()
+        elif isinstance(item, (list, tuple)):
+            pending += item
+    return found

@@ -1,1 +1,0 @@
-"""Generated token IDs to text, reasoning and tool calls."""

@@ -1,1 +1,0 @@
-"""Refuses constraints that would crash or stall the library that compiles them."""

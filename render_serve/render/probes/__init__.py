@@ -1,1 +1,0 @@
-"""Requests whose IDs show how a renderer behaves."""

@@ -1,0 +1,1 @@
+"""Measures what a schema or a grammar would cost, before anything compiles it."""

@@ -1,0 +1,1 @@
+"""Finds reasoning and tool calls in text as it streams."""

@@ -1,0 +1,207 @@
+"""Reads one sequence's token IDs as reply events: a detokenizer, stop strings, then a parser."""
+
+import base64
+import dataclasses
+import json
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from render_serve.protocol.conversation import Json, ToolChoice
+from render_serve.protocol.errors import RenderError
+from render_serve.protocol.reply import ContentDelta, ReplyEvent
+from render_serve.reply.detokenizer import Detokenizer, Marks
+from render_serve.reply.parsing.events import MAX_HELD, Memory
+from render_serve.reply.parsing.parser import Parser
+
+_MAX_STATE_CHARS = 2 << 20
+_MAX_MARKER_CHARS = 256
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReadOptions:
+    parse: bool = True  # False for completions: everything is content.
+    tools: Sequence[Json] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    stop: Sequence[str] = ()
+    include_stop_str_in_output: bool = False
+    min_tokens: int = 0  # Stop strings that end within this many tokens are ignored.
+    skip_special_tokens: bool = True  # In content. Parsers still see their markers.
+
+
+class StopFilter:
+    """Passes text on, but for an ending that may turn out to begin a stop string."""
+
+    __slots__ = ("_first", "_include", "_longest", "_stops", "held", "met")
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        """`stops` holds at least one string, and no empty one."""
+        self._stops = stops
+        self._include = include
+        self._longest = max(map(len, stops))
+        self._first = re.compile(f"[{re.escape(''.join(sorted({stop[0] for stop in stops})))}]")
+        self.held = ""
+        self.met: str | None = None
+
+    def feed(self, text: str, may_stop: bool = True) -> str:
+        seen, text = len(self.held), self.held + text
+        if self._first.search(text) is None:
+            self.held = ""
+            return text
+        # The stop that ends first wins, as it would if the text came one character at a time.
+        hits = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if (at := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
+        ]
+        if hits and may_stop:
+            end, start = min(hits)
+            self.held, self.met = "", text[start:end]
+            return text[: end if self._include else start]
+        for candidate in self._first.finditer(text, max(0, len(text) - self._longest + 1)):
+            ending = text[candidate.start() :]
+            if any(stop.startswith(ending) for stop in self._stops):
+                self.held = ending
+                return text[: candidate.start()]
+        self.held = ""
+        return text
+
+    def finish(self) -> str:
+        text, self.held = self.held, ""
+        return text
+
+
+@dataclasses.dataclass(slots=True)
+class Saved:
+    layout: str  # The parsers that made it.
+    tokens_read: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+    pending: Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{2}){0,3}\Z")]
+    previous: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] | None
+    stop_held: str
+    stop_string: str | None
+    memory: Memory | None
+
+
+def dump_state(saved: Saved) -> str:
+    # The standard library's JSON, because it can write the lone surrogates that marks are.
+    data = json.dumps(msgspec.to_builtins(saved), separators=(",", ":")).encode()
+    return base64.urlsafe_b64encode(zlib.crc32(data).to_bytes(4) + data).decode()
+
+
+def load_state(state: str, marks: dict[int, str]) -> Saved:
+    """The checksum catches accidents. A forged state can spoil only its sender's reply."""
+    try:
+        if len(state) > _MAX_STATE_CHARS:
+            raise ValueError("it is too long")
+        raw = base64.urlsafe_b64decode(state)
+        if zlib.crc32(raw[4:]).to_bytes(4) != raw[:4]:
+            raise ValueError("its checksum is wrong")
+        fields = json.loads(raw[4:])
+        json.dumps(fields, ensure_ascii=False).translate(marks).encode()
+        saved = msgspec.convert(fields, Saved)
+        if (memory := saved.memory) is not None:
+            # These go out as they are, so they can hold no marks.
+            for text in (memory.name, memory.id, memory.early, saved.stop_string):
+                (text or "").encode()
+            for prose in (memory.content, memory.reasoning):
+                if (prose.trailing + (prose.leading or "")).strip():
+                    raise ValueError("it holds text in place of whitespace")
+            if len(memory.tail) > _MAX_MARKER_CHARS or len(memory.word) > MAX_HELD:
+                raise ValueError("it holds too much")
+            if not int(memory.announced) <= memory.calls <= 1 << 32:
+                raise ValueError("its count of calls is wrong")
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise damaged("it is damaged") from error
+    return saved
+
+
+def damaged(cause: str) -> RenderError:
+    message = f"stream_state cannot be used: {cause}. Send it back as it was returned"
+    return RenderError(message, param="stream_state")
+
+
+class ReplyReader:
+    __slots__ = (
+        "_detokenizer",
+        "_layout",
+        "_marks",
+        "_min_tokens",
+        "_parser",
+        "_stops",
+        "stop_string",
+        "tokens_read",
+    )
+
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        stops: StopFilter | None,
+        min_tokens: int,
+        parser: Parser | None,
+        marks: Marks,
+        layout: str,
+    ) -> None:
+        self._detokenizer = detokenizer
+        self._stops = stops
+        self._min_tokens = min_tokens
+        self._parser = parser
+        self._marks = marks
+        self._layout = layout
+        self.stop_string: str | None = None
+        self.tokens_read = 0
+
+    def feed(self, token_ids: Sequence[int], *, stopped: bool = False) -> list[ReplyEvent]:
+        if self.stop_string is not None:
+            return []
+        step, count = self._detokenizer.step, len(token_ids)
+        if stopped:
+            token_ids = token_ids[:-1]
+        if (stops := self._stops) is None:
+            text = step(token_ids[0]) if len(token_ids) == 1 else "".join(map(step, token_ids))
+        else:
+            pieces = []
+            for position, token_id in enumerate(token_ids, self.tokens_read):
+                pieces.append(stops.feed(step(token_id), position >= self._min_tokens))
+                if stops.met is not None:
+                    self.stop_string, count = stops.met.translate(self._marks.shown), len(pieces)
+                    break
+            text = "".join(pieces)
+        self.tokens_read += count
+        if not text:
+            return []
+        return [ContentDelta(text)] if self._parser is None else self._parser.feed(text)
+
+    def finish(self) -> list[ReplyEvent]:
+        text = ""
+        if self.stop_string is None:
+            text = self._detokenizer.finish()
+            if self._stops is not None:
+                text = self._stops.finish() + text
+        if self._parser is None:
+            return [ContentDelta(text)] if text else []
+        return self._parser.feed(text) + self._parser.finish()
+
+    def save(self) -> str:
+        state = Saved(
+            layout=self._layout,
+            tokens_read=self.tokens_read,
+            pending=self._detokenizer.pending.hex(),
+            previous=self._detokenizer.previous,
+            stop_held=self._stops.held if self._stops else "",
+            stop_string=self.stop_string,
+            memory=self._parser.memory if self._parser else None,
+        )
+        return dump_state(state)
+
+    def restore(self, state: Saved) -> None:
+        """Takes up all of `state` but the parser's memory, with which the parser was built."""
+        self.tokens_read = state.tokens_read
+        self.stop_string = state.stop_string
+        self._detokenizer.pending = bytes.fromhex(state.pending)
+        self._detokenizer.previous = state.previous
+        if self._stops is not None:
+            self._stops.held = state.stop_held

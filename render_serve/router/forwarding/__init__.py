@@ -1,0 +1,1 @@
+"""Carries requests to workers, with retries and mid-stream failover."""

@@ -1,0 +1,156 @@
+"""One try at one worker: the booking and the HTTP exchange, which begin and end together."""
+
+from collections.abc import AsyncIterator, Mapping
+
+import msgspec
+
+from render_serve.api.bodies import drain_ended
+from render_serve.api.offload import offload
+from render_serve.backends.backend import Backend
+from render_serve.backends.client import Exchange, Transport, WorkerFault
+from render_serve.backends.ours import Ours
+from render_serve.dialects.tokens.writer import DATE_HEADER
+from render_serve.protocol.engine import RelayedReply, TokenRequest
+from render_serve.protocol.errors import Unavailable
+from render_serve.reply.bounds.fields import check_relayed
+from render_serve.router import metrics
+from render_serve.router.forwarding.quarantine import SequenceGroup
+from render_serve.router.pool.worker import State
+from render_serve.router.scheduling.dispatch import Dispatcher, Lease
+
+_PASSED_HEADERS = ("content-type", "cache-control")
+# An engine that lacks the caller's route is not at fault either.
+_CALLERS_FAULT = (400, 404, 405, 413, 422, 501)
+
+
+class Attempt:
+    def __init__(
+        self, lease: Lease, group: SequenceGroup, dispatcher: Dispatcher, transport: Transport
+    ) -> None:
+        self.lease = lease
+        self.worker = lease.worker
+        self.exchange = Exchange(transport)
+        self._group = group
+        self._dispatcher = dispatcher
+        self.worker.exchanges.add(self.exchange)
+        group.workers.add(self.worker)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        mode, reason, subject = self.lease.decision
+        headers = {"x-render-worker": self.worker.url, "x-render-mode": str(mode)}
+        if mode == "text":
+            headers["x-render-reason"] = f"{reason}: {subject}" if subject else reason
+        return headers
+
+    async def send(self, path: str, body: bytes, headers: Mapping[str, str]) -> None:
+        if not self.lease.known.backend.reuses_connections:
+            headers = {**headers, "connection": "close"}
+        await self.exchange.send(self.worker.url + path, body, headers)
+
+    def accepted(self) -> None:
+        mode, reason, _ = self.lease.decision
+        metrics.FORWARDS.labels(mode, reason).inc()
+        self.worker.forwards[str(mode)] += 1
+        self.worker.hits.routed += self.lease.keys.length
+        self.worker.hits.predicted += self.lease.overlap
+
+    def count_hit(self, cached_tokens: int) -> None:
+        length = self.lease.keys.length
+        self.worker.hits.reported += length
+        self.worker.hits.cached += cached_tokens
+        metrics.KV_TOKENS.labels("prompt").inc(length)
+        metrics.KV_TOKENS.labels("predicted").inc(self.lease.overlap)
+        metrics.KV_TOKENS.labels("actual").inc(cached_tokens)
+
+    def fail(self, fault: WorkerFault) -> None:
+        """Tells the worker's monitor before the place is freed, so that no one else takes it."""
+        metrics.RETRIES.labels(fault.kind).inc()
+        self.suspect(fault)
+        if fault.status == 409:
+            metrics.MISMATCHES.labels("request").inc()
+        if fault.status != 429:
+            # One event can fail many requests, so only the first since a check counts.
+            if self.worker.state is State.UP and fault.kind in ("failed", "silent", "broken"):
+                self.worker.failures += 1
+            self.worker.doubt(fault.summary, stale=fault.kind in ("stale", "unreachable"))
+        self._end()
+
+    def suspect(self, fault: WorkerFault) -> None:
+        """Has it looked into whether the worker died, if this is how a death would show."""
+        if self.worker.state is State.DRAINING or drain_ended().message in str(fault):
+            return
+        if fault.status == 503:
+            # From ours, the engine has failed. From others, and before a stream, it was not ready.
+            deadly = self.lease.known.profile.ours and self.lease.decision.mode == "text"
+        else:
+            deadly = fault.kind in ("failed", "silent", "broken")
+        if deadly:
+            self._group.lost(self.worker, had_output=self.lease.prefilled)
+
+    def close(self) -> None:
+        """Ends a try that the worker did not fail."""
+        if self.lease.prefilled and not self.lease.released:
+            self.worker.failures = 0
+        self._end()
+
+    def _end(self) -> None:
+        self.exchange.close()
+        self.worker.exchanges.discard(self.exchange)
+        self._dispatcher.release(self.lease)
+
+
+async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
+    """Raises `WorkerFault` while nothing has been passed on, so that another worker can try."""
+    origin, exchange = request.origin, attempt.exchange
+    assert origin is not None
+    body = await offload(lambda: _body_for(attempt.lease.known.backend, origin.body))
+    headers = {**request.trace_headers, DATE_HEADER: origin.date.isoformat()}
+    await attempt.send(origin.path, body, headers)
+    if exchange.status != 200 and exchange.status not in _CALLERS_FAULT:
+        raise await exchange.error()
+    streams = exchange.headers.get("content-type", "").startswith("text/event-stream")
+    first = await (exchange.read() if streams else exchange.read_all())
+    if not first and exchange.status == 200:
+        raise WorkerFault("broken", "the reply is empty")
+    attempt.accepted()
+    if exchange.status == 200:
+        attempt.lease.first_output()
+    if not streams:
+        attempt.close()
+    passed = {name: exchange.headers[name] for name in _PASSED_HEADERS if name in exchange.headers}
+    return RelayedReply(exchange.status, passed | attempt.headers, _Body(attempt, first, streams))
+
+
+def _body_for(backend: Backend, body: bytes) -> bytes:
+    """The same bytes, unless they name an alias that the worker lacks, or no model at all."""
+    fields = msgspec.json.decode(body)
+    if not (ours := isinstance(backend, Ours)):
+        check_relayed(fields, compiles_all_tools=backend.compiles_all_tools)
+    model = fields.get("model")
+    if model in backend.models or (not model and ours):
+        return body
+    return msgspec.json.encode({**fields, "model": backend.model})
+
+
+class _Body:
+    def __init__(self, attempt: Attempt, first: bytes, streams: bool) -> None:
+        self._attempt = attempt
+        self._first = first
+        self._streams = streams
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        yield self._first
+        try:
+            while self._streams and (data := await self._attempt.exchange.read()):
+                yield data
+        except WorkerFault as fault:
+            self._attempt.fail(fault)
+            message = (
+                f"the worker failed ({fault}), and a reply in text mode has no mid-stream failover"
+            )
+            raise Unavailable(message) from fault
+        self._attempt.close()
+
+    async def aclose(self) -> None:
+        self._attempt.close()

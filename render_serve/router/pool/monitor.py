@@ -1,0 +1,249 @@
+"""Watches each worker of the pool, from when it joins until it has drained."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import zmq.asyncio
+
+from render_serve.backends.client import Transport, WorkerFault
+from render_serve.backends.profile import Grade, Profile, Report
+from render_serve.protocol.worker import SNAPSHOT_PATH
+from render_serve.router import metrics
+from render_serve.router.kv.feed import Feed
+from render_serve.router.kv.index import KvIndex
+from render_serve.router.pool.inspection import Inspector
+from render_serve.router.pool.rechecks import demoted
+from render_serve.router.pool.worker import Known, Life, State, Worker
+from render_serve.router.router_options import RouterOptions, Target
+
+log = logging.getLogger(__name__)
+
+# For a worker that is absent or not ready, which is cheap to ask and may be about to start.
+_STARTING_INTERVAL_S = 0.25
+_FAILURES_TO_EJECT = 3
+_EJECTION_INTERVALS = 5
+_LAST_GASP_S = 0.2  # A dead worker's connections have all broken by then.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    options: RouterOptions
+    transport: Transport
+    inspector: Inspector
+    index: KvIndex
+    zmq: zmq.asyncio.Context
+    on_change: Callable[[], None]  # A worker's state or profile is not what it was.
+    has_other: Callable[[Worker], bool]  # Whether any other worker is up.
+
+
+class Monitor:
+    def __init__(self, worker: Worker, around: Surroundings) -> None:
+        self._worker = worker
+        self._around = around
+        self._options = around.options
+        self._feed: Feed | None = None
+        self._following: asyncio.Task[None] | None = None
+        self._boot_id: str | None = None
+        self._silences = 0
+
+    async def run(self) -> None:
+        """Returns once the worker has been told to drain, and has."""
+        worker = self._worker
+        try:
+            while worker.state is not State.DRAINING or worker.requests:
+                worker.wake.clear()
+                interval = await self._check()
+                self._abort_silent_requests()
+                self._around.index.expire(worker.cache)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(interval):
+                        await worker.wake.wait()
+        finally:
+            await self._unfollow()
+
+    async def _check(self) -> float:
+        """Returns the time until the next check."""
+        worker, interval = self._worker, self._options.health_interval
+        before, started = (worker.changes, worker.known), time.monotonic()
+        try:
+            await self._update()
+        except WorkerFault as fault:
+            streaming = any(exchange.heard_at > started for exchange in worker.exchanges)
+            silent = fault.kind == "silent" and not streaming
+            self._silences = self._silences + 1 if silent else 0
+            # A worker too busy to answer a check is alive for as long as it sends tokens.
+            if silent or fault.kind != "silent" or worker.state is not State.UP:
+                worker.become(State.DOWN, fault.summary)
+            if silent or fault.kind in ("unreachable", "broken") or (fault.status or 0) >= 500:
+                self._note_outage(refuses=fault.kind == "unreachable")
+            if fault.kind in ("unreachable", "broken", "silent", "busy"):
+                interval = min(interval, _STARTING_INTERVAL_S)
+        except Exception:
+            log.exception("cannot check worker %s", worker.url)
+            worker.become(State.DOWN, "checking it failed: see the router's log")
+        else:
+            self._silences = 0
+            if worker.life.ended_at is not None:
+                worker.life = Life()
+            self._admit()
+        worker.life.checked_at = started
+        if (worker.changes, worker.known) != before:
+            self._around.on_change()
+        return interval
+
+    async def _update(self) -> None:
+        worker = self._worker
+        if worker.known is not None and (not worker.stale or worker.state is State.DRAINING):
+            if not self._restarted(await self._poll(worker.known)):
+                return
+            self._note_outage()
+            worker.doubt("it restarted", stale=True)
+        if worker.state is State.DRAINING:
+            return
+        # Inspection is slow to fail, so first see that something is there.
+        status, _ = await self._around.transport.fetch(worker.url + "/health")
+        if status >= 500:
+            raise WorkerFault("failed", "it is not healthy", status)
+        worker.stale = False
+        known = await self._around.inspector.inspect(worker.target)
+        report = await self._poll(known)
+        if known.profile.boot_id not in (None, report.boot_id):
+            raise WorkerFault("stale", "it restarted while it was inspected")
+        await self._adopt(known, report)
+
+    async def _poll(self, known: Known) -> Report:
+        worker = self._worker
+        booked = worker.requests, worker.prefill_tokens
+        try:
+            report = await known.backend.poll()
+        except WorkerFault:
+            worker.other_requests = worker.other_tokens = 0
+            raise
+        worker.take_report(report, *booked)
+        self._boot_id = self._boot_id or report.boot_id
+        if self._feed is not None and not self._restarted(report):
+            self._feed.published = report.next_event_seq
+        return report
+
+    def _restarted(self, report: Report) -> bool:
+        return None not in (report.boot_id, self._boot_id) and report.boot_id != self._boot_id
+
+    async def _adopt(self, known: Known, report: Report) -> None:
+        worker = self._worker
+        old = worker.known.profile if worker.known else None
+        same_boot = report.boot_id is not None and report.boot_id == self._boot_id
+        if self._restarted(report):
+            self._note_outage()
+        if not same_boot:
+            worker.demotions.clear()
+        known = demoted(known, worker.demotions)
+        profile = known.profile
+        if not same_boot or old is None or old.events != profile.events:
+            await self._unfollow()
+            self._around.index.clear(worker.cache)
+            self._follow(profile)
+        worker.known, self._boot_id = known, report.boot_id
+        worker.cache.capacity = profile.cache_tokens
+        if old is None or (old.grade, old.explanation) != (profile.grade, profile.explanation):
+            _announce(worker.url, known.backend.name, profile)
+
+    def _note_outage(self, refuses: bool = False) -> None:
+        """A worker that drains looks as dead to a check, but its open requests carry on."""
+        life, now = self._worker.life, time.monotonic()
+        if life.ended_at is None:
+            life.ended_at, life.refuses = now, refuses
+        elif now > (gone_at := life.ended_at + _LAST_GASP_S):
+            life.drains |= any(
+                exchange.waiting_since is not None and (life.refuses or exchange.heard_at > gone_at)
+                for exchange in self._worker.exchanges
+            )
+
+    def _admit(self) -> None:
+        """Ejects for a while a worker that passes its checks but fails requests."""
+        worker, now = self._worker, time.monotonic()
+        if worker.failures >= _FAILURES_TO_EJECT and self._around.has_other(worker):
+            detail = f"it failed {worker.failures} requests in a row"
+            worker.ejected_until = now + _EJECTION_INTERVALS * self._options.health_interval
+            worker.failures = _FAILURES_TO_EJECT - 1
+            worker.become(State.DOWN, detail)
+        elif now < worker.ejected_until and self._around.has_other(worker):
+            worker.stale = False
+        elif not worker.stale:  # It is stale again if a request got a 409 during the check.
+            worker.become(State.UP)
+
+    def _abort_silent_requests(self) -> None:
+        overdue = time.monotonic() - self._options.worker_timeout
+        for exchange in list(self._worker.exchanges):
+            since = exchange.waiting_since
+            if since is not None and (self._silences >= 2 or since < overdue):
+                exchange.abort()
+
+    def _follow(self, profile: Profile) -> None:
+        if profile.events is None or profile.grade is Grade.OTHER_MODEL:
+            return
+        around, url = self._around, self._worker.url + SNAPSHOT_PATH
+        self._feed = Feed(
+            around.zmq,
+            profile.events,
+            around.index,
+            self._worker.cache,
+            lambda: around.transport.get(url),
+        )
+        self._following = asyncio.create_task(self._feed.run())
+
+    async def _unfollow(self) -> None:
+        task, self._following, self._feed = self._following, None, None
+        if task is not None:
+            task.cancel()
+            await asyncio.wait([task])
+
+
+def _announce(url: str, engine: str, profile: Profile) -> None:
+    if not profile.explanation:
+        log.info("worker %s (%s) is %s", url, engine, profile.grade)
+        return
+    metrics.MISMATCHES.labels("inspection").inc()
+    log.warning("worker %s (%s) is %s: %s", url, engine, profile.grade, profile.explanation)
+
+
+class Pool:
+    def __init__(self, workers: list[Worker], around: Surroundings) -> None:
+        """It keeps `workers` up to date, in place."""
+        self._workers = workers
+        self._around = around
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def reconcile(self, targets: Sequence[Target]) -> None:
+        """A worker that is no longer listed gets nothing new, and leaves when it is idle."""
+        staying = {w.target: w for w in self._workers if w.state is not State.DRAINING}
+        leaving = staying.keys() - set(targets)
+        for target in leaving:
+            log.info("worker %s is draining", target.url)
+            staying[target].become(State.DRAINING)
+            staying[target].wake.set()
+        for target in targets:
+            if target not in staying:
+                worker = Worker(target, self._around.index.add())
+                self._workers.append(worker)
+                task = asyncio.create_task(self._watch(worker))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+        if leaving:
+            self._around.on_change()
+
+    async def close(self) -> None:
+        # A cancellation that meets an HTTP client's own timeout can be lost, so it is repeated.
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=1)
+
+    async def _watch(self, worker: Worker) -> None:
+        await Monitor(worker, self._around).run()
+        self._workers.remove(worker)
+        self._around.index.discard(worker.cache)
+        log.info("worker %s has left", worker.url)

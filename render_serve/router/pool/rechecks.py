@@ -1,0 +1,82 @@
+"""Has stock workers render a sample of live requests, and demotes one that disagrees."""
+
+import asyncio
+import contextvars
+import dataclasses
+import json
+import logging
+import random
+
+from render_serve.backends.client import ProbeError
+from render_serve.backends.comparing import LocalSource, compare
+from render_serve.backends.profile import Grade
+from render_serve.pipeline.model import ServedModel
+from render_serve.pipeline.probes import Probe
+from render_serve.protocol.engine import Origin
+from render_serve.protocol.rendered import Feature
+from render_serve.render import budget
+from render_serve.router import metrics
+from render_serve.router.pool.worker import Known, Worker
+
+log = logging.getLogger(__name__)
+
+_BASIC = {Feature.TEXT, Feature.CHAT, Feature.COMPLETION}
+_MAX_BYTES = 32 << 20  # A re-check reads and renders a request again, outside its budget.
+
+
+class Rechecks:
+    def __init__(self, model: ServedModel, rate: float) -> None:
+        self._ours = LocalSource(model)
+        self._rate = rate
+        self._running: dict[Worker, asyncio.Task[None]] = {}  # At most one for each worker.
+
+    def consider(self, worker: Worker, known: Known, origin: Origin | None) -> None:
+        probed = known.profile.grade is Grade.PROBED
+        if not probed or origin is None or origin.trimmed or budget.spent() > _MAX_BYTES:
+            return
+        if worker not in self._running and random.random() < self._rate:
+            task = self._running[worker] = asyncio.create_task(
+                self._run(worker, known, origin), context=contextvars.Context()
+            )
+            task.add_done_callback(lambda _: self._running.pop(worker))
+
+    async def close(self) -> None:
+        for task in self._running.values():
+            task.cancel()
+        await asyncio.gather(*self._running.values(), return_exceptions=True)
+
+    async def _run(self, worker: Worker, known: Known, origin: Origin) -> None:
+        probe = Probe("live", None, origin.path, json.loads(origin.body))
+        try:
+            found = (await compare(self._ours, known.backend, probe, origin.date)).difference
+        except ProbeError:
+            metrics.RECHECKS.labels("failed").inc()
+            return
+        metrics.RECHECKS.labels("agreed" if found is None else "disagreed").inc()
+        if found is None or worker.known is not known:
+            return
+        # Blame the rarest traits. If the fault is more basic, a plainer request will show it.
+        blamed = origin.features - _BASIC or origin.features - {Feature.TEXT} or {Feature.TEXT}
+        why = (
+            f"a live request differed at token {found.position}, so requests with "
+            f"{', '.join(sorted(blamed))} get no token IDs until it restarts"
+        )
+        metrics.MISMATCHES.labels("recheck").inc()
+        log.warning("worker %s is demoted: %s", worker.url, why)
+        worker.demotions |= dict.fromkeys(blamed, why)
+        worker.known = demoted(known, worker.demotions)
+
+
+def demoted(known: Known, demotions: dict[Feature, str]) -> Known:
+    profile = known.profile
+    if not demotions or profile.grade is not Grade.PROBED:
+        return known
+    lines = dict.fromkeys([*profile.explanation.splitlines(), *demotions.values()])
+    return known._replace(
+        profile=dataclasses.replace(
+            profile,
+            features={**profile.features, **dict.fromkeys(demotions, False)},
+            escapes=profile.escapes and Feature.CONTROL_TEXT not in demotions,
+            explanation="\n".join(lines),
+        )
+    )

@@ -1,0 +1,149 @@
+"""The router: a `TokenEngine` that has each request served by one of its workers."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import zmq.asyncio
+
+from render_serve.backends.client import Transport
+from render_serve.pipeline.model import ServedModel
+from render_serve.protocol.conversation import Json
+from render_serve.protocol.engine import Health, RelayedReply, TokenRequest, TokenStream
+from render_serve.protocol.errors import FingerprintMismatch
+from render_serve.protocol.rendered import TokenIds
+from render_serve.router import metrics
+from render_serve.router.forwarding.forward import Forwarder
+from render_serve.router.forwarding.quarantine import Quarantine
+from render_serve.router.forwarding.truncation import holders, truncate
+from render_serve.router.kv.index import KvIndex
+from render_serve.router.kv.predictions import PromptKeys
+from render_serve.router.pool.discovery import Discovery
+from render_serve.router.pool.inspection import Inspector
+from render_serve.router.pool.monitor import Pool, Surroundings
+from render_serve.router.pool.rechecks import Rechecks
+from render_serve.router.pool.worker import State, Worker
+from render_serve.router.router_options import RouterOptions
+from render_serve.router.routes import describe_worker
+from render_serve.router.scheduling.dispatch import Dispatcher
+from render_serve.router.scheduling.gate import Needs, decide
+
+# Workers that are already up get this long to be inspected, before the first request can come.
+_FIRST_LOOK_S = 2.0
+
+
+class Router:
+    def __init__(
+        self,
+        model: ServedModel,
+        options: RouterOptions,
+        discovery: Discovery,
+    ) -> None:
+        self._model = model
+        self._options = options
+        self._discovery = discovery
+        self._digest = model.renderer.digest
+        self._cleanup = contextlib.AsyncExitStack()
+        self.workers: list[Worker] = []
+        self.index = KvIndex(options.max_index_blocks, options.prediction_ttl, time.monotonic)
+        self.transport = Transport(options.worker_api_key, options.health_timeout)
+        self._dispatcher = Dispatcher(self.workers, self.index, options)
+        self.quarantine = Quarantine(self.workers, options.health_interval)
+
+    async def start(self) -> None:
+        options, cleanup, transport = self._options, self._cleanup, self.transport
+        await cleanup.enter_async_context(transport)
+        around = Surroundings(
+            options=options,
+            transport=transport,
+            inspector=Inspector(self._model, transport),
+            index=self.index,
+            zmq=zmq.asyncio.Context(),
+            on_change=self._pool_changed,
+            has_other=lambda worker: any(w is not worker for w in self._serving()),
+        )
+        cleanup.callback(around.zmq.destroy, linger=0)
+        pool = Pool(self.workers, around)
+        cleanup.push_async_callback(pool.close)
+        rechecks = Rechecks(self._model, options.recheck_rate)
+        cleanup.push_async_callback(rechecks.close)
+        cleanup.callback(self.quarantine.close)
+        self._forwarder = Forwarder(
+            dispatcher=self._dispatcher,
+            quarantine=self.quarantine,
+            transport=transport,
+            index=self.index,
+            digest=self._digest,
+            max_retries=options.max_retries,
+            on_tokens=rechecks.consider,
+        )
+        metrics.QUEUE_DEPTH.set_function(lambda: self._dispatcher.queued)
+        metrics.INDEX_BLOCKS.set_function(lambda: self.index.blocks)
+        pool.reconcile(await self._discovery.targets())
+        cleanup.callback(asyncio.create_task(self._discover(pool)).cancel)
+        deadline = time.monotonic() + _FIRST_LOOK_S
+        while time.monotonic() < deadline and any(w.state is State.STARTING for w in self.workers):
+            await asyncio.sleep(0.01)
+
+    async def stop(self) -> None:
+        await self._cleanup.aclose()
+
+    async def generate(self, request: TokenRequest) -> TokenStream | RelayedReply:
+        if self._options.require_fingerprint and not (request.origin or request.fingerprint):
+            raise FingerprintMismatch(
+                "the token IDs carry no fingerprint, and this router has --require-fingerprint",
+                param="fingerprint",
+            )
+        return await self._forwarder.forward(request)
+
+    async def truncate_cache(self, token_ids: TokenIds, keep: int, cache_salt: str | None) -> None:
+        workers = holders(self.workers, self.index, PromptKeys(token_ids, cache_salt), keep)
+        key = self._options.worker_admin_key
+        await truncate(workers, self.transport, key, token_ids, keep, cache_salt)
+
+    def health(self) -> Health:
+        if self._serving():
+            return Health(alive=True, ready=True)
+        return Health(alive=True, ready=False, detail="no worker can take requests: see /workers")
+
+    def describe(self) -> Mapping[str, Any]:
+        return {"router": {"policy": self._options.policy, "workers": len(self.workers)}}
+
+    def report(self) -> Json:
+        digest = self._model.manifest.digest
+        return {
+            "fingerprint": digest,
+            "queued": self._dispatcher.queued,
+            "workers": [describe_worker(worker, digest) for worker in self.workers],
+        }
+
+    def _serving(self) -> list[Worker]:
+        """The workers that could take a plain request."""
+        plain = Needs(digest=self._digest, length=1, has_text=True)
+        fallback = self._options.on_mismatch == "fallback"
+        return [
+            worker
+            for worker in self.workers
+            if worker.state in (State.UP, State.CHECKING)
+            and worker.known
+            and decide(plain, worker.known.profile, fallback).mode
+        ]
+
+    def _pool_changed(self) -> None:
+        self._dispatcher.pool_changed()
+        self._count_workers()
+
+    def _count_workers(self) -> None:
+        counts = Counter((w.state, w.known.profile.grade if w.known else "") for w in self.workers)
+        metrics.WORKERS.clear()
+        for labels, count in counts.items():
+            metrics.WORKERS.labels(*labels).set(count)
+
+    async def _discover(self, pool: Pool) -> None:
+        while True:
+            self._count_workers()
+            await asyncio.sleep(self._options.health_interval)
+            pool.reconcile(await self._discovery.targets())

@@ -1,0 +1,163 @@
+"""The router's settings, and how an operator names a worker."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import urlsplit
+
+from render_serve.protocol.flags import option, positive_int, seconds
+
+_SETTINGS = ("engine", "digest", "events", "replay")
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    engine: str | None = None  # None: detect it.
+    digest: str | None = None  # The operator's word, for a worker that cannot be probed.
+    events: str | None = None  # ZMQ endpoints, where the worker does not report its own.
+    replay: str | None = None
+
+
+def parse_url(text: str) -> str:
+    """Raises `ValueError` unless this is a server's base URL. `host:port` stands for http."""
+    url = text if "://" in text else f"http://{text}"
+    try:
+        parts = urlsplit(url)
+        good = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        good = False
+    if "@" in url:
+        raise ValueError("a URL must not hold a user or password: use --worker-api-key")
+    if not good or not re.fullmatch(r"[!-~]+", url) or parts.query or parts.fragment:
+        raise ValueError(f"{text!r} is not a URL such as http://127.0.0.1:8001")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def parse_target(text: str) -> Target:
+    """Reads `URL[,engine=NAME][,digest=DIGEST][,events=tcp://*:PORT][,replay=tcp://*:PORT]`."""
+    from render_serve.backends.registry import ENGINES  # Slow to import, and `--help` is not.
+
+    address, *items = (item.strip() for item in text.split(","))
+    url, settings = parse_url(address), {}
+    for item in items:
+        name, _, value = item.partition("=")
+        if name not in _SETTINGS or not value:
+            raise ValueError(f"{item!r} is not one of {', '.join(s + '=...' for s in _SETTINGS)}")
+        if name == "engine" and value not in ENGINES:
+            raise ValueError(f"{value!r} is not one of the engines {', '.join(ENGINES)}")
+        if name in ("events", "replay") and not re.fullmatch(r"tcp://\S+:\d{1,5}", value):
+            raise ValueError(f"{value!r} is not an endpoint such as tcp://*:5557")
+        settings[name] = value
+    return Target(url, **settings)
+
+
+def _seconds_or_zero(text: str) -> float:
+    return 0.0 if re.fullmatch(r"0+\.?0*", text.strip()) else seconds(text)
+
+
+def _share(text: str) -> float:
+    if not re.fullmatch(r"0|1|0?\.\d+|1\.0*", text.strip()):
+        raise ValueError(f"{text!r} is not a share from 0 to 1")
+    return float(text)
+
+
+def _key(text: str) -> str:
+    if not re.fullmatch(r"[ -~]+", text.strip()):
+        raise ValueError("a key must be printable ASCII, to fit in a header")
+    return text.strip()
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _duration(default: float, help: str) -> float:
+    return option(default, help, parse=seconds, metavar="SECONDS")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterOptions:
+    worker: tuple[Target, ...] = option(
+        (),
+        "A worker; repeat it for more. After the URL may come ,engine=NAME ,digest=DIGEST "
+        ",events=tcp://*:PORT and ,replay=tcp://*:PORT.",
+        parse=parse_target,
+        metavar="URL",
+    )
+    worker_file: str | None = option(
+        None, "A file with one worker a line. It is read again as it changes.", metavar="FILE"
+    )
+    worker_dns: tuple[Target, ...] = option(
+        (),
+        "Like --worker, but each address of the host name is a worker, as for a headless Service.",
+        parse=parse_target,
+        metavar="URL",
+    )
+    worker_api_key: str | None = option(
+        None,
+        "The key for workers and render services. The caller's is never passed on.",
+        parse=_key,
+        metavar="KEY",
+    )
+    worker_admin_key: str | None = option(
+        None,
+        "The key for workers' cache control, if it is not --worker-api-key.",
+        parse=_key,
+        metavar="KEY",
+    )
+    render_url: tuple[str, ...] = option(
+        (),
+        "Take prompts from this render service; repeat it for more.",
+        parse=parse_url,
+        metavar="URL",
+    )
+    on_mismatch: Literal["fallback", "refuse"] = option(
+        "fallback",
+        "When no matching worker can take a request: send another its text, or answer 503.",
+    )
+    require_fingerprint: bool = option(
+        False, "Refuse token IDs that carry no digest, rather than send them with the router's."
+    )
+    policy: Literal["kv", "least-loaded", "round-robin"] = option(
+        "kv", "How to choose a worker. 'kv' weighs cached prefix against load."
+    )
+    max_worker_requests: int = option(
+        1024, "Sequences that this router runs on one worker at once.", parse=positive_int
+    )
+    max_queue: int = option(
+        1024, "Sequences that may wait for a worker; more get 429.", parse=_count
+    )
+    queue_timeout: float = _duration(30.0, "How long a request waits for a busy worker.")
+    outage_wait: float = option(
+        2.0,
+        "How long a request waits when every worker that could take it is down.",
+        parse=_seconds_or_zero,
+        metavar="SECONDS",
+    )
+    max_retries: int = option(
+        3, "Further tries for a request that fails without progress.", parse=_count
+    )
+    worker_timeout: float = _duration(
+        600.0, "How long a healthy worker may leave a request silent."
+    )
+    health_interval: float = _duration(
+        1.0, "The time between checks of a worker's health and load."
+    )
+    health_timeout: float = _duration(
+        5.0, "A worker that is silent this long is ejected. After twice that, requests fail over."
+    )
+    recheck_rate: float = option(
+        0.01,
+        "The share of requests that a stock worker renders too, to catch drift.",
+        parse=_share,
+        metavar="SHARE",
+    )
+    prediction_ttl: float = _duration(
+        600.0, "How long a worker without KV events is taken to keep a prompt."
+    )
+    max_index_blocks: int = option(
+        2_000_000, "KV blocks in the index, at about 200 bytes each.", parse=positive_int
+    )

@@ -1,0 +1,1 @@
+"""Which worker gets a request, and in what form."""

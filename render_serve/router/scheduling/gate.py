@@ -1,0 +1,163 @@
+"""Decides what a worker may be sent for a request: token IDs, the original text, or nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from render_serve.backends.profile import Grade, Profile
+from render_serve.protocol.engine import SamplingParams, TokenRequest
+from render_serve.protocol.errors import Overloaded, RenderError, ServeError, Unavailable
+from render_serve.protocol.rendered import Feature
+from render_serve.router.pool.worker import State, Worker
+
+Mode: TypeAlias = Literal["tokens", "text"]
+_CAUSES = {
+    "other_model": "serves another model",
+    "weights": "does not report the same weights",
+    "context_length": "has a context of {} tokens",
+    "capability": "does not support {}",
+    "fingerprint_mismatch": "has another render fingerprint",
+    "probe_failed": "renders '{}' differently",
+    "unprobed": "cannot be probed",
+    "inexact": "cannot be sent these IDs, which nothing vouches for",
+    "media": "cannot be sent media with token IDs",
+    "control_text": "would read control-token text in the request as control tokens "
+    "(--control-tokens parse allows that)",
+}
+_PARAMS = {
+    "media": "messages",
+    "processed_logprobs": "logprobs_mode",
+    **dict.fromkeys(("regex", "grammar", "delayed_grammar"), "structured_outputs"),
+}
+
+
+class Decision(NamedTuple):
+    mode: Mode | None  # None: nothing.
+    reason: str  # One of a few words, for metrics and `x-render-reason`.
+    subject: str = ""  # The feature, parameter or limit that the reason is about.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Needs:
+    """What a request asks of a worker."""
+
+    digest: str | None  # None: the IDs are not exact, or nothing can vouch for them.
+    length: int
+    features: frozenset[Feature] = frozenset({Feature.TEXT})
+    capabilities: frozenset[str] = frozenset()
+    has_text: bool = False
+    escaped: bool = False
+    weights: str | None = None  # Set for a mid-stream failover.
+
+
+def needs_of(request: TokenRequest, own_digest: str | None) -> Needs:
+    digest, length = request.fingerprint or own_digest, len(request.token_ids)
+    capabilities = capabilities_for(request.sampling, request.cache_salt)
+    if (origin := request.origin) is None:
+        return Needs(digest=digest, length=length, capabilities=capabilities)
+    return Needs(
+        digest=digest if origin.exact and own_digest else None,
+        length=length,
+        features=origin.features | {Feature.TEXT},
+        capabilities=capabilities,
+        has_text=origin.relayable,
+        escaped=origin.escaped,
+    )
+
+
+def capabilities_for(sampling: SamplingParams, cache_salt: str | None) -> frozenset[str]:
+    shape = sampling.structured_outputs
+    has_state = (
+        shape is not None
+        or (sampling.seed is not None and sampling.temperature > 0)
+        or (sampling.presence_penalty, sampling.frequency_penalty) != (0, 0)
+        or sampling.repetition_penalty != 1
+    )
+    wanted = {
+        "logprobs": sampling.logprobs is not None,
+        "prompt_logprobs": sampling.prompt_logprobs is not None,
+        "processed_logprobs": sampling.logprobs is not None
+        and sampling.logprobs_mode == "processed_logprobs",
+        "structured_outputs": shape is not None,
+        "regex": shape is not None and (shape.regex is not None or shape.choice is not None),
+        "grammar": shape is not None and shape.grammar is not None,
+        "delayed_grammar": shape is not None and bool(shape.after_token_ids),
+        "logit_bias": bool(sampling.logit_bias),
+        "min_tokens": sampling.min_tokens > 0,
+        "cache_salt": cache_salt is not None,
+        # Without state, earlier output is just more prompt, and any engine can go on from it.
+        "resume": sampling.resumed_tokens > 0 and has_state,
+    }
+    return frozenset(name for name, used in wanted.items() if used)
+
+
+def decide(needs: Needs, profile: Profile, fallback: bool) -> Decision:
+    """`fallback` lets a worker that does not match have the text."""
+    if profile.grade is Grade.OTHER_MODEL:
+        return Decision(None, "other_model")
+    if needs.weights is not None and profile.weights != needs.weights:
+        return Decision(None, "weights")
+    if profile.max_model_len is not None and needs.length >= profile.max_model_len:
+        return Decision(None, "context_length", str(profile.max_model_len))
+    ours = profile.ours
+    media = Feature.MEDIA in needs.features
+    lacking = "media" if media else min(needs.capabilities - profile.capabilities, default=None)
+    # A stock engine may do more on its own routes than we can ask of it with IDs. Ours cannot.
+    if lacking and (ours or lacking == "cache_salt" or not needs.has_text):
+        return Decision(None, "capability", lacking)
+    objection = _objection(needs, profile)
+    if objection is None:
+        if not lacking:
+            stated = profile.grade in (Grade.STATED, Grade.PROBED)
+            return Decision("tokens", profile.grade.value if stated else "matched")
+        objection = Decision(None, "media") if media else Decision(None, "capability", lacking)
+    elif not fallback:
+        return objection
+    if not needs.has_text or not profile.accepts_text:
+        return objection
+    if needs.escaped and not profile.escapes:
+        return Decision(None, "control_text")
+    return objection._replace(mode="text")
+
+
+def _objection(needs: Needs, profile: Profile) -> Decision | None:
+    """Why this worker would not have made the same IDs itself."""
+    if profile.grade is Grade.UNPROBED:
+        return Decision(None, "unprobed")
+    if Feature.MEDIA in needs.features:
+        if profile.grade is Grade.MISMATCHED:
+            return Decision(None, "fingerprint_mismatch")
+    elif needs.digest is None:
+        return Decision(None, "inexact")
+    elif needs.digest not in profile.digests:
+        return Decision(None, "fingerprint_mismatch")
+    if profile.grade is Grade.PROBED:
+        failed = [f for f in needs.features if f != Feature.MEDIA and not profile.features.get(f)]
+        if failed:
+            return Decision(None, "probe_failed", min(failed).value)
+    return None
+
+
+def refusal(
+    needs: Needs, decisions: Mapping[Worker, Decision | None], busy: bool
+) -> tuple[str, ServeError]:
+    """The reason, for metrics, and the error. It names no address: `GET /workers` has those."""
+    if busy:
+        return "busy", Overloaded("every worker that could take this request is busy")
+    refused = [d for d in decisions.values() if d is not None and d.mode is None]
+    causes = sorted({_CAUSES[d.reason].format(d.subject) for d in refused})
+    if len(refused) < len(decisions) or not decisions:
+        also = f" (any other {' or '.join(causes)})" if causes else ""
+        return "no_worker", Unavailable(f"no worker that could take this request is up{also}")
+    serving = [d for d in refused if d.reason != "other_model"]
+    all_up = all(worker.state is State.UP for worker in decisions)
+    if serving and all_up and all(d.reason == "context_length" for d in serving):
+        longest = max(int(d.subject) for d in serving)
+        message = f"the prompt has {needs.length} tokens, and the workers' context is {longest}"
+        return "context_length", RenderError(message, param="input_tokens")
+    if serving and all_up and all(d.reason == "capability" for d in serving):
+        name = serving[0].subject
+        error = RenderError(f"no worker supports {name}", param=_PARAMS.get(name, name))
+        return "capability", error
+    message = f"no worker can take this request: each {' or '.join(causes)}; see GET /workers"
+    return (serving or refused)[0].reason, Unavailable(message)

@@ -1,0 +1,17 @@
+import pytest
+from click.testing import CliRunner
+
+from render_serve.cli.main import root
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("rooter", "router"), ("wroker", "worker"), ("dif", "diff")]
+)
+def test_a_mistyped_command_gets_a_suggestion(typed, meant):
+    result = CliRunner().invoke(root, [typed, "some/model", "--port", "0"])
+    assert (result.exit_code, f"Did you mean '{meant}'?" in result.stderr) == (2, True)
+
+
+def test_a_model_is_not_taken_for_a_command():
+    result = CliRunner().invoke(root, ["./rooter", "--help"])
+    assert "Run the render service" in result.stdout

@@ -1,0 +1,16 @@
+import pytest
+
+from render_serve.protocol.engine import StructuredOutputs
+from render_serve.protocol.errors import LimitError
+from tests.support.costly_constraints import gbnf
+from tests.support.fake_workers import FakeSglang
+
+
+async def test_a_stock_engines_own_constraint_is_bounded_in_text_mode(fleet):
+    router = await fleet.route(await fleet.add(FakeSglang))
+    as_text = {"structured_outputs": StructuredOutputs(grammar='start: "a"')}
+    with pytest.raises(LimitError, match=r"^ebnf is too deep"):
+        await router.generate(fleet.chat(sampling=as_text, ebnf=gbnf(600)))
+    reply = await router.generate(fleet.chat(sampling=as_text, ebnf=gbnf(6)))
+    assert reply.status == 200
+    await reply.body.aclose()
