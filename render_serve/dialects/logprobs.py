@@ -90,7 +90,7 @@ def read_prompt_logprobs(body: Fields, count: int | None) -> list[PositionLogpro
         return None
     positions: list[PositionLogprobs | None] = []
     for i, item in enumerate(items):
-        if not item:
+        if item is None or item == {}:
             positions.append(None)
             continue
         table = Fields(item, f"{body.param('prompt_logprobs')}[{i}]")

@@ -1,9 +1,10 @@
 """The request, as the OpenAPI document shows it."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from pydantic import Field
 
+from render_serve.dialects.chat.reader import MEDIA_KINDS
 from render_serve.dialects.common_schema import (
     ChoiceMode,
     ChoiceOptions,
@@ -12,9 +13,30 @@ from render_serve.dialects.common_schema import (
     Name,
     Object,
     Open,
-    Part,
     TemplateOptions,
 )
+
+
+class TextPart(Open):
+    type: Literal["text", "input_text", "output_text", ""] | None = None
+    text: str
+
+
+class RefusalPart(Open):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class ThinkingPart(Open):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class MediaPart(Open):
+    type: str = Field(json_schema_extra={"enum": [*MEDIA_KINDS]})
+
+
+Part: TypeAlias = str | TextPart | RefusalPart | MediaPart
 
 
 class CalledFunction(Open):
@@ -30,7 +52,7 @@ class ToolCall(Open):
 
 class ChatMessage(Open):
     role: Name
-    content: str | list[Part] | None = None
+    content: str | list[Part | ThinkingPart] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -49,10 +71,22 @@ class Tool(Open):
     function: Function
 
 
-class ChatPrompt(TemplateOptions):
-    messages: list[ChatMessage] = Field(min_length=1)
+class Named(Open):
+    name: Name
+
+
+class NamedChoice(Open):
+    type: Literal["function"] | None = None
+    function: Named
+
+
+class ToolOptions(Open):
     tools: list[Tool] | None = None
-    tool_choice: ChoiceMode | Object | None = None
+    tool_choice: ChoiceMode | NamedChoice | None = None
+
+
+class ChatPrompt(ToolOptions, TemplateOptions):
+    messages: list[ChatMessage] = Field(min_length=1)
 
 
 class ChatRequest(ChoiceOptions, ChatPrompt):
@@ -62,3 +96,4 @@ class ChatRequest(ChoiceOptions, ChatPrompt):
     top_logprobs: LogprobCount | None = None
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
+    kv_transfer_params: Object | None = None

@@ -5,8 +5,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from render_serve.dialects.chat.schema import ChatMessage, ChatPrompt, ChatRequest, Tool
+from render_serve.dialects.chat.schema import ChatMessage, ChatPrompt, ChatRequest, ToolOptions
 from render_serve.dialects.common_schema import (
+    Amount,
     Count,
     Int64,
     LogprobCount,
@@ -19,7 +20,7 @@ from render_serve.dialects.common_schema import (
     TemplateOptions,
     TokenId,
 )
-from render_serve.dialects.completions.schema import CompletionRequest
+from render_serve.dialects.completions.schema import CompletionRequest, Ids
 
 
 class SamplingParams(Sampling):
@@ -33,11 +34,11 @@ class SamplingParams(Sampling):
 class GenerateRequest(Open):
     """Send `token_ids` or `token_ids_b64`."""
 
-    token_ids: list[TokenId] | None = None
+    token_ids: Ids | None = None
     token_ids_b64: str | None = Field(None, description="Base64 of little-endian uint32.")
     sampling_params: SamplingParams | None = None
-    fingerprint: str | None = Field(None, description="The digest of the renderer of these IDs.")
-    request_id: str | None = None
+    fingerprint: str | None = Field(None, min_length=1, max_length=256, description="Its digest.")
+    request_id: str | None = Field(None, min_length=1, max_length=512)
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -45,6 +46,7 @@ class GenerateRequest(Open):
     priority: Int64 | None = None
     return_token_ids: bool | None = None
     output_mode: Literal["tokens", "text", "derender"] | None = None
+    parse_context: ToolOptions | None = Field(None, description="Read if output_mode is derender.")
 
 
 class ReplyWarning(Open):
@@ -60,7 +62,6 @@ class RenderReply(GenerateRequest):
     date: datetime.date
     warnings: list[ReplyWarning]
     render_info: Object
-    parse_context: Object | None
     reasoning_ended: bool | None
     prompt_text: str | None = None
 
@@ -70,16 +71,44 @@ class DetokenizeRequest(Open):
     skip_special_tokens: bool | None = None
 
 
+class Logprob(Open):
+    logprob: float
+    rank: Amount | None = None
+
+
+class TokenLogprob(Logprob):
+    token_id: TokenId
+
+
+class ChosenLogprob(TokenLogprob):
+    top_logprobs: list[TokenLogprob] | None = None
+
+
+class Logprobs(Open):
+    content: list[ChosenLogprob] | None = None
+
+
 class GeneratedChoice(Open):
-    index: int | None = None
+    index: Amount | None = None
     token_ids: list[TokenId] | None = None
-    finish_reason: Literal["stop", "length", "abort"] | None = None
-    logprobs: Object | None = None
+    finish_reason: Literal["stop", "length", "abort", "error", "repetition"] | None = None
+    logprobs: Logprobs | None = None
+
+
+class PromptDetails(Open):
+    cached_tokens: Amount | None = None
+
+
+class Usage(Open):
+    prompt_tokens: Amount | None = None
+    prompt_tokens_details: PromptDetails | None = None
 
 
 class Generated(Open):
     request_id: str | None = None
     choices: list[GeneratedChoice]
+    usage: Usage | None = None
+    prompt_logprobs: list[dict[str, Logprob] | None] | None = None
 
 
 class Derender(Open):
@@ -94,23 +123,22 @@ class Derender(Open):
 class ChatDerenderRequest(Derender):
     generate_response: Generated | None = None
     chat_request: ChatRequest | None = None
-    prompt_tokens: int | None = None
+    prompt_tokens: Amount | None = None
     prompt_token_ids: list[TokenId] | None = None
 
 
 class CompletionDerenderRequest(Derender):
-    generate_responses: list[Generated] | None = None
+    generate_responses: list[Generated] | None = Field(None, min_length=1)
     completion_request: CompletionRequest | None = None
-    prompt_tokens: list[int] | int | None = None
+    prompt_tokens: list[Amount] | Amount | None = None
     prompt_token_ids: list[list[TokenId]] | list[TokenId] | None = None
 
 
-class TokenizeRequest(TemplateOptions):
+class TokenizeRequest(ToolOptions, TemplateOptions):
     """Send `prompt` or `messages`."""
 
     prompt: str | None = None
-    messages: list[ChatMessage] | None = None
-    tools: list[Tool] | None = None
+    messages: list[ChatMessage] | None = Field(None, min_length=1)
     return_token_strs: bool | None = None
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import jsonschema
 import pytest
 from starlette.testclient import TestClient
 
@@ -87,7 +88,23 @@ BODIES = {
     "/detokenize": {"tokens": [1]},
     "/_resource_governor/truncate": {"messages": HI, "messages_to_retain": HI},
 }
-JUNK = [None, True, -1, 10**30, 0.5, "", "x", [], [None], {}, {"type": []}]
+JUNK = [None, True, -1, 10**30, 0.5, "", "x", [], [None], ["a"], {}, {"type": []}]
+# Refusals that depend on another field, on the model or on a flag.
+OTHER_RULES = [
+    *("is not served here", "needs --trust", "the prompt has no tokens", "holds file input"),
+    *("the request has no tools", "not among the tools", "must set exactly one of"),
+    *("holds nothing that", "cannot be sent together", "cannot be streamed", "one entry for each"),
+    *('"input is required', '"token_ids is required', '"prompt is required', "data is required"),
+    *('"generate_response is req', '"generate_chunk is req', '"generate_responses must be an'),
+    *("choices must be an array that", "must be a whole number, not an array"),  # By `stream`.
+]
+# The caller's own JSON Schemas have their tests, and a stream's state is ours to shape.
+OPAQUE = {"parameters", "schema", "stream_state"}
+# A whole reply and a chunk each have fields that the other does not read.
+UNREAD = {
+    f"{CHAT}/derender": {"generate_chunk", "stream_state"},
+    f"{COMPLETIONS}/derender": {"generate_responses", "prompt_logprobs"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -95,11 +112,14 @@ def app():
     return create_app(make_service(agent_renderer(), ScriptedEngine(agent_renderer())))
 
 
+def body_schema(document, path):
+    schema = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    components = document["components"]
+    return components["schemas"][schema["$ref"].split("/")[-1]] | {"components": components}
+
+
 def properties(document, path):
-    reference = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]
-    return document["components"]["schemas"][reference["schema"]["$ref"].split("/")[-1]][
-        "properties"
-    ]
+    return body_schema(document, path)["properties"]
 
 
 async def call(app, path, body):
@@ -149,12 +169,24 @@ async def test_every_documented_field_is_read(app, path):
 
 
 @pytest.mark.parametrize("path", BODIES)
-async def test_junk_anywhere_is_served_or_refused(app, path):
+async def test_the_schema_and_the_server_accept_the_same_bodies(app, path):
     body = BODIES[path]
+    is_valid = jsonschema.Draft202012Validator(body_schema(app.openapi(), path)).is_valid
+    assert is_valid(body)
     assert (await call(app, path, body))[0] == 200
     documented = [(name,) for name in properties(app.openapi(), path) if name not in body]
+    disagreements = []
     for place in [*places(body), *documented]:
         for junk in JUNK:
-            status, text = await call(app, path, replaced(body, place, junk))
+            changed = replaced(body, place, junk)
+            status, text = await call(app, path, changed)
             assert status in (200, 400, 404, 413), (place, junk, text)
             assert "internal error" not in text, (place, junk)
+            if status == 200:
+                agree = is_valid(changed) or UNREAD.get(path, set()) & {*place}
+            else:
+                other_rule = any(rule in text for rule in OTHER_RULES)
+                agree = other_rule or OPAQUE & {*place} or not is_valid(changed)
+            if not agree:
+                disagreements.append(f"{place} = {junk!r}: {status} {text[:160] * (status != 200)}")
+    assert not disagreements, "\n".join(disagreements)
