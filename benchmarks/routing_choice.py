@@ -11,7 +11,7 @@ from render_serve.bench.render_workloads import Workloads
 from render_serve.protocol.engine import SamplingParams, TokenRequest
 from render_serve.router.kv.events import Stored
 from render_serve.router.kv.index import KvIndex
-from render_serve.router.pool.worker import Known, State, Worker
+from render_serve.router.pool.worker import Inspected, State, Worker
 from render_serve.router.router_options import RouterOptions, Target
 from render_serve.router.scheduling.dispatch import Dispatcher
 from render_serve.router.scheduling.gate import needs_of
@@ -27,7 +27,11 @@ async def choice(args: argparse.Namespace) -> None:
     workers = [Worker(Target(f"http://worker-{n}"), index.add()) for n in range(WORKERS)]
     profile = Profile(ours=True, grade=Grade.MATCHED, digests=(digest,))
     for worker in workers:
-        worker.known, worker.state, worker.cache.following = Known(None, profile), State.UP, True
+        worker.known, worker.state, worker.cache.following = (
+            Inspected(None, profile),
+            State.UP,
+            True,
+        )
     dispatcher = Dispatcher(workers, index, options)
     renders, choices, lengths = [], [], []
     for number, request in enumerate(Workloads("m", 0, messages=160).cold(ROUNDS)):

@@ -12,14 +12,14 @@ from statistics import geometric_mean
 from benchmarks.routing_sim import formulas, workloads
 from benchmarks.routing_sim.formulas import Formula, View
 from benchmarks.routing_sim.replay import Setting, replay
-from render_serve.router.scheduling.policy import Offer, choose
+from render_serve.router.scheduling.policy import Candidate, choose
 
 CONSTANTS = (0.5, 12, 6, 4)  # In the order in which `kv_cost` has them.
 WORKERS = 8
 
 
 def variant(floor: float, scale: float, crowd: float, idle: float) -> Formula:
-    def cost(offer: Offer) -> float:
+    def cost(offer: Candidate) -> float:
         others = max(offer.queued_tokens - offer.shared_tokens, 0)
         weight = floor + scale / (crowd + offer.sharers)
         return (others + weight * offer.new_tokens) * (offer.requests + idle)

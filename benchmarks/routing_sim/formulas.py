@@ -6,14 +6,14 @@ Each gets our index, with bookings, and load that is never stale. Only the formu
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from render_serve.router.scheduling.policy import COSTS, Offer, choose
+from render_serve.router.scheduling.policy import COSTS, Candidate, choose
 
 
 class View(NamedTuple):
     """One worker, for one prompt."""
 
     overlap: int
-    offer: Offer
+    offer: Candidate
     active_tokens: int  # Of its requests' prompts with this one, a shared prefix counted once.
     waiting: int
     kv_usage: float

@@ -13,7 +13,8 @@ from benchmarks.routing_sim.worker import Job, ModelWorker
 from benchmarks.routing_sim.workloads import BLOCK, Request
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
-from render_serve.router.scheduling.policy import Offer
+from render_serve.router.scheduling.policy import Candidate
+from tests.support.invariants import check_index
 
 WARM_UP = 0.25  # The share of requests that is left out of the figures.
 
@@ -63,7 +64,7 @@ class _Seat:
         underway = self.cache.sent.underway(job.keys.marks)
         return View(
             overlap,
-            Offer(job.request.length - overlap, self.queued, self.requests, underway, sharers),
+            Candidate(job.request.length - overlap, self.queued, self.requests, underway, sharers),
             (len(active) + len(blocks) - shared) * BLOCK,
             len(self.engine.waiting),
             self.engine.used / model.CACHE_BLOCKS,
@@ -110,7 +111,7 @@ def replay(setting: Setting, formula: Formula) -> Result:
         seats[chosen].take(job, views[chosen].offer.new_tokens)
     for seat in seats:
         seat.engine.advance(math.inf)
-    index.check()
+    check_index(index)
     jobs = jobs[int(WARM_UP * len(jobs)) :]
     ttft = np.array([job.first_token - job.arrival for job in jobs])
     return Result(

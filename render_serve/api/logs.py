@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from render_serve.api.server_options import ServerOptions
+from render_serve.fingerprint.differences import printable
 
 _REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -72,7 +73,7 @@ class LineFormatter(logging.Formatter):
         words = [f"{when:%H:%M:%S}", record.levelname, *([f"[{process}]"] if process else [])]
         words += [message, *(f"{key}={value}" for key, value in fields.items())]
         lines = [" ".join(words), *(f"  | {line}" for line in stack.splitlines())]
-        return "\n".join(map(_printable, lines))
+        return "\n".join(map(printable, lines))
 
     def _message(self, record: logging.LogRecord, in_request: bool) -> str:
         # A library may quote what it was given, and asyncio quotes a task's arguments and error.
@@ -87,10 +88,6 @@ class LineFormatter(logging.Formatter):
         # An exception's message may quote a prompt.
         frames = "".join(traceback.format_tb(error.__traceback__))
         return f"{frames}{type(error).__name__} (--log-level debug shows its message)"
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def configure_logging(options: ServerOptions) -> None:

@@ -1,23 +1,15 @@
 """Settings that all three servers share."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
-from render_serve.protocol.flags import byte_size, option, positive_int, seconds
+from render_serve.protocol.flags import byte_size, header_key, option, positive_int, seconds
 
 
 def _port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise ValueError(f"{text!r} is not a port from 0 to 65535")
     return int(text)
-
-
-def _key(text: str) -> str:
-    # A key read from a file often ends in a newline, which no header could carry.
-    if not re.fullmatch(r"[ -~]+", text.strip()):
-        raise ValueError("a key must be printable ASCII and not empty, to fit in a header")
-    return text.strip()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,26 +20,22 @@ class ServerOptions:
         (), "The model's name in the API, in place of MODEL. Repeat it for aliases."
     )
     api_key: str | None = option(
-        None, "Require this key, as a Bearer token or in x-api-key.", parse=_key, metavar="KEY"
+        None, "Require this key, as a Bearer token or in x-api-key.", parse=header_key
     )
     admin_key: str | None = option(
         None,
         "Require this key for cache control. It opens every other route too.",
-        parse=_key,
-        metavar="KEY",
+        parse=header_key,
     )
     ssl_certfile: str | None = option(None, "Serve TLS with this certificate chain.")
     ssl_keyfile: str | None = option(None, "The certificate's private key.")
     ssl_ca_certs: str | None = option(None, "Require client certificates signed by these CAs.")
-    max_body_size: int = option(
-        32 << 20, "The largest request body.", parse=byte_size, metavar="SIZE"
-    )
+    max_body_size: int = option(32 << 20, "The largest request body.", parse=byte_size)
     max_request_memory: int | None = option(
         None,
         "The memory that one request may take as it is read, rendered and answered. By default "
         "256MiB, or 8 times --max-body-size if that is more.",
         parse=byte_size,
-        metavar="SIZE",
     )
     max_json_depth: int = option(128, "The deepest nesting in a body.", parse=positive_int)
     max_messages: int = option(20_000, "Messages or prompts in a request.", parse=positive_int)
@@ -58,13 +46,11 @@ class ServerOptions:
         30.0,
         "Seconds that a client may take to send a request, or to accept more of a reply.",
         parse=seconds,
-        metavar="SECONDS",
     )
     drain_timeout: float = option(
         30.0,
         "Seconds that open streams get to finish after SIGTERM.",
         parse=seconds,
-        metavar="SECONDS",
     )
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "What to log.")
     log_format: Literal["auto", "text", "json"] = option(

@@ -19,8 +19,8 @@ from render_serve.dialects.tokens.writer import DATE_HEADER
 from render_serve.pipeline.body import LARGE_BYTES, Body
 from render_serve.pipeline.model import ModelIdentity, ServedModel
 from render_serve.pipeline.prepare import (
-    Job,
     Prepared,
+    PrepareOptions,
     Purpose,
     prepare,
     prepare_call,
@@ -36,7 +36,7 @@ _DATE_HEADER = DATE_HEADER.encode()
 
 class RenderPool(Protocol):
     async def render(
-        self, model: ServedModel, path: str, body: Body, call: Call, job: Job
+        self, model: ServedModel, path: str, body: Body, call: Call, options: PrepareOptions
     ) -> Sequence[Rendered]:
         """The call's prompts from a render service. Empty: this process is to render them."""
 
@@ -80,13 +80,13 @@ class Service:
         model, body = await self.read(
             request, strict=purpose == "generate" or path == FREE_CACHE_PATH
         )
-        job = Job(purpose, self.limits, _date(request), omit_media)
+        options = PrepareOptions(purpose, self.limits, _date(request), omit_media)
         if self.render_pool is None:
-            work = partial(prepare, model, path, body, job)
+            work = partial(prepare, model, path, body, options)
         else:
-            call = await offload(lambda: read_request(model, path, body, job))
-            given = await self.render_pool.render(model, path, body, call, job)
-            work = partial(prepare_call, model, body, call, job, given)
+            call = await offload(lambda: read_request(model, path, body, options))
+            given = await self.render_pool.render(model, path, body, call, options)
+            work = partial(prepare_call, model, body, call, options, given)
         prepared = await offload(work, is_slow=len(body.raw) >= LARGE_BYTES)
         for rendered in prepared.rendered:
             observe_render(rendered)

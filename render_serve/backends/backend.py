@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from render_serve.backends.client import Answer, ProbeError, Transport, WorkerFault
-from render_serve.backends.profile import Profile, Report
+from render_serve.backends.client import JsonReply, ProbeError, Transport, WorkerFault
+from render_serve.backends.profile import LoadReport, Profile
 from render_serve.backends.streams import EventDecoder
 from render_serve.dialects.registry import CHAT, COMPLETIONS
 from render_serve.dialects.tokens.writer import DATE_HEADER
@@ -92,18 +92,18 @@ class Backend(ABC):
     def call(self, request: TokenRequest, whole_cache: bool) -> TokenCall:
         """`whole_cache` is false while the index lacks blocks that the worker's events assume."""
 
-    async def poll(self) -> Report:
+    async def poll(self) -> LoadReport:
         """Raises `WorkerFault` unless the worker is ready for requests."""
         await self.transport.get(self.url + "/health")
         if not self.load_gauges:
-            return Report()
+            return LoadReport()
         try:
             text = await self.transport.get(self.url + "/metrics")
         except WorkerFault:  # They are optional, and llama.cpp answers only between batches.
-            return Report()
+            return LoadReport()
         requests = sum(float(value) for name in self.load_gauges for value in _samples(text, name))
         started = min(_samples(text, "process_start_time_seconds"), default=None)
-        return Report(int(requests), boot_id=started.decode() if started else None)
+        return LoadReport(int(requests), boot_id=started.decode() if started else None)
 
     def max_tokens(self, request: TokenRequest) -> int | None:
         """Stock engines refuse a limit past their context, and default to a short one."""
@@ -127,7 +127,7 @@ class Backend(ABC):
                 return ids
         raise Unprobeable(f"{self.url} answered a render request with no token IDs")
 
-    async def render(self, path: str, body: Json, date: datetime.date) -> Answer:
+    async def render(self, path: str, body: Json, date: datetime.date) -> JsonReply:
         headers = {DATE_HEADER: date.isoformat()} if self.takes_date else None
         answer = await self.transport.ask(self.url, path + "/render", body, headers)
         if answer.status not in _NO_ROUTE:
@@ -140,7 +140,7 @@ class Backend(ABC):
                 )
         return await self.transport.ask(self.url, "/tokenize", body)
 
-    def accepted(self, answer: Answer) -> Answer:
+    def accepted(self, answer: JsonReply) -> JsonReply:
         if answer.status in _NO_ROUTE:
             raise Unprobeable(
                 f"{self.url} has no route that shows its token IDs{self.how_to_enable}"

@@ -44,7 +44,7 @@ class ProbeError(SetupError):
     """Nothing was learnt about the server. The message is one line, and names the URL."""
 
 
-class Answer(NamedTuple):
+class JsonReply(NamedTuple):
     status: int
     value: Any
 
@@ -163,7 +163,7 @@ class Transport:
         path: str,
         body: Json | None = None,
         headers: Mapping[str, str] | None = None,
-    ) -> Answer:
+    ) -> JsonReply:
         """For questions where an error is an answer too. Raises `ProbeError`."""
         try:
             data = None if body is None else json.dumps(body).encode()
@@ -174,7 +174,7 @@ class Transport:
             raise ProbeError(f"{base} wants a valid API key (HTTP 401)")
         if status in (408, 429, 502, 503, 504):
             raise ProbeError(f"{base} is busy or not ready (HTTP {status})")
-        return Answer(status, _loose_json(data))
+        return JsonReply(status, _loose_json(data))
 
 
 class Exchange:

@@ -13,9 +13,9 @@ from render_serve.backends.backend import (
     positive,
     require_openai,
 )
-from render_serve.backends.client import Answer
+from render_serve.backends.client import JsonReply
 from render_serve.backends.profile import Profile
-from render_serve.backends.sampling import json_schema, shared_sampling
+from render_serve.backends.sampling import shared_sampling
 from render_serve.backends.streams import Count, EventDecoder
 from render_serve.dialects.registry import CHAT
 from render_serve.pipeline.model import ServedModel
@@ -35,7 +35,7 @@ class LlamaCpp(Backend):
             self.info, self.max_model_len = props, positive(settings.get("n_ctx"))
         return found
 
-    async def render(self, path: str, body: Json, date: datetime.date) -> Answer:
+    async def render(self, path: str, body: Json, date: datetime.date) -> JsonReply:
         require_openai(path)
         text, add_special = body.get("prompt"), body.get("add_special_tokens") is not False
         if path == CHAT.path:
@@ -73,7 +73,7 @@ class LlamaCpp(Backend):
             "stream": True,
         }
         if sampling.structured_outputs is not None:
-            body["json_schema"] = json_schema(sampling.structured_outputs)
+            body["json_schema"] = sampling.structured_outputs.schema
         return TokenCall("/completion", dumps(body), _Decoder(sampling.stop_token_ids, self._spell))
 
     def _spell(self, text: str) -> list[int]:

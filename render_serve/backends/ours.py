@@ -6,7 +6,7 @@ import msgspec
 
 from render_serve.backends.backend import Backend, TokenCall, strings
 from render_serve.backends.client import WorkerFault
-from render_serve.backends.profile import EventSource, Profile, Report
+from render_serve.backends.profile import EventSource, LoadReport, Profile
 from render_serve.backends.streams import ChunkDecoder, malformed
 from render_serve.dialects.fields import encode_ids
 from render_serve.dialects.sampling import write_sampling_params
@@ -69,14 +69,14 @@ class Ours(Backend):
             events=EventSource(**events, snapshots=True) if events else None,
         )
 
-    async def poll(self) -> Report:
+    async def poll(self) -> LoadReport:
         await self.transport.get(self.url + "/ready")
         try:
             load = msgspec.json.decode(await self.transport.get(self.url + LOAD_PATH), type=Load)
         except msgspec.DecodeError as error:
             raise malformed(f"its {LOAD_PATH}", error) from error
         requests = load["running"] + load["waiting"]
-        return Report(requests, load["waiting_tokens"], load["boot_id"], load["next_event_seq"])
+        return LoadReport(requests, load["waiting_tokens"], load["boot_id"], load["next_event_seq"])
 
     def call(self, request: TokenRequest, whole_cache: bool) -> TokenCall:
         body = write_generate(request, model=self.model)

@@ -41,7 +41,7 @@ class Profile:
     events: EventSource | None = None
 
 
-class Report(NamedTuple):
+class LoadReport(NamedTuple):
     """A healthy worker's account of itself. Zero stands for load that it does not report."""
 
     requests: int = 0

@@ -21,12 +21,6 @@ def logit_bias(sampling: SamplingParams) -> Json:
     return {"logit_bias": bias} if bias else {}
 
 
-def json_schema(shape: StructuredOutputs) -> Json | None:
-    if shape.json is not None:
-        return dict(shape.json)
-    return {"type": "object"} if shape.json_object else None
-
-
 def regex(shape: StructuredOutputs) -> str | None:
     if shape.choice is None:
         return shape.regex

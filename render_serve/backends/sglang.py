@@ -6,7 +6,7 @@ import orjson
 from render_serve.backends.backend import Backend, TokenCall, dumps, positive
 from render_serve.backends.client import WorkerFault, error_of
 from render_serve.backends.profile import EventSource, Profile
-from render_serve.backends.sampling import json_schema, logit_bias, regex, shared_sampling
+from render_serve.backends.sampling import logit_bias, regex, shared_sampling
 from render_serve.backends.streams import Count, EventDecoder, finish_reason
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.conversation import Json
@@ -46,10 +46,10 @@ class Sglang(Backend):
         if sampling.seed is not None:
             params["sampling_seed"] = sampling.seed
         if (shape := sampling.structured_outputs) is not None:
-            if (schema := json_schema(shape)) is None:
+            if shape.schema is None:
                 params["regex"] = regex(shape)
             else:
-                params["json_schema"] = dumps(schema).decode()
+                params["json_schema"] = dumps(shape.schema).decode()
         body = {"input_ids": request.token_ids, "sampling_params": params, "stream": True}
         return TokenCall("/generate", dumps(body), _Decoder(sampling.stop_token_ids))
 

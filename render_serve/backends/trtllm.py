@@ -2,7 +2,7 @@
 
 from render_serve.backends.backend import Backend, TokenCall, dumps
 from render_serve.backends.profile import Profile
-from render_serve.backends.sampling import json_schema, logit_bias, regex, shared_sampling
+from render_serve.backends.sampling import logit_bias, regex, shared_sampling
 from render_serve.backends.streams import ChunkDecoder
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.engine import TokenRequest
@@ -24,11 +24,10 @@ class Trtllm(Backend):
 
     def call(self, request: TokenRequest, whole_cache: bool) -> TokenCall:
         sampling = request.sampling
+        names = ("min_tokens", "seed", "repetition_penalty", "stop_token_ids")
         # It refuses fields that it does not know, so the digest cannot go along.
         body = {
-            **shared_sampling(
-                sampling, "min_tokens", "seed", "repetition_penalty", "stop_token_ids"
-            ),
+            **shared_sampling(sampling, *names),
             **logit_bias(sampling),
             "model": self.model,
             "prompt": request.token_ids,
@@ -39,10 +38,7 @@ class Trtllm(Backend):
             "stream_options": {"include_usage": True},
         }
         if (shape := sampling.structured_outputs) is not None:
-            schema = json_schema(shape)
-            body["response_format"] = (
-                {"type": "regex", "regex": regex(shape)}
-                if schema is None
-                else {"type": "json", "schema": schema}
-            )
+            body["response_format"] = {"type": "json", "schema": shape.schema}
+            if shape.schema is None:
+                body["response_format"] = {"type": "regex", "regex": regex(shape)}
         return TokenCall("/v1/completions", dumps(body), ChunkDecoder(sampling))

@@ -5,7 +5,7 @@ import re
 
 from render_serve.backends.backend import Backend, TokenCall, dumps
 from render_serve.backends.profile import EventSource, Profile
-from render_serve.backends.sampling import json_schema, logit_bias, regex, shared_sampling
+from render_serve.backends.sampling import logit_bias, regex, shared_sampling
 from render_serve.backends.streams import ChunkDecoder
 from render_serve.dialects.tokens.reader import GENERATE_PATH
 from render_serve.pipeline.model import ServedModel
@@ -48,10 +48,8 @@ class Vllm(Backend):
         names = ("max_tokens", "min_tokens", "top_k", "seed", "repetition_penalty", "logprobs")
         params = shared_sampling(sampling, *names, "stop_token_ids") | logit_bias(sampling)
         if (shape := sampling.structured_outputs) is not None:
-            schema = json_schema(shape)
-            params["structured_outputs"] = (
-                {"regex": regex(shape)} if schema is None else {"json": schema}
-            )
+            constraint = {"regex": regex(shape)} if shape.schema is None else {"json": shape.schema}
+            params["structured_outputs"] = constraint
         if self._publishes and not whole_cache:
             # It then reports the blocks that it reuses, which a late router never heard of.
             key = "extra_args" if self._generates else "vllm_xargs"

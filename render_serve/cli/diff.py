@@ -40,8 +40,7 @@ def command(
     """
     import asyncio
 
-    from render_serve.cli.diff_report import compare_targets
-    from render_serve.cli.diff_requests import read_probes
+    from render_serve.cli.diff_report import compare_targets, read_probes
     from render_serve.cli.fingerprint_targets import is_model, open_target
 
     if not is_model(a) and not is_model(b):

@@ -4,17 +4,20 @@ import dataclasses
 import datetime
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
+from typing import BinaryIO
 
 from render_serve.backends.backend import Backend, Unprobeable
 from render_serve.backends.comparing import LocalSource, Outcome, Source, StoredSource, compare
 from render_serve.backends.grading import control_tokens, failed_features, flags_to_try
 from render_serve.backends.probe_set import comparison_probes
 from render_serve.cli.fingerprint_targets import Target
+from render_serve.cli.request_files import Record, read_requests, request_of
+from render_serve.dialects.registry import COMPLETIONS, guess_dialect
 from render_serve.fingerprint.differences import explain, printable
 from render_serve.fingerprint.manifest import Manifest
 from render_serve.pipeline.probes import FIXED_PROBES, PROBE_DATE, Probe
 from render_serve.pipeline.renderer import Renderer
-from render_serve.protocol.errors import SetupError
+from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.protocol.rendered import Feature
 from render_serve.render.renderer import utc_today
 
@@ -179,3 +182,36 @@ def _show(title: str, differing: Sequence[Outcome]) -> str:
     outcome = next((o for o in differing if o.difference is not None), differing[0])
     first, *rest = outcome.lines(NAMES)
     return "\n".join([f"{title}. In {outcome.probe.name!r}, {first}", *rest])
+
+
+def read_probes(file: BinaryIO) -> list[Probe]:
+    """Raises `SetupError` for any bad line: a gate must not pass on part of its input."""
+    name = file.name
+    records = read_requests(file, lambda size: None)
+    probes = [probe for record in records for probe in _each_prompt(_probe(record, name))]
+    if not probes:
+        raise SetupError(f"{name} holds no request")
+    return probes
+
+
+def _probe(record: Record, source: str) -> Probe:
+    try:
+        path, body = request_of(record)
+        if not isinstance(body, dict):
+            raise RenderError("not a JSON object")
+        if guess_dialect(body) is None:
+            raise RenderError("no messages, prompt or input")
+    except RenderError as error:
+        raise SetupError(f"{source}, {record.where}: {error.message}") from error
+    return Probe(record.where, None, path, body)
+
+
+def _each_prompt(probe: Probe) -> list[Probe]:
+    """A comparison looks at one prompt, so a batch is taken apart."""
+    batch = probe.body.get("prompt") if probe.path == COMPLETIONS.path else None
+    if not (batch and isinstance(batch, list) and isinstance(batch[0], str | list)):
+        return [probe]
+    return [
+        probe._replace(name=f"{probe.name}, prompt {number}", body={**probe.body, "prompt": prompt})
+        for number, prompt in enumerate(batch, 1)
+    ]

@@ -30,7 +30,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
 
 
 def flag_name(field: dataclasses.Field[Any]) -> str:
-    return str(field.metadata["flag"] or field.name).removeprefix("--").replace("_", "-")
+    return field.name.replace("_", "-")
 
 
 def variable_name(field: dataclasses.Field[Any]) -> str:

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from render_serve.cli.flags import flags, gather
-from render_serve.cli.request_files import Record, read_requests, request_of
-from render_serve.dialects.registry import DIALECTS
 from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.render.options import RenderOptions
 
 if TYPE_CHECKING:
+    from render_serve.cli.request_files import Record
     from render_serve.pipeline.renderer import Renderer
     from render_serve.protocol.rendered import Rendered
 
@@ -35,10 +34,10 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 )
 @click.option(
     "--api",
-    type=click.Choice(["auto", *sorted(dialect.name for dialect in DIALECTS.values())]),
+    metavar="NAME",
     default="auto",
     envvar="RENDER_SERVE_API",
-    help="The API that the requests are for. 'auto' goes by each one's keys.",
+    help="The requests' API, such as 'chat' or 'messages'. 'auto' goes by each one's keys.",
     show_default=True,
 )
 @flags(RenderOptions, omit=("tool_call_parser", "reasoning_parser"))
@@ -49,9 +48,13 @@ def command(model: str, file: BinaryIO, form: str, api: str, **values: Any) -> N
     """
     from tqdm import tqdm
 
+    from render_serve.cli.request_files import read_requests, request_of
+    from render_serve.dialects.registry import DIALECTS
     from render_serve.pipeline.renderer import Renderer
     from render_serve.render.loading.model_files import load_model_files
 
+    if api not in (names := ["auto", *(dialect.name for dialect in DIALECTS.values())]):
+        raise click.BadParameter(f"{api!r} is not one of {', '.join(names)}", param_hint="--api")
     if file.isatty():
         raise SetupError("give a FILE, or pipe requests to standard input")
     options = gather(RenderOptions, values)
@@ -61,7 +64,7 @@ def command(model: str, file: BinaryIO, form: str, api: str, **values: Any) -> N
     hidden = sys.stdout.isatty() or not sys.stderr.isatty()
     with tqdm(total=_size(file), unit="B", unit_scale=True, delay=1, disable=hidden) as bar:
 
-        def report(record: Record, message: str) -> None:
+        def report(record: "Record", message: str) -> None:
             bar.write(_printable(f"{record.where}: {' '.join(message.split())}"), sys.stderr)
 
         for record in read_requests(file, bar.update):
@@ -93,7 +96,7 @@ def _size(file: BinaryIO) -> int | None:
     return end - start
 
 
-def _failure(record: Record, error: RenderError, form: str) -> str:
+def _failure(record: "Record", error: RenderError, form: str) -> str:
     """Keeps the lines of the output in step with the requests."""
     if form == "json":
         details = {"message": error.message, "param": error.param}
@@ -102,7 +105,7 @@ def _failure(record: Record, error: RenderError, form: str) -> str:
 
 
 def _show(
-    renderer: "Renderer", rendered: "Rendered", record: Record, form: str, alone: bool
+    renderer: "Renderer", rendered: "Rendered", record: "Record", form: str, alone: bool
 ) -> str:
     if form == "ids":
         return f"{rendered.token_ids}\n"
@@ -113,9 +116,7 @@ def _show(
             "prompt_text": rendered.text,
             "fingerprint": rendered.fingerprint,
             "date": rendered.date.isoformat(),
-            "warnings": [
-                {**notice._asdict(), "param": notice.param} for notice in rendered.warnings
-            ],
+            "warnings": [notice.to_json() for notice in rendered.warnings],
         }
         return json.dumps(fields) + "\n"
     terminal = sys.stdout.isatty()

@@ -8,7 +8,6 @@ from render_serve.api.server_options import ServerOptions
 from render_serve.cli.flags import flags, gather
 from render_serve.render.options import RenderOptions
 from render_serve.router.router_options import RouterOptions
-from render_serve.router.routes import router_routes
 
 
 @click.command("router")
@@ -22,6 +21,7 @@ def command(model: str, **values: Any) -> None:
     from render_serve.router.pool.discovery import Discovery
     from render_serve.router.render_services import RenderServices
     from render_serve.router.router import Router
+    from render_serve.router.routes import router_routes
 
     options, routing = gather(ServerOptions, values), gather(RouterOptions, values)
     discovery = Discovery(routing)

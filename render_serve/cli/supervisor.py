@@ -80,46 +80,39 @@ def _follow_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+@dataclass
 class Supervisor:
     """Groups stop in order, so a router can finish its streams while its workers still run."""
 
-    def __init__(
-        self,
-        groups: Sequence[Sequence[Child]],
-        drain_timeout_s: float,
-        *,
-        on_death: Callable[[int], None] = lambda pid: None,
-        on_stop: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._on_death = on_death
-        self._on_stop = on_stop
-        self._groups = groups
-        self._children = [child for group in groups for child in group]
-        self._drain_timeout_s = drain_timeout_s
-        self._signals = 0
+    groups: Sequence[Sequence[Child]]
+    drain_timeout_s: float
+    on_death: Callable[[int], None] = lambda pid: None
+    on_stop: Callable[[], None] = lambda: None
+    _signals = 0
 
     def run(self, is_ready: Callable[[], bool], announce: Callable[[], None] | None = None) -> None:
         """Returns after SIGINT or SIGTERM. A death before `is_ready` raises `SetupError`."""
+        children = [child for group in self.groups for child in group]
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._count_signal)
         try:
-            for child in self._children:
+            for child in children:
                 child.start()
             while not self._signals and not is_ready():
-                for child in self._children:
+                for child in children:
                     if not child.is_alive():
                         raise SetupError(child.cause_of_death())
                 time.sleep(_POLL_S)
             if announce is not None and not self._signals:
                 announce()
             while not self._signals:
-                for child in self._children:
+                for child in children:
                     self._keep_running(child)
                 time.sleep(_POLL_S)
             logger.info("stopping once open requests end; a second signal stops at once")
         finally:
-            self._on_stop()
-            for group in self._groups:
+            self.on_stop()
+            for group in self.groups:
                 self._stop(group)
 
     def _count_signal(self, *_: object) -> None:
@@ -131,7 +124,7 @@ class Supervisor:
         now = time.monotonic()
         if child.restart_at is None:
             if child.process and child.process.pid:
-                self._on_death(child.process.pid)
+                self.on_death(child.process.pid)
             if now - child.started_at > _HEALTHY_S:
                 child.backoff_s = 0.0
             logger.error("%s; restarting it in %g s", child.cause_of_death(), child.backoff_s)
@@ -144,7 +137,7 @@ class Supervisor:
         running = [child.process for child in group if child.process and child.is_alive()]
         for process in running:
             process.terminate()
-        deadline = time.monotonic() + self._drain_timeout_s + 5
+        deadline = time.monotonic() + self.drain_timeout_s + 5
         for process in running:
             # A second Ctrl-C means "now".
             while process.is_alive() and self._signals < 2 and time.monotonic() < deadline:

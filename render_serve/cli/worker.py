@@ -13,7 +13,7 @@ from render_serve.protocol.errors import SetupError
 from render_serve.render.options import RenderOptions
 
 if TYPE_CHECKING:
-    from render_serve.engine_worker.service.stepper import Stepper
+    from render_serve.engine_worker.service.engine_thread import EngineThread
     from render_serve.pipeline.model import ServedModel
 
 
@@ -56,7 +56,7 @@ def command(model: str, **values: Any) -> None:
     served = None if own.skip_tokenizer_init else load_model(model, options, rendering)
     identity = served or ModelIdentity(options.served_model_name or (model,), manifests[0])
     manifests = manifests or [identity.manifest]
-    stepper, weights = _load(model, gather(EngineOptions, values), rendering, served)
+    thread, weights = _load(model, gather(EngineOptions, values), rendering, served)
 
     from render_serve.engine_worker.service.routes import worker_routes
     from render_serve.engine_worker.service.worker import Worker
@@ -67,25 +67,25 @@ def command(model: str, **values: Any) -> None:
         accepts_text=served is not None,
         escapes_control_tokens=served is not None and manifests[0].escapes,
     )
-    worker = Worker(stepper, gate, own, name=identity.names[0], weights=weights)
+    worker = Worker(thread, gate, own, name=identity.names[0], weights=weights)
     service = Service(role="worker", options=options, models=[identity], engine=worker)
     serve(service, listener, [worker_routes(worker, options)])
 
 
 def _load(
     model: str, options: EngineOptions, rendering: RenderOptions, served: "ServedModel | None"
-) -> "tuple[Stepper, str]":
+) -> "tuple[EngineThread, str]":
     """The engine on its thread, and the identity of its weights."""
-    from render_serve.engine_worker.core.engine import Vocabulary
+    from render_serve.engine_worker.core.engine import TokenizerInfo
     from render_serve.engine_worker.core.loading import load_engine, weights_identity
-    from render_serve.engine_worker.service.stepper import Stepper
+    from render_serve.engine_worker.service.engine_thread import EngineThread
 
     folder = fetch_weights(model, rendering.revision)
     vocabulary = None
     if served is not None and (backend := served.renderer.tokenizer.backend) is not None:
-        vocabulary = Vocabulary(backend.to_str(), served.renderer.eos_token_ids)
+        vocabulary = TokenizerInfo(backend.to_str(), served.renderer.eos_token_ids)
     elif served is None and (path := folder / "tokenizer.json").is_file():
-        vocabulary = Vocabulary(path.read_text("utf-8", "replace"))
+        vocabulary = TokenizerInfo(path.read_text("utf-8", "replace"))
     limit = rendering.max_model_len if isinstance(rendering.max_model_len, int) else None
-    stepper = Stepper(lambda: load_engine(folder, options, limit, vocabulary))
-    return stepper, weights_identity(folder, stepper.engine.model.kernels.dtype)
+    thread = EngineThread(lambda: load_engine(folder, options, limit, vocabulary))
+    return thread, weights_identity(folder, thread.engine.model.kernels.dtype)

@@ -5,18 +5,16 @@ from typing import Any
 
 from render_serve.dialects.fields import INT32_MAX, Fields, whole_number, wrong_type
 from render_serve.protocol.conversation import Json
-from render_serve.protocol.engine import Logprob, PositionLogprobs
+from render_serve.protocol.engine import IMPOSSIBLE, Logprob, PositionLogprobs
 from render_serve.protocol.errors import refuse
 from render_serve.protocol.reply import Step
 from render_serve.render import budget
 
-# JSON has no infinity. This is the value that OpenAI and vLLM write for an impossible token.
-_FLOOR = -9999.0
 _TEXT_COPIES = 8
 
 
 def _finite(logprob: float) -> float:
-    return logprob if logprob > _FLOOR else _FLOOR
+    return logprob if logprob > IMPOSSIBLE else IMPOSSIBLE
 
 
 def _candidates(position: PositionLogprobs) -> list[Logprob]:

@@ -188,7 +188,7 @@ def as_utf8(text: str) -> str:
 
 
 def write_warnings(warnings: Sequence[Notice]) -> list[Json]:
-    return [{**notice._asdict(), "param": notice.param} for notice in dict.fromkeys(warnings)]
+    return [notice.to_json() for notice in dict.fromkeys(warnings)]
 
 
 def write_usage(usage: Usage) -> Json:

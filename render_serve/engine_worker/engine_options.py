@@ -34,7 +34,6 @@ class EngineOptions:
         None,
         "The KV cache's size. By default up to 2GiB on a CPU, and what the model leaves on a GPU.",
         parse=byte_size,
-        metavar="SIZE",
     )
     gpu_memory_utilization: float = option(
         0.9, "The share of the GPU's memory that this worker may take.", parse=_share, metavar="X"
@@ -55,7 +54,6 @@ class EngineOptions:
         "Memory for the grammars of all constrained requests. By default 32MiB for each of "
         "--max-num-seqs, and at least 1GiB.",
         parse=byte_size,
-        metavar="SIZE",
     )
     enable_prefix_caching: bool = option(True, "Reuse the KV blocks of earlier requests.")
     enforce_eager: bool = option(False, "Do not use CUDA graphs.")

@@ -109,16 +109,20 @@ def _fact(value: Any) -> str:
     return text if len(text.encode()) <= _LONGEST_FACT else hash_value(value)
 
 
+def flatten_steps(node: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """A normaliser, a pre-tokenizer, a post-processor or a decoder, as a list of its steps."""
+    if node is None or node["type"] != "Sequence":
+        return [node] if node else []
+    (children,) = (value for value in node.values() if isinstance(value, list))
+    return [step for child in children for step in flatten_steps(child)]
+
+
 def _steps(node: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """A component as a flat list, without the setting that only moves offsets."""
-    if node is None:
-        return []
-    if node["type"] == "Sequence":
-        (children,) = (value for value in node.values() if isinstance(value, list))
-        return [step for child in children for step in _steps(child)]
-    # A switch that is off is left out, so that a library which gains one keeps the digest.
-    on = {name: value for name, value in node.items() if value is not None and value is not False}
-    return [{name: value for name, value in on.items() if name != "trim_offsets"}]
+    """Without switches that are off, so that a library which gains one keeps the digest."""
+    return [
+        {k: v for k, v in step.items() if v is not None and v is not False and k != "trim_offsets"}
+        for step in flatten_steps(node)
+    ]
 
 
 def _wrapping(steps: Sequence[dict[str, Any]]) -> list[Any]:

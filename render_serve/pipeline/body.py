@@ -10,7 +10,7 @@ import orjson
 from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.render import budget
-from render_serve.render.surrogates import LONE_SURROGATE, mend_json
+from render_serve.render.surrogates import LONE_SURROGATE, repair_json
 
 # Not orjson, which turns an integer past 64 bits into a float and so changes a tool's schema.
 _decode = msgspec.json.Decoder().decode
@@ -34,7 +34,7 @@ def parse_body(raw: bytes, max_depth: int) -> Body:
         try:
             value, cost = _parse(raw)
         except (msgspec.DecodeError, UnicodeError):
-            raw, warnings = _mend(raw)
+            raw, warnings = _repair(raw)
             value, cost = _parse(raw)
     except (msgspec.DecodeError, UnicodeError) as error:
         cause = f"is not valid JSON: {error}" if raw.strip() else "is empty: send a JSON object"
@@ -56,12 +56,12 @@ def _parse(raw: bytes) -> tuple[Any, int | None]:
     return _decode(raw), cost
 
 
-def _mend(raw: bytes) -> tuple[bytes, tuple[Notice, ...]]:
+def _repair(raw: bytes) -> tuple[bytes, tuple[Notice, ...]]:
     """Undoes what real clients do to JSON: a BOM, UTF-16, and an emoji cut in half."""
     budget.require(6 * len(raw) + raw.count(b"\\") * budget.VALUE_BYTES, "a body that needs repair")
     raw = raw.decode(json.detect_encoding(raw)).encode()
-    mended = mend_json(raw)
-    return mended, () if mended == raw else (LONE_SURROGATE,)
+    repaired = repair_json(raw)
+    return repaired, () if repaired == raw else (LONE_SURROGATE,)
 
 
 def _check_depth(value: Json, limit: int) -> int:
@@ -90,7 +90,7 @@ def body_of(value: Any) -> Body:
         orjson.dumps(value)  # The quickest way to learn that every string is valid.
     except orjson.JSONEncodeError:
         try:
-            raw, warnings = _mend(json.dumps(value, default=repr, skipkeys=True).encode())
+            raw, warnings = _repair(json.dumps(value, default=repr, skipkeys=True).encode())
         except (RecursionError, ValueError):
             raise RenderError("the request is nested too deeply") from None
         if warnings:

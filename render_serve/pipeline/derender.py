@@ -25,7 +25,7 @@ from render_serve.dialects.tokens.reader import read_cached_tokens, read_choice_
 from render_serve.dialects.writing import Reply, new_id, write_usage
 from render_serve.pipeline.body import Body
 from render_serve.pipeline.model import ServedModel
-from render_serve.pipeline.prepare import Job, prepare_call, rules_for
+from render_serve.pipeline.prepare import PrepareOptions, prepare_call, rules_for
 from render_serve.pipeline.sequences import read_options
 from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Completion, Conversation, Json, Notice, Prompt
@@ -234,6 +234,6 @@ class Derender:
             return np.array(ids, np.uint32)
         if self._chat and self._has_request and self._replies.reasoning_parser:
             # Only the prompt shows whether the output starts inside the reasoning.
-            body, job = Body(b"", self._body.json), Job("count", omit_media=True)
-            return prepare_call(self._model, body, self._call, job).rendered[0].ids
+            body, options = Body(b"", self._body.json), PrepareOptions("count", omit_media=True)
+            return prepare_call(self._model, body, self._call, options).rendered[0].ids
         return _NO_IDS

@@ -30,8 +30,8 @@ from render_serve.render.lengths import check_fits
 Purpose: TypeAlias = Literal["generate", "render", "inspect", "count"]
 
 
-class Job(NamedTuple):
-    """What a request is prepared under, apart from its body."""
+class PrepareOptions(NamedTuple):
+    """All that shapes a request, apart from its body and its model."""
 
     purpose: Purpose = "render"
     limits: Rules = DEFAULT_RULES
@@ -61,17 +61,17 @@ class Prepared:
         return list(dict.fromkeys([*self.body.warnings, *self.call.warnings, *own]))
 
 
-def prepare(model: ServedModel, path: str, body: Body, job: Job) -> Prepared:
+def prepare(model: ServedModel, path: str, body: Body, options: PrepareOptions) -> Prepared:
     """`path` is one of `READERS`. Raises `RenderError`."""
-    return prepare_call(model, body, read_request(model, path, body, job), job)
+    return prepare_call(model, body, read_request(model, path, body, options), options)
 
 
-def read_request(model: ServedModel, path: str, body: Body, job: Job) -> Call:
+def read_request(model: ServedModel, path: str, body: Body, options: PrepareOptions) -> Call:
     """The first half of `prepare`, for a router that has a render service do the rendering."""
-    call = READERS[path](body.json, rules_for(model, job.limits))
-    if job.purpose == "generate":
+    call = READERS[path](body.json, rules_for(model, options.limits))
+    if options.purpose == "generate":
         call.warnings = [*call.warnings, *refuse_foreign_sampling(call.foreign_sampling)]
-        check_count("prompt", len(call.prompts) * call.n, job.limits.max_n, "--max-n")
+        check_count("prompt", len(call.prompts) * call.n, options.limits.max_n, "--max-n")
     return call
 
 
@@ -80,36 +80,44 @@ def rules_for(model: ServedModel, limits: Rules) -> Rules:
 
 
 def prepare_call(
-    model: ServedModel, body: Body, call: Call, job: Job, given: Sequence[Rendered] = ()
+    model: ServedModel,
+    body: Body,
+    call: Call,
+    options: PrepareOptions,
+    given: Sequence[Rendered] = (),
 ) -> Prepared:
     """The second half. `given` are the prompts, if they have been rendered elsewhere."""
     prepared = Prepared(model, body, call, [copy.copy(rendered) for rendered in given], [], False)
-    checks_length, context = job.purpose in ("generate", "render"), model.renderer.max_model_len
+    checks_length, context = options.purpose in ("generate", "render"), model.renderer.max_model_len
     if call.trims_history and context is not None:
-        rendered, prepared.trimmed = _render_to_fit(model, call, job, context)
+        rendered, prepared.trimmed = _render_to_fit(model, call, options, context)
         prepared.rendered = [rendered]
         if checks_length:
             check_fits(len(rendered.ids), context, "input")
     elif not given:
         prepared.rendered = [
-            _render(model, p, call.sources, job, checks_length) for p in call.prompts
+            _render(model, p, call.sources, options, checks_length) for p in call.prompts
         ]
-    if job.purpose != "count":
+    if options.purpose != "count":
         for prompt, rendered in zip(call.prompts, prepared.rendered, strict=True):
             notices: list[Notice] = []
             prepared.sampling.append(_sampling(model, call, prompt, rendered.ids, notices))
-            if job.purpose == "generate" and isinstance(prompt, Conversation):
+            if options.purpose == "generate" and isinstance(prompt, Conversation):
                 notices += model.replies.warnings(prompt)
             rendered.warnings += tuple(notices)
     return prepared
 
 
 def _render(
-    model: ServedModel, prompt: Prompt, sources: Sources, job: Job, check_length: bool
+    model: ServedModel,
+    prompt: Prompt,
+    sources: Sources,
+    options: PrepareOptions,
+    check_length: bool,
 ) -> Rendered:
     try:
         rendered = model.renderer.render_prompt(
-            prompt, date=job.date, check_length=check_length, omit_media=job.omit_media
+            prompt, date=options.date, check_length=check_length, omit_media=options.omit_media
         )
     except RenderError as error:
         raise locate_error(error, sources) from None
@@ -118,7 +126,9 @@ def _render(
     return rendered
 
 
-def _render_to_fit(model: ServedModel, call: Call, job: Job, context: int) -> tuple[Rendered, bool]:
+def _render_to_fit(
+    model: ServedModel, call: Call, options: PrepareOptions, context: int
+) -> tuple[Rendered, bool]:
     """The Responses API's `truncation: "auto"`: whole turns go, from the oldest on.
 
     It bisects for the longest history that leaves room for a reply, or else takes the shortest.
@@ -135,7 +145,7 @@ def _render_to_fit(model: ServedModel, call: Call, job: Job, context: int) -> tu
         budget.refund_to(before)
         shorter = dataclasses.replace(chat, messages=[chat.messages[i] for i in kept])
         sources = call.sources._replace(messages=[call.sources.messages[i] for i in kept])
-        return _render(model, shorter, sources, job, False)
+        return _render(model, shorter, sources, options, False)
 
     best, asked = render_from(0), call.sampling.get("max_tokens")
     total, most = (

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from render_serve.dialects.registry import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from render_serve.pipeline.body import body_of
 from render_serve.pipeline.model import ServedModel
-from render_serve.pipeline.prepare import Job, prepare
+from render_serve.pipeline.prepare import PrepareOptions, prepare
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.rendered import Feature
 
@@ -23,8 +23,8 @@ class Probe(NamedTuple):
 
     def ids(self, model: ServedModel, date: datetime.date) -> list[int]:
         """Those of the body's first prompt, whatever its length. Raises `RenderError`."""
-        job = Job("count", date=date)
-        return prepare(model, self.path, body_of(self.body), job).rendered[0].token_ids
+        options = PrepareOptions("count", date=date)
+        return prepare(model, self.path, body_of(self.body), options).rendered[0].token_ids
 
 
 def text(name: str, prompt: str) -> Probe:

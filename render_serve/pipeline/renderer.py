@@ -9,7 +9,7 @@ from render_serve.dialects.registry import CHAT, find_dialect
 from render_serve.pipeline.body import body_of
 from render_serve.pipeline.identity import build_manifest
 from render_serve.pipeline.model import ServedModel
-from render_serve.pipeline.prepare import Job, prepare
+from render_serve.pipeline.prepare import PrepareOptions, prepare
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.rendered import Rendered
 from render_serve.render.loading.model_files import ModelFiles, load_model_files
@@ -49,7 +49,9 @@ class Renderer(PromptRenderer):
 
     def render_request(self, path: str, body: Json) -> list[Rendered]:
         """Renders each prompt of a body for the API at `path`, such as /v1/messages."""
-        prepared = prepare(self.served_as(), find_dialect(path).path, body_of(body), Job())
+        prepared = prepare(
+            self.served_as(), find_dialect(path).path, body_of(body), PrepareOptions()
+        )
         for rendered in prepared.rendered:
             rendered.warnings = tuple(prepared.warnings(rendered))
         return prepared.rendered

@@ -28,6 +28,9 @@ class Notice(_Wording):
         notice.param = param
         return notice
 
+    def to_json(self) -> Json:
+        return {"code": self.code, "message": self.message, "param": self.param}
+
 
 class Notices(dict[str, Notice]):
     """Collects a prompt's warnings. The first one for each code stays."""
@@ -86,6 +89,11 @@ class Conversation:
     add_special_tokens: bool = False
     truncation: Truncation | None = None
     cache_salt: str | None = None
+
+    @property
+    def opens_reply(self) -> bool:
+        """Whether the prompt ends with the header of a new assistant turn."""
+        return self.add_generation_prompt is not False and not self.continue_final_message
 
 
 @dataclass(slots=True, kw_only=True)

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from render_serve.protocol.rendered import Feature, TokenIds
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort"]
+# JSON has no infinity. This is the logprob that OpenAI and vLLM write for an impossible token.
+IMPOSSIBLE = -9999.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,6 +23,13 @@ class StructuredOutputs:
     grammar: str | None = None  # llguidance's Lark dialect.
     # The output is free until it has held these IDs in a row: the end of the reasoning.
     after_token_ids: tuple[int, ...] = ()
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        """None unless the output is to be JSON."""
+        if self.json is not None:
+            return dict(self.json)
+        return {"type": "object"} if self.json_object else None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -19,7 +19,6 @@ def option(
     help: str,
     *,
     parse: Callable[[str], Any] | None = None,
-    flag: str | None = None,
     metavar: str | None = None,
     shapes_prompt: bool | None = None,
 ) -> T:
@@ -29,13 +28,8 @@ def option(
     `| None`, or as `tuple[X, ...]` for a flag that repeats. Others need `parse`, which raises
     `ValueError` on bad text. Every renderer option must state `shapes_prompt`.
     """
-    metadata = {
-        "help": help,
-        "parse": parse,
-        "flag": flag,
-        "metavar": metavar,
-        "shapes_prompt": shapes_prompt,
-    }
+    metavar = metavar or _METAVARS.get(parse)
+    metadata = {"help": help, "parse": parse, "metavar": metavar, "shapes_prompt": shapes_prompt}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -57,3 +51,13 @@ def seconds(text: str) -> float:
     if not re.fullmatch(r"\d+\.?\d*|\.\d+", text.strip()) or float(text) == 0:
         raise ValueError(f"{text!r} is not a number of seconds above 0")
     return float(text)
+
+
+def header_key(text: str) -> str:
+    # A key read from a file often ends in a newline, which no header could carry.
+    if not re.fullmatch(r"[ -~]+", text.strip()):
+        raise ValueError("a key must be printable ASCII and not empty, to fit in a header")
+    return text.strip()
+
+
+_METAVARS: dict[object, str] = {byte_size: "SIZE", seconds: "SECONDS", header_key: "KEY"}

@@ -6,6 +6,7 @@ LOAD_PATH = "/load"
 SNAPSHOT_PATH = "/kv_cache/snapshot"
 # Takes {"token_ids_b64": little-endian uint32, "keep": int, "cache_salt": str | null}.
 TRUNCATE_PATH = "/kv_cache/truncate"
+END_OF_REPLAY = b"\xff" * 8  # In place of a sequence number, as in vLLM.
 
 Capability: TypeAlias = Literal[
     "logprobs",

@@ -51,7 +51,7 @@ def check_fits(count: int, limit: int | None, param: str) -> None:
         _refuse_length(str(count), limit, param)
 
 
-class Screen(NamedTuple):
+class LengthCheck(NamedTuple):
     """Refuses a text that is sure to pass the context or the budget, without encoding it all."""
 
     count: Callable[[str], int]  # The tokens in a slice of the text.

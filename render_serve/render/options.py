@@ -123,7 +123,7 @@ class RenderOptions:
     )
     cache: bool = option(True, "Keep the IDs of text that was seen before.", shapes_prompt=False)
     cache_size: int = option(
-        256 << 20, "Memory for that cache.", parse=byte_size, metavar="SIZE", shapes_prompt=False
+        256 << 20, "Memory for that cache.", parse=byte_size, shapes_prompt=False
     )
     template_timeout: float = option(
         10.0, "Seconds that a template may run for one request.", shapes_prompt=False
@@ -132,7 +132,6 @@ class RenderOptions:
         64 << 20,
         "Characters that a template may write for one request.",
         parse=byte_size,
-        metavar="SIZE",
         shapes_prompt=False,
     )
     tool_call_parser: str = option(

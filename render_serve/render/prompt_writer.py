@@ -22,15 +22,15 @@ from render_serve.render.adapt.settings import (
 from render_serve.render.adapt.vllm_profile import vllm_settings, vllm_tool
 from render_serve.render.escaping.boundaries import boundary_tokens, learn_edits
 from render_serve.render.escaping.control_text import MARK, ControlText
-from render_serve.render.escaping.marked_prompt import Write, attempt, write_marked
+from render_serve.render.escaping.marked_prompt import Write, write_marked
 from render_serve.render.escaping.token_finder import TextEdits, folding_of
 from render_serve.render.formats.extension import Extension
 from render_serve.render.formats.template_format import TemplateFormat
-from render_serve.render.lengths import Screen
+from render_serve.render.lengths import LengthCheck
 from render_serve.render.loading.tokenizer import ModelTokenizer
 from render_serve.render.options import RenderOptions
 from render_serve.render.templates.limits import weigh
-from render_serve.render.templates.template import ChatTemplate
+from render_serve.render.templates.template import ChatTemplate, attempt
 
 logger = logging.getLogger(__name__)
 
@@ -104,9 +104,9 @@ class PromptWriter:
         date: datetime.date,
         omit_media: bool,
         notes: Notices,
-        screen: Screen | None = None,
+        length_check: LengthCheck | None = None,
     ) -> Written:
-        """`screen` sees a very long prompt before the slow search for control tokens in it."""
+        """`length_check` sees a very long prompt before the slow search for control tokens."""
         chars = _afford(request) if budget.body_bytes() > _WEIGHED_BYTES else 0
         tuned = has_settings(request)
         conversation = self._resolve(request, notes) if tuned or self._defaults else request
@@ -126,8 +126,8 @@ class PromptWriter:
         def write(chat: Conversation, notes: Notices) -> str:
             return self._text(chat, template, features, date, notes)
 
-        if screen and screen.suspects(chars):
-            screen.check(attempt(write, conversation, Notices()) or "")
+        if length_check and length_check.suspects(chars):
+            length_check.check(attempt(write, conversation, Notices()) or "")
         if not control_text.suspects(conversation):
             return Written(write(conversation, notes), features)
         return self._with_control_text(conversation, control_text, write, features, notes)

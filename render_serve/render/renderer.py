@@ -17,7 +17,7 @@ from render_serve.render.encoding.encoder import Encoder, make_encoder
 from render_serve.render.encoding.stages import Encoded, Ranges, clip
 from render_serve.render.formats.extension import SEAM
 from render_serve.render.formats.registry import find_extension
-from render_serve.render.lengths import Screen, check_fits, checked_ids, truncate
+from render_serve.render.lengths import LengthCheck, check_fits, checked_ids, truncate
 from render_serve.render.loading.model_files import (
     ModelFiles,
     choose_templates,
@@ -30,7 +30,7 @@ from render_serve.render.loading.tokenizer import load_tokenizer
 from render_serve.render.loading.transformers_loader import HostedTokenizer
 from render_serve.render.options import RenderOptions
 from render_serve.render.prompt_writer import PromptWriter
-from render_serve.render.surrogates import LONE_SURROGATE, mend_text
+from render_serve.render.surrogates import LONE_SURROGATE, repair_text
 
 _BYTES_PER_SEGMENT = 2048  # Each is a call to the encoder.
 
@@ -98,10 +98,10 @@ class PromptRenderer:
         is_chat = isinstance(prompt, Conversation)
         param = "messages" if is_chat else "prompt"
         limit = self.max_model_len if check_length and prompt.truncation is None else None
-        screen = Screen(partial(self._count, prompt.cache_salt), limit, param)
+        length_check = LengthCheck(partial(self._count, prompt.cache_salt), limit, param)
         if isinstance(prompt, Conversation):
             try:
-                written = self._writer.write(prompt, date, omit_media, notes, screen)
+                written = self._writer.write(prompt, date, omit_media, notes, length_check)
             except RecursionError:
                 raise RenderError("the request is nested too deeply") from None
             text, features, literal, escaped = written
@@ -112,7 +112,7 @@ class PromptRenderer:
         was_written = perf_counter()
         if isinstance(source, str):
             budget.spend(2 * sys.getsizeof(source), "the prompt's text", param)
-            screen.check(source)
+            length_check.check(source)
             text, encoded = self._encode(source, literal, prompt, notes)
         else:
             text, encoded = "", Encoded(checked_ids(source, self.id_limit))
@@ -144,7 +144,7 @@ class PromptRenderer:
 
     def _count(self, cache_salt: str | None, piece: str) -> int:
         """The tokens that a slice of a prompt surely has: a token beside it may take its spaces."""
-        piece = mend_text(piece.strip() if self._strips else piece)
+        piece = repair_text(piece.strip() if self._strips else piece)
         return len(self.encoder.encode(piece.replace(SEAM, ""), cache_salt=cache_salt).ids)
 
     def _encode(
@@ -156,10 +156,10 @@ class PromptRenderer:
         try:
             encoded = encode(text, add_special_tokens=add, literal=literal, cache_salt=salt)
         except (TypeError, ValueError):  # An escape in a call's arguments can hide a surrogate.
-            if (mended := mend_text(text)) == text:
+            if (repaired := repair_text(text)) == text:
                 raise
             notes.add(*LONE_SURROGATE)
-            return self._encode(mended, literal, prompt, notes)
+            return self._encode(repaired, literal, prompt, notes)
         ids = encoded.ids
         if add and len(ids) > 1 and ids[0] == ids[1] == self._added_bos:
             why = "The prompt already starts with BOS, so none was added."

@@ -12,10 +12,10 @@ _IN_JSON = re.compile(
 )
 
 
-def mend_json(raw: bytes) -> bytes:
+def repair_json(raw: bytes) -> bytes:
     return _IN_JSON.sub(lambda match: rb"\ufffd" if match[1] else match[0], raw)
 
 
-def mend_text(text: str) -> str:
+def repair_text(text: str) -> str:
     """For those that an escape in a call's arguments hid. The text keeps its length."""
     return _IN_TEXT.sub("\ufffd", text)

@@ -10,7 +10,7 @@ from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import RenderError
 from render_serve.reply.bounds.fields import check_constraint, check_length
 from render_serve.reply.parsing.families import ReasoningFormat
-from render_serve.reply.parsing.layout import Opening
+from render_serve.reply.parsing.reply_table import Opening
 from render_serve.reply.schemas import checked, without_unreachable_limits
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -161,8 +161,8 @@ def _in_lark(answer: StructuredOutputs) -> str:
     if answer.regex is not None:
         escaped = re.sub(r"(?s)\\?[/\n]|\\.", lambda m: _IN_REGEX.get(m[0][-1], m[0]), answer.regex)
         return f"/(?:{escaped})/"
-    schema = {"type": "object"} if answer.json is None else answer.json
-    return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}})
+    options = {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
+    return "%json " + json.dumps((answer.schema or {}) | options)
 
 
 def _terminals(marker: str, tokens: Mapping[str, int]) -> list[str]:

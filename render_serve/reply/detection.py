@@ -12,11 +12,11 @@ from render_serve.render.options import RenderOptions
 from render_serve.render.renderer import PromptRenderer
 from render_serve.reply.detokenizer import Vocabulary
 from render_serve.reply.parsing import families
-from render_serve.reply.parsing.arguments import Writer
-from render_serve.reply.parsing.events import Memory
+from render_serve.reply.parsing.arguments import ArgumentWriter
+from render_serve.reply.parsing.events import ParserState
 from render_serve.reply.parsing.families import CALL_FORMATS, REASONING_FORMATS, ReasoningFormat
-from render_serve.reply.parsing.layout import Opening, reply_table
 from render_serve.reply.parsing.parser import Parser, compile_table
+from render_serve.reply.parsing.reply_table import Opening, reply_table
 
 # Gives a conversation's prompt, or None if the model's own format cannot show all of it.
 Render: TypeAlias = Callable[[Conversation], str | None]
@@ -61,7 +61,7 @@ def _leftover(name: str, text: str) -> int | None:
     if not any(marker in text for marker in call_format.openers or [call_format.token or ""]):
         return None
     machine = compile_table(reply_table(None, call_format, "any"))
-    parser = Parser(machine, Writer(Memory("content"), {_NAME: _SCHEMA}, {}, {}))
+    parser = Parser(machine, ArgumentWriter(ParserState("content"), {_NAME: _SCHEMA}, {}, {}))
     events = parser.feed(text) + parser.finish()
     arguments = "".join(event.text for event in events if isinstance(event, ArgumentsDelta))
     try:
@@ -100,14 +100,14 @@ def detect_reasoning(render: Render, source: str, tokens: Collection[str]) -> Fo
     return None
 
 
-class Choice(NamedTuple):
+class Parsers(NamedTuple):
     calls: str | None
     reasoning: str | None
     expects_reasoning: bool  # False if only the vocabulary suggests that the model reasons.
     taught_hermes: bool  # The template cannot write calls, so prompts show them in Hermes tags.
 
 
-def choose_parsers(renderer: PromptRenderer) -> Choice:
+def choose_parsers(renderer: PromptRenderer) -> Parsers:
     options = renderer.options
     tokens = {token.content for token in renderer.tokenizer.added_tokens.values()}
     source = "\n".join(template.source for template in renderer.templates.values())
@@ -134,7 +134,7 @@ def choose_parsers(renderer: PromptRenderer) -> Choice:
     reasoning = families.REASONING_ALIASES.get(reasoning, reasoning)
     if calls == "openai":  # Harmony's calls cannot be read without its channels.
         reasoning, expected = "openai_gptoss", True
-    return Choice(
+    return Parsers(
         calls if calls in CALL_FORMATS else None,
         reasoning if reasoning in REASONING_FORMATS else None,
         expected,

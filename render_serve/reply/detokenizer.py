@@ -5,6 +5,7 @@ import re
 from codecs import utf_8_decode
 from collections.abc import Iterable, Mapping, Sequence
 
+from render_serve.fingerprint.facts import flatten_steps
 from render_serve.render.encoding.byte_level import BYTE_OF_CHAR
 from render_serve.render.loading.tokenizer import ModelTokenizer
 
@@ -22,14 +23,8 @@ def _decoder_types(tokenizer: ModelTokenizer) -> set[str]:
         if tokenizer.decode([tokenizer.token_to_id("Ġ") or 0]) == " ":
             return {"ByteLevel"}
         return {"ByteFallback"}
-    if backend.decoder is None:
-        return set()
-    pending, types = [json.loads(backend.decoder.__getstate__())], set()
-    while pending:
-        step = pending.pop()
-        pending += step.get("decoders", ())
-        types.add(step["type"])
-    return types - {"Sequence"}
+    decoder = backend.decoder and json.loads(backend.decoder.__getstate__())
+    return {step["type"] for step in flatten_steps(decoder)}
 
 
 class Vocabulary:

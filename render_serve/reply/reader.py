@@ -1,7 +1,6 @@
 """Reads one sequence's token IDs as reply events: a detokenizer, stop strings, then a parser."""
 
 import base64
-import dataclasses
 import json
 import re
 import zlib
@@ -15,7 +14,7 @@ from render_serve.protocol.conversation import Json, ToolChoice
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.reply import ContentDelta, ReplyEvent
 from render_serve.reply.detokenizer import Detokenizer, Marks
-from render_serve.reply.parsing.events import MAX_HELD, Memory
+from render_serve.reply.parsing.events import MAX_HELD, ParserState
 from render_serve.reply.parsing.parser import Parser
 
 _MAX_STATE_CHARS = 2 << 20
@@ -75,24 +74,24 @@ class StopFilter:
         return text
 
 
-@dataclasses.dataclass(slots=True)
-class Saved:
+@dataclass(slots=True)
+class StreamState:
     layout: str  # The parsers that made it.
     tokens_read: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
     pending: Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{2}){0,3}\Z")]
     previous: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] | None
     stop_held: str
     stop_string: str | None
-    memory: Memory | None
+    memory: ParserState | None
 
 
-def dump_state(saved: Saved) -> str:
+def dump_state(saved: StreamState) -> str:
     # The standard library's JSON, because it can write the lone surrogates that marks are.
     data = json.dumps(msgspec.to_builtins(saved), separators=(",", ":")).encode()
     return base64.urlsafe_b64encode(zlib.crc32(data).to_bytes(4) + data).decode()
 
 
-def load_state(state: str, marks: dict[int, str]) -> Saved:
+def load_state(state: str, marks: dict[int, str]) -> StreamState:
     """The checksum catches accidents. A forged state can spoil only its sender's reply."""
     try:
         if len(state) > _MAX_STATE_CHARS:
@@ -102,7 +101,7 @@ def load_state(state: str, marks: dict[int, str]) -> Saved:
             raise ValueError("its checksum is wrong")
         fields = json.loads(raw[4:])
         json.dumps(fields, ensure_ascii=False).translate(marks).encode()
-        saved = msgspec.convert(fields, Saved)
+        saved = msgspec.convert(fields, StreamState)
         if (memory := saved.memory) is not None:
             # These go out as they are, so they can hold no marks.
             for text in (memory.name, memory.id, memory.early, saved.stop_string):
@@ -124,35 +123,16 @@ def damaged(cause: str) -> RenderError:
     return RenderError(message, param="stream_state")
 
 
+@dataclass(slots=True, eq=False)
 class ReplyReader:
-    __slots__ = (
-        "_detokenizer",
-        "_layout",
-        "_marks",
-        "_min_tokens",
-        "_parser",
-        "_stops",
-        "stop_string",
-        "tokens_read",
-    )
-
-    def __init__(
-        self,
-        detokenizer: Detokenizer,
-        stops: StopFilter | None,
-        min_tokens: int,
-        parser: Parser | None,
-        marks: Marks,
-        layout: str,
-    ) -> None:
-        self._detokenizer = detokenizer
-        self._stops = stops
-        self._min_tokens = min_tokens
-        self._parser = parser
-        self._marks = marks
-        self._layout = layout
-        self.stop_string: str | None = None
-        self.tokens_read = 0
+    _detokenizer: Detokenizer
+    _stops: StopFilter | None
+    _min_tokens: int
+    _parser: Parser | None
+    _marks: Marks
+    _layout: str
+    stop_string: str | None = None
+    tokens_read: int = 0
 
     def feed(self, token_ids: Sequence[int], *, stopped: bool = False) -> list[ReplyEvent]:
         if self.stop_string is not None:
@@ -186,7 +166,7 @@ class ReplyReader:
         return self._parser.feed(text) + self._parser.finish()
 
     def save(self) -> str:
-        state = Saved(
+        state = StreamState(
             layout=self._layout,
             tokens_read=self.tokens_read,
             pending=self._detokenizer.pending.hex(),
@@ -197,7 +177,7 @@ class ReplyReader:
         )
         return dump_state(state)
 
-    def restore(self, state: Saved) -> None:
+    def restore(self, state: StreamState) -> None:
         """Takes up all of `state` but the parser's memory, with which the parser was built."""
         self.tokens_read = state.tokens_read
         self.stop_string = state.stop_string

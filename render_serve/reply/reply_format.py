@@ -10,10 +10,10 @@ from render_serve.reply import constraints
 from render_serve.reply.detection import OpeningFinder, choose_parsers
 from render_serve.reply.detokenizer import Detokenizer, Marks, Vocabulary
 from render_serve.reply.parsing import families
-from render_serve.reply.parsing.arguments import Writer
-from render_serve.reply.parsing.events import Memory
-from render_serve.reply.parsing.layout import Calls, reply_table
+from render_serve.reply.parsing.arguments import ArgumentWriter
+from render_serve.reply.parsing.events import ParserState
 from render_serve.reply.parsing.parser import Parser, compile_table
+from render_serve.reply.parsing.reply_table import Calls, reply_table
 from render_serve.reply.reader import ReadOptions, ReplyReader, StopFilter, damaged, load_state
 
 _NO_PARSER = Notice(
@@ -80,7 +80,9 @@ class ReplyFormat:
         skip = options.skip_special_tokens
         parser = None
         if memory is not None:
-            writer = Writer(memory, tools, marks.hidden if skip else marks.shown, marks.shown)
+            writer = ArgumentWriter(
+                memory, tools, marks.hidden if skip else marks.shown, marks.shown
+            )
             parser = Parser(machine, writer)
         stops = [stop for stop in options.stop if stop]
         if parses:
@@ -94,11 +96,13 @@ class ReplyFormat:
             reader.restore(earlier)
         return reader
 
-    def _first_memory(self, prompt_ids: TokenIds, options: ReadOptions) -> Memory:
+    def _first_memory(self, prompt_ids: TokenIds, options: ReadOptions) -> ParserState:
         opening = self._openings.find(prompt_ids)
         if opening == "content" and options.tool_choice.mode in ("required", "named"):
             opening = "answer"  # The constraint's list of calls starts here.
-        memory = Memory(opening, "reasoning" if opening in ("thinking", "reasoning") else "content")
+        memory = ParserState(
+            opening, "reasoning" if opening in ("thinking", "reasoning") else "content"
+        )
         if opening in ("thinking", "answer"):
             memory.content.cut()
             memory.reasoning.cut()

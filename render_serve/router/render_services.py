@@ -14,7 +14,7 @@ from render_serve.backends.client import Transport, WorkerFault
 from render_serve.dialects.tokens.writer import DATE_HEADER, IDS_HEADER, read_render_reply
 from render_serve.pipeline.body import Body
 from render_serve.pipeline.model import ServedModel
-from render_serve.pipeline.prepare import Job
+from render_serve.pipeline.prepare import PrepareOptions
 from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Completion, Prompt
 from render_serve.protocol.rendered import Rendered
@@ -47,9 +47,9 @@ class RenderServices:
         self._resting: dict[str, tuple[float, str]] = {}  # Until when, and why.
 
     async def render(
-        self, model: ServedModel, path: str, body: Body, call: Call, job: Job
+        self, model: ServedModel, path: str, body: Body, call: Call, options: PrepareOptions
     ) -> Sequence[Rendered]:
-        if job.purpose not in ("generate", "render") or not _suits(model, call):
+        if options.purpose not in ("generate", "render") or not _suits(model, call):
             return ()
         now, key = self.clock(), conversation_key(call.prompts[0])
         awake = [url for url in self.urls if self._resting.get(url, (now,))[0] <= now]
@@ -59,7 +59,7 @@ class RenderServices:
             url = max(awake, key=lambda url: xxh3_64_intdigest(url.encode(), key))
             if url in self._resting:  # One request finds out, as it may wait out a timeout.
                 self._rest(url, self._resting[url][1])
-            date = (job.date or utc_today()).isoformat()
+            date = (options.date or utc_today()).isoformat()
             result, rendered = await self._ask(url, path, body, len(call.prompts), date)
             if result == "ok":
                 result = self._verdict(url, model, rendered)

@@ -23,7 +23,7 @@ from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
 from render_serve.router.pool.discovery import Discovery
 from render_serve.router.pool.inspection import Inspector
-from render_serve.router.pool.monitor import Pool, Surroundings
+from render_serve.router.pool.monitor import Pool, PoolContext
 from render_serve.router.pool.rechecks import Rechecks
 from render_serve.router.pool.worker import State, Worker
 from render_serve.router.router_options import RouterOptions
@@ -56,7 +56,7 @@ class Router:
     async def start(self) -> None:
         options, cleanup, transport = self._options, self._cleanup, self.transport
         await cleanup.enter_async_context(transport)
-        around = Surroundings(
+        shared = PoolContext(
             options=options,
             transport=transport,
             inspector=Inspector(self._model, transport),
@@ -65,8 +65,8 @@ class Router:
             on_change=self._pool_changed,
             has_other=lambda worker: any(w is not worker for w in self._serving()),
         )
-        cleanup.callback(around.zmq.destroy, linger=0)
-        pool = Pool(self.workers, around)
+        cleanup.callback(shared.zmq.destroy, linger=0)
+        pool = Pool(self.workers, shared)
         cleanup.push_async_callback(pool.close)
         rechecks = Rechecks(self._model, options.recheck_rate)
         cleanup.push_async_callback(rechecks.close)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import urlsplit
 
-from render_serve.protocol.flags import option, positive_int, seconds
+from render_serve.protocol.flags import header_key, option, positive_int, seconds
 
 _SETTINGS = ("engine", "digest", "events", "replay")
 
@@ -62,20 +62,10 @@ def _share(text: str) -> float:
     return float(text)
 
 
-def _key(text: str) -> str:
-    if not re.fullmatch(r"[ -~]+", text.strip()):
-        raise ValueError("a key must be printable ASCII, to fit in a header")
-    return text.strip()
-
-
 def _count(text: str) -> int:
     if not text.strip().isdecimal():
         raise ValueError(f"{text!r} is not a whole number")
     return int(text)
-
-
-def _duration(default: float, help: str) -> float:
-    return option(default, help, parse=seconds, metavar="SECONDS")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,14 +89,12 @@ class RouterOptions:
     worker_api_key: str | None = option(
         None,
         "The key for workers and render services. The caller's is never passed on.",
-        parse=_key,
-        metavar="KEY",
+        parse=header_key,
     )
     worker_admin_key: str | None = option(
         None,
         "The key for workers' cache control, if it is not --worker-api-key.",
-        parse=_key,
-        metavar="KEY",
+        parse=header_key,
     )
     render_url: tuple[str, ...] = option(
         (),
@@ -130,7 +118,9 @@ class RouterOptions:
     max_queue: int = option(
         1024, "Sequences that may wait for a worker; more get 429.", parse=_count
     )
-    queue_timeout: float = _duration(30.0, "How long a request waits for a busy worker.")
+    queue_timeout: float = option(
+        30.0, "How long a request waits for a busy worker.", parse=seconds
+    )
     outage_wait: float = option(
         2.0,
         "How long a request waits when every worker that could take it is down.",
@@ -140,14 +130,16 @@ class RouterOptions:
     max_retries: int = option(
         3, "Further tries for a request that fails without progress.", parse=_count
     )
-    worker_timeout: float = _duration(
-        600.0, "How long a healthy worker may leave a request silent."
+    worker_timeout: float = option(
+        600.0, "How long a healthy worker may leave a request silent.", parse=seconds
     )
-    health_interval: float = _duration(
-        1.0, "The time between checks of a worker's health and load."
+    health_interval: float = option(
+        1.0, "The time between checks of a worker's health and load.", parse=seconds
     )
-    health_timeout: float = _duration(
-        5.0, "A worker that is silent this long is ejected. After twice that, requests fail over."
+    health_timeout: float = option(
+        5.0,
+        "A worker that is silent this long is ejected. After twice that, requests fail over.",
+        parse=seconds,
     )
     recheck_rate: float = option(
         0.01,
@@ -155,8 +147,8 @@ class RouterOptions:
         parse=_share,
         metavar="SHARE",
     )
-    prediction_ttl: float = _duration(
-        600.0, "How long a worker without KV events is taken to keep a prompt."
+    prediction_ttl: float = option(
+        600.0, "How long a worker without KV events is taken to keep a prompt.", parse=seconds
     )
     max_index_blocks: int = option(
         2_000_000, "KV blocks in the index, at about 200 bytes each.", parse=positive_int

@@ -15,9 +15,9 @@ import zmq.asyncio
 
 from render_serve.backends.profile import EventSource
 from render_serve.protocol.engine import StructuredOutputs
-from render_serve.router.kv.feed import Feed
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
+from render_serve.router.kv.subscriber import EventSubscriber
 from tests.support.fake_workers import FakeVllm
 from tests.support.fleet import ids_request, until
 
@@ -94,7 +94,9 @@ async def test_vllms_own_publisher_is_replayed_and_followed(python):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([python, "-c", PUBLISH, *source[:2]], **pipes) as process:
             assert "published\n" in iter(process.stdout.readline, "")
-            following = asyncio.create_task(Feed(context, source, index, cache, None).run())
+            following = asyncio.create_task(
+                EventSubscriber(context, source, index, cache, None).run()
+            )
             try:
                 await until(lambda: index.overlaps(keys, [cache]) == [32])
                 print(file=process.stdin, flush=True)

@@ -14,7 +14,7 @@ from render_serve.bench import render
 from render_serve.bench.render import BenchOptions, compare
 from render_serve.bench.render_client import Answer
 from render_serve.bench.render_workloads import Request, Workloads
-from render_serve.cli.bench_render import command
+from render_serve.cli.bench import time_renders as command
 from render_serve.protocol.errors import SetupError
 from tests.support.data import GRANITE, model_folder
 from tests.support.processes import Server

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from click.testing import CliRunner
 
@@ -15,3 +18,11 @@ def test_a_mistyped_command_gets_a_suggestion(typed, meant):
 def test_a_model_is_not_taken_for_a_command():
     result = CliRunner().invoke(root, ["./rooter", "--help"])
     assert "Run the render service" in result.stdout
+
+
+def test_help_imports_nothing_that_is_slow_to_load():
+    command = [sys.executable, "-X", "importtime", "-m", "render_serve", "--help"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "click" in imported
+    assert not imported & {"fastapi", "pydantic", "numpy", "tokenizers", "torch", "aiohttp"}

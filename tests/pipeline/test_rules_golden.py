@@ -18,8 +18,7 @@ from render_serve.pipeline.probes import ASK, FIXED_PROBES, PROBE_DATE, Probe
 from render_serve.pipeline.renderer import Renderer
 from render_serve.protocol.errors import RenderError
 from render_serve.render.adapt.traits import RULES_VERSION
-from render_serve.render.formats.deepseek_v4 import DeepSeekV4
-from render_serve.render.formats.deepseek_v32 import DeepSeekV32
+from render_serve.render.formats.deepseek import DeepSeekV4, DeepSeekV32
 from render_serve.render.formats.harmony import Harmony
 from render_serve.render.formats.kimi_k3 import KimiK3
 from render_serve.render.loading.model_files import load_model_files

@@ -7,7 +7,7 @@ from tokenizers import AddedToken
 
 from render_serve import RenderError
 from render_serve.render import lengths
-from render_serve.render.lengths import Screen
+from render_serve.render.lengths import LengthCheck
 from tests.support.tokenizer_builds import BUILDS, PROSE, build
 from tests.support.toy_model import toy_renderer, toy_tokenizer
 
@@ -28,7 +28,7 @@ def test_slices_never_count_more_than_the_whole(name, monkeypatch):
 
     for _ in range(10):
         text = "".join((unit * 900)[: rng.randint(1, 900)] for unit in rng.sample(UNITS + added, 3))
-        Screen(lambda piece: count(piece.strip()), count(text), "prompt").check(text)
+        LengthCheck(lambda piece: count(piece.strip()), count(text), "prompt").check(text)
 
 
 @pytest.mark.parametrize("unit", ["a", "word ", "<|im_end|>", "<"])

@@ -15,6 +15,7 @@ from render_serve.kernels.reference import TorchKernels
 from render_serve.protocol.engine import SamplingParams, TokenRequest
 from render_serve.protocol.errors import ServeError
 from tests.support.checkpoints import tiny_config
+from tests.support.invariants import pool_faults
 
 
 @functools.cache
@@ -67,7 +68,7 @@ def drain(engine, jobs):
                 results[job].error = result
             else:
                 results[job].deltas.append(result)
-        assert not list(engine.pool.faults(job.table for job in engine.scheduler.running))
+        assert not list(pool_faults(engine.pool, (job.table for job in engine.scheduler.running)))
     assert engine.pool.available == engine.pool.num_blocks
     return list(results.values())
 

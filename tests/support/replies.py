@@ -11,11 +11,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from render_serve.pipeline.renderer import Renderer
 from render_serve.protocol.reply import ArgumentsDelta, CallStart, ContentDelta, ReasoningDelta
 from render_serve.render.encoding.byte_level import CHAR_OF_BYTE
-from render_serve.reply.parsing.arguments import Writer
-from render_serve.reply.parsing.events import Memory
+from render_serve.reply.parsing.arguments import ArgumentWriter
+from render_serve.reply.parsing.events import ParserState
 from render_serve.reply.parsing.families import CALL_FORMATS, REASONING_FORMATS
-from render_serve.reply.parsing.layout import reply_table
 from render_serve.reply.parsing.parser import Parser, compile_table
+from render_serve.reply.parsing.reply_table import reply_table
 from render_serve.reply.reply_format import ReplyFormat
 
 NO_PROMPT = np.array([], dtype=np.uint32)
@@ -85,7 +85,9 @@ def machine(calls, reasoning, allowed="any"):
 
 def new_parser(calls, reasoning=None, allowed="any"):
     tools = {tool["function"]["name"]: SCHEMA for tool in TOOLS}
-    return Parser(machine(calls, reasoning, allowed), Writer(Memory("start"), tools, {}, {}))
+    return Parser(
+        machine(calls, reasoning, allowed), ArgumentWriter(ParserState("start"), tools, {}, {})
+    )
 
 
 def parse(pieces, calls, reasoning=None, allowed="any"):

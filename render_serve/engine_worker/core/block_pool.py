@@ -6,8 +6,7 @@ so the least recently used block is always a leaf and eviction never strands a d
 
 from array import array
 from bisect import bisect_left
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -153,23 +152,6 @@ class BlockPool:
         for entry in idle:
             self._evict(entry)
         return len(idle)
-
-    def faults(self, tables: Iterable[BlockTable]) -> Iterator[str]:
-        """Checks the pool's integrity, given every table that holds blocks."""
-        held = Counter(block for table in tables for block in table.blocks)
-        if self._holders != [held[block] for block in range(self.num_blocks)]:
-            yield "holder counts differ from the tables"
-        if sorted([*held, *self._empty, *self._idle]) != list(range(self.num_blocks)):
-            yield "a block is lost, or is in two states"
-        if self._by_block.keys() - held.keys() != self._idle.keys():
-            yield "the idle blocks are not the cached blocks that nobody holds"
-        if set(self._by_block.values()) != set(self._by_hash.values()):
-            yield "the two indexes differ"
-        if any(count > 1 and block not in self._by_block for block, count in held.items()):
-            yield "a writable block is shared"
-        for entry in self._by_hash.values():
-            if entry.parent and self._by_hash.get(entry.parent.hash) is not entry.parent:
-                yield f"block {entry.block} outlived its parent"
 
     def _hashes(self, table: BlockTable) -> list[int]:
         start = len(table.hashes) * self.block_size

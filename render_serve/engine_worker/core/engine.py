@@ -18,10 +18,9 @@ from render_serve.engine_worker.core.batching import lay_out, to_device
 from render_serve.engine_worker.core.block_pool import BlockPool, BlockTable
 from render_serve.engine_worker.core.graphs import DecodeGraphs, cuda_capture
 from render_serve.engine_worker.core.job import Chunk, Job
-from render_serve.engine_worker.core.pace import Pace
 from render_serve.engine_worker.core.scheduler import Scheduler
-from render_serve.engine_worker.core.sizing import count_blocks, new_caches
-from render_serve.engine_worker.core.trials import warm_up
+from render_serve.engine_worker.core.sizing import count_blocks, new_caches, warm_up
+from render_serve.engine_worker.core.step_timer import StepTimer
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.grammars.limits import Limits, limits_for
 from render_serve.engine_worker.models.model import Model
@@ -43,7 +42,7 @@ _GRACELESS_TOKENS = 16
 _IDLE_SECONDS = 0.25
 
 
-class Vocabulary(NamedTuple):
+class TokenizerInfo(NamedTuple):
     """What the tokenizer adds to the model's configuration."""
 
     tokenizer_json: str
@@ -62,7 +61,7 @@ class Engine:
         self,
         model: Model,
         options: EngineOptions,
-        vocabulary: Vocabulary | None = None,
+        vocabulary: TokenizerInfo | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """Allocates the KV cache. Without `vocabulary` it refuses grammars. Raises `SetupError`."""
@@ -91,8 +90,8 @@ class Engine:
                     )
         self.pool = BlockPool(blocks, options.block_size, options.enable_prefix_caching)
         # A GPU runs behind the host, so the host's clock does not time its steps.
-        pace = None if on_gpu else Pace(model.config)
-        self.scheduler = Scheduler(self.pool, seqs, tokens, pace)
+        timer = None if on_gpu else StepTimer(model.config)
+        self.scheduler = Scheduler(self.pool, seqs, tokens, timer)
 
     @property
     def busy(self) -> bool:
@@ -164,8 +163,8 @@ class Engine:
         jobs = [job for job, _, end in chunks if end == len(job.table.tokens)]
         # The grammars' processes compute these during the forward pass.
         masks = {job: grammar.ask() for job in jobs if (grammar := job.active_grammar)}
-        pace = self.scheduler.pace
-        work = pace.measure(chunks) if pace else (0.0, 0.0)
+        timer = self.scheduler.timer
+        work = timer.measure(chunks) if timer else (0.0, 0.0)
         began = self._clock()
         hidden = self._forward([chunk for chunk in chunks if chunk.start < chunk.end])
         forward_seconds = self._clock() - began
@@ -175,8 +174,8 @@ class Engine:
             wait(due, max(_GRACE_SECONDS, forward_seconds / 2))
         began = self._clock()
         outputs = self._finish(chunks, hidden)
-        if pace:
-            pace.learn(work, forward_seconds, self._clock() - began)
+        if timer:
+            timer.learn(work, forward_seconds, self._clock() - began)
         return outputs
 
     def _finish(self, chunks: list[Chunk], hidden: Tensor) -> list[Output]:
@@ -275,7 +274,7 @@ class Engine:
 
 
 def _open_grammars(
-    vocabulary: Vocabulary, size: int, ends: list[int], limits: Limits
+    vocabulary: TokenizerInfo, size: int, ends: list[int], limits: Limits
 ) -> GrammarCompiler | None:
     try:
         return GrammarCompiler(vocabulary.tokenizer_json, size, ends, limits)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128
 
-from render_serve.engine_worker.core.engine import Engine, Vocabulary
+from render_serve.engine_worker.core.engine import Engine, TokenizerInfo
 from render_serve.engine_worker.core.sizing import block_bytes
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.loader import load_model
@@ -61,7 +61,7 @@ def load_engine(
     folder: Path,
     options: EngineOptions,
     max_model_len: int | None = None,
-    vocabulary: Vocabulary | None = None,
+    vocabulary: TokenizerInfo | None = None,
 ) -> Engine:
     """Raises `SetupError`."""
     try:

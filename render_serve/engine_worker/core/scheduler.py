@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from render_serve.engine_worker.core.block_pool import BlockPool, Prefix
 from render_serve.engine_worker.core.job import Chunk, Job
-from render_serve.engine_worker.core.pace import Pace
+from render_serve.engine_worker.core.step_timer import StepTimer
 
 _RANK = attrgetter("rank")
 # A sequence that holds a seat this long while it waits for masks gives way to all others.
@@ -21,14 +21,14 @@ class Scheduler:
     A sequence starts only when its whole prompt fits, so a long prompt is never half computed
     and then dropped for lack of room that it could have foreseen.
 
-    With a `Pace`, a step is also bounded in time while any sequence decodes.
+    With a `StepTimer`, a step is also bounded in time while any sequence decodes.
     """
 
     def __init__(
-        self, pool: BlockPool, max_num_seqs: int, token_budget: int, pace: Pace | None = None
+        self, pool: BlockPool, max_num_seqs: int, token_budget: int, timer: StepTimer | None = None
     ) -> None:
         self.pool = pool
-        self.pace = pace
+        self.timer = timer
         self.max_num_seqs = min(max_num_seqs, token_budget)
         self.token_budget = token_budget
         self.running: list[Job] = []  # Both lists are in order of rank.
@@ -65,17 +65,17 @@ class Scheduler:
             elif not job.mask_pending:
                 chunks.append(Chunk(job, job.computed, job.computed))
         decoding = chunks or any(job.hidden is not None for job in self.running)
-        pace, seconds = self.pace if decoding else None, math.inf
-        if pace:
-            chunks, spent = _in_time(chunks, pace)
-            seconds = max(pace.step_seconds - spent, pace.step_seconds / 2)
+        timer, seconds = self.timer if decoding else None, math.inf
+        if timer:
+            chunks, spent = _in_time(chunks, timer)
+            seconds = max(timer.step_seconds - spent, timer.step_seconds / 2)
         budget = self.token_budget - len(chunks)
         while budget > 0 and seconds > 0 and (chosen := self._next_prefill(prefilling)):
             end = min(len(chosen.table.tokens), chosen.computed + budget)
             chunk = Chunk(chosen, chosen.computed, end)
-            if pace:
-                whole, chunk = chunk, pace.cut(chunk, seconds)
-                seconds -= pace.seconds(whole)
+            if timer:
+                whole, chunk = chunk, timer.cut(chunk, seconds)
+                seconds -= timer.seconds(whole)
             chunks.append(chunk)
             budget -= chunk.end - chunk.start
             # Each layer writes all of a step's keys before it reads any, so a burst with one
@@ -151,19 +151,19 @@ class Scheduler:
         return job
 
 
-def _in_time(chunks: list[Chunk], pace: Pace) -> tuple[list[Chunk], float]:
+def _in_time(chunks: list[Chunk], timer: StepTimer) -> tuple[list[Chunk], float]:
     """The decoding chunks that fit in a step, and their time.
 
     Each prompt gets one before any gets a second, so a request with a large `n` delays itself.
     Among prompts the cheap go first, but waiting makes a chunk cheaper, so none starves.
     """
-    costs = {chunk.job: pace.seconds(chunk) for chunk in chunks}
+    costs = {chunk.job: timer.seconds(chunk) for chunk in chunks}
     seen: Counter[int] = Counter()
     places = {}
     for job in sorted(costs, key=attrgetter("skipped"), reverse=True):
         seen[job.prompt_hash] += 1
         places[job] = (seen[job.prompt_hash], costs[job] / (1 + job.skipped))
-    spent, limit = 0.0, pace.step_seconds
+    spent, limit = 0.0, timer.step_seconds
     for job in sorted(places, key=places.__getitem__):
         if spent and spent + costs[job] > limit:
             job.skipped += 1

@@ -1,14 +1,15 @@
-"""How many KV blocks there is room for."""
+"""How many KV blocks there is room for, and the trial steps that measure that on a GPU."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from render_serve.engine_worker.core.trials import run_trial
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.model import Model
+from render_serve.kernels.batches import make_batch
 from render_serve.kernels.interface import KVCache
 from render_serve.protocol.errors import SetupError
 
@@ -82,3 +83,23 @@ def gpu_room(model: Model, options: EngineOptions, tokens: int, seqs: int) -> in
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
     return min(free, allowed) - activations - sampling - _GPU_RESERVE_BYTES
+
+
+def run_trial(model: Model, caches: Sequence[KVCache], tokens: int) -> None:
+    """One decoding sequence, and short prompts for the other tokens. All write to block 0."""
+    config, device, block_size = model.config, model.kernels.device, caches[0].block_size
+    length = min(block_size, config.max_model_len)
+    spans = [(0, 1), *((0, min(length, tokens - done)) for done in range(1, tokens, length))]
+    batch = make_batch(spans, [[0]] * len(spans), block_size, device)
+    batch.max_context_len = config.max_model_len  # So that attention prepares for long contexts.
+    token_ids = torch.arange(tokens, dtype=torch.int32, device=device) % config.vocab_size
+    model.forward(token_ids, batch, caches)
+
+
+def warm_up(model: Model, caches: Sequence[KVCache], budget: int) -> None:
+    """Compiles every kernel that a step of up to `budget` tokens can launch.
+
+    Tiles follow the step's size, and compiling one while serving would stop every stream.
+    """
+    for power in range((budget - 1).bit_length() + 1):
+        run_trial(model, caches, min(1 << power, budget))

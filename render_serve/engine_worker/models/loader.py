@@ -7,9 +7,10 @@ from typing import Any
 
 from render_serve.engine_worker.models.config import ModelConfig, parse_config
 from render_serve.engine_worker.models.model import Model
-from render_serve.engine_worker.models.weights import Checkpoint, RandomWeights, read_json
+from render_serve.engine_worker.models.weights import Checkpoint, RandomWeights
 from render_serve.kernels.interface import Kernels
 from render_serve.protocol.errors import SetupError
+from render_serve.render.loading.model_files import read_json
 
 # Files may hold these although the model derives them: a tied output layer and RoPE's tables.
 _REDUNDANT = ("lm_head.weight", ".inv_freq", ".cos_cached", ".sin_cached")
@@ -17,9 +18,9 @@ _REDUNDANT = ("lm_head.weight", ".inv_freq", ".cos_cached", ".sin_cached")
 
 def load_config(folder: Path | str) -> ModelConfig:
     """Reads no weights, so a model can be refused before they are downloaded."""
-    generation = Path(folder, "generation_config.json")
-    config = read_json(Path(folder, "config.json"))
-    return parse_config(config, read_json(generation) if generation.exists() else None)
+    if not (path := Path(folder, "config.json")).exists():
+        raise SetupError(f"cannot read {path}: there is no such file")
+    return parse_config(read_json(path), read_json(path.with_name("generation_config.json")))
 
 
 def load_model(folder: Path | str, kernels: Kernels, max_model_len: int | None = None) -> Model:

@@ -1,6 +1,5 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
-import json
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
@@ -11,18 +10,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from render_serve.protocol.errors import SetupError
+from render_serve.render.loading.model_files import read_json
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path}: {error}") from error
-    if not isinstance(value, dict):
-        raise SetupError(f"{path} does not hold a JSON object")
-    return value
 
 
 class Weights(ABC):

@@ -35,9 +35,9 @@ def _add_bias(logits: Tensor, rows: Rows) -> None:
 def _penalize(logits: Tensor, rows: Rows) -> None:
     cells, factors, costs = [], [], []
     for row, state in rows:
-        if state.usage and state.usage.tokens:
-            params, counts = state.params, np.array(state.usage.counts)
-            cells.append(np.array(state.usage.tokens) + row * logits.shape[1])
+        if state.seen and state.seen.tokens:
+            params, counts = state.params, np.array(state.seen.counts)
+            cells.append(np.array(state.seen.tokens) + row * logits.shape[1])
             factors.append(np.full(len(counts), params.repetition_penalty, np.float32))
             costs.append(
                 params.frequency_penalty * counts + params.presence_penalty * np.sign(counts)

@@ -37,23 +37,13 @@ class Grammar:
         self.active = not after
         weakref.finalize(self, runner.abandoned.append, self._number)
 
-    @property
-    def error(self) -> str | None:
-        """Why the sequence cannot go on: a limit of the parser, or a token that does not fit."""
-        answer = self.ask().result()
-        return answer.cause if isinstance(answer, Failure) else None
-
     def allowed(self) -> npt.NDArray[np.bool_]:
-        """Nothing, if there is an `error`."""
+        """Nothing, if there is a `refusal`."""
         answer = self.ask().result()
         if isinstance(answer, Failure):
             return np.zeros(self._vocab_size, np.bool_)
         bits = np.frombuffer(answer, np.uint8)
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-
-    def advance(self, token: int) -> None:
-        self.record(token)
-        self.ask().result()
 
     def record(self, token: int) -> None:
         if self.active:
@@ -69,7 +59,7 @@ class Grammar:
         return self._question.answer
 
     def refusal(self, *, admitting: bool = False) -> ServeError | None:
-        """`error`, as the caller should get it."""
+        """Why the sequence cannot go on: a limit of the parser, or a token that does not fit."""
         answer = self.ask(running=not admitting).result()
         if not isinstance(answer, Failure):
             return None
@@ -128,9 +118,8 @@ def _source(constraint: StructuredOutputs) -> Source:
         return Source("grammar", constraint.grammar)
     if constraint.choice is not None:
         return Source("choice", json.dumps(constraint.choice))
-    schema = {"type": "object"} if constraint.json is None else dict(constraint.json)
     try:
-        return Source("json", json.dumps(schema))
+        return Source("json", json.dumps(constraint.schema or {}))
     except (ValueError, RecursionError) as error:
         raise _invalid(str(error)) from None
 

@@ -9,10 +9,7 @@ from torch import Tensor
 from render_serve.engine_worker.sampling.adjustments import adjust
 from render_serve.engine_worker.sampling.draws import draw_batched, draw_on_host, race_times
 from render_serve.engine_worker.sampling.state import SamplingState
-from render_serve.protocol.engine import Logprob, PositionLogprobs
-
-# JSON has no infinity. This is what OpenAI's and vLLM's replies hold in its place.
-_IMPOSSIBLE = -9999.0
+from render_serve.protocol.engine import IMPOSSIBLE, Logprob, PositionLogprobs
 
 
 def sample(
@@ -83,7 +80,7 @@ def score(logits: Tensor, tokens: Sequence[int], counts: Sequence[int]) -> list[
     rows = zip(own[:, 0].tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
     return [
         PositionLogprobs(
-            Logprob(tokens[row], value if math.isfinite(value) else _IMPOSSIBLE, ranks[row]),
+            Logprob(tokens[row], value if math.isfinite(value) else IMPOSSIBLE, ranks[row]),
             [
                 Logprob(token, logprob, place + 1)
                 for place, (token, logprob) in enumerate(zip(ids, values, strict=True))

@@ -23,7 +23,7 @@ def _distinct(tokens: TokenIds | npt.NDArray[np.int64]) -> npt.NDArray[np.int64]
     return np.flatnonzero(np.bincount(tokens))
 
 
-class Usage:
+class TokenCounts:
     """The tokens that penalties apply to, and how often each one is in the output."""
 
     def __init__(self, prompt: TokenIds) -> None:
@@ -62,12 +62,12 @@ class SamplingState:
         # A finished grammar allows nothing but the end, so `ignore_eos` yields to it.
         self._ignore_eos = params.ignore_eos and grammar is None
         self._eos_token_ids = eos_token_ids
-        self.usage: Usage | None = None
+        self.seen: TokenCounts | None = None
         if params.repetition_penalty != 1:
-            self.usage = Usage(prompt)
+            self.seen = TokenCounts(prompt)
         elif params.presence_penalty or params.frequency_penalty:
-            self.usage = Usage(prompt[:0])
-        self._adjusted = bool(self.usage or grammar or params.logit_bias)
+            self.seen = TokenCounts(prompt[:0])
+        self._adjusted = bool(self.seen or grammar or params.logit_bias)
         for token in prompt[self.position :].tolist():
             self.advance(token)
 
@@ -101,7 +101,7 @@ class SamplingState:
         drawing = 0 if self.greedy else 3 if filtered else 1
         scoring = 0 if params.logprobs is None else 2
         ids = len(params.logit_bias) + len(params.stop_token_ids)
-        ids += len(self.usage.tokens) if self.usage else 0
+        ids += len(self.seen.tokens) if self.seen else 0
         return 1 + drawing + scoring + bool(self.grammar) + ids / _IDS_PER_PASS
 
     @property
@@ -110,7 +110,7 @@ class SamplingState:
 
     def advance(self, token: int) -> None:
         self.position += 1
-        if self.usage:
-            self.usage.add(token)
+        if self.seen:
+            self.seen.add(token)
         if self.grammar:
             self.grammar.record(token)

@@ -14,9 +14,8 @@ import zmq
 from render_serve.engine_worker.core.block_pool import CachedBlock, CacheEvent
 from render_serve.engine_worker.engine_options import WorkerOptions
 from render_serve.protocol.errors import SetupError
-from render_serve.protocol.worker import KvEventsInfo
+from render_serve.protocol.worker import END_OF_REPLAY, KvEventsInfo
 
-_END_OF_REPLAY = b"\xff" * 8
 _REPLAY_BATCHES = 10_000
 _REPLAY_BYTES = 32 << 20
 # Routers read the medium as a cache tier, and "GPU" is the tier that the model computes from.
@@ -125,6 +124,6 @@ class EventPublisher:
                 for seq, payload in batches:
                     number = seq.to_bytes(8, "big")
                     socket.send_multipart([frames[0], b"", self._topic, number, payload])
-                socket.send_multipart([frames[0], b"", b"", _END_OF_REPLAY, b""])
+                socket.send_multipart([frames[0], b"", b"", END_OF_REPLAY, b""])
         except zmq.ContextTerminated:
             socket.close()

@@ -12,10 +12,10 @@ from render_serve.engine_worker.core.engine import Output
 from render_serve.engine_worker.core.job import Job
 from render_serve.engine_worker.engine_options import WorkerOptions
 from render_serve.engine_worker.sampling.grammar import Grammar
+from render_serve.engine_worker.service.engine_thread import EngineThread
 from render_serve.engine_worker.service.events import EventPublisher, wire_events
 from render_serve.engine_worker.service.gate import Gate
 from render_serve.engine_worker.service.metrics import REFUSALS, EngineMetrics
-from render_serve.engine_worker.service.stepper import Stepper
 from render_serve.engine_worker.service.stream import WorkerStream
 from render_serve.protocol.engine import Health, TokenRequest
 from render_serve.protocol.errors import (
@@ -51,11 +51,11 @@ async def _compile(grammar: Grammar) -> None:
 
 class Worker:
     def __init__(
-        self, stepper: Stepper, gate: Gate, options: WorkerOptions, *, name: str, weights: str
+        self, thread: EngineThread, gate: Gate, options: WorkerOptions, *, name: str, weights: str
     ) -> None:
         """Binds the event sockets. Raises `SetupError`."""
-        self._stepper = stepper
-        self._engine = stepper.engine
+        self._thread = thread
+        self._engine = thread.engine
         self._gate = gate
         self._options = options
         self._weights = weights
@@ -71,12 +71,12 @@ class Worker:
     async def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[str] = self._loop.create_future()
-        self._stepper.on_progress = self._progress
-        self._stepper.on_failure = lambda cause: self._loop.call_soon_threadsafe(self._end, cause)
+        self._thread.on_progress = self._progress
+        self._thread.on_failure = lambda cause: self._loop.call_soon_threadsafe(self._end, cause)
 
     async def stop(self) -> None:
         self._end("the worker is shutting down")
-        if await asyncio.to_thread(self._stepper.stop, _STOP_SECONDS) and self._publisher:
+        if await asyncio.to_thread(self._thread.stop, _STOP_SECONDS) and self._publisher:
             self._publisher.close()
 
     async def generate(self, request: TokenRequest) -> WorkerStream:
@@ -94,7 +94,7 @@ class Worker:
             raise Unavailable(health.detail)
         stream = WorkerStream(partial(self._abort, job))
         self._open[job] = _Open(stream, time.monotonic())
-        self._stepper.post(partial(self._engine.add, job))
+        self._thread.post(partial(self._engine.add, job))
         return stream
 
     async def truncate_cache(self, token_ids: TokenIds, keep: int, cache_salt: str | None) -> None:
@@ -113,8 +113,8 @@ class Worker:
         return Snapshot(boot_id=self._boot_id, next_event_seq=seq, events=events)
 
     def health(self) -> Health:
-        detail = self._stepper.failure or (self._ended.result() if self._ended.done() else "")
-        if not detail and (seconds := self._stepper.busy_for) > self._options.step_timeout:
+        detail = self._thread.failure or (self._ended.result() if self._ended.done() else "")
+        if not detail and (seconds := self._thread.busy_for) > self._options.step_timeout:
             detail = f"one step has taken {seconds:.0f} s, which is past --step-timeout"
         return Health(alive=not detail, ready=not detail, detail=detail)
 
@@ -178,7 +178,7 @@ class Worker:
                 self._unrested_seconds += time.thread_time() - began
 
     async def _between_steps(self, work: Callable[[], T]) -> T:
-        result = asyncio.wrap_future(self._stepper.call(work))
+        result = asyncio.wrap_future(self._thread.call(work))
         either: list[asyncio.Future[Any]] = [result, self._ended]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not result.done():
@@ -218,7 +218,7 @@ class Worker:
     def _abort(self, job: Job) -> None:
         if job in self._open:
             self._close(job, "abort")
-            self._stepper.post(partial(self._engine.abort, job))
+            self._thread.post(partial(self._engine.abort, job))
 
     def _end(self, cause: str) -> None:
         if not self._ended.done():

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from render_serve.kernels.cpu.arena import Arena
 from render_serve.kernels.cpu.build import cache_folder, load_library
 from render_serve.kernels.cpu.host import choose_isa, default_threads
-from render_serve.kernels.cpu.memory import Arena
 from render_serve.kernels.cpu.packing import Packer
 from render_serve.kernels.cpu.program import Argument, Runner, address
 from render_serve.kernels.cpu.recording import Replay, active_recording

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from render_serve.kernels.cpu.memory import Recycler
+from render_serve.kernels.cpu.arena import Recycler
 from render_serve.kernels.cpu.program import Runner
 from render_serve.kernels.interface import Batch, Forward, KVCache
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from render_serve.protocol.conversation import Conversation, Json, Message, Notices
-from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.protocol.errors import LimitError
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.fitting import fit
 from render_serve.render.adapt.samples import (
@@ -32,6 +32,7 @@ from render_serve.render.adapt.samples import (
 from render_serve.render.adapt.settings import survey
 from render_serve.render.adapt.tool_calls import to_json
 from render_serve.render.adapt.traits import STANDARD_ROLES, TemplateTraits
+from render_serve.render.templates.template import attempt
 
 _PRINTED_PART = re.compile(r"""['"]type['"]: ?['"](text|thinking)['"]""")
 _CALL_MARKERS = ("<|tool_call|>", "[TOOL_CALLS]")
@@ -47,10 +48,7 @@ def learn(render: Callable[[Json], str]) -> tuple[TemplateTraits, str | None]:
     prober = _Prober(render)
     try:
         if not prober.learn_content():
-            return (
-                TemplateTraits(),
-                None,
-            )  # It shows no plain chat in any form, so nothing can be learned.
+            return TemplateTraits(), None  # It shows no plain chat, so nothing can be learned.
         prober.learn_order()
         prober.learn_instructions()
         prober.learn_tools()
@@ -232,10 +230,7 @@ class _Prober:
         ]
         for tools in (self._tools, ()):
             conversation = Conversation(messages=split, tools=tools)
-            text, joined = (
-                self._write(conversation, as_parts),
-                self._write(conversation, self.traits),
-            )
+            text, joined = (self._write(conversation, traits) for traits in (as_parts, self.traits))
             if _PRINTED_PART.search(text) or MARKS.findall(text) != MARKS.findall(joined):
                 return False
         return True
@@ -266,9 +261,4 @@ class _Prober:
     def _write(self, conversation: Conversation, traits: TemplateTraits) -> str:
         """Empty if the template refuses."""
         variables = fit(conversation, survey(conversation), traits, Notices())
-        try:
-            return self._render({**variables, "documents": conversation.documents})
-        except LimitError:
-            raise
-        except RenderError:
-            return ""
+        return attempt(self._render, {**variables, "documents": conversation.documents}) or ""

@@ -45,8 +45,7 @@ def survey(conversation: Conversation) -> set[Feature]:
         found.add(Feature.TOOLS)
     if conversation.documents:
         found.add(Feature.DOCUMENTS)
-    unusual_end = conversation.continue_final_message or conversation.add_generation_prompt is False
-    if unusual_end or roles[-1] == "assistant":
+    if not conversation.opens_reply or roles[-1] == "assistant":
         found.add(Feature.PREFILL)
     if conversation.add_special_tokens:
         found.add(Feature.TEMPLATE_KWARGS)

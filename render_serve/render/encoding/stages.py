@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import WordLevel
 
+from render_serve.fingerprint.facts import flatten_steps
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import Segment, TokenIds
 from render_serve.render import budget, deadline
@@ -71,15 +72,6 @@ def clip(ranges: Ranges, gap: Gap) -> Ranges:
     return [(start - gap.start, stop - gap.start) for start, stop in ranges[low:high]]
 
 
-def _flatten(step: Step | None) -> list[Step]:
-    if step is None:
-        return []
-    if step["type"] != "Sequence":
-        return [step]
-    inner = step["normalizers" if "normalizers" in step else "pretokenizers"]
-    return [leaf for child in inner for leaf in _flatten(child)]
-
-
 class Stages:
     def __init__(self, backend: Tokenizer) -> None:
         self.backend = backend
@@ -90,8 +82,8 @@ class Stages:
         shell = token_finder([])
         shell.normalizer, shell.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         layout = json.loads(shell.to_str())
-        self.normalizers = _flatten(layout["normalizer"])
-        self.pre_tokenizers = _flatten(layout["pre_tokenizer"])
+        self.normalizers = flatten_steps(layout["normalizer"])
+        self.pre_tokenizers = flatten_steps(layout["pre_tokenizer"])
         later = [
             {**step, "prepend_scheme": "never"} if step.get("prepend_scheme") == "first" else step
             for step in self.pre_tokenizers

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator
 from jinja2 import nodes
 
 from render_serve.protocol.conversation import Conversation, Message
-from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.render.adapt.samples import (
     ANSWER,
     ASK,
@@ -22,6 +21,7 @@ from render_serve.render.adapt.samples import (
 )
 from render_serve.render.escaping.token_finder import TextEdits
 from render_serve.render.patterns import any_of
+from render_serve.render.templates.template import attempt
 
 Write = Callable[[Conversation], str]
 
@@ -86,10 +86,4 @@ def _erases(write: Write, word: str) -> bool:
 
 
 def _written(write: Write, *probes: Conversation) -> Iterator[str]:
-    for probe in probes:
-        try:
-            yield write(probe)
-        except LimitError:
-            raise
-        except RenderError:
-            continue
+    return filter(None, (attempt(write, probe) for probe in probes))

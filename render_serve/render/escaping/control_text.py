@@ -12,7 +12,7 @@ that had written a control token there would have ended its turn.
 
 import hashlib
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -103,13 +103,8 @@ class ControlText:
     def mark(self, conversation: Conversation, notes: Notices) -> tuple[Conversation, str]:
         """A marked copy, and the first field that got a mark."""
         salt = conversation.cache_salt
-        ids = {
-            m.tool_call_id: plain_id(m.tool_call_id)
-            for m in conversation.messages
-            if m.tool_call_id
-            and m.role not in self._trusted
-            and self._finder.places(m.tool_call_id)
-        }
+        sent = (m.tool_call_id for m in conversation.messages if m.role not in self._trusted)
+        ids = {i: plain_id(i) for i in sent if i and self._finder.places(i)}
         if ids:  # Templates compare and slice IDs, which a mark would upset.
             notes.add("call_ids_changed", "Call IDs with control-token text were replaced.")
         # One such text stays in an agent's history for good, so clean stretches are passed over.
@@ -177,14 +172,7 @@ class ControlText:
         return MARK.join([text[start:stop] for start, stop in pairwise(cuts)])
 
     def _mark(self, value: Any, words: bool = False) -> Any:
-        if isinstance(value, str):
-            return self._mark_text(value, words, self._rewrites)
-        if isinstance(value, dict):
-            return {self._mark(key, words): self._mark(item, words) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            items = [self._mark(item, words) for item in value]
-            return items if isinstance(value, list) else tuple(items)
-        return value
+        return map_strings(value, lambda text: self._mark_text(text, words, self._rewrites))
 
     def _hides_token(self, texts: Collection[str]) -> bool:
         if self._finder.in_any([new for text in texts for new in stages(text, self._rewrites)]):
@@ -214,6 +202,17 @@ class ControlText:
         if role in self._trusted:
             return {key: extra[key] for key in _UNTRUSTED_KEYS if key in extra}
         return dict(extra)
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy with `change` made to every key and every string."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):  # Named tuples are made in their own way.
+        return getattr(value, "_make", type(value))([map_strings(item, change) for item in value])
+    return value
 
 
 def _joined(arguments: list[Any]) -> str:

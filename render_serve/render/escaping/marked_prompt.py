@@ -10,14 +10,15 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from render_serve.protocol.conversation import Conversation, Notices
-from render_serve.protocol.errors import LimitError, RenderError, refuse
+from render_serve.protocol.errors import refuse
 from render_serve.render import budget
-from render_serve.render.escaping.control_text import MARK
+from render_serve.render.escaping.control_text import MARK, map_strings
+from render_serve.render.templates.template import attempt
 
 Write: TypeAlias = Callable[[Conversation, Notices], str]
 
@@ -63,30 +64,8 @@ def write_marked(
 def _with(marked: Conversation, change: Callable[[str], str]) -> Conversation:
     """The conversation after `change` to each marked string."""
     fields = marked.messages, marked.tools, marked.documents
-    messages, tools, documents = _changed(fields, change)
+    messages, tools, documents = map_strings(fields, lambda s: change(s) if MARK in s else s)
     return replace(marked, messages=messages, tools=tools, documents=documents)
-
-
-def attempt(write: Write, conversation: Conversation, notes: Notices) -> str | None:
-    """The prompt, or None if the template refuses."""
-    try:
-        return write(conversation, notes)
-    except LimitError:
-        raise
-    except RenderError:
-        return None
-
-
-def _changed(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value) if MARK in value else value
-    if isinstance(value, dict):
-        return {_changed(key, change): _changed(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_changed(item, change) for item in value]
-        # Named tuples are made in their own way.
-        return getattr(value, "_make", type(value))(items)
-    return value
 
 
 def _mask(text: str) -> str:

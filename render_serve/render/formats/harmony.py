@@ -15,13 +15,14 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from render_serve.protocol.conversation import Conversation, Message, Notice
+from render_serve.protocol.conversation import Conversation, Message, Notices
 from render_serve.protocol.errors import RenderError, SetupError, refuse
 from render_serve.render import budget, deadline
 from render_serve.render.adapt.audit import first_lossy_tool
 from render_serve.render.adapt.tool_calls import to_json
+from render_serve.render.adapt.traits import texts_of
 from render_serve.render.encoding.byte_level import CHAR_OF_BYTE
-from render_serve.render.formats.building import REASONING_DROPPED, check, opens_reply, text_parts
+from render_serve.render.formats.checks import REASONING_DROPPED, check
 from render_serve.render.formats.extension import SEAM, Draft, Extension
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -57,8 +58,8 @@ class Harmony(Extension):
         return build_tokenizer()
 
     def build(self, conversation: Conversation, date: datetime.date) -> Draft:
-        notices = check(conversation, "Harmony", _ROLES)
-        effort = _effort(conversation, notices)
+        notes = check(conversation, "Harmony", _ROLES)
+        effort = _effort(conversation, notes)
         out = [system_message(effort, date, bool(conversation.tools))]
         messages = conversation.messages
         sections = []
@@ -72,19 +73,19 @@ class Harmony(Extension):
             sections.append(section)
             if lossy is not None:
                 message = f"Harmony does not show all of tools[{lossy}]."
-                notices.append(Notice("tool_text_dropped", message, f"tools[{lossy}]"))
+                notes.add("tool_text_dropped", message, f"tools[{lossy}]")
         if sections:
             out.append(_frame("developer", "\n\n".join(sections)))
         if conversation.continue_final_message:
-            out += [*_turns(messages[:-1], notices), _unfinished(messages[-1])]
+            out += [*_turns(messages[:-1], notes), _unfinished(messages[-1])]
         else:
-            out += _turns(messages, notices)
-        if opens_reply(conversation):
+            out += _turns(messages, notes)
+        if conversation.opens_reply:
             out.append("<|start|>assistant")
-        return Draft("".join(out), warnings=tuple(dict.fromkeys(notices)))
+        return Draft("".join(out), tuple(notes.values()))
 
 
-def _effort(conversation: Conversation, notices: list[Notice]) -> str:
+def _effort(conversation: Conversation, notes: Notices) -> str:
     effort = conversation.reasoning_effort or "medium"
     if conversation.thinking is False:
         effort = "none"
@@ -94,7 +95,7 @@ def _effort(conversation: Conversation, notices: list[Notice]) -> str:
         refuse("reasoning_effort", f"must be low, medium or high for Harmony, not {effort!r}")
     nearest = _NEAREST_EFFORT[effort]
     message = f"Harmony has no reasoning effort {effort!r}, so {nearest!r} is used."
-    notices.append(Notice("reasoning_effort_changed", message, "reasoning_effort"))
+    notes.add("reasoning_effort_changed", message, "reasoning_effort")
     return nearest
 
 
@@ -103,19 +104,19 @@ def _frame(header: str, body: str, end: str = "<|end|>") -> str:
 
 
 def _text(message: Message) -> str:
-    return "".join(text_parts(message))
+    return "".join(texts_of(message))
 
 
 def _parts(message: Message) -> str:
     """Harmony encodes each part of a question or an answer by itself."""
-    return SEAM.join(text_parts(message))
+    return SEAM.join(texts_of(message))
 
 
 def _instructions(message: Message) -> str:
     return f"# Instructions\n\n{_text(message)}"
 
 
-def _turns(messages: Sequence[Message], notices: list[Notice]) -> Iterator[str]:
+def _turns(messages: Sequence[Message], notes: Notices) -> Iterator[str]:
     answers = (
         index
         for index, message in enumerate(messages)
@@ -130,13 +131,13 @@ def _turns(messages: Sequence[Message], notices: list[Notice]) -> Iterator[str]:
             names.update((call.id, call.name) for call in message.tool_calls)
             # The model is trained to see no analysis that has already led to an answer.
             if message.reasoning and index <= last_answer:
-                notices.append(REASONING_DROPPED)
+                notes.add(*REASONING_DROPPED)
             yield from _assistant(message, with_analysis=index > last_answer)
         elif message.role == "tool":
             name = names.get(message.tool_call_id, message.name or "")
             budget.spend(len(name) * budget.CHAR_BYTES, "a tool's name, repeated for each result")
             if not name:
-                notices.append(Notice("tool_result_unmatched", "A tool result answers no call."))
+                notes.add("tool_result_unmatched", "A tool result answers no call.")
             yield _frame(f"functions.{name}<|channel|>commentary to=assistant", _text(message))
         elif message.content is not None:
             yield _frame("developer", _instructions(message))

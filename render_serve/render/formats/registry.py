@@ -5,8 +5,7 @@ from importlib.metadata import entry_points
 
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import SetupError
-from render_serve.render.formats.deepseek_v4 import DeepSeekV4
-from render_serve.render.formats.deepseek_v32 import DeepSeekV32
+from render_serve.render.formats.deepseek import DeepSeekV4, DeepSeekV32
 from render_serve.render.formats.extension import Extension
 from render_serve.render.formats.harmony import Harmony
 from render_serve.render.formats.kimi_k3 import KimiK3

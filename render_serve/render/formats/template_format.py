@@ -1,9 +1,9 @@
 """A prompt format that is a chat template, with what was learned about it."""
 
 import datetime
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from render_serve.protocol.conversation import Conversation, Json, Notices
 from render_serve.protocol.errors import LimitError, RenderError
@@ -16,7 +16,9 @@ from render_serve.render.adapt.probing import learn
 from render_serve.render.adapt.settings import template_variables
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES, TemplateTraits, texts_of
 from render_serve.render.adapt.vllm_profile import VllmProfile
-from render_serve.render.templates.template import ChatTemplate
+from render_serve.render.templates.template import ChatTemplate, attempt
+
+_Write: TypeAlias = Callable[[TemplateTraits, Notices], str]
 
 
 class TemplateFormat:
@@ -46,12 +48,11 @@ class TemplateFormat:
         """The prompt for a conversation whose settings are resolved and whose media is gone."""
         settings = self._settings(conversation)
 
-        def attempt(traits: TemplateTraits, notes: Notices) -> str:
+        def write(traits: TemplateTraits, notes: Notices) -> str:
             def render(chat: Conversation) -> str:
-                opens = chat.add_generation_prompt is not False and not chat.continue_final_message
                 vllm = self._vllm
                 fitted = vllm.fit(chat, notes) if vllm else fit(chat, features, traits, notes)
-                variables = {**fitted, **settings, "add_generation_prompt": opens}
+                variables = {**fitted, **settings, "add_generation_prompt": chat.opens_reply}
                 return self.template.render(variables, date)
 
             if conversation.continue_final_message:
@@ -63,11 +64,11 @@ class TemplateFormat:
 
         found = Notices()
         try:
-            text = attempt(self.traits, found)
+            text = write(self.traits, found)
         except RenderError as error:
-            text, found = self._retry(attempt, features, error)
+            text, found = self._retry(write, features, error)
         if "text_dropped" in found and not self._vllm and _lacks_system(conversation, text):
-            without_system = _first_success(attempt, [replace(self.traits, system=False)])
+            without_system = _first_success(write, [replace(self.traits, system=False)])
             text, found = without_system or (text, found)
         notes.update(found)
         return text
@@ -83,31 +84,24 @@ class TemplateFormat:
 
     def _retry(
         self,
-        attempt: Callable[[TemplateTraits, Notices], str],
+        write: _Write,
         features: Set[Feature],
         error: RenderError,
     ) -> tuple[str, Notices]:
         """A history that the template refuses would otherwise fail on every later turn too."""
         if self._vllm or isinstance(error, LimitError) or error.param == "continue_final_message":
             raise error
-        outcome = _first_success(attempt, list(_plainer(self.traits, features)))
+        outcome = _first_success(write, _plainer(self.traits, features))
         if outcome is None:
             raise error
         outcome[1].add("template_refused", f"Rendered in a plainer form, because {error.message}")
         return outcome
 
 
-def _first_success(
-    attempt: Callable[[TemplateTraits, Notices], str], choices: list[TemplateTraits]
-) -> tuple[str, Notices] | None:
+def _first_success(write: _Write, choices: Iterable[TemplateTraits]) -> tuple[str, Notices] | None:
     for traits in choices:
-        notes = Notices()
-        try:
-            return attempt(traits, notes), notes
-        except LimitError:
-            raise
-        except RenderError:
-            continue
+        if (text := attempt(write, traits, notes := Notices())) is not None:
+            return text, notes
     return None
 
 

@@ -5,7 +5,7 @@ import datetime
 import functools
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import jinja2
@@ -73,3 +73,13 @@ class ChatTemplate:
             raise RenderError(f"the chat template failed: {error}", param="messages") from error
         finally:
             current.reset(token)
+
+
+def attempt(write: Callable[..., str], *arguments: Any) -> str | None:
+    """The prompt, or None if the template refuses. A limit is no refusal, and is raised."""
+    try:
+        return write(*arguments)
+    except LimitError:
+        raise
+    except RenderError:
+        return None

@@ -89,7 +89,7 @@ def typed_json(text: str, types: list[str]) -> str:
     return value if fits else quote(text)
 
 
-class Writer(CallWriter):
+class ArgumentWriter(CallWriter):
     def key(self, text: str) -> int:
         return self._collect(_KEY, text)
 

@@ -62,7 +62,7 @@ class Prose:
 
 
 @dataclass(slots=True)
-class Memory:
+class ParserState:
     """Each field has a bounded size."""
 
     state: str
@@ -94,7 +94,7 @@ class CallWriter:
 
     def __init__(
         self,
-        memory: Memory,
+        memory: ParserState,
         tools: Mapping[str, Any],
         in_prose: Mapping[int, str],
         in_arguments: Mapping[int, str],

@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from render_serve.reply.parsing.arguments import Writer as W
-from render_serve.reply.parsing.parser import Edge, State, Table, go
-from render_serve.reply.parsing.shapes import (
+from render_serve.reply.parsing.argument_syntax import (
     gap,
     json_arguments,
     json_calls,
     literal_arguments,
     tagged_arguments,
 )
+from render_serve.reply.parsing.arguments import ArgumentWriter as W
+from render_serve.reply.parsing.parser import Edge, State, Table, go
 
 
 class CallFormat(NamedTuple):
@@ -172,7 +172,7 @@ def _gemma4() -> CallFormat:
 _TYPED_VALUE = go("value", W.end_key, W.open_value)
 _NAMED = go("json", W.end_name)
 
-# Harmony's calls are messages like any other, so its table is in `layout`.
+# Harmony's calls are messages like any other, so its table is in `reply_table`.
 HARMONY_CALLS = CallFormat({}, {}, "<|call|>", ("<|return|>", "<|call|>"))
 HARMONY_REASONING = ReasoningFormat(
     "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"

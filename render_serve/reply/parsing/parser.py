@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from render_serve.protocol.reply import ReplyEvent
-from render_serve.reply.parsing.arguments import Writer
+from render_serve.reply.parsing.arguments import ArgumentWriter
 from render_serve.reply.parsing.events import MAX_HELD
 
-Sink: TypeAlias = Callable[[Writer, str], int]
-Action: TypeAlias = Callable[[Writer], bool]
+Sink: TypeAlias = Callable[[ArgumentWriter, str], int]
+Action: TypeAlias = Callable[[ArgumentWriter], bool]
 _SLICE = 1024  # Bounds the strings that are built by appending.
 
 
@@ -47,8 +47,8 @@ class Node:
     def __init__(self, state: State, mark: Callable[[str], str]) -> None:
         self.sink = state.sink
         self.home = state.home
-        self.is_prose = state.sink in (Writer.content, Writer.reasoning)
-        self.streams = state.sink in (Writer.json, Writer.value)
+        self.is_prose = state.sink in (ArgumentWriter.content, ArgumentWriter.reasoning)
+        self.streams = state.sink in (ArgumentWriter.json, ArgumentWriter.value)
         self.edges: dict[str, list[tuple[str, Edge]]] = {}  # By first character, longest first.
         marked = [(mark(marker), edge) for marker, edge in state.edges.items()]
         for marker, edge in sorted(marked, key=lambda pair: -len(pair[0])):
@@ -67,7 +67,7 @@ def compile_table(table: Table, mark: Callable[[str], str] = str) -> Machine:
 class Parser:
     __slots__ = ("_machine", "_writer", "memory")
 
-    def __init__(self, machine: Machine, writer: Writer) -> None:
+    def __init__(self, machine: Machine, writer: ArgumentWriter) -> None:
         self._machine = machine
         self._writer = writer
         self.memory = writer.memory

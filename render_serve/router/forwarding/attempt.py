@@ -1,6 +1,8 @@
 """One try at one worker: the booking and the HTTP exchange, which begin and end together."""
 
+import re
 from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
 
 import msgspec
 
@@ -21,6 +23,8 @@ from render_serve.router.scheduling.dispatch import Dispatcher, Lease
 _PASSED_HEADERS = ("content-type", "cache-control")
 # An engine that lacks the caller's route is not at fault either.
 _CALLERS_FAULT = (400, 404, 405, 413, 422, 501)
+# In any engine's shape. Within a JSON string the quotes would be escaped.
+_ERROR_EVENT = re.compile(rb'"error": ?[{"]|"object": ?"error"|^error:', re.MULTILINE)
 
 
 class Attempt:
@@ -30,7 +34,7 @@ class Attempt:
         self.lease = lease
         self.worker = lease.worker
         self.exchange = Exchange(transport)
-        self._group = group
+        self.group = group
         self._dispatcher = dispatcher
         self.worker.exchanges.add(self.exchange)
         group.workers.add(self.worker)
@@ -86,7 +90,7 @@ class Attempt:
         else:
             deadly = fault.kind in ("failed", "silent", "broken")
         if deadly:
-            self._group.lost(self.worker, had_output=self.lease.prefilled)
+            self.group.lost(self.worker, had_output=self.lease.prefilled)
 
     def close(self) -> None:
         """Ends a try that the worker did not fail."""
@@ -133,24 +137,31 @@ def _body_for(backend: Backend, body: bytes) -> bytes:
     return msgspec.json.encode({**fields, "model": backend.model})
 
 
+@dataclass(frozen=True)
 class _Body:
-    def __init__(self, attempt: Attempt, first: bytes, streams: bool) -> None:
-        self._attempt = attempt
-        self._first = first
-        self._streams = streams
+    """A reply in text mode, where a worker's error event is passed on like any other."""
+
+    attempt: Attempt
+    first: bytes
+    streams: bool
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        yield self._first
+        attempt, data = self.attempt, self.first
+        good = attempt.exchange.status == 200
         try:
-            while self._streams and (data := await self._attempt.exchange.read()):
+            while data:
+                if good and _ERROR_EVENT.search(data):
+                    good = False
+                    attempt.suspect(WorkerFault("failed", data.decode(errors="replace"), 500))
                 yield data
+                data = await attempt.exchange.read() if self.streams else b""
         except WorkerFault as fault:
-            self._attempt.fail(fault)
-            message = (
-                f"the worker failed ({fault}), and a reply in text mode has no mid-stream failover"
-            )
-            raise Unavailable(message) from fault
-        self._attempt.close()
+            attempt.fail(fault)
+            why = "a reply in text mode has no mid-stream failover"
+            raise Unavailable(f"the worker failed ({fault}), and {why}") from fault
+        attempt.close()
+        if good:
+            attempt.group.served()
 
     async def aclose(self) -> None:
-        self._attempt.close()
+        self.attempt.close()

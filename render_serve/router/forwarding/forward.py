@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import re
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -12,7 +11,6 @@ from render_serve.backends.client import Transport, WorkerFault
 from render_serve.backends.streams import EventDecoder, next_delta
 from render_serve.protocol.engine import (
     Origin,
-    RelayBody,
     RelayedReply,
     TokenDelta,
     TokenRequest,
@@ -29,14 +27,11 @@ from render_serve.router import metrics
 from render_serve.router.forwarding.attempt import Attempt, relay
 from render_serve.router.forwarding.quarantine import Quarantine, SequenceGroup
 from render_serve.router.kv.index import KvIndex
-from render_serve.router.pool.worker import Known, Worker
+from render_serve.router.pool.worker import Inspected, Worker
 from render_serve.router.scheduling.dispatch import Dispatcher
 from render_serve.router.scheduling.gate import Needs, needs_of
 
 log = logging.getLogger(__name__)
-
-# In any engine's shape. Within a JSON string the quotes would be escaped.
-_ERROR_EVENT = re.compile(rb'"error": ?[{"]|"object": ?"error"|^error:', re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,21 +42,19 @@ class Forwarder:
     index: KvIndex
     digest: str | None  # None: the router's own fingerprint is incomplete.
     max_retries: int
-    on_tokens: Callable[
-        [Worker, Known, Origin | None], None
-    ]  # Called when a worker has accepted IDs.
+    on_tokens: Callable[[Worker, Inspected, Origin | None], None]  # A worker has accepted IDs.
 
     async def forward(self, request: TokenRequest) -> TokenStream | RelayedReply:
         needs = needs_of(request, self.digest)
         request = dataclasses.replace(request, fingerprint=needs.digest)
-        tries = _Tries(self, self.quarantine.group_of(request))
+        tries = _Retries(self, self.quarantine.group_of(request))
         started = await tries.start(request, needs)
         if isinstance(started, RelayedReply):
             return started
         return _Stream(request, needs, tries, *started)
 
 
-class _Tries:
+class _Retries:
     """One request's tries, and the workers that failed it."""
 
     def __init__(self, forwarder: Forwarder, group: SequenceGroup) -> None:
@@ -91,8 +84,7 @@ class _Tries:
             attempt = Attempt(lease, group, forwarder.dispatcher, forwarder.transport)
             try:
                 if lease.decision.mode == "text":
-                    reply = await relay(attempt, request)
-                    return dataclasses.replace(reply, body=_Watched(reply.body, attempt, group))
+                    return await relay(attempt, request)
                 return attempt, await self._send_tokens(attempt, request)
             except WorkerFault as fault:
                 self.count(attempt, fault)
@@ -128,46 +120,18 @@ class _Tries:
             raise kind(f"no worker could serve the request (--max-retries); the last: {fault}")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Watched:
-    """A reply in text mode, where a worker's error event is passed on like any other."""
-
-    body: RelayBody
-    attempt: Attempt
-    group: SequenceGroup
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        good = self.attempt.exchange.status == 200
-        async for data in self.body:
-            if good and _ERROR_EVENT.search(data):
-                good = False
-                self.attempt.suspect(WorkerFault("failed", data.decode(errors="replace"), 500))
-            yield data
-        if good:
-            self.group.served()
-
-    async def aclose(self) -> None:
-        await self.body.aclose()
-
-
+@dataclasses.dataclass(eq=False)
 class _Stream:
-    def __init__(
-        self,
-        request: TokenRequest,
-        needs: Needs,
-        tries: _Tries,
-        attempt: Attempt,
-        decoder: EventDecoder[Any],
-    ) -> None:
-        self.headers = attempt.headers
-        self._request = request
-        self._needs = needs
-        self._tries = tries
-        self._attempt = attempt
-        self._decoder = decoder
+    _request: TokenRequest
+    _needs: Needs
+    _tries: _Retries
+    _attempt: Attempt
+    _decoder: EventDecoder[Any]
+    _resumed = _closed = False
+
+    def __post_init__(self) -> None:
+        self.headers = self._attempt.headers
         self._output: list[int] = []
-        self._resumed = False
-        self._closed = False
 
     async def __aiter__(self) -> AsyncIterator[TokenDelta]:
         counted = False
@@ -227,10 +191,8 @@ class _Stream:
         except Quarantined:
             raise
         except ServeError as error:
-            message = (
-                f"the worker failed ({fault}), and mid-stream failover failed: {error.message}"
-            )
-            raise Unavailable(message) from error
+            why = f"mid-stream failover failed: {error.message}"
+            raise Unavailable(f"the worker failed ({fault}), and {why}") from error
         assert not isinstance(started, RelayedReply)
         self._attempt, self._decoder = started
         self._resumed = bool(self._output)

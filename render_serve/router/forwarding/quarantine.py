@@ -20,7 +20,7 @@ from xxhash import xxh3_128
 from render_serve.protocol.engine import TokenRequest
 from render_serve.protocol.errors import Quarantined
 from render_serve.router import metrics
-from render_serve.router.pool.worker import Life, State, Worker
+from render_serve.router.pool.worker import State, Uptime, Worker
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ class _Suspect:
     had_output: bool = False
     lost_at: float = 0.0
     refused_until: float = 0.0
-    deaths: set[Life] = dataclasses.field(default_factory=set)
-    inquiries: dict[Life, asyncio.Task[None]] = dataclasses.field(default_factory=dict)
+    deaths: set[Uptime] = dataclasses.field(default_factory=set)
+    inquiries: dict[Uptime, asyncio.Task[None]] = dataclasses.field(default_factory=dict)
 
 
 class SequenceGroup:
@@ -119,7 +119,7 @@ class Quarantine:
         self._groups: WeakValueDictionary[int, SequenceGroup] = WeakValueDictionary()
         self._suspects: OrderedDict[int, _Suspect] = OrderedDict()  # By digest, oldest first.
         self._sizes: Counter[int] = Counter()  # Theirs. A request of another size is never hashed.
-        self._open: dict[Life, tuple[asyncio.Task[None], set[_Suspect]]] = {}
+        self._open: dict[Uptime, tuple[asyncio.Task[None], set[_Suspect]]] = {}
 
     def group_of(self, request: TokenRequest) -> SequenceGroup:
         # Only the sequences of one request share this object. IDs are the caller's to repeat.
@@ -136,11 +136,11 @@ class Quarantine:
 
     def inquire(self, suspect: _Suspect, worker: Worker) -> None:
         self._remember(suspect)
-        if (life := worker.life) not in self._open:
+        if (uptime := worker.uptime) not in self._open:
             # In a context of its own, so that its log records name no bystander's request.
-            task = asyncio.create_task(self._inquire(worker, life), context=contextvars.Context())
-            self._open[life] = task, set()
-        suspect.inquiries[life], suspects = self._open[life]
+            task = asyncio.create_task(self._inquire(worker, uptime), context=contextvars.Context())
+            self._open[uptime] = task, set()
+        suspect.inquiries[uptime], suspects = self._open[uptime]
         suspects.add(suspect)
 
     def clear(self, suspect: _Suspect) -> None:
@@ -152,24 +152,24 @@ class Quarantine:
         for task, _ in self._open.values():
             task.cancel()
 
-    async def _inquire(self, worker: Worker, life: Life) -> None:
+    async def _inquire(self, worker: Worker, uptime: Uptime) -> None:
         try:
             await asyncio.sleep(self._inquiry_s)
             asked_at = time.monotonic()
-            while life.ended_at is None and life.checked_at < asked_at:
+            while uptime.ended_at is None and uptime.checked_at < asked_at:
                 if worker.state is State.DRAINING:  # It may have left, and is checked no more.
                     break
                 worker.wake.set()
                 await asyncio.sleep(0.02)
         finally:
-            _, suspects = self._open.pop(life)
+            _, suspects = self._open.pop(uptime)
             for suspect in suspects:
-                del suspect.inquiries[life]
+                del suspect.inquiries[uptime]
         # A slow reader learns of a death late, and must not then stand as its only suspect.
-        if life.ended_at is not None and not (life.drains or life.blamed):
-            self._blame(suspects, life)
+        if uptime.ended_at is not None and not (uptime.drains or uptime.blamed):
+            self._blame(suspects, uptime)
 
-    def _blame(self, suspects: set[_Suspect], death: Life) -> None:
+    def _blame(self, suspects: set[_Suspect], death: Uptime) -> None:
         for suspect in suspects:
             suspect.deaths.add(death)
         repeaters = {suspect for suspect in suspects if len(suspect.deaths) >= _DEATHS}

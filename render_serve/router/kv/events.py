@@ -36,7 +36,7 @@ class Cleared(NamedTuple):
 Event: TypeAlias = Stored | Removed | Cleared
 
 
-class Batch(NamedTuple):
+class EventBatch(NamedTuple):
     events: Sequence[Event]
     boot_id: str | None = None
 
@@ -60,13 +60,13 @@ def unpack(payload: bytes) -> Any:
         raise BadEvents(f"not msgpack: {error}") from error
 
 
-def decode_batch(payload: bytes) -> Batch:
+def decode_batch(payload: bytes) -> EventBatch:
     """Reads `[timestamp, events, rank, boot ID]`, of which the last two may be absent."""
     match unpack(payload):
         case [_, events, _, str(boot_id), *_]:
-            return Batch(decode_events(events), boot_id)
+            return EventBatch(decode_events(events), boot_id)
         case [_, events, *_]:
-            return Batch(decode_events(events))
+            return EventBatch(decode_events(events))
     raise BadEvents("a batch must be an array of a timestamp and events")
 
 

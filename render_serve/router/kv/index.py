@@ -181,13 +181,3 @@ class KvIndex:
                 holders[block] = others
             else:
                 holders.pop(block, None)
-
-    def check(self) -> None:
-        """Raises `AssertionError` if the index contradicts itself. Slow; for tests."""
-        assert self.blocks == sum(len(cache.hashes) for cache in self._caches) <= self._max_blocks
-        allowed: dict[int | None, int] = defaultdict(int)
-        for cache in self._caches:
-            assert cache.tails.keys() <= cache.hashes.keys()
-            for handle in cache.hashes.keys() - cache.tails.keys():
-                allowed[cache.hashes[handle]] |= cache.bit
-        assert all(mask and not mask & ~allowed[block] for block, mask in self._holders.items())

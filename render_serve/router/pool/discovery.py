@@ -31,11 +31,7 @@ async def resolve(host: str) -> list[str]:
     return sorted({str(item[4][0]) for item in found if item[0] == found[0][0]})
 
 
-def read_worker_file(path: str) -> list[Target]:
-    return _WorkerFile(path).targets
-
-
-class _WorkerFile:
+class WorkerFile:
     def __init__(self, path: str) -> None:
         self._path = path
         self._text = ""
@@ -86,7 +82,7 @@ class Discovery:
         self._options = options
         self._resolve = resolve
         self._clock = clock
-        self._file = _WorkerFile(options.worker_file) if options.worker_file else None
+        self._file = WorkerFile(options.worker_file) if options.worker_file else None
         self._resolved_at: dict[Target, float] = {}
         self._resolved: dict[Target, list[Target]] = {}
         self._before: dict[str, Target] = {}

@@ -12,8 +12,8 @@ from render_serve.backends.vllm import Unknown
 from render_serve.fingerprint.differences import explain, printable
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.rendered import Feature
-from render_serve.router.kv.feed import reachable
-from render_serve.router.pool.worker import Known
+from render_serve.router.kv.subscriber import reachable
+from render_serve.router.pool.worker import Inspected
 from render_serve.router.router_options import Target
 
 _NAMES = ("router", "worker")
@@ -24,7 +24,7 @@ class Inspector:
     model: ServedModel
     transport: Transport
 
-    async def inspect(self, target: Target) -> Known:
+    async def inspect(self, target: Target) -> Inspected:
         """Raises `WorkerFault`."""
         try:
             backend = await detect(self.transport, target.url, target.engine)
@@ -32,7 +32,7 @@ class Inspector:
             backend.models = tuple(sorted(backend.models, key=lambda n: n not in self.model.names))
             profile = await backend.describe(self.model)
             profile = dataclasses.replace(profile, events=_events(target, profile.events))
-            return Known(backend, await self._graded(target, backend, profile))
+            return Inspected(backend, await self._graded(target, backend, profile))
         except ProbeError as error:
             raise WorkerFault("failed", str(error)) from error
 

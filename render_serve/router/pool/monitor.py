@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import zmq.asyncio
 
 from render_serve.backends.client import Transport, WorkerFault
-from render_serve.backends.profile import Grade, Profile, Report
+from render_serve.backends.profile import Grade, LoadReport, Profile
 from render_serve.protocol.worker import SNAPSHOT_PATH
 from render_serve.router import metrics
-from render_serve.router.kv.feed import Feed
 from render_serve.router.kv.index import KvIndex
+from render_serve.router.kv.subscriber import EventSubscriber
 from render_serve.router.pool.inspection import Inspector
 from render_serve.router.pool.rechecks import demoted
-from render_serve.router.pool.worker import Known, Life, State, Worker
+from render_serve.router.pool.worker import Inspected, State, Uptime, Worker
 from render_serve.router.router_options import RouterOptions, Target
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _LAST_GASP_S = 0.2  # A dead worker's connections have all broken by then.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Surroundings:
+class PoolContext:
     options: RouterOptions
     transport: Transport
     inspector: Inspector
@@ -41,11 +41,11 @@ class Surroundings:
 
 
 class Monitor:
-    def __init__(self, worker: Worker, around: Surroundings) -> None:
+    def __init__(self, worker: Worker, shared: PoolContext) -> None:
         self._worker = worker
-        self._around = around
-        self._options = around.options
-        self._feed: Feed | None = None
+        self._shared = shared
+        self._options = shared.options
+        self._subscriber: EventSubscriber | None = None
         self._following: asyncio.Task[None] | None = None
         self._boot_id: str | None = None
         self._silences = 0
@@ -58,7 +58,7 @@ class Monitor:
                 worker.wake.clear()
                 interval = await self._check()
                 self._abort_silent_requests()
-                self._around.index.expire(worker.cache)
+                self._shared.index.expire(worker.cache)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(interval):
                         await worker.wake.wait()
@@ -87,12 +87,12 @@ class Monitor:
             worker.become(State.DOWN, "checking it failed: see the router's log")
         else:
             self._silences = 0
-            if worker.life.ended_at is not None:
-                worker.life = Life()
+            if worker.uptime.ended_at is not None:
+                worker.uptime = Uptime()
             self._admit()
-        worker.life.checked_at = started
+        worker.uptime.checked_at = started
         if (worker.changes, worker.known) != before:
-            self._around.on_change()
+            self._shared.on_change()
         return interval
 
     async def _update(self) -> None:
@@ -105,17 +105,17 @@ class Monitor:
         if worker.state is State.DRAINING:
             return
         # Inspection is slow to fail, so first see that something is there.
-        status, _ = await self._around.transport.fetch(worker.url + "/health")
+        status, _ = await self._shared.transport.fetch(worker.url + "/health")
         if status >= 500:
             raise WorkerFault("failed", "it is not healthy", status)
         worker.stale = False
-        known = await self._around.inspector.inspect(worker.target)
+        known = await self._shared.inspector.inspect(worker.target)
         report = await self._poll(known)
         if known.profile.boot_id not in (None, report.boot_id):
             raise WorkerFault("stale", "it restarted while it was inspected")
         await self._adopt(known, report)
 
-    async def _poll(self, known: Known) -> Report:
+    async def _poll(self, known: Inspected) -> LoadReport:
         worker = self._worker
         booked = worker.requests, worker.prefill_tokens
         try:
@@ -125,14 +125,14 @@ class Monitor:
             raise
         worker.take_report(report, *booked)
         self._boot_id = self._boot_id or report.boot_id
-        if self._feed is not None and not self._restarted(report):
-            self._feed.published = report.next_event_seq
+        if self._subscriber is not None and not self._restarted(report):
+            self._subscriber.published = report.next_event_seq
         return report
 
-    def _restarted(self, report: Report) -> bool:
+    def _restarted(self, report: LoadReport) -> bool:
         return None not in (report.boot_id, self._boot_id) and report.boot_id != self._boot_id
 
-    async def _adopt(self, known: Known, report: Report) -> None:
+    async def _adopt(self, known: Inspected, report: LoadReport) -> None:
         worker = self._worker
         old = worker.known.profile if worker.known else None
         same_boot = report.boot_id is not None and report.boot_id == self._boot_id
@@ -144,7 +144,7 @@ class Monitor:
         profile = known.profile
         if not same_boot or old is None or old.events != profile.events:
             await self._unfollow()
-            self._around.index.clear(worker.cache)
+            self._shared.index.clear(worker.cache)
             self._follow(profile)
         worker.known, self._boot_id = known, report.boot_id
         worker.cache.capacity = profile.cache_tokens
@@ -153,24 +153,25 @@ class Monitor:
 
     def _note_outage(self, refuses: bool = False) -> None:
         """A worker that drains looks as dead to a check, but its open requests carry on."""
-        life, now = self._worker.life, time.monotonic()
-        if life.ended_at is None:
-            life.ended_at, life.refuses = now, refuses
-        elif now > (gone_at := life.ended_at + _LAST_GASP_S):
-            life.drains |= any(
-                exchange.waiting_since is not None and (life.refuses or exchange.heard_at > gone_at)
+        uptime, now = self._worker.uptime, time.monotonic()
+        if uptime.ended_at is None:
+            uptime.ended_at, uptime.refuses = now, refuses
+        elif now > (gone_at := uptime.ended_at + _LAST_GASP_S):
+            uptime.drains |= any(
+                exchange.waiting_since is not None
+                and (uptime.refuses or exchange.heard_at > gone_at)
                 for exchange in self._worker.exchanges
             )
 
     def _admit(self) -> None:
         """Ejects for a while a worker that passes its checks but fails requests."""
         worker, now = self._worker, time.monotonic()
-        if worker.failures >= _FAILURES_TO_EJECT and self._around.has_other(worker):
+        if worker.failures >= _FAILURES_TO_EJECT and self._shared.has_other(worker):
             detail = f"it failed {worker.failures} requests in a row"
             worker.ejected_until = now + _EJECTION_INTERVALS * self._options.health_interval
             worker.failures = _FAILURES_TO_EJECT - 1
             worker.become(State.DOWN, detail)
-        elif now < worker.ejected_until and self._around.has_other(worker):
+        elif now < worker.ejected_until and self._shared.has_other(worker):
             worker.stale = False
         elif not worker.stale:  # It is stale again if a request got a 409 during the check.
             worker.become(State.UP)
@@ -185,18 +186,18 @@ class Monitor:
     def _follow(self, profile: Profile) -> None:
         if profile.events is None or profile.grade is Grade.OTHER_MODEL:
             return
-        around, url = self._around, self._worker.url + SNAPSHOT_PATH
-        self._feed = Feed(
-            around.zmq,
+        shared, url = self._shared, self._worker.url + SNAPSHOT_PATH
+        self._subscriber = EventSubscriber(
+            shared.zmq,
             profile.events,
-            around.index,
+            shared.index,
             self._worker.cache,
-            lambda: around.transport.get(url),
+            lambda: shared.transport.get(url),
         )
-        self._following = asyncio.create_task(self._feed.run())
+        self._following = asyncio.create_task(self._subscriber.run())
 
     async def _unfollow(self) -> None:
-        task, self._following, self._feed = self._following, None, None
+        task, self._following, self._subscriber = self._following, None, None
         if task is not None:
             task.cancel()
             await asyncio.wait([task])
@@ -211,10 +212,10 @@ def _announce(url: str, engine: str, profile: Profile) -> None:
 
 
 class Pool:
-    def __init__(self, workers: list[Worker], around: Surroundings) -> None:
+    def __init__(self, workers: list[Worker], shared: PoolContext) -> None:
         """It keeps `workers` up to date, in place."""
         self._workers = workers
-        self._around = around
+        self._shared = shared
         self._tasks: set[asyncio.Task[None]] = set()
 
     def reconcile(self, targets: Sequence[Target]) -> None:
@@ -227,13 +228,13 @@ class Pool:
             staying[target].wake.set()
         for target in targets:
             if target not in staying:
-                worker = Worker(target, self._around.index.add())
+                worker = Worker(target, self._shared.index.add())
                 self._workers.append(worker)
                 task = asyncio.create_task(self._watch(worker))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
         if leaving:
-            self._around.on_change()
+            self._shared.on_change()
 
     async def close(self) -> None:
         # A cancellation that meets an HTTP client's own timeout can be lost, so it is repeated.
@@ -243,7 +244,7 @@ class Pool:
             await asyncio.wait(self._tasks, timeout=1)
 
     async def _watch(self, worker: Worker) -> None:
-        await Monitor(worker, self._around).run()
+        await Monitor(worker, self._shared).run()
         self._workers.remove(worker)
-        self._around.index.discard(worker.cache)
+        self._shared.index.discard(worker.cache)
         log.info("worker %s has left", worker.url)

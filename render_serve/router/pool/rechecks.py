@@ -16,7 +16,7 @@ from render_serve.protocol.engine import Origin
 from render_serve.protocol.rendered import Feature
 from render_serve.render import budget
 from render_serve.router import metrics
-from render_serve.router.pool.worker import Known, Worker
+from render_serve.router.pool.worker import Inspected, Worker
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Rechecks:
         self._rate = rate
         self._running: dict[Worker, asyncio.Task[None]] = {}  # At most one for each worker.
 
-    def consider(self, worker: Worker, known: Known, origin: Origin | None) -> None:
+    def consider(self, worker: Worker, known: Inspected, origin: Origin | None) -> None:
         probed = known.profile.grade is Grade.PROBED
         if not probed or origin is None or origin.trimmed or budget.spent() > _MAX_BYTES:
             return
@@ -45,7 +45,7 @@ class Rechecks:
             task.cancel()
         await asyncio.gather(*self._running.values(), return_exceptions=True)
 
-    async def _run(self, worker: Worker, known: Known, origin: Origin) -> None:
+    async def _run(self, worker: Worker, known: Inspected, origin: Origin) -> None:
         probe = Probe("live", None, origin.path, json.loads(origin.body))
         try:
             found = (await compare(self._ours, known.backend, probe, origin.date)).difference
@@ -67,7 +67,7 @@ class Rechecks:
         worker.known = demoted(known, worker.demotions)
 
 
-def demoted(known: Known, demotions: dict[Feature, str]) -> Known:
+def demoted(known: Inspected, demotions: dict[Feature, str]) -> Inspected:
     profile = known.profile
     if not demotions or profile.grade is not Grade.PROBED:
         return known

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from render_serve.backends.backend import Backend
 from render_serve.backends.client import Exchange
-from render_serve.backends.profile import Profile, Report
+from render_serve.backends.profile import LoadReport, Profile
 from render_serve.protocol.rendered import Feature
 from render_serve.router.kv.index import WorkerCache
 from render_serve.router.router_options import Target
@@ -25,7 +25,7 @@ class State(StrEnum):
     DRAINING = "draining"
 
 
-class Known(NamedTuple):
+class Inspected(NamedTuple):
     backend: Backend
     profile: Profile
 
@@ -41,7 +41,7 @@ class Hits:
 
 
 @dataclass(slots=True, eq=False)
-class Life:
+class Uptime:
     """A worker's time in service, up to the first check that fails or finds it restarted."""
 
     checked_at: float = 0.0  # When the last finished check began.
@@ -58,9 +58,9 @@ class Worker:
         self.cache = cache
         self.state = State.STARTING
         self.detail = ""
-        self.life = Life()
+        self.uptime = Uptime()
         self.changes = 0  # Of state. One may be made and undone during a single check.
-        self.known: Known | None = None
+        self.known: Inspected | None = None
         self.stale = True  # Whether `known` must be fetched again.
         self.demotions: dict[Feature, str] = {}  # What live requests disproved, and how.
         self.wake = asyncio.Event()  # Set it for a check now.
@@ -96,7 +96,7 @@ class Worker:
             self.become(State.CHECKING, detail)
         self.wake.set()
 
-    def take_report(self, report: Report, requests_before: int, tokens_before: int) -> None:
+    def take_report(self, report: LoadReport, requests_before: int, tokens_before: int) -> None:
         """The report was made at some time during the poll, so own load is the larger end's."""
         self.other_requests = max(0, report.requests - max(requests_before, self.requests))
         own_tokens = max(tokens_before, self.prefill_tokens)

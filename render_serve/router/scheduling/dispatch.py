@@ -12,10 +12,10 @@ from render_serve.protocol.errors import Overloaded
 from render_serve.router import metrics
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
-from render_serve.router.pool.worker import Known, State, Worker
+from render_serve.router.pool.worker import Inspected, State, Worker
 from render_serve.router.router_options import RouterOptions
 from render_serve.router.scheduling.gate import Decision, Needs, decide, refusal
-from render_serve.router.scheduling.policy import COSTS, Offer, choose
+from render_serve.router.scheduling.policy import COSTS, Candidate, choose
 
 
 @dataclass(slots=True, eq=False)
@@ -23,7 +23,7 @@ class Lease:
     """A request's place on a worker. Its load and blocks are booked until it is released."""
 
     worker: Worker
-    known: Known  # As it was when the decision was made.
+    known: Inspected  # As it was when the decision was made.
     decision: Decision
     keys: PromptKeys
     overlap: int
@@ -82,7 +82,7 @@ class Dispatcher:
         if (lease := self._place(ticket)) is not None:
             return lease
         start = time.monotonic()
-        self._patience(ticket, 0.0)
+        self._time_left(ticket, 0.0)
         # A stream that fails over was admitted long ago, and must not be lost to newcomers.
         if self.queued >= self._options.max_queue and needs.weights is None:
             metrics.REFUSALS.labels("queue_full").inc()
@@ -90,9 +90,9 @@ class Dispatcher:
         bisect.insort(self._queue, ticket, key=_rank)
         try:
             while ticket.lease is None:
-                patience = self._patience(ticket, time.monotonic() - start)
+                left_s = self._time_left(ticket, time.monotonic() - start)
                 ticket.changed.clear()
-                timer = asyncio.get_running_loop().call_later(patience, ticket.changed.set)
+                timer = asyncio.get_running_loop().call_later(left_s, ticket.changed.set)
                 try:
                     await ticket.changed.wait()
                 finally:
@@ -136,7 +136,7 @@ class Dispatcher:
 
     def _place(self, ticket: _Ticket) -> Lease | None:
         # First a worker that has not failed this request, and then token IDs before text.
-        tiers: dict[tuple[bool, bool], list[tuple[Worker, Known, Decision]]] = {}
+        tiers: dict[tuple[bool, bool], list[tuple[Worker, Inspected, Decision]]] = {}
         for worker in self._workers:
             if (known := worker.known) and self._has_room(worker) and worker not in ticket.full:
                 decision = decide(ticket.needs, known.profile, self._fallback)
@@ -152,8 +152,8 @@ class Dispatcher:
         last, caches = max(keys.length - 1, 0), [worker.cache for worker in workers]
         overlaps = [min(overlap, last) for overlap in self._index.overlaps(keys, caches)]
         sharers = self._index.sharers(keys, caches, max(overlaps))
-        offers = [
-            Offer(
+        candidates = [
+            Candidate(
                 keys.length - overlap,
                 worker.prefill_tokens + worker.other_tokens,
                 worker.requests + worker.other_requests,
@@ -162,7 +162,7 @@ class Dispatcher:
             )
             for worker, overlap in zip(workers, overlaps, strict=True)
         ]
-        best = choose(self._cost, offers, [worker.last_used for worker in workers])
+        best = choose(self._cost, candidates, [worker.last_used for worker in workers])
         lease = Lease(*choices[best], keys, overlaps[best])
         worker = lease.worker
         worker.requests += 1
@@ -172,7 +172,7 @@ class Dispatcher:
         worker.cache.predictions(keys).start_computing(keys.marks_past(lease.overlap))
         return lease
 
-    def _patience(self, ticket: _Ticket, waited_s: float) -> float:
+    def _time_left(self, ticket: _Ticket, waited_s: float) -> float:
         """How much longer the request may wait. Raises `ServeError` if that is no time."""
         options, limit, busy = self._options, 0.0, False
         decisions = {}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 
-class Offer(NamedTuple):
+class Candidate(NamedTuple):
     """What it would mean to send one prompt to one worker."""
 
     new_tokens: int  # The part of the prompt that it would have to compute.
@@ -14,10 +14,10 @@ class Offer(NamedTuple):
     sharers: int = 0  # Requests on any worker that run on this prompt's longest cached prefix.
 
 
-Cost: TypeAlias = Callable[[Offer], float]
+Cost: TypeAlias = Callable[[Candidate], float]
 
 
-def kv_cost(offer: Offer) -> float:
+def kv_cost(candidate: Candidate) -> float:
     """Tokens to wait for, times the requests that would be slowed.
 
     Waiting for one's own prefix is free, since it must be computed somewhere: that keeps a burst
@@ -25,18 +25,18 @@ def kv_cost(offer: Offer) -> float:
     The weight falls towards 0.5 for a prefix in wide use, where another copy repays its cost.
     The 4 keeps the first few requests on an idle worker from multiplying its cost.
     """
-    others = max(offer.queued_tokens - offer.shared_tokens, 0)
-    weight = 0.5 + 12 / (6 + offer.sharers)
-    return (others + weight * offer.new_tokens) * (offer.requests + 4)
+    others = max(candidate.queued_tokens - candidate.shared_tokens, 0)
+    weight = 0.5 + 12 / (6 + candidate.sharers)
+    return (others + weight * candidate.new_tokens) * (candidate.requests + 4)
 
 
 COSTS: dict[str, Cost] = {
     "kv": kv_cost,
-    "least-loaded": lambda offer: offer.requests,
-    "round-robin": lambda offer: 0,
+    "least-loaded": lambda candidate: candidate.requests,
+    "round-robin": lambda candidate: 0,
 }
 
 
-def choose(cost: Cost, offers: Sequence[Offer], last_used: Sequence[int]) -> int:
-    """The position of the cheapest offer. A tie goes to the worker that has waited longest."""
-    return min(range(len(offers)), key=lambda n: (cost(offers[n]), last_used[n]))
+def choose(cost: Cost, candidates: Sequence[Candidate], last_used: Sequence[int]) -> int:
+    """The position of the cheapest candidate. A tie goes to the worker that has waited longest."""
+    return min(range(len(candidates)), key=lambda n: (cost(candidates[n]), last_used[n]))

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from render_serve.engine_worker.core import block_pool
 from render_serve.engine_worker.core.block_pool import BlockPool, BlockTable
+from tests.support.invariants import pool_faults
 
 SIZE = 2
 
@@ -46,7 +47,7 @@ def test_truncate_leaves_blocks_in_use():
 def test_the_integrity_check_sees_a_leak():
     pool = BlockPool(4, SIZE)
     pool.grow(table([1]))
-    assert list(pool.faults([]))
+    assert list(pool_faults(pool, []))
 
 
 def weak_hashes(tokens, block_size, parent):
@@ -109,7 +110,7 @@ def play(actions):
                 pool.release(claim)
                 live.remove(claim)
 
-        assert list(pool.faults(live)) == []
+        assert list(pool_faults(pool, live)) == []
         for claim in live:
             for index, block in enumerate(claim.blocks):
                 assert written[block] == content(claim, index)

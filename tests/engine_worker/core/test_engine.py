@@ -7,7 +7,7 @@ import torch
 
 from render_serve.engine_worker.core.batching import lay_out, upload_together
 from render_serve.engine_worker.core.graphs import DecodeGraphs
-from render_serve.engine_worker.core.trials import warm_up
+from render_serve.engine_worker.core.sizing import warm_up
 from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import RenderError, SetupError
 from tests.support.checkpoints import tiny_config

@@ -6,7 +6,7 @@ import re
 import pytest
 from tokenizers import Tokenizer
 
-from render_serve.engine_worker.core.engine import Vocabulary
+from render_serve.engine_worker.core.engine import TokenizerInfo
 from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import RenderError
 from tests.support.data import SMOL, model_folder
@@ -29,7 +29,7 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def engine(tokenizer):
     # As in many models, the output layer is wider than the tokenizer.
-    return tiny_engine(100, tiny_model(vocab_size=49155), Vocabulary(tokenizer.to_str()))
+    return tiny_engine(100, tiny_model(vocab_size=49155), TokenizerInfo(tokenizer.to_str()))
 
 
 def constrained(sampling=None, prompt=(5, 6), **constraint):
@@ -66,8 +66,8 @@ def test_json_may_be_compact_spaced_or_indented_but_not_endless_space(engine, to
     def fits(text):
         grammar = engine.grammars.compile(StructuredOutputs(json=SCHEMA))
         for token in tokenizer.encode(text).ids:
-            grammar.advance(token)
-        return grammar.error is None
+            grammar.record(token)
+        return grammar.refusal() is None
 
     value = {"ok": True, "unit": "°C"}
     for style in ({"separators": (",", ":")}, {}, {"indent": 2}):
@@ -137,7 +137,7 @@ def test_a_grammar_that_fails_later_ends_its_own_sequence_only(engine):
     stuck, free = constrained(choice=("a b c d",)), request([5, 6])
     job = engine.add(stuck)
     engine.step()
-    job.sampling.grammar.advance(900)  # As a parser's limit does, this leaves it in error.
+    job.sampling.grammar.record(900)  # As a parser's limit does, this leaves it in error.
     other = engine.add(free)
     outputs = dict(engine.step())
     assert isinstance(outputs[job], RenderError)
@@ -147,7 +147,7 @@ def test_a_grammar_that_fails_later_ends_its_own_sequence_only(engine):
 
 
 def test_a_tokenizer_that_llguidance_cannot_read_turns_grammars_off(caplog):
-    engine = tiny_engine(vocabulary=Vocabulary("{}"))
+    engine = tiny_engine(vocabulary=TokenizerInfo("{}"))
     assert "Constrained output is off" in caplog.text
     assert run(engine, request([5]))[0].tokens
     with pytest.raises(RenderError, match="cannot constrain"):

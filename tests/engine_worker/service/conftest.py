@@ -1,8 +1,8 @@
 import pytest
 
 from render_serve.engine_worker.engine_options import WorkerOptions
+from render_serve.engine_worker.service.engine_thread import EngineThread
 from render_serve.engine_worker.service.gate import Gate
-from render_serve.engine_worker.service.stepper import Stepper
 from render_serve.engine_worker.service.worker import Worker
 
 
@@ -15,7 +15,7 @@ async def start():
         settings = WorkerOptions(**options)
         gate = Gate(digests=["ours"], require_fingerprint=settings.require_fingerprint)
         workers.append(
-            Worker(Stepper(lambda: engine, clock), gate, settings, name=name, weights="")
+            Worker(EngineThread(lambda: engine, clock), gate, settings, name=name, weights="")
         )
         await workers[-1].start()
         return workers[-1]

@@ -132,7 +132,7 @@ def test_manifests_that_cannot_be_served_are_refused(tmp_path, manifests):
 
 def test_without_the_extra_it_says_what_to_install(monkeypatch):
     monkeypatch.setattr(cli, "find_spec", lambda name: name != "torch")
-    with pytest.raises(SetupError, match=r"needs torch: pip install 'render-serve\[engine\]'"):
+    with pytest.raises(SetupError, match=r"needs torch: .* pip install '\.\[engine\]'"):
         CliRunner().invoke(cli.command, ["model"], catch_exceptions=False)
 
 

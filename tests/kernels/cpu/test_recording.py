@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from render_serve.engine_worker.models.loader import random_model
+from render_serve.kernels.cpu.arena import Recycler
 from render_serve.kernels.cpu.backend import CpuKernels
-from render_serve.kernels.cpu.memory import Recycler
 from tests.support.checkpoints import tiny_config
 from tests.support.forward import prompt_logits
 

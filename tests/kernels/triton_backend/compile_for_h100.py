@@ -16,8 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from render_serve.engine_worker.core.sizing import new_caches
-from render_serve.engine_worker.core.trials import warm_up
+from render_serve.engine_worker.core.sizing import new_caches, warm_up
 from render_serve.engine_worker.models.config import parse_config
 from render_serve.engine_worker.models.model import Model
 from render_serve.engine_worker.models.weights import Weights

@@ -144,7 +144,7 @@ async def test_a_stream_outlasts_the_drains_of_a_rolling_restart(fleet, ending):
             worker.say(event(error_body(CHAT, drain_ended())))
             await until(lambda record=record: not record.requests)
         else:
-            await until(lambda record=record: record.life.drains)
+            await until(lambda record=record: record.uptime.drains)
         await worker.kill()
     assert await reading == EXPECTED
 

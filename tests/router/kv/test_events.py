@@ -7,6 +7,7 @@ import pytest
 
 from render_serve.router.kv.events import BadEvents, Cleared, Removed, decode_batch
 from render_serve.router.kv.index import KvIndex
+from tests.support.invariants import check_index
 from tests.support.kv_events import CLEARED, batch, handles, removed, stored
 
 TOKENS = [1, 2, 3, 4]
@@ -78,7 +79,7 @@ def survives(payloads):
         with contextlib.suppress(BadEvents):
             index.apply(cache, decode_batch(payload).events)
             decoded += 1
-        index.check()
+        check_index(index)
     return decoded
 
 

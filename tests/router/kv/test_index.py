@@ -6,6 +6,7 @@ import pytest
 from render_serve.router.kv.events import decode_batch
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
+from tests.support.invariants import check_index
 from tests.support.kv_events import CLEARED, batch, handles, removed, stored
 
 PROMPT = list(range(100))
@@ -26,7 +27,7 @@ class One:
 
     def hear(self, *events):
         self.index.apply(self.cache, decode_batch(batch(*events)).events)
-        self.index.check()
+        check_index(self.index)
 
     def serve(self, prompt, computed=True):
         self.index.book(self.cache, prompt)
@@ -63,7 +64,7 @@ def test_it_agrees_with_a_plain_set_of_prefixes(seed):
             event = stored(tokens, sizes[n], first, salt)
             held[n] |= set(names)
         index.apply(caches[n], decode_batch(batch(event)).events)
-        index.check()
+        check_index(index)
         tokens, salt = some_prompt()
         steps = [max(size, 16) for size in sizes]
         expected = []

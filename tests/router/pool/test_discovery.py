@@ -1,7 +1,7 @@
 import pytest
 
 from render_serve.protocol.errors import SetupError
-from render_serve.router.pool.discovery import Discovery, read_worker_file, resolve
+from render_serve.router.pool.discovery import Discovery, WorkerFile, resolve
 from render_serve.router.router_options import RouterOptions, Target, parse_target
 
 
@@ -103,4 +103,4 @@ async def test_a_half_written_file_removes_nothing(tmp_path, caplog, before, aft
 
 def test_a_worker_file_can_be_read_by_itself(tmp_path):
     (path := tmp_path / "workers").write_text("# Two.\nhttp://127.0.0.1:1\nhttp://127.0.0.1:2\n")
-    assert [target.url[-1] for target in read_worker_file(str(path))] == ["1", "2"]
+    assert [target.url[-1] for target in WorkerFile(str(path)).targets] == ["1", "2"]

@@ -4,13 +4,13 @@ from hypothesis import strategies as st
 from benchmarks.routing_sim import formulas, workloads
 from benchmarks.routing_sim import worker as model
 from benchmarks.routing_sim.replay import Setting, replay
-from render_serve.router.scheduling.policy import Offer, choose, kv_cost
+from render_serve.router.scheduling.policy import Candidate, choose, kv_cost
 
 COUNTS = st.integers(1, 100_000)
-OFFERS = st.builds(Offer, COUNTS, COUNTS, st.integers(0, 500), st.just(0), st.integers(0, 500))
+OFFERS = st.builds(Candidate, COUNTS, COUNTS, st.integers(0, 500), st.just(0), st.integers(0, 500))
 
 
-@given(OFFERS, st.sampled_from(Offer._fields[:3]))
+@given(OFFERS, st.sampled_from(Candidate._fields[:3]))
 def test_more_work_or_load_always_costs_more_and_there_is_no_cliff(offer, name):
     more = offer._replace(**{name: getattr(offer, name) + 1})
     assert kv_cost(offer) < kv_cost(more) < 2 * kv_cost(offer)
@@ -18,7 +18,7 @@ def test_more_work_or_load_always_costs_more_and_there_is_no_cliff(offer, name):
 
 def test_a_hot_prefix_spreads_once_its_holder_is_busy_enough():
     def chosen(requests):
-        return choose(kv_cost, [Offer(500, 0, requests), Offer(6500, 0, 2)], [0, 0])
+        return choose(kv_cost, [Candidate(500, 0, requests), Candidate(6500, 0, 2)], [0, 0])
 
     assert [chosen(requests) for requests in (2, 20, 200)] == [0, 0, 1]
 
@@ -26,14 +26,16 @@ def test_a_hot_prefix_spreads_once_its_holder_is_busy_enough():
 def test_a_prefix_in_wide_use_is_copied_sooner():
     def chosen(sharers):
         return choose(
-            kv_cost, [Offer(500, 4000, 5, 0, sharers), Offer(6500, 0, 2, 0, sharers)], [0, 0]
+            kv_cost,
+            [Candidate(500, 4000, 5, 0, sharers), Candidate(6500, 0, 2, 0, sharers)],
+            [0, 0],
         )
 
     assert (chosen(0), chosen(50)) == (0, 1)
 
 
 def test_a_tie_goes_to_the_worker_that_has_waited_longest():
-    assert choose(kv_cost, [Offer(9, 0, 0)] * 3, [5, 3, 4]) == 1
+    assert choose(kv_cost, [Candidate(9, 0, 0)] * 3, [5, 3, 4]) == 1
 
 
 def test_the_simulator_gives_the_time_that_its_constants_imply():

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Stepper:
+class EngineThread:
     """Runs queued work in order, between steps. Any exception kills the engine for good."""
 
     def __init__(

@@ -11,7 +11,8 @@ Every table has these states, and a reply begins in one of them:
 
 from typing import Literal, TypeAlias
 
-from render_serve.reply.parsing.arguments import Writer as W
+from render_serve.reply.parsing.argument_syntax import gap, json_arguments, json_calls
+from render_serve.reply.parsing.arguments import ArgumentWriter as W
 from render_serve.reply.parsing.families import (
     HARMONY_CALLS,
     HARMONY_REASONING,
@@ -19,7 +20,6 @@ from render_serve.reply.parsing.families import (
     ReasoningFormat,
 )
 from render_serve.reply.parsing.parser import Edge, State, Table, go
-from render_serve.reply.parsing.shapes import gap, json_arguments, json_calls
 
 Opening: TypeAlias = Literal["start", "thinking", "reasoning", "answer", "content"]
 # Which calls a request allows: none, any of its tools, or one that it names.

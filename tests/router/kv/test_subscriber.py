@@ -7,11 +7,12 @@ import pytest
 import zmq.asyncio
 
 from render_serve.backends.profile import EventSource
-from render_serve.router.kv.feed import Feed, reachable
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
+from render_serve.router.kv.subscriber import EventSubscriber, reachable
 from tests.support.fake_workers import FakeOurs, FakeVllm
 from tests.support.fleet import ids_request, until
+from tests.support.invariants import check_index
 from tests.support.kv_events import Publisher, handles, removed, stored
 
 A, B, C = (list(range(start, start + 32)) for start in (0, 100, 200))
@@ -34,7 +35,7 @@ class Rig:
         where = EventSource(
             source.endpoint, source.replay_endpoint if replay else None, "", snapshots
         )
-        self.feed = Feed(self.context, where, self.index, self.cache, self._snapshot)
+        self.feed = EventSubscriber(self.context, where, self.index, self.cache, self._snapshot)
         self.tasks.append(asyncio.create_task(self.feed.run()))
         await source.subscribed()
 
@@ -47,7 +48,7 @@ class Rig:
             return self.index.overlaps(PromptKeys(np.array(prompt), None), [self.cache]) == [32]
 
         await until(lambda: list(filter(held, (A, B, C))) == list(expected))
-        self.index.check()
+        check_index(self.index)
 
 
 @pytest.fixture

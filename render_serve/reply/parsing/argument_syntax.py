@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from render_serve.reply.parsing.arguments import Writer as W
+from render_serve.reply.parsing.arguments import ArgumentWriter as W
 from render_serve.reply.parsing.parser import Edge, State, Table, go
 
 _PYTHON_ESCAPES = {"\\": "\\", "'": "'", '"': '"', "/": "/", "n": "\n", "t": "\t", "r": "\r"}

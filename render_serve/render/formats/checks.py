@@ -1,25 +1,11 @@
-"""What the formats that build their own prompt have in common."""
+"""What a format that builds its own prompt refuses, or warns of."""
 
 from collections.abc import Collection
 
-from render_serve.protocol.conversation import Conversation, Message, Notice
+from render_serve.protocol.conversation import Conversation, Notice, Notices
 from render_serve.protocol.errors import RenderError, refuse
 
 REASONING_DROPPED = Notice("reasoning_dropped", "This format leaves out some earlier reasoning.")
-
-
-def text_parts(message: Message) -> list[str]:
-    content = message.content
-    if isinstance(content, str):
-        return [content]
-    return [part for part in content or () if isinstance(part, str)]
-
-
-def opens_reply(conversation: Conversation) -> bool:
-    """Whether the prompt ends with the header of a new assistant turn."""
-    return (
-        not conversation.continue_final_message and conversation.add_generation_prompt is not False
-    )
 
 
 def check(
@@ -28,7 +14,7 @@ def check(
     roles: Collection[str],
     kwargs: Collection[str] = (),
     tool_roles: Collection[str] = (),
-) -> list[Notice]:
+) -> Notices:
     """Refuses what the format `name` cannot write, and names the options that it ignores.
 
     It reads the `kwargs`, and the `tools` of messages in `tool_roles`.
@@ -42,25 +28,18 @@ def check(
     if conversation.continue_final_message and not can_continue:
         message_text = f"{name} can continue only an assistant message without tool calls"
         raise RenderError(message_text, param="continue_final_message")
-    unread = [
-        f"chat_template_kwargs.{key}"
-        for key in conversation.chat_template_kwargs
-        if key not in kwargs
-    ]
+    sent = conversation.chat_template_kwargs
+    unread = [f"chat_template_kwargs.{key}" for key in sent if key not in kwargs]
     if any(message.extra and "task" in message.extra for message in messages):
         unread.append("a message's task")
-    notices = []
+    notes = Notices()
     if unread:
         param = unread[0] if "." in unread[0] else "messages"
-        notices.append(
-            Notice("setting_unused", f"{name} never reads {', '.join(unread[:20])}.", param)
-        )
+        notes.add("setting_unused", f"{name} never reads {', '.join(unread[:20])}.", param)
     if any(message.name and message.role != "tool" for message in messages):
-        notices.append(Notice("name_dropped", f"{name} has no place for a speaker's name."))
+        notes.add("name_dropped", f"{name} has no place for a speaker's name.")
     if any(m.extra and m.extra.get("tools") and m.role not in tool_roles for m in messages):
-        notices.append(Notice("tool_text_dropped", f"{name} has no place for a message's tools."))
+        notes.add("tool_text_dropped", f"{name} has no place for a message's tools.")
     if conversation.documents:
-        notices.append(
-            Notice("documents_dropped", f"{name} has no place for documents.", "documents")
-        )
-    return notices
+        notes.add("documents_dropped", f"{name} has no place for documents.", "documents")
+    return notes

@@ -20,7 +20,7 @@ _CACHE_READ_QUERIES = 2
 _SCORING_PASSES = 2
 
 
-class Pace:
+class StepTimer:
     def __init__(self, config: ModelConfig) -> None:
         moe, heads = config.moe, config.num_heads + config.num_kv_heads
         width = moe.top_k * moe.width if moe else config.intermediate_size

@@ -1,8 +1,9 @@
-"""Follows one worker's KV events over ZMQ, and mends the index when some are missed."""
+"""Follows one worker's KV events over ZMQ, and fills the gap when some are missed."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import zmq
@@ -10,13 +11,13 @@ import zmq.asyncio
 
 from render_serve.backends.client import WorkerFault
 from render_serve.backends.profile import EventSource
+from render_serve.protocol.worker import END_OF_REPLAY
 from render_serve.router import metrics
-from render_serve.router.kv.events import BadEvents, Batch, decode_batch, decode_events, unpack
+from render_serve.router.kv.events import BadEvents, EventBatch, decode_batch, decode_events, unpack
 from render_serve.router.kv.index import KvIndex, WorkerCache
 
 log = logging.getLogger(__name__)
 
-_END_OF_REPLAY = b"\xff" * 8
 _REPLAY_TIMEOUT_S = 2.0
 _QUIET_MS = 500
 _MAX_MESSAGE = 1 << 28
@@ -38,25 +39,16 @@ def _is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or host.startswith("127.")
 
 
-class Feed:
-    def __init__(
-        self,
-        context: zmq.asyncio.Context,
-        source: EventSource,
-        index: KvIndex,
-        cache: WorkerCache,
-        snapshot: Callable[[], Awaitable[bytes]],
-    ) -> None:
-        self._context = context
-        self._source = source
-        self._index = index
-        self._cache = cache
-        self._snapshot = snapshot
-        self._next = 0
-        self._last_live = -1
-        self._boot_id: str | None = None
-        self.published = 0  # The worker's own count of batches, which shows a lost last one.
-        self._complained = False
+@dataclass(eq=False)
+class EventSubscriber:
+    _context: zmq.asyncio.Context
+    _source: EventSource
+    _index: KvIndex
+    _cache: WorkerCache
+    _snapshot: Callable[[], Awaitable[bytes]]
+    _boot_id: str | None = None
+    _next, _last_live, _complained = 0, -1, False
+    published = 0  # The worker's own count of batches, which shows a lost last one.
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -71,7 +63,7 @@ class Feed:
                         await self._receive(await socket.recv_multipart())
                         await asyncio.sleep(0)  # A backlog must not starve requests.
                     elif self._next < published:
-                        await self._mend(published)
+                        await self._fill_gap(published)
         except zmq.ZMQError as error:
             log.warning("cannot read KV events at %s: %s", self._source.endpoint, error)
         finally:
@@ -92,11 +84,11 @@ class Feed:
             self._index.clear(self._cache)
             self._next = self.published = 0
         if sequence > self._next:
-            await self._mend(sequence)
+            await self._fill_gap(sequence)
         if sequence == self._next:
             self._apply(batch)
 
-    async def _mend(self, sequence: int) -> None:
+    async def _fill_gap(self, sequence: int) -> None:
         """Brings the index up to this batch, one way or another."""
         outcome = "replay"
         if not await self._replay() or self._next < sequence:
@@ -114,8 +106,8 @@ class Feed:
             while await socket.poll(int(_REPLAY_TIMEOUT_S * 1000)):
                 # vLLM puts a topic before these two frames, and SGLang does not.
                 *_, number, payload = [b"", *await socket.recv_multipart()]
-                if number == _END_OF_REPLAY or len(number) != 8:
-                    return number == _END_OF_REPLAY
+                if number == END_OF_REPLAY or len(number) != 8:
+                    return number == END_OF_REPLAY
                 sequence, batch = int.from_bytes(number), self._decode(payload)
                 if batch.boot_id and self._boot_id and batch.boot_id != self._boot_id:
                     return False
@@ -148,17 +140,17 @@ class Feed:
         self._boot_id, self._next, self._cache.following = boot_id, sequence, True
         return True
 
-    def _apply(self, batch: Batch) -> None:
+    def _apply(self, batch: EventBatch) -> None:
         self._index.apply(self._cache, batch.events)
         self._cache.following = True
         self._next += 1
 
-    def _decode(self, payload: bytes) -> Batch:
+    def _decode(self, payload: bytes) -> EventBatch:
         try:
             return decode_batch(payload)
         except BadEvents as error:
             self._lose(str(error))
-            return Batch([])
+            return EventBatch([])
 
     def _lose(self, cause: str) -> None:
         metrics.KV_GAPS.labels("undecodable").inc()

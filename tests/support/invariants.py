@@ -1,0 +1,32 @@
+"""What must always hold inside the KV index and the block pool."""
+
+from collections import Counter, defaultdict
+
+
+def check_index(index):
+    """Raises `AssertionError` if the index contradicts itindex."""
+    assert index.blocks == sum(len(cache.hashes) for cache in index._caches) <= index._max_blocks
+    allowed = defaultdict(int)
+    for cache in index._caches:
+        assert cache.tails.keys() <= cache.hashes.keys()
+        for handle in cache.hashes.keys() - cache.tails.keys():
+            allowed[cache.hashes[handle]] |= cache.bit
+    assert all(mask and not mask & ~allowed[block] for block, mask in index._holders.items())
+
+
+def pool_faults(pool, tables):
+    """Checks the pool's integrity, given every table that holds blocks."""
+    held = Counter(block for table in tables for block in table.blocks)
+    if pool._holders != [held[block] for block in range(pool.num_blocks)]:
+        yield "holder counts differ from the tables"
+    if sorted([*held, *pool._empty, *pool._idle]) != list(range(pool.num_blocks)):
+        yield "a block is lost, or is in two states"
+    if pool._by_block.keys() - held.keys() != pool._idle.keys():
+        yield "the idle blocks are not the cached blocks that nobody holds"
+    if set(pool._by_block.values()) != set(pool._by_hash.values()):
+        yield "the two indexes differ"
+    if any(count > 1 and block not in pool._by_block for block, count in held.items()):
+        yield "a writable block is shared"
+    for entry in pool._by_hash.values():
+        if entry.parent and pool._by_hash.get(entry.parent.hash) is not entry.parent:
+            yield f"block {entry.block} outlived its parent"
