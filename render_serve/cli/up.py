@@ -103,21 +103,15 @@ def worker_share(
 
 def _is_ready(url: str, ports: list[int], options: ServerOptions) -> bool:
     address = urllib.parse.urlsplit(url)
+    listeners = [*((_LOOPBACK, port) for port in ports), (address.hostname, address.port or 0)]
+    request = urllib.request.Request(f"{url}/workers", headers={"x-api-key": options.api_key or ""})
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        # A server listens only once it has loaded.
-        for target in [
-            *((_LOOPBACK, port) for port in ports),
-            (address.hostname, address.port or 0),
-        ]:
-            socket.create_connection(target, timeout=1).close()
+        for listener in listeners:  # A server listens only once it has loaded.
+            socket.create_connection(listener, timeout=1).close()
         if options.ssl_certfile:
             return True  # The certificate need not be valid for this address.
-        request = urllib.request.Request(
-            f"{url}/workers", headers={"x-api-key": options.api_key or ""}
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            request, timeout=5
-        ) as reply:
+        with direct.open(request, timeout=5) as reply:
             workers = json.load(reply)["workers"]
     except OSError:
         return False

@@ -148,10 +148,8 @@ def _render_to_fit(
         return _render(model, shorter, sources, options, False)
 
     best, asked = render_from(0), call.sampling.get("max_tokens")
-    total, most = (
-        len(best.ids),
-        context - max(1, min(asked, context // 2) if asked else context // 8),
-    )
+    total = len(best.ids)
+    most = context - max(1, min(asked, context // 2) if asked else context // 8)
     # A result stays with its call.
     starts = [i for i, role in enumerate(roles) if role in ("user", "assistant")][1:]
     while total > most and starts:

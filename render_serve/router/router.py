@@ -36,12 +36,7 @@ _FIRST_LOOK_S = 2.0
 
 
 class Router:
-    def __init__(
-        self,
-        model: ServedModel,
-        options: RouterOptions,
-        discovery: Discovery,
-    ) -> None:
+    def __init__(self, model: ServedModel, options: RouterOptions, discovery: Discovery) -> None:
         self._model = model
         self._options = options
         self._discovery = discovery

@@ -141,7 +141,7 @@ async def test_callers_text_cannot_break_or_leak_into_logs(connect, caplog, as_j
     [
         ("messages[2].content[0].text", "messages[2].content[0].text"),
         ("sampling_params.structured_outputs.json", "sampling_params.structured_outputs.json"),
-        ("response_format.json_schema.schema.properties.SECRET.type", "response_format"),
+        ("response_format.json_schema.schema.SECRET.type", "response_format.json_schema.schema"),
         ("tools[1].function.parameters.name", "tools[1].function.parameters"),
         ("chat_template_kwargs.messages[123]", "chat_template_kwargs"),
         ("logit_bias[123]", "logit_bias"),

@@ -146,9 +146,8 @@ class _Generated(Response):
     ) -> Response | tuple[_EventStream, bytes]:
         writer = self._writer
         events = self._events = _EventStream(send, 200, {**first.headers, **_STREAM_HEADERS})
-        if (
-            len(self._generation.sequences) == 1
-        ):  # All are admitted. Several begin with their first step.
+        # A single sequence has been admitted. Several begin with their first step.
+        if len(self._generation.sequences) == 1:
             await events.write(writer.open())
         holds = isinstance(writer, ItemWriter)  # Its last events repeat the whole reply.
 

@@ -26,6 +26,7 @@ from render_serve.dialects.tokens import schema
 from render_serve.dialects.tokens.reader import GENERATE_PATH
 
 _ERRORS = {"description": "An error, in the shape of the dialect that was called."}
+_DERENDERED = ((CHAT, schema.ChatDerenderRequest), (COMPLETIONS, schema.CompletionDerenderRequest))
 
 
 class DirectRoute(APIRoute):
@@ -83,14 +84,8 @@ def dialect_routes(service: Service) -> APIRouter:
         return routes
     for path, dialect in DIALECTS.items():
         if engine is not None:
-            add(
-                path,
-                f"Answer a {dialect.name} request",
-                dialect.schema,
-                generate.generate,
-                engine,
-                dialect,
-            )
+            summary = f"Answer a {dialect.name} request"
+            add(path, summary, dialect.schema, generate.generate, engine, dialect)
         summary = f"Render a {dialect.name} request to token IDs"
         reply = list[schema.RenderReply] if dialect is COMPLETIONS else schema.RenderReply
         add(f"{path}/render", summary, dialect.schema, render.render, dialect, reply=reply)
@@ -99,14 +94,8 @@ def dialect_routes(service: Service) -> APIRouter:
     add(TOKENIZE_PATH, "Tokenize", schema.TokenizeRequest, render.tokenize)
     add("/detokenize", "Detokenize", schema.DetokenizeRequest, render.detokenize)
     summary = "Turn generated token IDs into a reply"
-    add(f"{CHAT.path}/derender", summary, schema.ChatDerenderRequest, render.derender, True)
-    add(
-        f"{COMPLETIONS.path}/derender",
-        summary,
-        schema.CompletionDerenderRequest,
-        render.derender,
-        False,
-    )
+    for dialect, body in _DERENDERED:
+        add(f"{dialect.path}/derender", summary, body, render.derender, dialect is CHAT)
     if engine is not None:
         summary = "Free the cached blocks of a conversation past the part to retain"
         add(FREE_CACHE_PATH, summary, schema.TruncateRequest, render.free_cache, engine)
