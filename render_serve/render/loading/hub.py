@@ -3,10 +3,11 @@
 import logging
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import HfApi, ModelInfo, snapshot_download
+from huggingface_hub import HfApi, ModelInfo, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -21,25 +22,26 @@ from render_serve.protocol.errors import SetupError
 logger = logging.getLogger(__name__)
 
 PATIENCE_S = 1.5  # How long a start waits for the hub when the files are already here.
+FIRST_PATIENCE_S = 10.0
 
 
 def fetch(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
     cached = _cached(model, revision, patterns)
-    if cached is not None:
-        if cached.name == revision:
-            return cached
-        latest = _latest(model, revision)
-        if latest is None:
-            logger.info("the hub did not answer; using the cached files of %s", model)
-            return cached
-        wanted = [
-            file.rfilename
-            for file in latest.siblings or ()
-            if any(fnmatchcase(file.rfilename, pattern) for pattern in patterns)
-        ]
-        if latest.sha == cached.name and all((cached / name).exists() for name in wanted):
-            return cached
+    if cached and cached.name == revision:
+        return cached
+    latest = _latest(model, revision, PATIENCE_S if cached else FIRST_PATIENCE_S)
+    if cached and not latest:
+        logger.info("the hub did not answer; using the cached files of %s", model)
+        return cached
+    commit, files = (latest.sha, latest.siblings or []) if latest else (None, [])
+    wanted = [f.rfilename for f in files if any(fnmatchcase(f.rfilename, p) for p in patterns)]
+    if cached and cached.name == commit and all((cached / name).exists() for name in wanted):
+        return cached
     try:
+        # By name, as transformers does: behind a mirror that cannot list a commit's tree,
+        # `snapshot_download` fetches nothing and returns whatever part is cached.
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda name: hf_hub_download(model, name, revision=commit), wanted))
         return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The hub client lets its HTTP library's errors through.
         raise SetupError(_explain(model, revision, error)) from error
@@ -55,19 +57,19 @@ def _cached(model: str, revision: str | None, patterns: Sequence[str]) -> Path |
     return Path(folder)
 
 
-def _latest(model: str, revision: str | None) -> ModelInfo | None:
+def _latest(model: str, revision: str | None, patience_s: float) -> ModelInfo | None:
     answers: list[ModelInfo] = []
 
     def ask() -> None:
         try:
-            answers.append(HfApi().model_info(model, revision=revision, timeout=PATIENCE_S))
-        except Exception:  # Whatever went wrong, the cached files will do.
+            answers.append(HfApi().model_info(model, revision=revision, timeout=patience_s))
+        except Exception:  # The cached files will do, or else the download names the cause.
             logger.debug("cannot ask the hub about %s", model, exc_info=True)
 
     # A thread, because the client's timeout covers neither name resolution nor its retries.
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
-    thread.join(PATIENCE_S)
+    thread.join(patience_s)
     return answers[0] if answers else None
 
 

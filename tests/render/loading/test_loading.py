@@ -1,5 +1,6 @@
 import base64
 import datetime
+import hashlib
 import json
 import os
 import socket
@@ -287,6 +288,36 @@ except SetupError as error:
         said = python(script, HF_HUB_CACHE=str(tmp_path), HF_ENDPOINT=endpoint, HF_HUB_OFFLINE="0")
         hub.shutdown()
     assert advice in said
+
+
+def test_every_file_comes_from_a_mirror_that_cannot_list_a_commit(tmp_path):
+    commit, names = "a" * 40, ["config.json", "model.safetensors", "README.md"]
+    info = {"id": "team/tiny", "sha": commit, "siblings": [{"rfilename": n} for n in names]}
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.rpartition("/")[2]
+            body = (name if "/resolve/" in self.path else json.dumps(info)).encode()
+            self.send_response(404 if "/tree/" in self.path else 200)
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    script = """
+from render_serve.render.loading.hub import fetch
+for patterns in ["*.json"], ["*.json", "*.safetensors"]:
+    print(*sorted(file.read_text() for file in fetch("team/tiny", None, patterns).iterdir()))
+"""
+    with HTTPServer(("127.0.0.1", 0), Mirror) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        said = python(script, HF_HUB_CACHE=str(tmp_path), HF_ENDPOINT=endpoint, HF_HUB_OFFLINE="0")
+        hub.shutdown()
+    assert said.splitlines() == ["config.json", "config.json model.safetensors"]
 
 
 @pytest.mark.slow
