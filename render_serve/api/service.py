@@ -1,5 +1,6 @@
 """What one process serves, and the first steps of every route that renders."""
 
+import asyncio
 import datetime
 import functools
 from collections.abc import Sequence
@@ -88,9 +89,14 @@ class Service:
             given = await self.render_pool.render(model, path, body, call, options)
             work = partial(prepare_call, model, body, call, options, given)
         prepared = await offload(work, is_slow=len(body.raw) >= LARGE_BYTES)
-        for rendered in prepared.rendered:
-            observe_render(rendered)
+        # Counting, and freeing a long history, can wait until the reply is on its way.
+        asyncio.get_running_loop().call_soon(_observe, prepared)
         return prepared
+
+
+def _observe(prepared: Prepared) -> None:
+    for rendered in prepared.rendered:
+        observe_render(rendered)
 
 
 def header(request: Request, name: bytes) -> str | None:

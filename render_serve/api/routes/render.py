@@ -1,6 +1,5 @@
 """The routes that generate nothing: they render, count, detokenize, derender or free cache."""
 
-import asyncio
 import functools
 
 import numpy as np
@@ -72,9 +71,8 @@ async def render(service: Service, dialect: Dialect, request: Request) -> Respon
     def single() -> bytes:
         return json_with_ids(reply_to(0), "token_ids", results[0])
 
-    data = await offload(batch if dialect is COMPLETIONS else single)
-    # Freeing a long history takes 0.1 ms, so it waits until the reply is on its way.
-    asyncio.get_running_loop().call_soon(id, prepared)
+    write = batch if dialect is COMPLETIONS else single
+    data = await offload(write) if len(results) > 1 or budget.is_large() else write()
     return Response(data, media_type="application/json")
 
 

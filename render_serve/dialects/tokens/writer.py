@@ -178,7 +178,9 @@ def _parse_context(call: Call, conversation: Conversation) -> Json:
 
 def json_with_ids(reply: Json, key: str, rendered: Rendered) -> bytes:
     """`reply` as JSON. If it has `key`, that holds the IDs of `rendered`, which may be millions."""
-    if len(rendered.ids) < _WORTHWHILE_TOKENS or key not in reply:
+    # A prompt of one segment has no part that was written before, or that will be kept.
+    at_once = _STEP_TOKENS if len(rendered.segments) == 1 else _WORTHWHILE_TOKENS
+    if len(rendered.ids) < at_once or key not in reply:
         return json_bytes(reply)
     head = json_bytes({**{k: value for k, value in reply.items() if k != key}, key: []})
     pieces = [
