@@ -17,6 +17,9 @@ async def detect(transport: Transport, url: str, engine: str | None = None) -> B
     """`engine` is the operator's word for what it is. Raises `ProbeError`."""
     url = url.rstrip("/")
     info = (await transport.ask(url, "/server_info")).fields
+    # Our fingerprint outranks any model card, which a gateway in between may have written.
+    if engine is None and await (ours := Ours(transport, url, info, [])).identify():
+        return ours
     listed = (await transport.ask(url, "/v1/models")).fields.get("data")
     cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
     candidates = [kind(transport, url, info, cards) for kind in BACKENDS]

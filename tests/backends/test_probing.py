@@ -118,9 +118,10 @@ async def test_each_engine_is_told_apart_and_shows_its_ids(ours, engine):
         await ids_from(peer, MESSAGES, HI)
 
 
-async def test_our_own_server_gives_its_manifest_or_says_why_not(ours):
+@pytest.mark.parametrize("listed", [{}, {"/v1/models": cards("vllm")}])
+async def test_our_own_server_gives_its_manifest_or_says_why_not(ours, listed):
     server, fingerprint = StandIn(ours), ours.fingerprint.to_json()
-    server.status = {"/server_info": {"model": "m", "render_fingerprint": fingerprint}}
+    server.status = {"/server_info": {"model": "m", "render_fingerprint": fingerprint}, **listed}
     peer = await detect(server.client, URL)
     assert (peer.name, peer.models) == ("render-serve", ("m",))
     assert peer.manifest.matches(ours.fingerprint)
