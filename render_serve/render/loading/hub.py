@@ -41,7 +41,7 @@ def fetch(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
         # By name, as transformers does: behind a mirror that cannot list a commit's tree,
         # `snapshot_download` fetches nothing and returns whatever part is cached.
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda name: hf_hub_download(model, name, revision=commit), wanted))
+            list(pool.map(lambda name: hf_hub_download(model, name, revision=revision), wanted))
         return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The hub client lets its HTTP library's errors through.
         raise SetupError(_explain(model, revision, error)) from error

@@ -318,6 +318,8 @@ for patterns in ["*.json"], ["*.json", "*.safetensors"]:
         said = python(script, HF_HUB_CACHE=str(tmp_path), HF_ENDPOINT=endpoint, HF_HUB_OFFLINE="0")
         hub.shutdown()
     assert said.splitlines() == ["config.json", "config.json model.safetensors"]
+    offline = python(script, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
+    assert offline.splitlines() == ["config.json model.safetensors"] * 2
 
 
 @pytest.mark.slow
