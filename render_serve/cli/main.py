@@ -24,7 +24,9 @@ class _Root(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*_COMMANDS, "-h", "--help", "--version"):
             # A model is followed by flags only, so a second word means that the first is a command.
-            if len(args) > 1 and not (args[0].startswith("-") or args[1].startswith("-")):
+            two_words = len(args) > 1 and not (args[0].startswith("-") or args[1].startswith("-"))
+            near = args[0].isalpha() and difflib.get_close_matches(args[0], _COMMANDS, cutoff=0.8)
+            if two_words or (near and not os.path.isdir(args[0])):
                 close = difflib.get_close_matches(args[0], _COMMANDS, 1)
                 hint = f" Did you mean {close[0]!r}?" if close else ""
                 ctx.fail(f"No such command {args[0]!r}.{hint}")

@@ -10,13 +10,17 @@ from render_serve.cli.main import root
 @pytest.mark.parametrize(
     ("typed", "meant"), [("rooter", "router"), ("wroker", "worker"), ("dif", "diff")]
 )
-def test_a_mistyped_command_gets_a_suggestion(typed, meant):
-    result = CliRunner().invoke(root, [typed, "some/model", "--port", "0"])
+@pytest.mark.parametrize("rest", [["some/model", "--port", "0"], ["--port", "0", "some/model"], []])
+def test_a_mistyped_command_gets_a_suggestion(typed, meant, rest):
+    result = CliRunner().invoke(root, [typed, *rest])
     assert (result.exit_code, f"Did you mean '{meant}'?" in result.stderr) == (2, True)
 
 
-def test_a_model_is_not_taken_for_a_command():
-    result = CliRunner().invoke(root, ["./rooter", "--help"])
+@pytest.mark.parametrize("model", ["./rooter", "workers"])
+def test_a_model_is_not_taken_for_a_command(model, tmp_path, monkeypatch):
+    (tmp_path / "workers").mkdir()
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(root, [model, "--help"])
     assert "Run the render service" in result.stdout
 
 
