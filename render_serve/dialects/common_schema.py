@@ -27,6 +27,11 @@ def other_than(*kinds: str) -> Any:
     return Field(json_schema_extra={"not": {"enum": [*kinds]}})
 
 
+def needs_one_of(*names: str) -> ConfigDict:
+    given: Any = [{"required": [n], "properties": {n: {"not": {"type": "null"}}}} for n in names]
+    return ConfigDict(json_schema_extra={"anyOf": given})
+
+
 class Open(BaseModel):
     """Unknown fields are accepted, and null is the same as absent."""
 
@@ -60,7 +65,9 @@ class Sampling(Open):
     min_tokens: Amount | None = None
     ignore_eos: bool | None = None
     stop_token_ids: list[TokenId] | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)] | None] | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)] | None] | None = Field(
+        None, json_schema_extra={"propertyNames": {"pattern": "^[0-9]{1,10}$"}}
+    )
     prompt_logprobs: LogprobCount | None = None
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None
     structured_outputs: StructuredOutputs | None = None

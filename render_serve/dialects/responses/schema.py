@@ -15,6 +15,7 @@ from render_serve.dialects.common_schema import (
     Open,
     Stop,
     TemplateOptions,
+    needs_one_of,
     other_than,
 )
 
@@ -90,6 +91,8 @@ class Reasoning(Open):
 
 
 class ResponsesRequest(CallOptions, TemplateOptions):
+    model_config = needs_one_of("input", "instructions")
+
     input: str | list[MessageItem | CallItem | OutputItem | ReasoningItem | OtherItem] | None = None
     instructions: str | None = None
     tools: list[FunctionTool | Namespace | OtherTool] | None = None

@@ -19,6 +19,7 @@ from render_serve.dialects.common_schema import (
     StreamOptions,
     TemplateOptions,
     TokenId,
+    needs_one_of,
 )
 from render_serve.dialects.completions.schema import CompletionRequest, Ids
 
@@ -32,7 +33,7 @@ class SamplingParams(Sampling):
 
 
 class GenerateRequest(Open):
-    """Send `token_ids` or `token_ids_b64`."""
+    model_config = needs_one_of("token_ids", "token_ids_b64")
 
     token_ids: Ids | None = None
     token_ids_b64: str | None = Field(None, description="Base64 of little-endian uint32.")
@@ -121,6 +122,8 @@ class Derender(Open):
 
 
 class ChatDerenderRequest(Derender):
+    model_config = needs_one_of("generate_response", "generate_chunk")
+
     generate_response: Generated | None = None
     chat_request: ChatRequest | None = None
     prompt_tokens: Amount | None = None
@@ -128,6 +131,8 @@ class ChatDerenderRequest(Derender):
 
 
 class CompletionDerenderRequest(Derender):
+    model_config = needs_one_of("generate_responses", "generate_chunk")
+
     generate_responses: list[Generated] | None = Field(None, min_length=1)
     completion_request: CompletionRequest | None = None
     prompt_tokens: list[Amount] | Amount | None = None
@@ -135,7 +140,7 @@ class CompletionDerenderRequest(Derender):
 
 
 class TokenizeRequest(ToolOptions, TemplateOptions):
-    """Send `prompt` or `messages`."""
+    model_config = needs_one_of("prompt", "messages")
 
     prompt: str | None = None
     messages: list[ChatMessage] | None = Field(None, min_length=1)

@@ -88,13 +88,13 @@ BODIES = {
     "/detokenize": {"tokens": [1]},
     "/_resource_governor/truncate": {"messages": HI, "messages_to_retain": HI},
 }
-JUNK = [None, True, -1, 10**30, 0.5, "", "x", [], [None], ["a"], {}, {"type": []}]
+JUNK = [None, True, -1, 10**30, 0.5, "", "x", [], [None], ["a"], {}, {"type": []}, {"a": 1}]
 # Refusals that depend on another field, on the model or on a flag.
 OTHER_RULES = [
     *("is not served here", "needs --trust", "the prompt has no tokens", "holds file input"),
     *("the request has no tools", "not among the tools", "must set exactly one of"),
     *("holds nothing that", "cannot be sent together", "cannot be streamed", "one entry for each"),
-    *('"input is required', '"token_ids is required', '"prompt is required', "data is required"),
+    "data is required",
     *('"generate_response is req', '"generate_chunk is req', '"generate_responses must be an'),
     *("choices must be an array that", "must be a whole number, not an array"),  # By `stream`.
 ]
@@ -174,6 +174,7 @@ async def test_the_schema_and_the_server_accept_the_same_bodies(app, path):
     is_valid = jsonschema.Draft202012Validator(body_schema(app.openapi(), path)).is_valid
     assert is_valid(body)
     assert (await call(app, path, body))[0] == 200
+    assert (is_valid({}), (await call(app, path, {}))[0]) == (False, 400)
     documented = [(name,) for name in properties(app.openapi(), path) if name not in body]
     disagreements = []
     for place in [*places(body), *documented]:
