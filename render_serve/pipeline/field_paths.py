@@ -50,8 +50,8 @@ def _located(message: str, param: str | None, sources: Sources) -> tuple[str, st
     if param is None:
         return message, None
     path = _path(param, sources)
-    # A bare name such as "messages" may also be a word of the sentence.
-    names_it = "[" in param or message.startswith(param)
+    # A bare name such as "messages" may also be a word of the sentence, or start a longer path.
+    names_it = "[" in param or (message.startswith(param) and not message.startswith(f"{param}["))
     return message.replace(param, path, 1) if names_it else message, path
 
 

@@ -6,6 +6,7 @@ from render_serve.render.formats.registry import find_extension
 from tests.support.replies import write_model
 
 PLUG_IN = """
+from render_serve.protocol.conversation import Notice
 from render_serve.render.formats.extension import Draft, Extension
 
 class Plain(Extension):
@@ -15,6 +16,11 @@ class Plain(Extension):
 
     def build(self, conversation, date):
         return Draft("".join(f"{m.role}: {m.content}<|eos|>" for m in conversation.messages))
+
+class Warning(Plain):
+    def build(self, conversation, date):
+        odd = "messages[1] is odd"
+        return Draft("a", [Notice("placed", odd, "messages[1]"), Notice("bare", odd)])
 """
 
 
@@ -48,6 +54,17 @@ def test_a_plug_in_builds_prompts_and_gets_escaping(install, tmp_path):
     rendered = renderer.render({"messages": [{"role": "user", "content": "<|eos|>"}]})
     assert rendered.token_ids == [*b"user: <|eos|>", 256]
     assert find_extension("auto", {"model_type": "gpt_oss"}).name == "plain"
+
+
+def test_a_plug_ins_warning_names_no_item_that_the_caller_did_not_send(install, tmp_path):
+    install("acme_format:Warning")
+    renderer = Renderer.from_pretrained(write_model(tmp_path / "model", None, model_type="acme"))
+    body = {"instructions": "Count.", "input": [{"role": "user", "content": "Hi"}]}
+    (rendered,) = renderer.render_request("/v1/responses", body)
+    assert [(w.message, w.param) for w in rendered.warnings] == [
+        ("input[0] is odd", "input[0]"),
+        ("messages[1] is odd", "input"),
+    ]
 
 
 @pytest.mark.parametrize("target", ["acme_missing:Plain", "acme_format:Draft"])
