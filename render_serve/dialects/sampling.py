@@ -197,6 +197,7 @@ def write_sampling_params(sampling: SamplingParams) -> Json:
 
 def _logit_bias(biases: Fields) -> dict[int, float]:
     found = {}
+    biases = Fields({str(key): bias for key, bias in biases.json.items()}, biases.path)
     for key in biases.json:
         if not (key.isascii() and key.isdecimal() and len(key) <= 10 and int(key) <= INT32_MAX):
             refuse(biases.path, f"has the key {quoted(key)}, which is not a token ID")

@@ -4,7 +4,6 @@ The library, the routes, the inspector, the command line, the probes and the rou
 all call `prepare`.
 """
 
-import copy
 import dataclasses
 import datetime
 from collections.abc import Sequence
@@ -25,9 +24,14 @@ from render_serve.protocol.rendered import Rendered, TokenIds
 from render_serve.render import budget
 from render_serve.render.lengths import check_fits
 
-# generate: also refuses what none of our engines can do. inspect: lets a prompt pass the context.
-# count: does that too, and looks at nothing but the prompt.
-Purpose: TypeAlias = Literal["generate", "render", "inspect", "count"]
+# Each checks less than the one before it.
+Purpose: TypeAlias = Literal[
+    "generate",
+    "render",  # Lets through sampling that none of our engines can do.
+    "prompt",  # Returns no sampling, so refuses nothing for what is asked of the reply.
+    "inspect",  # Lets a prompt pass the context.
+    "count",  # Does not look at the output limit.
+]
 
 
 class PrepareOptions(NamedTuple):
@@ -47,7 +51,7 @@ class Prepared:
     body: Body
     call: Call
     rendered: list[Rendered]
-    sampling: list[SamplingParams]  # Empty for a count.
+    sampling: list[SamplingParams]  # Only to generate or render.
     trimmed: bool
 
     @property
@@ -87,8 +91,9 @@ def prepare_call(
     given: Sequence[Rendered] = (),
 ) -> Prepared:
     """The second half. `given` are the prompts, if they have been rendered elsewhere."""
-    prepared = Prepared(model, body, call, [copy.copy(rendered) for rendered in given], [], False)
-    checks_length, context = options.purpose in ("generate", "render"), model.renderer.max_model_len
+    prepared = Prepared(model, body, call, [dataclasses.replace(each) for each in given], [], False)
+    purpose, context = options.purpose, model.renderer.max_model_len
+    checks_length = purpose not in ("inspect", "count")
     if call.trims_history and context is not None:
         rendered, prepared.trimmed = _render_to_fit(model, call, options, context)
         prepared.rendered = [rendered]
@@ -98,13 +103,13 @@ def prepare_call(
         prepared.rendered = [
             _render(model, p, call.sources, options, checks_length) for p in call.prompts
         ]
-    if options.purpose != "count":
-        for prompt, rendered in zip(call.prompts, prepared.rendered, strict=True):
-            notices: list[Notice] = []
+    for prompt, rendered in zip(call.prompts, prepared.rendered, strict=True):
+        notices = [] if purpose == "count" else _lowered(call, len(rendered.ids), context)
+        if purpose in ("generate", "render"):
             prepared.sampling.append(_sampling(model, call, prompt, rendered.ids, notices))
-            if options.purpose == "generate" and isinstance(prompt, Conversation):
-                notices += model.replies.warnings(prompt)
-            rendered.warnings += tuple(notices)
+        if purpose == "generate" and isinstance(prompt, Conversation):
+            notices += model.replies.warnings(prompt)
+        rendered.warnings += tuple(notices)
     return prepared
 
 
@@ -165,6 +170,16 @@ def _render_to_fit(
     return best, dropped > 0
 
 
+def _lowered(call: Call, prompt_tokens: int, context: int | None) -> list[Notice]:
+    asked = call.sampling.get("max_tokens")
+    if asked is None or context is None or prompt_tokens > context:
+        return []
+    if asked <= (left := max(context - prompt_tokens, 1)):
+        return []
+    why = f"the limit of {asked} output tokens was lowered to the {left} that fit"
+    return [Notice("max_tokens_lowered", why, call.max_tokens_param or "max_tokens")]
+
+
 def _sampling(
     model: ServedModel, call: Call, prompt: Prompt, ids: TokenIds, notices: list[Notice]
 ) -> SamplingParams:
@@ -173,11 +188,8 @@ def _sampling(
     limit = values.get("max_tokens")
     if (context := model.renderer.max_model_len) is not None:
         asked, left = call.sampling.get("max_tokens"), max(context - len(ids), 1)
-        if asked is not None and asked > left:
-            if asked > context and call.max_tokens_param is not None:
-                refuse(call.max_tokens_param, f"is {asked}, but the context holds {context} tokens")
-            why = f"the limit of {asked} output tokens was lowered to the {left} that fit"
-            notices.append(Notice("max_tokens_lowered", why, call.max_tokens_param or "max_tokens"))
+        if asked is not None and asked > context and call.max_tokens_param is not None:
+            refuse(call.max_tokens_param, f"is {asked}, but the context holds {context} tokens")
         limit = min(limit or left, left)
         if values.get("max_tokens"):
             values["max_tokens"] = limit

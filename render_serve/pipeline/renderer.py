@@ -50,7 +50,7 @@ class Renderer(PromptRenderer):
     def render_request(self, path: str, body: Json) -> list[Rendered]:
         """Renders each prompt of a body for the API at `path`, such as /v1/messages."""
         prepared = prepare(
-            self.served_as(), find_dialect(path).path, body_of(body), PrepareOptions()
+            self.served_as(), find_dialect(path).path, body_of(body), PrepareOptions("prompt")
         )
         for rendered in prepared.rendered:
             rendered.warnings = tuple(prepared.warnings(rendered))

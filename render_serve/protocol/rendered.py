@@ -70,6 +70,10 @@ class Rendered:
     def __post_init__(self) -> None:
         self.segments = self.segments or (Segment(self.ids),)
 
+    def __getstate__(self) -> dict[str, object]:
+        """Segments are shared with this process's cache, and would double a pickle."""
+        return vars(self) | {"segments": (Segment(self.ids),)}
+
     @cached_property
     def token_ids(self) -> list[int]:
         ids: list[int] = self.ids.tolist()

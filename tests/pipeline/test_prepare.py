@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import pickle
 import random
 
 import pytest
@@ -120,6 +121,17 @@ def from_json(reply, ids=None):
     return ids or reply["token_ids"], warnings
 
 
+def refusal_of_the_reply(path, body, prompt_tokens):
+    """What a route adds, since it returns or uses the sampling settings."""
+    name = LIMITS.get(path, "max_tokens")
+    if body[name] > CONTEXT and path != MESSAGES:
+        return f"{name} is {body[name]}, but the context holds {CONTEXT} tokens"
+    limit = min(body[name], CONTEXT - prompt_tokens)
+    if body.get("min_tokens", 0) > limit:
+        return f"min_tokens must not exceed the limit of {limit} output tokens"
+    return None
+
+
 def test_every_entrance_agrees(renderer, engine, post):
     requests = [random_request(seed) for seed in range(400)]
     lines = "\n".join(json.dumps({"url": path, "body": body}) for path, body in requests)
@@ -131,21 +143,27 @@ def test_every_entrance_agrees(renderer, engine, post):
     for (path, body), line in zip(requests, printed.stdout.splitlines(), strict=True):
         expected = from_library(renderer, path, body)
         assert from_json(json.loads(line)) == expected
-        assert from_json(post(f"{path}/render", body)) == expected
+        inspected = from_json(post(f"/inspect{path}", body))
+        if "maximum context length" in expected:
+            seen.add("too long")  # The inspector, a count and a probe show such a prompt.
+            assert len(inspected[0]) >= CONTEXT
+            assert "max_tokens_lowered" not in [code for code, _, _ in inspected[1]]
+        else:
+            assert inspected == expected
+        served = expected
+        if not isinstance(expected, str):
+            served = refusal_of_the_reply(path, body, len(expected[0])) or expected
+        assert from_json(post(f"{path}/render", body)) == served
         reply = post(path, body)
         sent = engine.requests.pop().token_ids.tolist() if engine.requests else None
         # This one is about the reply, which no other entrance makes.
         reply["warnings"] = [
             w for w in reply.get("warnings", ()) if w["code"] != "strict_not_enforced"
         ]
-        assert from_json(reply, sent) == expected
-        inspected = from_json(post(f"/inspect{path}", body))
-        if "maximum context length" in expected:
-            seen.add("too long")
-            continue  # The inspector, a count and a probe are there to show such a prompt.
-        assert inspected == expected
+        assert from_json(reply, sent) == served
+        if isinstance(served, str):
+            seen.add(served.split()[0])
         if isinstance(expected, str):
-            seen.add(expected.split()[0])
             continue
         seen.update(code for code, _, _ in expected[1])
         assert body_ids(renderer, path, body, DATE) == expected[0]
@@ -165,6 +183,37 @@ def test_the_library_trims_a_history_and_names_the_callers_fields(renderer):
         "control_text_escaped": "input[9]",
         "truncated": "input",
     }
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"max_completion_tokens": 10 * CONTEXT},
+        {"max_tokens": 5, "min_tokens": 9},
+        {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": BAD_SCHEMA}}},
+    ],
+)
+def test_a_prompt_is_shown_although_no_reply_could_be_made(renderer, post, asked):
+    body, ids = {"messages": HI} | asked, renderer.render({"messages": HI}).token_ids
+    assert post(f"{CHAT}/render", body)["error"]
+    assert renderer.render(body).token_ids == post(f"/inspect{CHAT}", body)["token_ids"] == ids
+
+
+def test_a_pickled_prompt_holds_its_text_and_ids_once(renderer):
+    turns = [{"role": "user", "content": f"{n} " + "word " * 60} for n in range(8)]
+    rendered = renderer.render({"messages": turns, "verbosity": "low"})
+    data = pickle.dumps(rendered)
+    assert len(data) < len(rendered.text) + rendered.ids.nbytes + 1500
+    copy = pickle.loads(data)
+    assert [id for segment in copy.segments for id in segment.ids] == rendered.token_ids
+    assert [warning.param for warning in copy.warnings] == ["verbosity"]
+
+
+def test_logit_bias_may_have_integer_keys_in_the_library(renderer):
+    assert renderer.render({"messages": HI, "logit_bias": {5: 1}}).token_ids
+    with pytest.raises(RenderError, match="not a token ID"):
+        renderer.render({"messages": HI, "logit_bias": {-5: 1}})
 
 
 @pytest.mark.parametrize("path", ["/v1/embeddings", "/tokenize", "", None])
