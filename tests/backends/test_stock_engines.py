@@ -9,15 +9,11 @@ import pytest
 from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import RenderError, Unavailable
 from render_serve.protocol.rendered import Feature
-from tests.support.fake_workers import (
-    FakeLlamaCpp,
-    FakeOurs,
-    FakeSglang,
-    FakeTrtllm,
-    FakeVllm,
-    continuation,
-    event,
-)
+from tests.support.fake_llamacpp import FakeLlamaCpp
+from tests.support.fake_sglang import FakeSglang
+from tests.support.fake_trtllm import FakeTrtllm
+from tests.support.fake_vllm import FakeVllm
+from tests.support.fake_workers import FakeOurs, continuation, event
 from tests.support.fleet import ids_request, metric, tokens_of, until
 
 ENGINES = {

@@ -18,7 +18,7 @@ from render_serve.protocol.engine import StructuredOutputs
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
 from render_serve.router.kv.subscriber import EventSubscriber
-from tests.support.fake_workers import FakeVllm
+from tests.support.fake_vllm import FakeVllm
 from tests.support.fleet import ids_request, until
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 
 from render_serve.cli.main import main
 from render_serve.fingerprint.manifest import Manifest
-from tests.support.fake_workers import FakeVllm
+from tests.support.fake_vllm import FakeVllm
 from tests.support.processes import free_port
 from tests.support.scripted_engine import ScriptedEngine, make_service, serving
 from tests.support.stock_servers import in_background

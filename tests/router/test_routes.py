@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.support.fake_workers import CHAT, FakeOurs, FakeVllm
+from tests.support.fake_vllm import FakeVllm
+from tests.support.fake_workers import CHAT, FakeOurs
 from tests.support.fleet import until
 
 ASK = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6}

@@ -10,7 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from render_serve import Renderer
 from tests.support.data import SMOL, model_folder
-from tests.support.fake_workers import FakeOurs, FakeVllm
+from tests.support.fake_vllm import FakeVllm
+from tests.support.fake_workers import FakeOurs
 from tests.support.processes import Server, free_port
 from tests.support.scripted_engine import make_service, serving
 from tests.support.stock_servers import in_background

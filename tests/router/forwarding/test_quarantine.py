@@ -9,7 +9,8 @@ import pytest
 from render_serve.api.bodies import drain_ended
 from render_serve.dialects.registry import error_body
 from render_serve.protocol.errors import Unavailable
-from tests.support.fake_workers import CHAT, POISON, FakeOurs, FakeVllm, continuation, event
+from tests.support.fake_vllm import FakeVllm
+from tests.support.fake_workers import CHAT, POISON, FakeOurs, continuation, event
 from tests.support.fleet import ids_request, metric, tokens_of, until
 
 ASK = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6}

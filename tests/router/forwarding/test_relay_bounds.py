@@ -3,7 +3,7 @@ import pytest
 from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import LimitError
 from tests.support.costly_constraints import gbnf
-from tests.support.fake_workers import FakeSglang
+from tests.support.fake_sglang import FakeSglang
 
 
 async def test_a_stock_engines_own_constraint_is_bounded_in_text_mode(fleet):

@@ -10,7 +10,8 @@ from render_serve.backends.profile import EventSource
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
 from render_serve.router.kv.subscriber import EventSubscriber, reachable
-from tests.support.fake_workers import FakeOurs, FakeVllm
+from tests.support.fake_vllm import FakeVllm
+from tests.support.fake_workers import FakeOurs
 from tests.support.fleet import ids_request, until
 from tests.support.invariants import check_index
 from tests.support.kv_events import Publisher, handles, removed, stored
