@@ -16,7 +16,7 @@ _BILLING_HEADER = "x-anthropic-billing-header"
 
 class VllmProfile:
     def __init__(self, template: ChatTemplate) -> None:
-        self._parts = _loops_over_content(template.tree)
+        self._parts = loops_over_content(template.tree)
         self._developer = any(word in template.source for word in ('"developer"', "'developer'"))
 
     def fit(self, conversation: Conversation, notes: Notices) -> Json:
@@ -137,7 +137,7 @@ def _path(node: nodes.Node | None) -> str | None:
     return None
 
 
-def _loops_over_content(tree: nodes.Template) -> bool:
+def loops_over_content(tree: nodes.Template) -> bool:
     """vLLM's test for a template that wants parts. It reads the syntax and renders nothing."""
     bindings = []
     for assign in tree.find_all(nodes.Assign):
