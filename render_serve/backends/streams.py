@@ -14,6 +14,7 @@ from render_serve.backends.client import Exchange, WorkerFault, error_of
 from render_serve.dialects.fields import Fields
 from render_serve.dialects.logprobs import read_prompt_logprobs, read_token_logprobs
 from render_serve.dialects.tokens.reader import FINISH_REASONS
+from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import FinishReason, SamplingParams, TokenDelta
 from render_serve.protocol.errors import RenderError, refuse
 
@@ -23,6 +24,7 @@ E = TypeVar("E")
 _MAX_LINE = 1 << 26
 # A prompt's logprobs come as one event, and this much of it takes some 10 ms to read.
 _INLINE_BYTES = 1 << 17
+_CALLERS_ERRORS = ("BadRequestError", "invalid_request_error")
 
 
 def finish_reason(name: str | None) -> FinishReason | None:
@@ -38,6 +40,12 @@ class EventDecoder(ABC, Generic[E]):
     @abstractmethod
     def read(self, event: E | None) -> TokenDelta | None:
         """None stands for `[DONE]`."""
+
+    def status_of(self, error: Json) -> int:
+        """The HTTP status that an error event stands for. 400 blames the caller, 500 the worker."""
+        if isinstance(code := error.get("code"), int):
+            return code
+        return 400 if error.get("type") in _CALLERS_ERRORS else 500
 
     def feed(self, data: bytes) -> list[TokenDelta]:
         """Raises `ServeError` or `WorkerFault`. No delta follows one with a finish reason."""
@@ -67,9 +75,9 @@ class EventDecoder(ABC, Generic[E]):
         except (orjson.JSONDecodeError, msgspec.ValidationError) as error:
             raise malformed("an event", error) from error
         inner = fields.get("error")
-        code = (inner if isinstance(inner, dict) else fields).get("code")
+        status = self.status_of(inner if isinstance(inner, dict) else fields)
         # A 503 in a stream that has begun is a failure, not a sign of load.
-        raise error_of(code if isinstance(code, int) and code != 503 else 500, fields)
+        raise error_of(500 if status == 503 else status, fields)
 
 
 class _Choice(msgspec.Struct):
