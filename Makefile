@@ -2,6 +2,13 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
+# The slow tests run the real vLLM, which gets an environment of its own unless one is named.
+ifndef RENDER_SERVE_TEST_VLLM
+VLLM := .venv-vllm/.installed
+test-all: export RENDER_SERVE_TEST_VLLM := $(CURDIR)/.venv-vllm/bin/vllm
+test-all: export RENDER_SERVE_TEST_VLLM_RS ?= $(CURDIR)/.venv-vllm/bin/vllm-rs
+endif
+
 .PHONY: run test test-all lint
 
 run: .venv/.installed
@@ -10,7 +17,7 @@ run: .venv/.installed
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: test
+test-all: test $(VLLM)
 	$(BIN)/pytest -m slow
 
 lint: .venv/.installed
@@ -22,4 +29,10 @@ lint: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e ".[engine,dev]"
+	touch $@
+
+.venv-vllm/.installed: tests/support/vllm_on_cpu/requirements.txt
+	$(PYTHON) -m venv --clear .venv-vllm
+	.venv-vllm/bin/pip install --no-deps -r $<
+	cd .venv-vllm/bin && ln -sf ../lib/python*/site-packages/vllm/vllm-rs .
 	touch $@

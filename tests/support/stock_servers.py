@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import httpx
 import pytest
@@ -16,24 +17,53 @@ from tests.support.processes import free_port
 
 _PROGRAMS = {"vllm": "RENDER_SERVE_TEST_VLLM", "vllm-rs": "RENDER_SERVE_TEST_VLLM_RS"}
 _ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+_ON_CPU = {
+    "PYTHONPATH": str(Path(__file__).with_name("vllm_on_cpu")),
+    "VLLM_HOST_IP": "127.0.0.1",
+    "CUDA_VISIBLE_DEVICES": "",  # vLLM then accepts a Triton that has no device.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Or the worker is a third process, pinned to core 0.
+}
+_ON_CPU_FLAGS = (
+    *("--worker-cls", "transformers_worker.Worker", "--distributed-executor-backend", "uni"),
+    *("--enforce-eager", "--no-async-scheduling", "--block-size", "16"),
+)
 
 
-@contextlib.contextmanager
-def vllm_render_server(name, folder, *flags):
-    """`name` is 'vllm' or 'vllm-rs'. Yields the URL, or skips the test."""
+def vllm_program(name="vllm"):
+    """The path of 'vllm' or 'vllm-rs'. Skips the test where there is none."""
     program = os.environ.get(_PROGRAMS[name]) or shutil.which(name)
     if program is None:
         pytest.skip(f"{name} is not on PATH, and {_PROGRAMS[name]} is not set")
-    port = free_port()
+    return program
+
+
+def vllm_render_server(name, folder, *flags):
+    """`name` is 'vllm' or 'vllm-rs'. Yields the URL, or skips the test."""
     start = ["launch", "render", "--enable-auto-tool-choice"] if name == "vllm" else ["render"]
-    where = ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "m"]
-    command = [program, *start[:2], str(folder), *start[2:], *where, "--tool-call-parser", "hermes"]
+    command = [vllm_program(name), *start[:2], folder, *start[2:], "--tool-call-parser", "hermes"]
+    return _serving([*command, *flags], free_port(), {})
+
+
+def vllm_serve(folder, *flags, port=None):
+    """The real `vllm serve`, with transformers for its forward pass. Yields the URL, or skips.
+
+    The folder needs weights. Leaving the context kills the server, with no time to drain.
+    """
+    command = [vllm_program(), "serve", folder, *_ON_CPU_FLAGS, *flags]
+    return _serving(command, port or free_port(), _ON_CPU)
+
+
+@contextlib.contextmanager
+def _serving(command, port, environment):
+    command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    if not any(word.startswith("--served-model-name") for word in command):
+        command += ["--served-model-name", "m"]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
-            [*command, *map(str, flags)],
+            command,
             stdout=log,
             stderr=log,
-            env=os.environ | _ENVIRONMENT,
+            env=os.environ | _ENVIRONMENT | environment,
             start_new_session=True,
         )
         try:
@@ -41,7 +71,8 @@ def vllm_render_server(name, folder, *flags):
             while not _is_up(url):
                 if process.poll() is not None:
                     log.seek(0)
-                    pytest.fail(f"{name} did not start:\n{log.read().decode(errors='replace')}")
+                    said = log.read().decode(errors="replace")
+                    pytest.fail(f"{command[0]} did not start:\n{said}")
                 time.sleep(0.5)
             yield url
         finally:
