@@ -16,11 +16,15 @@ from anyio.from_thread import start_blocking_portal
 from tests.support.processes import free_port
 
 _PROGRAMS = {"vllm": "RENDER_SERVE_TEST_VLLM", "vllm-rs": "RENDER_SERVE_TEST_VLLM_RS"}
-_ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+_ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "CUDA_VISIBLE_DEVICES": "",  # vLLM then accepts a Triton that has no device.
+}
 _ON_CPU = {
     "PYTHONPATH": str(Path(__file__).with_name("vllm_on_cpu")),
     "VLLM_HOST_IP": "127.0.0.1",
-    "CUDA_VISIBLE_DEVICES": "",  # vLLM then accepts a Triton that has no device.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Or the worker is a third process, pinned to core 0.
 }
 _ON_CPU_FLAGS = (
