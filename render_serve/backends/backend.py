@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from render_serve.backends.client import JsonReply, ProbeError, Transport, WorkerFault
+from render_serve.backends.prediction import Imitation
 from render_serve.backends.profile import LoadReport, Profile
 from render_serve.backends.streams import EventDecoder
 from render_serve.dialects.registry import CHAT, COMPLETIONS
@@ -55,7 +56,8 @@ class Backend(ABC):
     reuses_connections = True
     compiles_all_tools = False  # In text mode it builds a grammar of tools that are not forced too.
     takes_date = False  # False: it renders by its own clock, in its own time zone.
-    tokenize_ignores: tuple[str, ...] = ("reasoning_effort", "documents", "truncate_prompt_tokens")
+    tokenize_ignores: tuple[str, ...] = ("truncate_prompt_tokens",)
+    renders = True  # False once it has shown that it has no render route for chats.
     how_to_enable = ""  # Its render routes.
     # To advise an operator when probes differ: the `--match` that imitates it, or else its loader.
     match: str | None = None
@@ -123,22 +125,36 @@ class Backend(ABC):
         )
         for key in ("token_ids", "input_ids", "tokens") if isinstance(value, dict) else ():
             ids = _first_of_batch(value.get(key), list)
-            if isinstance(ids, list) and all(type(i) is int for i in ids):
+            if isinstance(ids, list) and all(type(i) is int and abs(i) < 1 << 63 for i in ids):
                 return ids
         raise Unprobeable(f"{self.url} answered a render request with no token IDs")
 
     async def render(self, path: str, body: Json, date: datetime.date) -> JsonReply:
         headers = {DATE_HEADER: date.isoformat()} if self.takes_date else None
         answer = await self.transport.ask(self.url, path + "/render", body, headers)
+        if answer.status == 400 and path == CHAT.path and body.get("tools"):
+            # Without a tool parser vLLM refuses to render tools, but still counts them.
+            counted = await self.transport.ask(self.url, "/tokenize", body)
+            return counted if counted.status == 200 else answer
         if answer.status not in _NO_ROUTE:
             return answer
         require_openai(path)
+        self.renders &= path != CHAT.path
         for name in self.tokenize_ignores:
             if body.get(name) is not None:
                 raise Unaskable(
                     f"it has no render route, and /tokenize ignores {name}{self.how_to_enable}"
                 )
         return await self.transport.ask(self.url, "/tokenize", body)
+
+    def predict(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:
+        """What `ids` would give if this engine had our files. `RenderError` is its refusal.
+
+        It runs in a thread, on live requests too, whose bodies our own reader has accepted.
+        """
+        if not self.renders:  # /tokenize has no such field.
+            probe = probe._replace(body={k: v for k, v in probe.body.items() if k != "tool_choice"})
+        return files.like_vllm(probe, date)
 
     def accepted(self, answer: JsonReply) -> JsonReply:
         if answer.status in _NO_ROUTE:

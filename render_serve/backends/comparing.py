@@ -2,10 +2,12 @@
 
 import asyncio
 import datetime
+from array import array
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from render_serve.backends.backend import Refused, Unaskable
+from render_serve.backends.backend import Backend, Refused, Unaskable
+from render_serve.backends.prediction import Imitation
 from render_serve.dialects.registry import COMPLETIONS
 from render_serve.fingerprint.differences import (
     TokenDifference,
@@ -46,13 +48,50 @@ class LocalSource:
 
     async def ids(self, probe: Probe, date: datetime.date) -> list[int]:
         try:
-            return await asyncio.to_thread(probe.ids, self.model, date)
+            return await asyncio.to_thread(self._ids, probe, date)
         except RenderError as error:
             raise Refused(error.message) from error
+
+    def _ids(self, probe: Probe, date: datetime.date) -> list[int]:
+        return probe.ids(self.model, date)
 
     async def pieces(self, ids: Iterable[int]) -> dict[int, str]:
         piece = self.renderer.tokenizer.piece
         return {token_id: piece(token_id) for token_id in ids}
+
+
+class Predicted(LocalSource):
+    """What an engine would make of a request, if it had our files and its own habits."""
+
+    def __init__(self, backend: Backend, files: Imitation) -> None:
+        super().__init__(files.model)
+        self._backend, self._files = backend, files
+
+    def _ids(self, probe: Probe, date: datetime.date) -> list[int]:
+        return self._backend.predict(probe, date, self._files)
+
+
+class Remembered:
+    """Asks a server once for each probe, however many renders it is compared with."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.manifest, self.takes_date = source.manifest, source.takes_date
+        self.longest_prompt = source.longest_prompt
+        self._ids: dict[tuple[str, datetime.date], array[int] | Refused] = {}
+        self._pieces: dict[int, str] = {}
+
+    async def ids(self, probe: Probe, date: datetime.date) -> list[int]:
+        if (key := (probe.name, date)) not in self._ids:
+            ids = await _ask(self._source, probe, date)
+            self._ids[key] = ids if isinstance(ids, Refused) else array("q", ids)
+        if isinstance(answer := self._ids[key], Refused):
+            raise answer
+        return answer.tolist()
+
+    async def pieces(self, ids: Iterable[int]) -> dict[int, str]:
+        self._pieces |= await self._source.pieces([i for i in ids if i not in self._pieces])
+        return self._pieces
 
 
 class StoredSource:

@@ -1,7 +1,8 @@
 """The probes for comparing two renderers. No digest depends on them, so they may grow."""
 
 import random
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 
 from render_serve.dialects.registry import COMPLETIONS
 from render_serve.pipeline.probes import (
@@ -21,6 +22,8 @@ from render_serve.pipeline.probes import (
     turn,
 )
 from render_serve.protocol.rendered import Feature
+from render_serve.render.loading.tokenizer import ModelTokenizer
+from render_serve.render.renderer import PromptRenderer
 
 # Pre-tokenizers disagree where one class of character meets another.
 _FRAGMENTS = (
@@ -40,6 +43,8 @@ _STRICT = {
     },
 }
 _MARKERS_TRIED = 12
+_WORDS_PER_PROBE = 2000
+_ADDED_PER_PROBE = 400
 
 
 def _mixed(seed: int) -> Probe:
@@ -120,3 +125,33 @@ def comparison_probes(control_tokens: Sequence[str] = ()) -> list[Probe]:
         ]
     order: list[Feature | None] = list(Feature)
     return sorted(probes, key=lambda probe: order.index(probe.feature))
+
+
+def probes_for(renderer: PromptRenderer) -> list[Probe]:
+    """All for this model. They take some 0.5 s to make, for 150,000 tokens."""
+    added = [token for _, token in sorted(renderer.tokenizer.added_tokens.items())]
+    control = [t.content for t in added if t.special or t.content in renderer.control_tokens]
+    probes = comparison_probes(control)
+    at = sum(probe.feature is Feature.TEXT for probe in probes)
+    return [*probes[:at], *_vocabulary(renderer.tokenizer), *probes[at:]]
+
+
+def _vocabulary(tokenizer: ModelTokenizer) -> Iterator[Probe]:
+    """Every token on a line of its own, so that one with another ID cannot go unseen."""
+    if tokenizer.backend is None:
+        return
+    added = tokenizer.added_tokens
+    for start in range(0, tokenizer.vocab_size, _WORDS_PER_PROBE):
+        ids = range(start, min(start + _WORDS_PER_PROBE, tokenizer.vocab_size))
+        words = filter(_is_plain, (tokenizer.piece(i) for i in ids if i not in added))
+        if lines := "\n".join(words):
+            yield text(f"vocabulary-{start}", lines)
+    # Letters and spaces around each show the flags that decide where it matches.
+    tokens = [f"a{token.content}b {token.content} " for _, token in sorted(added.items())]
+    for start in range(0, len(tokens), _ADDED_PER_PROBE):
+        yield text(f"added-tokens-{start}", "".join(tokens[start : start + _ADDED_PER_PROBE]))
+
+
+def _is_plain(word: str) -> bool:
+    """Engines with the same vocabulary still differ on odd bytes, and on what they normalise."""
+    return word.isprintable() and "\ufffd" not in word and unicodedata.is_normalized("NFKC", word)

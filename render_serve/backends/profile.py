@@ -12,6 +12,7 @@ class Grade(StrEnum):
     MATCHED = "matched"  # It reports the router's digest, and checks each request's.
     STATED = "stated"  # The operator says that it has the router's digest.
     PROBED = "probed"  # A stock engine, graded feature by feature.
+    COMPATIBLE = "compatible"  # The same, with differences that its engine's habits explain.
     MISMATCHED = "mismatched"
     UNPROBED = "unprobed"  # A stock engine that offers no way to compare IDs.
     OTHER_MODEL = "other_model"
@@ -31,6 +32,7 @@ class Profile:
     explanation: str = ""
     digests: tuple[str, ...] = ()  # Those whose IDs it may be sent.
     features: Mapping[Feature, bool] = field(default_factory=dict)  # Which probes it passed.
+    habits: Mapping[Feature, str] = field(default_factory=dict)  # How it differs, where it passed.
     accepts_text: bool = True
     escapes: bool = False
     capabilities: frozenset[str] = frozenset()

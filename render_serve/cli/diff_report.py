@@ -8,8 +8,8 @@ from typing import BinaryIO
 
 from render_serve.backends.backend import Backend, Unprobeable
 from render_serve.backends.comparing import LocalSource, Outcome, Source, StoredSource, compare
-from render_serve.backends.grading import control_tokens, failed_features, flags_to_try
-from render_serve.backends.probe_set import comparison_probes
+from render_serve.backends.grading import failed_features, flags_to_try
+from render_serve.backends.probe_set import comparison_probes, probes_for
 from render_serve.cli.fingerprint_targets import Target
 from render_serve.cli.request_files import Record, read_requests, request_of
 from render_serve.dialects.registry import COMPLETIONS, guess_dialect
@@ -51,7 +51,7 @@ class _Pair:
     def __init__(self, a: Target, b: Target) -> None:
         self.sources = _source(a, b), _source(b, a)
         renderers = [t.source.renderer for t in (a, b) if isinstance(t.source, LocalSource)]
-        self.probes = comparison_probes(control_tokens(renderers[0]) if renderers else ())
+        self.probes = probes_for(renderers[0]) if renderers else comparison_probes()
         self.date: datetime.date = utc_today()
         if a.source is None or b.source is None:
             self.probes = [probe for probe in self.probes if probe in FIXED_PROBES]

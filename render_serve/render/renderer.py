@@ -1,10 +1,13 @@
 """A prompt in its internal form to segments of token IDs."""
 
+import copy
+import dataclasses
 import datetime
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
+from typing import Self
 
 import numpy as np
 
@@ -26,7 +29,7 @@ from render_serve.render.loading.model_files import (
     eos_token_ids,
     sampling_defaults,
 )
-from render_serve.render.loading.tokenizer import load_tokenizer
+from render_serve.render.loading.tokenizer import ModelTokenizer, load_tokenizer
 from render_serve.render.loading.transformers_loader import HostedTokenizer
 from render_serve.render.options import RenderOptions
 from render_serve.render.prompt_writer import PromptWriter
@@ -51,21 +54,13 @@ class PromptRenderer:
         self.files = files
         self.options = options
         self._today = today
-        sources = choose_templates(files.templates, options.chat_template)
+        self._sources = choose_templates(files.templates, options.chat_template)
         self.extension = find_extension(options.prompt_format, files.config)
         if options.chat_template and self.extension.builds_prompt:
             if options.prompt_format != "auto":
                 raise SetupError(f"the {self.extension.name} prompt format uses no --chat-template")
             self.extension = find_extension("none", files.config)
-        self.tokenizer = load_tokenizer(files, options, self.extension.make_tokenizer)
-        pipeline = self.tokenizer.pipeline
-        self.encoder: Encoder = (
-            pipeline if isinstance(pipeline, HostedTokenizer) else make_encoder(pipeline, options)
-        )
-        self._writer = PromptWriter(sources, self.tokenizer, self.extension, options)
-        self.templates = self._writer.templates
-        self.control_tokens = self._writer.control_tokens
-        self.cut_short = self._writer.cut_short  # The limit that stopped probing, if one did.
+        self._use(load_tokenizer(files, options, self.extension.make_tokenizer))
         limit = options.max_model_len
         self.max_model_len = (
             None if limit == "none" else context_length(files) if limit == "auto" else limit
@@ -75,9 +70,28 @@ class PromptRenderer:
         self.eos_token_ids = eos_token_ids(files, self.tokenizer.token_to_id(eos) if eos else None)
         # A model may have more embeddings than its tokenizer has tokens, and may generate them.
         self.id_limit = max(self.tokenizer.vocab_size, embedding_count(files))
-        self._strips = any(t.lstrip or t.rstrip for t in self.tokenizer.added_tokens.values())
+
+    def _use(self, tokenizer: ModelTokenizer) -> None:
+        self.tokenizer, pipeline, options = tokenizer, tokenizer.pipeline, self.options
+        self.encoder: Encoder = (
+            pipeline if isinstance(pipeline, HostedTokenizer) else make_encoder(pipeline, options)
+        )
+        self._writer = PromptWriter(self._sources, tokenizer, self.extension, options)
+        self.templates = self._writer.templates
+        self.control_tokens = self._writer.control_tokens
+        self.cut_short = self._writer.cut_short  # The limit that stopped probing, if one did.
+        self._strips = any(t.lstrip or t.rstrip for t in tokenizer.added_tokens.values())
         self._added_bos = None if options.match == "vllm" else self._find_added_bos()
         self.digest: str | None = None  # Set once the fingerprint is known to be complete.
+
+    def matching_vllm(self, tokenizer: ModelTokenizer) -> Self:
+        """A copy with `--match vllm` and no cache. It reads no file: one may have changed."""
+        twin = copy.copy(self)
+        twin.options = dataclasses.replace(
+            self.options, match="vllm", control_tokens="parse", cache=False, encoder="tokenizers"
+        )
+        twin._use(tokenizer)
+        return twin
 
     def render_prompt(
         self,

@@ -54,7 +54,7 @@ class Router:
         shared = PoolContext(
             options=options,
             transport=transport,
-            inspector=Inspector(self._model, transport),
+            inspector=Inspector(self._model, transport, options.strict_match),
             index=self.index,
             zmq=zmq.asyncio.Context(),
             on_change=self._pool_changed,

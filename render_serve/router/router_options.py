@@ -106,6 +106,9 @@ class RouterOptions:
         "fallback",
         "When no matching worker can take a request: send another its text, or answer 503.",
     )
+    strict_match: bool = option(
+        False, "Send IDs only to workers that give the very same IDs: no 'compatible' grade."
+    )
     require_fingerprint: bool = option(
         False, "Refuse token IDs that carry no digest, rather than send them with the router's."
     )

@@ -31,6 +31,7 @@ def describe_worker(worker: Worker, own_digest: str) -> Json:
         "grade": profile and profile.grade.value,
         "digest": own_digest if own_digest in digests else next(iter(digests), None),
         "features": {f.value: good for f, good in profile.features.items()} if profile else {},
+        "habits": {f.value: habit for f, habit in profile.habits.items()} if profile else {},
         "explanation": profile.explanation if profile else "",
         "max_model_len": profile and profile.max_model_len,
         "load": {

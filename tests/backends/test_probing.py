@@ -9,7 +9,7 @@ import pytest
 from render_serve.backends.backend import Unaskable, Unprobeable
 from render_serve.backends.client import ProbeError, Transport
 from render_serve.backends.comparing import LocalSource, compare
-from render_serve.backends.grading import grade
+from render_serve.backends.grading import Grader
 from render_serve.backends.probe_set import comparison_probes
 from render_serve.backends.registry import detect
 from render_serve.pipeline.probes import Probe
@@ -97,8 +97,9 @@ class StandIn:
             return {"tokens": self.ids(body)}
         return None
 
-    async def grade(self, renderer):
-        return await grade(await detect(self.client, URL), renderer.served_as(), TODAY)
+    async def grade(self, renderer, strict=True):
+        peer = await detect(self.client, URL)
+        return await Grader(renderer.served_as()).grade(peer, strict=strict, today=TODAY)
 
 
 @pytest.fixture(scope="module")
@@ -195,7 +196,7 @@ async def test_flags_are_suggested_for_the_engine(ours, tmp_path, engine, flags)
 
 async def test_what_tokenize_would_ignore_is_not_passed(ours):
     report = await StandIn(ours, "vllm, closed").grade(ours)
-    assert ALL - report.passed == {Feature.DOCUMENTS, Feature.TEMPLATE_KWARGS, Feature.TRUNCATION}
+    assert ALL - report.passed == {Feature.TRUNCATION}
     assert "--enable-scale-out" in report.lines()[0]
 
 

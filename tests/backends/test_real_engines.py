@@ -4,7 +4,7 @@ import pytest
 
 from render_serve import Renderer
 from render_serve.backends.client import Transport
-from render_serve.backends.grading import grade
+from render_serve.backends.grading import Grader
 from render_serve.backends.registry import detect
 from render_serve.pipeline.probes import Probe
 from tests.support.chats import agent_request
@@ -23,7 +23,7 @@ async def test_the_grades_hold_for_requests_that_are_not_probes(engine, loader):
         async with Transport(None, 60) as client:
             peer = await detect(client, url)
             assert peer.name == engine
-            passed = (await grade(peer, renderer.served_as())).passed
+            passed = (await Grader(renderer.served_as()).grade(peer, strict=True)).passed
             for seed in range(600):
                 body = agent_request(seed, ["<|im_end|>"] * (seed % 9 == 0))
                 if (ours := renderer.render(body)).features <= passed:

@@ -4,7 +4,7 @@ import dataclasses
 
 from render_serve.backends.backend import Backend, Unprobeable
 from render_serve.backends.client import ProbeError, Transport, WorkerFault
-from render_serve.backends.grading import grade
+from render_serve.backends.grading import Grader
 from render_serve.backends.ours import Ours
 from render_serve.backends.profile import EventSource, Grade, Profile
 from render_serve.backends.registry import detect
@@ -19,10 +19,11 @@ from render_serve.router.router_options import Target
 _NAMES = ("router", "worker")
 
 
-@dataclasses.dataclass(frozen=True)
 class Inspector:
-    model: ServedModel
-    transport: Transport
+    def __init__(self, model: ServedModel, transport: Transport, strict: bool) -> None:
+        self.model, self.transport = model, transport
+        self._strict = strict
+        self._grader = Grader(model)
 
     async def inspect(self, target: Target) -> Inspected:
         """Raises `WorkerFault`."""
@@ -32,11 +33,14 @@ class Inspector:
             backend.models = tuple(sorted(backend.models, key=lambda n: n not in self.model.names))
             profile = await backend.describe(self.model)
             profile = dataclasses.replace(profile, events=_events(target, profile.events))
-            return Inspected(backend, await self._graded(target, backend, profile))
+            if graded := await self._graded(target, backend, profile):
+                return Inspected(backend, graded)
+            return await self._probed(backend, profile)
         except ProbeError as error:
             raise WorkerFault("failed", str(error)) from error
 
-    async def _graded(self, target: Target, backend: Backend, profile: Profile) -> Profile:
+    async def _graded(self, target: Target, backend: Backend, profile: Profile) -> Profile | None:
+        """None: only probes can tell."""
         if not set(backend.models) & set(self.model.names):
             served = printable(", ".join(backend.models)) or "no model"
             why = (
@@ -55,7 +59,7 @@ class Inspector:
                 return stated
             why = f"its stated digest is not the router's, {self.model.manifest.digest}"
             return dataclasses.replace(stated, grade=Grade.MISMATCHED, explanation=why)
-        return await self._probed(backend, profile)
+        return None
 
     async def _compared(self, backend: Ours, profile: Profile) -> Profile:
         if any(map(self.model.manifest.accepts, profile.digests)):
@@ -66,7 +70,7 @@ class Inspector:
             lines = list(explain(self.model.manifest, backend.manifest).lines(_NAMES))
         if profile.accepts_text:
             try:
-                report = await grade(backend, self.model)
+                report = await self._grader.grade(backend, strict=True)
             except ProbeError as error:
                 lines.append(f"no tokens were compared: {error}")
             else:
@@ -75,24 +79,27 @@ class Inspector:
                 lines += failed[0].lines(_NAMES) if failed else []
         return dataclasses.replace(profile, grade=Grade.MISMATCHED, explanation="\n".join(lines))
 
-    async def _probed(self, backend: Backend, profile: Profile) -> Profile:
+    async def _probed(self, backend: Backend, profile: Profile) -> Inspected:
         try:
-            report = await grade(backend, self.model)
+            report = await self._grader.grade(backend, strict=self._strict)
         except Unprobeable as error:
             why = (
                 f"{error}; to vouch for it, put ,digest={self.model.manifest.digest} after its URL"
             )
-            return dataclasses.replace(profile, explanation=why)
+            return Inspected(backend, dataclasses.replace(profile, explanation=why))
         features = {f: f in report.passed for f in Feature}
         del features[Feature.MEDIA]
-        return dataclasses.replace(
+        escapes = features[Feature.CONTROL_TEXT] and Feature.CONTROL_TEXT not in report.habits
+        profile = dataclasses.replace(
             profile,
-            grade=Grade.PROBED,
+            grade=Grade.COMPATIBLE if report.habits else Grade.PROBED,
             digests=(self.model.manifest.digest,),
             features=features,
-            escapes=self.model.manifest.escapes and features[Feature.CONTROL_TEXT],
+            habits=report.habits,
+            escapes=self.model.manifest.escapes and escapes,
             explanation="\n".join(report.lines(_NAMES)),
         )
+        return Inspected(backend, profile, report.predicted)
 
 
 def _events(target: Target, reported: EventSource | None) -> EventSource | None:

@@ -148,7 +148,7 @@ class Monitor:
             self._follow(profile)
         worker.known, self._boot_id = known, report.boot_id
         worker.cache.capacity = profile.cache_tokens
-        if old is None or (old.grade, old.explanation) != (profile.grade, profile.explanation):
+        if old is None or _verdict(old) != _verdict(profile):
             _announce(worker.url, known.backend.name, profile)
 
     def _note_outage(self, refuses: bool = False) -> None:
@@ -203,12 +203,16 @@ class Monitor:
             await asyncio.wait([task])
 
 
+def _verdict(profile: Profile) -> str:
+    habits = "".join(f"\nhabit, {name}: it {habit}" for name, habit in profile.habits.items())
+    return f"{profile.grade}{': ' if profile.explanation else ''}{profile.explanation}{habits}"
+
+
 def _announce(url: str, engine: str, profile: Profile) -> None:
-    if not profile.explanation:
-        log.info("worker %s (%s) is %s", url, engine, profile.grade)
-        return
-    metrics.MISMATCHES.labels("inspection").inc()
-    log.warning("worker %s (%s) is %s: %s", url, engine, profile.grade, profile.explanation)
+    if profile.explanation:
+        metrics.MISMATCHES.labels("inspection").inc()
+    level = logging.WARNING if profile.explanation else logging.INFO
+    log.log(level, "worker %s (%s) is %s", url, engine, _verdict(profile))
 
 
 class Pool:

@@ -8,8 +8,8 @@ import logging
 import random
 
 from render_serve.backends.client import ProbeError
-from render_serve.backends.comparing import LocalSource, compare
-from render_serve.backends.profile import Grade
+from render_serve.backends.comparing import LocalSource, Remembered, compare
+from render_serve.backends.grading import BASIC, explained
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.engine import Origin
@@ -20,7 +20,6 @@ from render_serve.router.pool.worker import Inspected, Worker
 
 log = logging.getLogger(__name__)
 
-_BASIC = {Feature.TEXT, Feature.CHAT, Feature.COMPLETION}
 _MAX_BYTES = 32 << 20  # A re-check reads and renders a request again, outside its budget.
 
 
@@ -31,8 +30,9 @@ class Rechecks:
         self._running: dict[Worker, asyncio.Task[None]] = {}  # At most one for each worker.
 
     def consider(self, worker: Worker, known: Inspected, origin: Origin | None) -> None:
-        probed = known.profile.grade is Grade.PROBED
-        if not probed or origin is None or origin.trimmed or budget.spent() > _MAX_BYTES:
+        if not known.profile.features or origin is None or budget.spent() > _MAX_BYTES:
+            return
+        if origin.trimmed or (known.predicted and Feature.TRUNCATION in origin.features):
             return
         if worker not in self._running and random.random() < self._rate:
             task = self._running[worker] = asyncio.create_task(
@@ -47,16 +47,21 @@ class Rechecks:
 
     async def _run(self, worker: Worker, known: Inspected, origin: Origin) -> None:
         probe = Probe("live", None, origin.path, json.loads(origin.body))
+        theirs = Remembered(known.backend)
         try:
-            found = (await compare(self._ours, known.backend, probe, origin.date)).difference
+            outcome = await compare(self._ours, theirs, probe, origin.date)
+            if known.predicted is not None:
+                outcome = await explained(outcome, known.predicted, theirs, origin.date)
         except ProbeError:
             metrics.RECHECKS.labels("failed").inc()
             return
-        metrics.RECHECKS.labels("agreed" if found is None else "disagreed").inc()
+        found = outcome.difference
+        result = "agreed" if outcome.agrees else "disagreed" if found else "skipped"
+        metrics.RECHECKS.labels(result).inc()
         if found is None or worker.known is not known:
             return
         # Blame the rarest traits. If the fault is more basic, a plainer request will show it.
-        blamed = origin.features - _BASIC or origin.features - {Feature.TEXT} or {Feature.TEXT}
+        blamed = origin.features - BASIC or origin.features - {Feature.TEXT} or {Feature.TEXT}
         why = (
             f"a live request differed at token {found.position}, so requests with "
             f"{', '.join(sorted(blamed))} get no token IDs until it restarts"
@@ -69,7 +74,7 @@ class Rechecks:
 
 def demoted(known: Inspected, demotions: dict[Feature, str]) -> Inspected:
     profile = known.profile
-    if not demotions or profile.grade is not Grade.PROBED:
+    if not demotions or not profile.features:
         return known
     lines = dict.fromkeys([*profile.explanation.splitlines(), *demotions.values()])
     return known._replace(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from render_serve.backends.backend import Backend
 from render_serve.backends.client import Exchange
+from render_serve.backends.comparing import Source
 from render_serve.backends.profile import LoadReport, Profile
 from render_serve.protocol.rendered import Feature
 from render_serve.router.kv.index import WorkerCache
@@ -28,6 +29,7 @@ class State(StrEnum):
 class Inspected(NamedTuple):
     backend: Backend
     profile: Profile
+    predicted: Source | None = None  # What a stock engine may give in place of our IDs.
 
 
 @dataclass(slots=True)

@@ -108,8 +108,7 @@ def decide(needs: Needs, profile: Profile, fallback: bool) -> Decision:
     objection = _objection(needs, profile)
     if objection is None:
         if not lacking:
-            stated = profile.grade in (Grade.STATED, Grade.PROBED)
-            return Decision("tokens", profile.grade.value if stated else "matched")
+            return Decision("tokens", "matched" if ours else profile.grade.value)
         objection = Decision(None, "media") if media else Decision(None, "capability", lacking)
     elif not fallback:
         return objection
@@ -121,7 +120,7 @@ def decide(needs: Needs, profile: Profile, fallback: bool) -> Decision:
 
 
 def _objection(needs: Needs, profile: Profile) -> Decision | None:
-    """Why this worker would not have made the same IDs itself."""
+    """Why this worker is not known to have our vocabulary, template and settings."""
     if profile.grade is Grade.UNPROBED:
         return Decision(None, "unprobed")
     if Feature.MEDIA in needs.features:
@@ -131,7 +130,7 @@ def _objection(needs: Needs, profile: Profile) -> Decision | None:
         return Decision(None, "inexact")
     elif needs.digest not in profile.digests:
         return Decision(None, "fingerprint_mismatch")
-    if profile.grade is Grade.PROBED:
+    if profile.features:
         failed = [f for f in needs.features if f != Feature.MEDIA and not profile.features.get(f)]
         if failed:
             return Decision(None, "probe_failed", min(failed).value)
