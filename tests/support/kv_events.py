@@ -1,7 +1,8 @@
-"""KV events as vLLM writes them, and a publisher with its replay socket."""
+"""KV events as vLLM writes them, a publisher with its replay socket, and a check of the index."""
 
 import asyncio
 import hashlib
+from collections import Counter, defaultdict
 
 import msgspec
 import zmq
@@ -40,6 +41,20 @@ def removed(names, **more):
 
 def batch(*events, boot_id=None):
     return msgspec.msgpack.encode([1.5, events, 0, *([boot_id] if boot_id else [])])
+
+
+def check_index(index):
+    """Raises `AssertionError` if the index contradicts itself."""
+    sizes = (len(cache.hashes) + len(cache.pages or ()) for cache in index._caches)
+    assert index.blocks == sum(sizes) <= index._max_blocks
+    holders = defaultdict(int)
+    for cache in index._caches:
+        assert cache.copies.keys() <= cache.hashes.keys()
+        counts = Counter(cache.hashes.values())
+        assert cache.twins == {block: n - 1 for block, n in counts.items() if n > 1}
+        for block in counts:
+            holders[block] |= cache.bit
+    assert holders == index._holders
 
 
 class Publisher:

@@ -20,8 +20,7 @@ class Stored(NamedTuple):
     block_size: int
     cache_salt: str | None = None
     group: int = 0  # Hybrid models keep several caches, and report each.
-    # Where the blocks start to depend on more than tokens and salt: an adapter, an image.
-    foreign_from: int | None = None
+    copies: bool = False  # Whether a block that is already known is now held once more.
 
 
 class Removed(NamedTuple):
@@ -33,7 +32,13 @@ class Cleared(NamedTuple):
     pass
 
 
-Event: TypeAlias = Stored | Removed | Cleared
+class Unusable(NamedTuple):
+    """Blocks were stored in a tier or in layers that cannot serve a whole prefix."""
+
+    recurrent: bool = False
+
+
+Event: TypeAlias = Stored | Removed | Cleared | Unusable
 
 
 class EventBatch(NamedTuple):
@@ -50,7 +55,9 @@ _ARRAY_FIELDS = {
     "BlockStored": (*_STORED, "lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind"),
     "BlockRemoved": ("block_hashes", "medium", "group_idx"),
 }
-_WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention")
+_WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+# In no prompt, so neither its block nor a later one can match. It stands for an image or adapter.
+_FOREIGN = 2**32 - 1
 
 
 def unpack(payload: bytes) -> Any:
@@ -71,7 +78,7 @@ def decode_batch(payload: bytes) -> EventBatch:
 
 
 def decode_events(items: object) -> list[Event]:
-    """Leaves out unknown event types, and tiers and layers that cannot serve a whole prefix."""
+    """Leaves out unknown event types."""
     if not isinstance(items, list):
         raise BadEvents("events must be an array")
     return [event for item in items if (event := _event(_as_map(item))) is not None]
@@ -89,8 +96,11 @@ def _as_map(item: object) -> Mapping[str, Any]:
 def _event(item: Mapping[str, Any]) -> Event | None:
     if item["type"] == "AllBlocksCleared":
         return Cleared()
-    if item["type"] not in _ARRAY_FIELDS or item.get("medium") not in (None, "GPU"):
+    if item["type"] not in _ARRAY_FIELDS:
         return None
+    if not _serves_prefixes(item):
+        recurrent = item.get("kv_cache_spec_kind") == "mamba"
+        return Unusable(recurrent) if item["type"] == "BlockStored" else None
     handles, group = item.get("block_hashes"), item.get("group_idx") or 0
     if not isinstance(handles, list) or not set(map(type, handles)) <= {int, bytes}:
         raise BadEvents("block_hashes must be an array of integers or byte strings")
@@ -98,9 +108,16 @@ def _event(item: Mapping[str, Any]) -> Event | None:
         raise BadEvents("group_idx must be an integer")
     if item["type"] == "BlockRemoved":
         return Removed(handles, group)
-    if not handles or item.get("kv_cache_spec_kind") not in _WHOLE_PREFIX_KINDS:
-        return None
-    return _stored(item, handles, group)
+    return _stored(item, handles, group) if handles else None
+
+
+def _serves_prefixes(item: Mapping[str, Any]) -> bool:
+    return (
+        item.get("medium") in (None, "GPU")
+        and item.get("kv_cache_spec_kind") in _WHOLE_PREFIX_KINDS
+        and item.get("ownership") is None
+        and item.get("locality") != "REMOTE"
+    )
 
 
 def _stored(item: Mapping[str, Any], handles: list[Handle], group: int) -> Stored:
@@ -114,7 +131,7 @@ def _stored(item: Mapping[str, Any], handles: list[Handle], group: int) -> Store
     if not isinstance(salt, str | None) or not isinstance(extra_keys, list):
         raise BadEvents("cache_salt must be a string, and extra_keys an array")
     if item.get("lora_id") is not None or item.get("lora_name") is not None:
-        return Stored(handles, parent, token_ids, size, salt, group, foreign_from=0)
+        token_ids[0] = _FOREIGN
     for position, keys in enumerate(extra_keys[: len(handles)]):
         match keys:
             case None | []:
@@ -122,8 +139,13 @@ def _stored(item: Mapping[str, Any], handles: list[Handle], group: int) -> Store
             case [str(text)] if position == 0 and parent is None:
                 salt = text
             case _:
-                return Stored(handles, parent, token_ids, size, salt, group, position)
-    return Stored(handles, parent, token_ids, size, salt, group)
+                token_ids[position * size] = _FOREIGN
+                break
+    # vLLM, which alone names a group, may hold a block several times and reports each removal. Its
+    # reports of reuse look like stores from a prompt's start, so those cannot count: a copy too few
+    # is mended by the next report, and one too many would stay for good.
+    copies = parent is not None and "group_idx" in item
+    return Stored(handles, parent, token_ids, size, salt, group, copies)
 
 
 def _token_ids(values: object) -> TokenIds:
@@ -132,6 +154,8 @@ def _token_ids(values: object) -> TokenIds:
     try:
         if values and isinstance(values[0], list):  # With EAGLE: each token and the next.
             values = [first for first, _ in values]
-        return np.array(array("I", values), dtype=np.uint32)
+        # SGLang writes an image as values of up to 63 bits.
+        wide = np.frombuffer(array("Q", values), np.uint64)
     except (TypeError, ValueError, OverflowError) as error:
-        raise BadEvents("token_ids must be unsigned 32-bit integers") from error
+        raise BadEvents("token_ids must be unsigned integers") from error
+    return np.minimum(wide, _FOREIGN).astype(np.uint32)

@@ -5,16 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
-import numpy as np
-
 from render_serve.fingerprint.blocks import block_hashes, root_hash
-from render_serve.router.kv.events import Cleared, Event, Handle, Removed, Stored
-from render_serve.router.kv.predictions import Predictions, PromptKeys
+from render_serve.router.kv.events import Cleared, Event, Handle, Removed, Stored, Unusable
+from render_serve.router.kv.pages import BLOCK, Pages
+from render_serve.router.kv.predictions import Predictions, PromptKeys, subtract
 
 # How long a finished prompt stands in for events that may still be on their way.
 EVENT_LAG_S = 1.0
-# Smaller blocks, such as SGLang's single tokens, are joined: a lookup costs one hash for each.
-_SMALLEST_BLOCK = 16
 
 
 class WorkerCache:
@@ -24,14 +21,27 @@ class WorkerCache:
         self.bit = bit
         self.following = False  # Whether its events are being read.
         self.capacity: int | None = None  # In tokens.
-        self.block_size = 0  # Learned from its events, so that it cannot be set wrong.
-        self.group: int | None = None
-        # Our hash for each of its blocks. None: no prompt of ours can match it.
-        self.hashes: dict[Handle, int | None] = {}
-        self.tails: dict[Handle, bytes] = {}  # For small blocks: the tokens since that hash.
+        self.page_size = 0  # Learned from its events, so that it cannot be set wrong.
+        self.pages: Pages | None = None  # If those are so small that they must be joined.
+        self.group: int | None = None  # Which of its caches is indexed.
+        self.unusable = False  # Whether it has stored blocks of a kind that is not indexed.
+        self.recurrent = False  # Whether one such kind is the state of recurrent layers.
+        self.hashes: dict[Handle, int] = {}  # Our hash for each of its blocks.
+        self.copies: dict[Handle, int] = {}  # Beyond the first.
+        # Further handles for one hash of ours. With a drafter, theirs also cover the next token.
+        self.twins: dict[int, int] = {}
         self.lost_at = -math.inf  # When it last stored blocks that could not be indexed.
         self.sent = Predictions()
         self.sent_as_text = Predictions()
+
+    @property
+    def block_size(self) -> int:
+        return self.page_size if self.page_size and self.pages is None else BLOCK
+
+    @property
+    def from_events(self) -> bool:
+        """False too if all its events are left out, as with a model that has only windows."""
+        return self.following and (self.group is not None or not self.unusable)
 
     def predictions(self, keys: PromptKeys) -> Predictions:
         return self.sent_as_text if keys.as_text else self.sent
@@ -60,7 +70,26 @@ class KvIndex:
 
     def is_precise(self, cache: WorkerCache) -> bool:
         """Whether events alone say what the worker holds. Otherwise predictions are kept too."""
-        return cache.following and self._clock() - cache.lost_at > self._ttl_s
+        return cache.from_events and self._clock() - cache.lost_at > self._ttl_s
+
+    def wants_reports(self, cache: WorkerCache) -> bool:
+        """Whether to ask the worker to report the blocks that a request reuses.
+
+        Only once its events show no recurrent layers. With those, vLLM may reuse part of a block,
+        and its scheduler then raises an exception in writing the report.
+        """
+        return cache.group is not None and not cache.recurrent and not self.is_precise(cache)
+
+    def hits(self, keys: PromptKeys, caches: Sequence[WorkerCache]) -> list[int]:
+        """For each cache, how many of the prompt's tokens the engine will not compute.
+
+        It always computes the last token, for its logits, and so the whole of that token's block.
+        """
+        last = max(keys.length - 1, 0)
+        return [
+            (tokens := min(overlap, last)) - tokens % (cache.page_size or BLOCK)
+            for overlap, cache in zip(self.overlaps(keys, caches), caches, strict=True)
+        ]
 
     def overlaps(self, keys: PromptKeys, caches: Sequence[WorkerCache]) -> list[int]:
         """For each cache, how many of the prompt's first tokens it holds."""
@@ -120,7 +149,7 @@ class KvIndex:
 
     def drop_events(self, cache: WorkerCache, lost: bool = False) -> None:
         """Forgets what events said. With `lost`, nothing will say it again."""
-        self._remove(cache, list(cache.hashes))
+        self._start_over(cache, page_size=0)
         cache.group = None
         cache.lost_at = self._clock() if lost else -math.inf
 
@@ -128,56 +157,72 @@ class KvIndex:
         for event in events:
             if isinstance(event, Cleared):
                 self.clear(cache)
+            elif isinstance(event, Unusable):
+                cache.unusable = True
+                cache.recurrent |= event.recurrent
             elif cache.group not in (None, event.group):
                 continue
             elif isinstance(event, Removed):
-                self._remove(cache, event.handles)
-            else:
-                self._store(cache, event)
+                self._remove(cache, event)
+            # A smaller size marks the start of a block, which vLLM may store for a hybrid model.
+            elif event.block_size >= cache.page_size and not self._store(cache, event):
+                cache.lost_at = self._clock()
 
-    def _store(self, cache: WorkerCache, event: Stored) -> None:
-        small = _SMALLEST_BLOCK % event.block_size == 0
-        block_size = _SMALLEST_BLOCK if small else event.block_size
-        if block_size != cache.block_size and cache.hashes:
-            self.drop_events(cache, lost=True)
-        orphan = event.parent is not None and event.parent not in cache.hashes
-        if orphan or self.blocks + len(event.handles) > self._max_blocks:
-            cache.lost_at = self._clock()
-            return
-        cache.block_size, cache.group = block_size, event.group
-        if event.parent is None:
-            parent, tail = root_hash(event.cache_salt), b""
-        elif (known := cache.hashes[event.parent]) is not None:
-            parent, tail = known, cache.tails.get(event.parent, b"")
-        else:
-            parent, tail, event = 0, b"", event._replace(foreign_from=0)
-        tokens = np.concatenate([np.frombuffer(tail, np.uint32), event.token_ids])
-        chain = [parent, *block_hashes(tokens, block_size, parent)]
-        end, holders = len(tail) // 4, self._holders
-        for position, handle in enumerate(event.handles):
-            end += event.block_size
-            if handle in cache.hashes:
+    def _start_over(self, cache: WorkerCache, page_size: int) -> None:
+        self.blocks -= len(cache.pages or ())
+        cache.pages, cache.page_size = None, page_size
+        cache.copies.clear()
+        self._remove(cache, Removed(list(cache.hashes)))
+        if 0 < page_size < BLOCK and BLOCK % page_size == 0:
+            cache.pages = Pages(page_size)
+
+    def _store(self, cache: WorkerCache, event: Stored) -> bool:
+        """False if the blocks have an unknown parent, or there is no room for them."""
+        if event.block_size > cache.page_size:
+            self._start_over(cache, event.block_size)
+        cache.group, pages = event.group, cache.pages
+        # The pages of a joined block take about as much memory as its entry, and count as another.
+        needed = len(event.handles) if pages is None else 2 * (len(event.token_ids) // BLOCK + 2)
+        if self.blocks + needed > self._max_blocks:
+            return False
+        if pages is not None:
+            self.blocks -= len(pages)
+            joined = pages.store(event)
+            self.blocks += len(pages)
+            if joined is None:
+                return False
+            event = joined
+        hashes, holders = cache.hashes, self._holders
+        parent = root_hash(event.cache_salt) if event.parent is None else hashes.get(event.parent)
+        if parent is None:
+            return False
+        blocks = block_hashes(event.token_ids, event.block_size, parent)
+        for handle, block in zip(event.handles, blocks, strict=True):
+            if handle in hashes:
+                if event.copies:
+                    cache.copies[handle] = cache.copies.get(handle, 0) + 1
                 continue
             self.blocks += 1
-            if event.foreign_from is not None and position >= event.foreign_from:
-                cache.hashes[handle] = None
-                continue
-            block = cache.hashes[handle] = chain[end // block_size]
-            if rest := end % block_size:
-                cache.tails[handle] = tokens[end - rest : end].tobytes()
-            else:
-                holders[block] = holders.get(block, 0) | cache.bit
+            hashes[handle] = block
+            if (others := holders.get(block, 0)) & cache.bit:
+                cache.twins[block] = cache.twins.get(block, 0) + 1
+            holders[block] = others | cache.bit
+        return True
 
-    def _remove(self, cache: WorkerCache, handles: Iterable[Handle]) -> None:
-        holders = self._holders
-        for handle in handles:
-            if handle not in cache.hashes:
-                continue
-            self.blocks -= 1
-            block = cache.hashes.pop(handle)
-            if block is None or cache.tails.pop(handle, b""):
-                continue
-            if others := holders.get(block, 0) & ~cache.bit:
-                holders[block] = others
-            else:
-                holders.pop(block, None)
+    def _remove(self, cache: WorkerCache, event: Removed) -> None:
+        if (pages := cache.pages) is not None:
+            self.blocks -= len(pages)
+            event = pages.remove(event)
+            self.blocks += len(pages)
+        hashes, holders = cache.hashes, self._holders
+        for handle in event.handles:
+            if handle in cache.copies:
+                subtract(cache.copies, [handle])
+            elif (block := hashes.pop(handle, None)) is not None:
+                self.blocks -= 1
+                if block in cache.twins:
+                    subtract(cache.twins, [block])
+                elif others := holders[block] & ~cache.bit:
+                    holders[block] = others
+                else:
+                    del holders[block]

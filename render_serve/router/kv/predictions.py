@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TypeVar
 
 from render_serve.fingerprint.blocks import block_hashes, root_hash
 from render_serve.protocol.rendered import TokenIds
@@ -11,6 +12,7 @@ from render_serve.protocol.rendered import TokenIds
 # Predictions are kept for marks: close together at the start of a prompt, then far apart, so
 # that short prompts are told apart and long ones are cheap to book.
 _FINE, _COARSE, _FINE_MARKS = 16, 128, 32
+_Key = TypeVar("_Key")
 
 
 def marked_tokens(marks: int) -> int:
@@ -89,13 +91,13 @@ class Predictions:
         _add(self._holds, marks)
 
     def release(self, marks: Sequence[int]) -> None:
-        _subtract(self._holds, marks)
+        subtract(self._holds, marks)
 
     def start_computing(self, marks: Sequence[int]) -> None:
         _add(self._computing, marks)
 
     def stop_computing(self, marks: Sequence[int]) -> None:
-        _subtract(self._computing, marks)
+        subtract(self._computing, marks)
 
     def remember(self, marks: Sequence[int], now: float) -> None:
         recent, holds = self._recent, self._holds
@@ -120,7 +122,7 @@ class Predictions:
         for mark in oldest:
             del recent[mark]
         self.remembered_tokens = tokens
-        _subtract(self._holds, oldest)
+        subtract(self._holds, oldest)
 
     def _held(self, marks: Sequence[int]) -> int:
         holds = self._holds
@@ -134,9 +136,9 @@ def _add(counts: dict[int, int], marks: Sequence[int]) -> None:
         counts[mark] = counts.get(mark, 0) + 1
 
 
-def _subtract(counts: dict[int, int], marks: Sequence[int]) -> None:
-    for mark in marks:
-        if counts[mark] == 1:
-            del counts[mark]
+def subtract(counts: dict[_Key, int], keys: Sequence[_Key]) -> None:
+    for key in keys:
+        if counts[key] == 1:
+            del counts[key]
         else:
-            counts[mark] -= 1
+            counts[key] -= 1

@@ -104,7 +104,7 @@ class EventSubscriber:
         with self._socket(zmq.DEALER, self._source.replay_endpoint) as socket:
             await socket.send_multipart([b"", self._next.to_bytes(8)])
             while await socket.poll(int(_REPLAY_TIMEOUT_S * 1000)):
-                # vLLM puts a topic before these two frames, and SGLang does not.
+                # Older releases put no topic before these two frames.
                 *_, number, payload = [b"", *await socket.recv_multipart()]
                 if number == END_OF_REPLAY or len(number) != 8:
                     return number == END_OF_REPLAY

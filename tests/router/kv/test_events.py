@@ -5,10 +5,9 @@ import random
 import msgspec
 import pytest
 
-from render_serve.router.kv.events import BadEvents, Cleared, Removed, decode_batch
+from render_serve.router.kv.events import BadEvents, Cleared, Removed, Unusable, decode_batch
 from render_serve.router.kv.index import KvIndex
-from tests.support.invariants import check_index
-from tests.support.kv_events import CLEARED, batch, handles, removed, stored
+from tests.support.kv_events import CLEARED, batch, check_index, handles, removed, stored
 
 TOKENS = [1, 2, 3, 4]
 NAMES = handles(TOKENS, 2)
@@ -28,7 +27,7 @@ NAMES = handles(TOKENS, 2)
 def test_stored_blocks_in_each_form(event, salt):
     (read,) = decode_batch(batch(event)).events
     assert (read.handles, read.token_ids.tolist(), read.block_size) == (NAMES, TOKENS, 2)
-    assert (read.parent, read.cache_salt, read.foreign_from) == (None, salt, None)
+    assert (read.parent, read.cache_salt) == (None, salt)
 
 
 def test_other_events_and_the_boot_id():
@@ -38,23 +37,20 @@ def test_other_events_and_the_boot_id():
 
 
 @pytest.mark.parametrize(
-    "event",
+    ("event", "read"),
     [
-        {"type": "SomethingNewer"},
-        stored(TOKENS, 2, medium="CPU"),
-        removed([1], medium="CPU"),
-        stored(TOKENS, 2, kv_cache_spec_kind="sliding_window"),
+        ({"type": "SomethingNewer"}, []),
+        (removed([1], medium="CPU"), []),
+        (removed([1], ownership="a store"), []),
+        (stored(TOKENS, 2, medium="CPU"), [Unusable()]),
+        (stored(TOKENS, 2, locality="REMOTE"), [Unusable()]),
+        # vLLM leaves out the hashes of blocks outside the window, and keeps their tokens.
+        (stored(TOKENS, 2, kv_cache_spec_kind="sliding_window", block_hashes=[1]), [Unusable()]),
+        (stored(TOKENS, 2, kv_cache_spec_kind="mamba", block_hashes=[]), [Unusable(True)]),
     ],
 )
-def test_what_cannot_serve_a_prefix_is_left_out(event):
-    assert decode_batch(batch(event)).events == []
-
-
-@pytest.mark.parametrize(
-    ("more", "position"), [({"lora_name": "a"}, 0), ({"extra_keys": [None, [["image", 0]]]}, 1)]
-)
-def test_adapters_and_media_are_marked(more, position):
-    assert decode_batch(batch(stored(TOKENS, 2, **more))).events[0].foreign_from == position
+def test_what_cannot_serve_a_prefix_is_left_out(event, read):
+    assert decode_batch(batch(event)).events == read
 
 
 @pytest.mark.parametrize(

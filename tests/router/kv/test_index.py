@@ -6,8 +6,7 @@ import pytest
 from render_serve.router.kv.events import decode_batch
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
-from tests.support.invariants import check_index
-from tests.support.kv_events import CLEARED, batch, handles, removed, stored
+from tests.support.kv_events import CLEARED, batch, check_index, handles, removed, stored
 
 PROMPT = list(range(100))
 
@@ -132,10 +131,85 @@ def test_blocks_with_an_unknown_parent_turn_predictions_on():
     assert one.index.is_precise(one.cache)
 
 
-def test_adapters_blocks_and_their_children_match_nothing():
+@pytest.mark.parametrize(
+    ("more", "held"),
+    [
+        ({"lora_name": "a"}, 0),
+        ({"extra_keys": [None, [["image", 0]]]}, 16),
+        ({"token_ids": [*range(20), *(2**62 + n for n in range(20, 32))]}, 16),
+    ],
+)
+def test_adapters_and_images_match_nothing_and_nor_do_their_children(more, held):
     one = One(following=True)
-    one.hear(stored(PROMPT[:32], lora_name="a"), stored(PROMPT, first=2))
-    assert (one.overlap(keys()), one.index.is_precise(one.cache)) == (0, True)
+    one.hear(stored(PROMPT[:32], **more), stored(PROMPT, first=2))
+    assert (one.overlap(keys()), one.index.is_precise(one.cache)) == (held, True)
+
+
+def test_a_block_that_vllm_holds_twice_stays_until_both_are_gone():
+    one, last = One(), removed(handles(PROMPT, 16)[-1:], group_idx=0)
+    one.hear(stored(PROMPT, group_idx=0), stored(PROMPT, first=5, group_idx=0), last)
+    assert one.overlap(keys()) == 96
+    one.hear(last)
+    assert one.overlap(keys()) == 80
+
+
+@pytest.mark.parametrize("again", [stored(PROMPT, group_idx=0), stored(PROMPT, first=5)])
+def test_a_report_of_reuse_or_another_engines_repeat_is_no_copy(again):
+    one = One()
+    one.hear(stored(PROMPT, group_idx=0), again, again, removed(handles(PROMPT, 16)))
+    assert one.index.blocks == 0
+
+
+def test_two_names_for_the_same_tokens_are_removed_one_by_one():
+    one = One()
+    one.hear(*(stored(PROMPT[:16], block_hashes=[name]) for name in (1, 2)), removed([1]))
+    assert one.overlap(keys()) == 16
+    one.hear(removed([2]))
+    assert one.overlap(keys()) == 0
+
+
+@pytest.mark.parametrize("size", [8, 16])
+def test_partial_blocks_change_nothing_whichever_comes_first(size):
+    one, partial = One(following=True), stored(PROMPT[:size], size)
+    one.hear(partial, stored(PROMPT, 32), partial, stored(PROMPT, size, first=96 // size - 1))
+    assert (one.overlap(keys()), one.index.blocks) == (96, 3)
+    assert one.index.is_precise(one.cache)
+
+
+def test_a_model_with_only_windows_is_predicted():
+    one = One(following=True)
+    one.hear(stored(PROMPT, kv_cache_spec_kind="sliding_window"))
+    one.serve(keys())
+    assert (one.cache.from_events, one.overlap(keys(), after=50)) == (False, 96)
+    one.hear(stored(PROMPT, kv_cache_spec_kind="full_attention", group_idx=1))
+    assert one.index.is_precise(one.cache)
+
+
+def test_reports_are_asked_for_only_where_they_help_and_are_safe():
+    one, asked = One(following=True), []
+    window, state = (stored(PROMPT, kv_cache_spec_kind=k) for k in ("sliding_window", "mamba"))
+    for event in (window, stored(PROMPT[:16]), stored(PROMPT, first=2), state):
+        one.hear(event)
+        asked.append(one.index.wants_reports(one.cache))
+    assert asked == [False, False, True, False]
+
+
+@pytest.mark.parametrize(("size", "hit"), [(1, 95), (16, 80), (32, 64), (None, 80)])
+def test_the_last_tokens_block_is_computed_again(size, hit):
+    one = One()
+    one.hear(stored(PROMPT, size)) if size else one.serve(keys())
+    assert one.index.hits(keys(PROMPT[:96]), [one.cache]) == [hit]
+    assert one.index.hits(keys(PROMPT[:97]), [one.cache]) == [96]
+
+
+def test_single_tokens_are_joined_and_may_branch_and_go_anywhere():
+    one, branch = One(max_blocks=20, following=True), [*PROMPT[:21], *[0] * 30]
+    one.hear(stored(PROMPT, 1), removed(handles(PROMPT, 1)[25:]), stored(branch, 1, first=21))
+    assert (one.overlap(keys()), one.overlap(keys(branch))) == (16, 48)
+    one.hear(stored(PROMPT[:40], 1, first=25))
+    assert (one.overlap(keys()), one.index.is_precise(one.cache)) == (32, True)
+    one.hear(removed(handles(branch, 1)[21:]), removed(handles(PROMPT, 1)))
+    assert one.index.blocks == 0
 
 
 def test_only_one_of_a_hybrid_models_caches_is_followed():

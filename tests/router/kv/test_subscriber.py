@@ -13,8 +13,7 @@ from render_serve.router.kv.subscriber import EventSubscriber, reachable
 from tests.support.fake_vllm import FakeVllm
 from tests.support.fake_workers import FakeOurs
 from tests.support.fleet import ids_request, until
-from tests.support.invariants import check_index
-from tests.support.kv_events import Publisher, handles, removed, stored
+from tests.support.kv_events import Publisher, check_index, handles, removed, stored
 
 A, B, C = (list(range(start, start + 32)) for start in (0, 100, 200))
 

@@ -1,0 +1,158 @@
+"""The index against the engines' own caches: it hears their events, and must foresee their hits."""
+
+import json
+import os
+import random
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from render_serve.router.kv.events import decode_batch
+from render_serve.router.kv.index import KvIndex
+from render_serve.router.kv.predictions import PromptKeys
+from tests.support.kv_events import check_index
+from tests.support.stock_servers import vllm_program
+
+pytestmark = pytest.mark.slow
+
+VLLM_CASES = {
+    "plain": {},
+    "reports": {"reports": True},
+    "large": {"size": 48, "reports": True},
+    "small": {"size": 8, "reports": True},
+    "drafter": {"lookahead": 1},
+    "windows": {"kinds": ["window"]},
+    "hybrid": {"kinds": ["window", "full"], "reports": True},
+    "partial": {"kinds": ["full", "mamba"], "size": 64, "hash_size": 16},
+}
+ENVIRONMENTS = {
+    "vllm": {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1"},
+    "sglang": {"PYTHONPATH": str(Path(__file__).parents[2] / "support" / "sglang_on_cpu")},
+}
+SGLANG_CASES = {"1": {"size": 1}, "4": {"size": 4}, "64": {"size": 64}}
+
+
+def workload(seed=0, count=1500):
+    """Conversations that go on, branch and repeat. Many end on a block's last token."""
+    rng, requests = random.Random(seed), []
+
+    def words():
+        return [rng.randrange(3)] * rng.choice((5, 11, 16, 32))
+
+    for _ in range(count):
+        prompt, output, salt = rng.choice(requests[-30:] or [([], [], None)])
+        move = rng.random()
+        if move < 0.15 or not 0 < len(prompt) < 250:
+            prompt, salt = [rng.randrange(3)] * 32 + words(), rng.choice([None, None, "salt"])
+        elif move < 0.5:
+            prompt = prompt + output + words()
+        elif move < 0.8:
+            prompt = prompt[: rng.randint(min(32, len(prompt)), len(prompt))] + words()
+        requests.append((prompt, words(), salt))
+    return requests
+
+
+REQUESTS = workload()
+
+
+def drive(python, engine, cases, folder):
+    script, result = Path(__file__).with_name(f"drive_{engine}.py"), folder / "traces.json"
+    done = subprocess.run(
+        [python, script, result],
+        input=json.dumps({"requests": REQUESTS, "cases": cases}),
+        env=os.environ | ENVIRONMENTS[engine],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(result.read_text())
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    python = Path(vllm_program()).with_name("python")
+    return drive(python, "vllm", VLLM_CASES, tmp_path_factory.mktemp("vllm"))
+
+
+@pytest.fixture(scope="module")
+def sglang(tmp_path_factory):
+    if not (program := os.environ.get("RENDER_SERVE_TEST_SGLANG")):
+        pytest.skip("RENDER_SERVE_TEST_SGLANG is not set")
+    python = Path(program).with_name("python")
+    return drive(python, "sglang", SGLANG_CASES, tmp_path_factory.mktemp("sglang"))
+
+
+class Followed:
+    """What an index that hears the trace from request `start` on expects of each request."""
+
+    def __init__(self, trace, start=0):
+        self.index = KvIndex(10_000, 600, lambda: 0)
+        self.cache = self.index.add()
+        self.cache.following, self.ours, self.theirs, self.most = True, [], [], 0
+        for (prompt, _, salt), (hit, payload) in list(zip(REQUESTS, trace, strict=True))[start:]:
+            keys = PromptKeys(np.array(prompt, np.uint32), salt)
+            self.ours += self.index.hits(keys, [self.cache])
+            self.theirs.append(hit)
+            self.index.apply(self.cache, decode_batch(bytes.fromhex(payload)).events)
+            self.most = max(self.most, self.index.blocks)
+            check_index(self.index)
+        self.precise = self.index.is_precise(self.cache)
+        self.errors = np.subtract(self.ours, self.theirs)
+
+
+@pytest.mark.parametrize("case", ["plain", "reports"])
+def test_vllms_hits_are_foreseen_exactly(vllm, case):
+    followed = Followed(vllm[case])
+    assert followed.ours == followed.theirs
+    assert followed.precise
+    assert len(set(followed.theirs)) > 10
+
+
+def test_reports_mend_a_late_start(vllm):
+    unaided, mended = (Followed(vllm[case], start=500) for case in ("plain", "reports"))
+    assert unaided.index.wants_reports(unaided.cache)
+    assert unaided.errors.max() == mended.errors.max() == 0
+    assert unaided.errors[100:].any()
+    assert not mended.errors[100:].any()
+
+
+@pytest.mark.parametrize("case", ["large", "small"])
+def test_a_first_block_that_is_held_twice_is_forgotten_early_and_never_late(vllm, case):
+    followed = Followed(vllm[case])
+    assert followed.errors.max() == 0
+    assert np.mean(followed.errors > -16) > 0.95
+
+
+def test_a_drafter_costs_at_most_the_last_block(vllm):
+    assert set(Followed(vllm["drafter"]).errors) == {0, 16}
+
+
+def test_windows_alone_are_not_taken_for_an_empty_cache(vllm):
+    followed = Followed(vllm["windows"])
+    assert any(followed.theirs)
+    assert not followed.precise
+    assert not followed.index.wants_reports(followed.cache)
+
+
+def test_a_hybrid_model_is_followed_by_its_full_attention(vllm):
+    followed = Followed(vllm["hybrid"])
+    assert followed.cache.group == 1
+    assert np.mean(followed.errors >= 0) > 0.95
+
+
+def test_partial_blocks_leave_the_whole_ones_alone(vllm):
+    followed = Followed(vllm["partial"])
+    assert any(hit % 64 for hit in followed.theirs)
+    assert (followed.cache.block_size, followed.index.wants_reports(followed.cache)) == (64, False)
+    assert sum(followed.ours) > 0.9 * sum(hit - hit % 64 for hit in followed.theirs)
+
+
+@pytest.mark.parametrize("size", SGLANG_CASES)
+def test_sglangs_hits_are_foreseen_to_the_block(sglang, size):
+    followed, step = Followed(sglang[size]), max(int(size), 16)
+    assert [hit // step for hit in followed.ours] == [hit // step for hit in followed.theirs]
+    assert followed.errors.max() == 0
+    assert followed.precise
+    assert followed.most < 400  # For 1,600 tokens.
