@@ -27,8 +27,9 @@ class WorkerFault(Exception):
     """The worker did not do what was asked, through no fault of the request's."""
 
     def __init__(self, kind: FaultKind, message: str, status: int | None = None) -> None:
-        super().__init__(message)
+        super().__init__(message if status is None else f"HTTP {status} {message}".strip())
         self.kind = kind
+        self.message = message
         self.status = status
 
     @property
@@ -73,7 +74,7 @@ def error_of(status: int, reply: object) -> ServeError | WorkerFault:
         kind = LimitError if status == 413 else RenderError
         return kind(message or "the worker refused the request", param=param)
     kinds: dict[int, FaultKind] = {404: "stale", 409: "stale", 429: "busy", 503: "busy"}
-    return WorkerFault(kinds.get(status, "failed"), f"HTTP {status} {message}".strip(), status)
+    return WorkerFault(kinds.get(status, "failed"), message, status)
 
 
 def _loose_json(data: bytes) -> Any:

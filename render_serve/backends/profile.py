@@ -36,6 +36,7 @@ class Profile:
     accepts_text: bool = True
     escapes: bool = False
     capabilities: frozenset[str] = frozenset()
+    waits_for_reasoning: bool = False  # It applies no constraint until the reasoning has ended.
     max_model_len: int | None = None
     cache_tokens: int | None = None
     weights: str | None = None  # None: unknown, so no mid-stream failover involves it.

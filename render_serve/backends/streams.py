@@ -12,7 +12,11 @@ import orjson
 from render_serve.api.offload import in_thread
 from render_serve.backends.client import Exchange, WorkerFault, error_of
 from render_serve.dialects.fields import Fields
-from render_serve.dialects.logprobs import read_prompt_logprobs, read_token_logprobs
+from render_serve.dialects.logprobs import (
+    read_completion_logprobs,
+    read_prompt_logprobs,
+    read_token_logprobs,
+)
 from render_serve.dialects.tokens.reader import FINISH_REASONS
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import FinishReason, SamplingParams, TokenDelta
@@ -32,6 +36,9 @@ def finish_reason(name: str | None) -> FinishReason | None:
 
 
 class EventDecoder(ABC, Generic[E]):
+    streams = True  # False: the reply is one JSON object, which stands for the only event.
+    pauses = False  # The finish reason ends only this call, and another must carry on.
+
     def __init__(self, shape: type[E]) -> None:
         self._shape = shape
         self._pending = bytearray()
@@ -86,6 +93,7 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     logprobs: dict[str, Any] | None = None
+    prompt_logprobs: Any = None
 
 
 class _Details(msgspec.Struct):
@@ -136,13 +144,18 @@ class ChunkDecoder(EventDecoder[_Chunk]):
         if choice.token_ids is None and choice.text:
             raise WorkerFault("failed", "it streams text without token IDs: it may be too old")
         ids, finish = choice.token_ids or [], finish_reason(choice.finish_reason)
-        if choice.logprobs and self._sampling.logprobs is not None:
-            logprobs = read_token_logprobs(Fields(choice.logprobs), self._sampling.logprobs)
+        if choice.logprobs and (count := self._sampling.logprobs) is not None:
+            if "top_logprobs" in choice.logprobs:
+                logprobs = read_completion_logprobs(Fields(choice.logprobs), ids, count)
+            else:
+                logprobs = read_token_logprobs(Fields(choice.logprobs), count)
             if len(logprobs) != len(ids):
                 refuse("logprobs", "must have one entry for each token")
-        if event.prompt_logprobs is not None:
-            fields = Fields({"prompt_logprobs": event.prompt_logprobs})
+        if (scores := event.prompt_logprobs or choice.prompt_logprobs) is not None:
+            fields = Fields({"prompt_logprobs": scores})
             of_prompt = read_prompt_logprobs(fields, self._sampling.prompt_logprobs)
+        # It has found one of the `stop_hints`, and whether that ends the reply is for the routes.
+        self.pauses |= finish == "stop" and isinstance(choice.stop_reason, str)
         stop = choice.stop_reason if isinstance(choice.stop_reason, int) else None
         return (
             TokenDelta(ids, finish, stop, logprobs, None, of_prompt)
@@ -159,7 +172,7 @@ async def next_delta(exchange: Exchange, decoder: EventDecoder[Any]) -> TokenDel
     deltas: Sequence[TokenDelta] = ()
     received = 0
     while not deltas:
-        if not (data := await exchange.read()):
+        if not (data := await (exchange.read() if decoder.streams else _as_events(exchange))):
             raise WorkerFault("broken", "the stream ended before the sequence did")
         received += len(data)
         if received > _INLINE_BYTES and b"\n" in data:
@@ -173,6 +186,11 @@ async def next_delta(exchange: Exchange, decoder: EventDecoder[Any]) -> TokenDel
         with contextlib.suppress(WorkerFault):
             await exchange.read_all()
     return TokenDelta.join(deltas)
+
+
+async def _as_events(exchange: Exchange) -> bytes:
+    reply = await exchange.read_all()
+    return reply and b"data: %b\ndata: [DONE]\n" % reply.replace(b"\n", b" ")
 
 
 def malformed(what: str, error: Exception) -> WorkerFault:

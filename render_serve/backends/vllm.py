@@ -2,17 +2,36 @@
 
 import dataclasses
 import re
+from typing import Any
 
-from render_serve.backends.backend import Backend, TokenCall, dumps
+import orjson
+
+from render_serve.backends.backend import Backend, TokenCall, dumps, positive
+from render_serve.backends.client import ProbeError
 from render_serve.backends.profile import EventSource, Profile
 from render_serve.backends.sampling import logit_bias, regex, shared_sampling
 from render_serve.backends.streams import ChunkDecoder
+from render_serve.dialects.fields import INT32_MAX
+from render_serve.dialects.registry import COMPLETIONS
 from render_serve.dialects.tokens.reader import GENERATE_PATH
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.conversation import Json
-from render_serve.protocol.engine import TokenRequest
+from render_serve.protocol.engine import SamplingParams, StructuredOutputs, TokenDelta, TokenRequest
 
-_CAPABILITIES = frozenset({"structured_outputs", "regex", "logit_bias", "min_tokens", "cache_salt"})
+# Processed logprobs are a flag of the whole server, which no route reveals.
+_CAPABILITIES = frozenset({"logprobs", "prompt_logprobs", "logit_bias", "min_tokens", "cache_salt"})
+# The oldest generate route that we know. Older ones differ in their fields, and completions do not.
+_GENERATE_SINCE = (0, 33)
+# Before it, the first constraint chose the grammar backend for all later ones.
+_LARK_SINCE = (0, 35)
+
+_TELLTALE = "~"  # No model would write it unasked.
+_TRIALS = (
+    # Like the grammars that let a model reason first, this is beyond xgrammar, so it tells whether
+    # vLLM may turn to llguidance.
+    StructuredOutputs(grammar=f"start: /(?s:{_TELLTALE})/"),
+    StructuredOutputs(regex=_TELLTALE),
+)
 
 
 class Vllm(Backend):
@@ -20,52 +39,114 @@ class Vllm(Backend):
     match: str | None = "vllm"
     how_to_enable = ": start it with --enable-scale-out"
     load_gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
-    _generates = False
-    _publishes = False
+    _generates = _publishes = _has_tokenizer = False
+    _output_limit: int | None = None
 
     def owns_card(self) -> bool:
         # Only the Python server's model cards carry permissions.
         return self.card.get("owned_by") == "vllm" and "permission" in self.card
 
     async def describe(self, model: ServedModel) -> Profile:
+        release = _release(await self.transport.json(self.url + "/version"))
         # An empty request is refused as malformed only where the route is enabled.
         status, _ = await self.transport.fetch(self.url + GENERATE_PATH, b"{}")
-        self._generates = status in (400, 422)
+        self._generates = status in (400, 422) and (release or _GENERATE_SINCE) >= _GENERATE_SINCE
+        if self._generates:
+            self._output_limit = await self._operators_limit()
+        constraints, waits = await self._constraints(model, lark=release >= _LARK_SINCE)
+        self._has_tokenizer = bool(constraints)
         events = _event_source(await self.transport.json(self.url + "/kv_event_sources"))
         self._publishes = events is not None
         _, metrics = await self.transport.fetch(self.url + "/metrics")
         root = self.card.get("root")
         return Profile(
-            capabilities=_CAPABILITIES | ({"logprobs"} if self._generates else set()),
+            capabilities=_CAPABILITIES | constraints,
+            waits_for_reasoning=waits,
             max_model_len=self.max_model_len,
             cache_tokens=_cache_tokens(metrics),
             weights=f"vllm:{root}" if isinstance(root, str) else None,
             events=events,
         )
 
+    async def _operators_limit(self) -> int | None:
+        """Completions are cut to it. The generate route leaves that to whoever rendered."""
+        if self.max_model_len is None:
+            return None
+        body = {"model": self.model, "prompt": [0], "max_tokens": self.max_model_len - 1}
+        answer = await self.transport.ask(self.url, COMPLETIONS.path + "/render", body)
+        match answer.value:
+            case [{"sampling_params": {"max_tokens": limit}}]:
+                return positive(limit)
+        return None
+
+    async def _constraints(self, model: ServedModel, lark: bool) -> tuple[frozenset[str], bool]:
+        """The kinds that it takes, and whether a reasoning parser delays them.
+
+        No route shows either, so it is asked for one constrained token.
+        """
+        ids = model.renderer.encoder.encode("Hello", add_special_tokens=True).ids
+        for shape in _TRIALS[not lark :]:
+            sampling = SamplingParams(max_tokens=1, temperature=0, structured_outputs=shape)
+            path, body = self._request(
+                TokenRequest(request_id="", token_ids=ids, sampling=sampling)
+            )
+            try:
+                status, reply = await self.transport.ask(self.url, path, orjson.loads(dumps(body)))
+            except ProbeError:  # A refusal would have come at once. It is busy, and still of use.
+                status, reply = 200, None
+            if status in (400, 422):
+                continue
+            match reply:
+                case {"choices": [{"token_ids": [int(token)]}]}:
+                    waits = model.replies.token_bytes(token).strip() != _TELLTALE.encode()
+                case _:
+                    waits = not self._generates and model.replies.reasoning_parser is not None
+            kinds = {"structured_outputs", "regex", *(("grammar",) if shape.grammar else ())}
+            return frozenset(kinds), waits
+        return frozenset(), False
+
+    def max_tokens(self, request: TokenRequest) -> int | None:
+        return min(filter(None, (super().max_tokens(request), self._output_limit)), default=None)
+
     def call(self, request: TokenRequest, whole_cache: bool) -> TokenCall:
-        sampling = dataclasses.replace(request.sampling, max_tokens=self.max_tokens(request))
-        names = ("max_tokens", "min_tokens", "top_k", "seed", "repetition_penalty", "logprobs")
+        sampling = request.sampling
+        decoder = ChunkDecoder(sampling)
+        if sampling.prompt_logprobs is not None and self.max_tokens(request) != 1:
+            scoring = SamplingParams(max_tokens=1, prompt_logprobs=sampling.prompt_logprobs)
+            request, decoder = dataclasses.replace(request, sampling=scoring), _Scores(scoring)
+        decoder.streams = sampling.prompt_logprobs is None  # No stream of vLLM's holds them.
+        # It then reports the blocks that it reuses, which a late router never heard of.
+        path, body = self._request(request, reports_reuse=self._publishes and not whole_cache)
+        if decoder.streams:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        return TokenCall(path, dumps(body), decoder)
+
+    def _request(self, request: TokenRequest, reports_reuse: bool = False) -> tuple[str, Json]:
+        sampling, limit = request.sampling, self.max_tokens(request)
+        names = ("top_k", "seed", "repetition_penalty", "logprobs", "prompt_logprobs")
         params = shared_sampling(sampling, *names, "stop_token_ids") | logit_bias(sampling)
-        if (shape := sampling.structured_outputs) is not None:
-            constraint = {"regex": regex(shape)} if shape.schema is None else {"json": shape.schema}
-            params["structured_outputs"] = constraint
-        if self._publishes and not whole_cache:
-            # It then reports the blocks that it reuses, which a late router never heard of.
+        params["min_tokens"] = min(sampling.min_tokens, limit or INT32_MAX)
+        if limit is not None:
+            params["max_tokens"] = limit
+        if sampling.structured_outputs is not None:
+            params["structured_outputs"] = _constraint(sampling.structured_outputs)
+        if request.stop_hints and self._has_tokenizer:
+            # It tells how many tokens were cached only in a stream that it ends itself.
+            params["stop"] = request.stop_hints
+        if reports_reuse:
             key = "extra_args" if self._generates else "vllm_xargs"
             params[key] = {"kv_cache_report_mode": "full"}
         body: Json = {
             "model": self.model,
             "cache_salt": request.cache_salt,
-            "priority": request.priority,
-            "stream": True,
-            "stream_options": {"include_usage": True},
+            "priority": max(-INT32_MAX, min(request.priority, INT32_MAX)),
         }
         if self._generates:
-            body |= {"token_ids": request.token_ids, "sampling_params": params}
-            return TokenCall(GENERATE_PATH, dumps(body), ChunkDecoder(sampling))
-        body |= {"prompt": request.token_ids, "return_token_ids": True, "max_tokens": None}
-        return TokenCall("/v1/completions", dumps(body | params), ChunkDecoder(sampling))
+            # Our constraints allow for reasoning themselves, so its parser must not delay them.
+            body |= {"token_ids": request.token_ids, "reasoning_ended": True}
+            return GENERATE_PATH, body | {"sampling_params": params}
+        body |= {"prompt": request.token_ids, "return_token_ids": True}
+        return COMPLETIONS.path, body | {"return_tokens_as_token_ids": True} | params
 
 
 class VllmRust(Vllm):
@@ -85,6 +166,28 @@ class Unknown(Vllm):
         return bool(self.card)
 
 
+class _Scores(ChunkDecoder):
+    """For a call that only scores the prompt, so that the next one can stream the output."""
+
+    pauses = True
+
+    def read(self, event: Any) -> TokenDelta | None:
+        delta = super().read(event)
+        return delta and delta._replace(token_ids=[], logprobs=None)
+
+
+def _constraint(shape: StructuredOutputs) -> Json:
+    if shape.grammar is not None:
+        return {"grammar": shape.grammar}
+    return {"regex": regex(shape)} if shape.schema is None else {"json": shape.schema}
+
+
+def _release(reply: Json) -> tuple[int, ...]:
+    """Empty if it is unknown."""
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", str(reply.get("version")))
+    return tuple(map(int, found.groups())) if found else ()
+
+
 def _event_source(sources: Json) -> EventSource | None:
     """With several data-parallel ranks, no one cache stands for the worker."""
     match list(sources.values()):
@@ -96,5 +199,8 @@ def _event_source(sources: Json) -> EventSource | None:
 
 def _cache_tokens(metrics: bytes) -> int | None:
     line = re.search(rb"^vllm:cache_config_info\{.*", metrics, re.MULTILINE)
-    labels = dict(re.findall(rb'(\w+)="(\d{1,12})"', line[0] if line else b""))
-    return int(labels.get(b"num_gpu_blocks", 0)) * int(labels.get(b"block_size", 0)) or None
+    found = re.findall(rb'(\w+)="(\d{1,12})"', line[0] if line else b"")
+    labels = {name.decode(): int(value) for name, value in found}
+    # Older releases give only the blocks, which overstate the cache of a hybrid model.
+    in_blocks = labels.get("num_gpu_blocks", 0) * labels.get("block_size", 0)
+    return labels.get("kv_cache_size_tokens", in_blocks) or None

@@ -11,6 +11,7 @@ from render_serve.protocol.reply import Step
 from render_serve.render import budget
 
 _TEXT_COPIES = 8
+_AS_ID = "token_id:"
 
 
 def _finite(logprob: float) -> float:
@@ -31,13 +32,19 @@ def _position(chosen: Logprob, candidates: list[Logprob], count: int | None) -> 
 
 
 def _write_entry(entry: Logprob) -> Json:
-    return {"token_id": entry.token_id, "logprob": _finite(entry.logprob), "rank": entry.rank}
+    rank = entry.rank or None  # 0: the engine did not say.
+    return {"token_id": entry.token_id, "logprob": _finite(entry.logprob), "rank": rank}
+
+
+def _read_logprob(fields: Fields, key: str) -> float:
+    logprob = fields.number(key, -1e300, 1e300)
+    if logprob is None:
+        wrong_type(fields.param(key), "a number", None)
+    return logprob
 
 
 def _read_entry(entry: Fields, token_id: Any) -> Logprob:
-    logprob = entry.number("logprob", -1e300, 1e300)
-    if logprob is None:
-        wrong_type(entry.param("logprob"), "a number", None)
+    logprob = _read_logprob(entry, "logprob")
     token_id = whole_number(token_id, entry.param("token_id"), 0, INT32_MAX)
     return Logprob(token_id, logprob, entry.integer("rank", 0) or 0)
 
@@ -63,6 +70,33 @@ def read_token_logprobs(logprobs: Fields, count: int | None) -> list[PositionLog
         )
         for entry in logprobs.children("content")
     ]
+
+
+def read_completion_logprobs(
+    logprobs: Fields, ids: Sequence[int], count: int
+) -> list[PositionLogprobs]:
+    """From a completion whose tokens are named by ID. Only the best `count` have a known rank."""
+    tables = logprobs.children("top_logprobs")
+    if len(tables) != len(ids):
+        refuse(logprobs.param("top_logprobs"), "must have one entry for each token")
+    positions = []
+    for token_id, table in zip(ids, tables, strict=True):
+        found = {}
+        for name in table.json:
+            number = name.removeprefix(_AS_ID)
+            if number == name or not number.isdecimal() or len(number) > 10:
+                refuse(table.path, "must have token IDs as its keys")
+            found[int(number)] = _read_logprob(table, name)
+        if token_id not in found:
+            refuse(table.path, "must hold the chosen token")
+        chosen = Logprob(token_id, found[token_id], 0)
+        if len(found) > count:  # It is listed whether or not it is among the best.
+            del found[token_id]
+        best = sorted(found.items(), key=lambda item: -item[1])[:count]
+        top = [Logprob(*item, rank) for rank, item in enumerate(best, 1)]
+        chosen = next((entry for entry in top if entry.token_id == token_id), chosen)
+        positions.append(PositionLogprobs(chosen, top))
+    return positions
 
 
 def write_prompt_logprobs(
@@ -108,7 +142,7 @@ class TokenNames:
 
     def name(self, token_id: int) -> str:
         if self._as_ids:
-            return f"token_id:{token_id}"
+            return f"{_AS_ID}{token_id}"
         return self._bytes(token_id).decode(errors="replace")
 
     def cost(self, step: Step) -> int:

@@ -65,6 +65,7 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
             fingerprint=None if _is_ids(prompt) else rendered.fingerprint,
             cache_salt=prompt.cache_salt,
             priority=call.priority,
+            stop_hints=call.stop,
             origin=origin if has_text else None,
             trace_headers=trace,
         )
@@ -77,7 +78,7 @@ def generation_from_ids(
 ) -> Generation:
     asked = read_generate(body.json, limits)
     call, mode, options = asked.call, asked.output_mode, None
-    request = dataclasses.replace(asked.request, trace_headers=trace)
+    request = dataclasses.replace(asked.request, trace_headers=trace, stop_hints=call.stop)
     replies = model.replies if isinstance(model, ServedModel) else None
     if call.stop or mode != "tokens":
         if replies is None:

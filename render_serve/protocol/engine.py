@@ -82,6 +82,7 @@ class TokenRequest:
     fingerprint: str | None = None  # None: the caller's own IDs.
     cache_salt: str | None = None
     priority: int = 0  # Lower runs first.
+    stop_hints: Sequence[str] = ()  # Stop strings, which the routes check. An engine may too.
     origin: Origin | None = None  # None for token-array prompts and pre-rendered requests.
     trace_headers: Mapping[str, str] = field(default_factory=dict)
 

@@ -1,6 +1,5 @@
 """One try at one worker: the booking and the HTTP exchange, which begin and end together."""
 
-import re
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
@@ -9,11 +8,13 @@ import msgspec
 from render_serve.api.bodies import drain_ended
 from render_serve.api.offload import offload
 from render_serve.backends.backend import Backend
-from render_serve.backends.client import Exchange, Transport, WorkerFault
+from render_serve.backends.client import Exchange, Transport, WorkerFault, error_of
 from render_serve.backends.ours import Ours
+from render_serve.backends.streams import EventDecoder
 from render_serve.dialects.tokens.writer import DATE_HEADER
+from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import RelayedReply, TokenRequest
-from render_serve.protocol.errors import Unavailable
+from render_serve.protocol.errors import ServeError, Unavailable
 from render_serve.reply.bounds.fields import check_relayed
 from render_serve.router import metrics
 from render_serve.router.forwarding.quarantine import SequenceGroup
@@ -23,8 +24,6 @@ from render_serve.router.scheduling.dispatch import Dispatcher, Lease
 _PASSED_HEADERS = ("content-type", "cache-control")
 # An engine that lacks the caller's route is not at fault either.
 _CALLERS_FAULT = (400, 404, 405, 413, 422, 501)
-# In any engine's shape. Within a JSON string the quotes would be escaped.
-_ERROR_EVENT = re.compile(rb'"error": ?[{"]|"object": ?"error"|^error:', re.MULTILINE)
 
 
 class Attempt:
@@ -82,7 +81,7 @@ class Attempt:
 
     def suspect(self, fault: WorkerFault) -> None:
         """Has it looked into whether the worker died, if this is how a death would show."""
-        if self.worker.state is State.DRAINING or drain_ended().message in str(fault):
+        if self.worker.state is State.DRAINING or fault.message == drain_ended().message:
             return
         if fault.status == 503:
             # From ours, the engine has failed. From others, and before a stream, it was not ready.
@@ -137,6 +136,20 @@ def _body_for(backend: Backend, body: bytes) -> bytes:
     return msgspec.json.encode({**fields, "model": backend.model})
 
 
+class _ErrorFinder(EventDecoder[Json]):
+    """Reads a stream of any API only for its error events, at which `feed` raises."""
+
+    def __init__(self) -> None:
+        super().__init__(dict)
+
+    def read(self, event: Json | None) -> None:
+        match event:
+            case {"type": "response.failed", "response": dict(failed)}:
+                raise error_of(500, failed)
+            case {"type": "error"}:
+                raise error_of(500, event)
+
+
 @dataclass(frozen=True)
 class _Body:
     """A reply in text mode, where a worker's error event is passed on like any other."""
@@ -147,12 +160,10 @@ class _Body:
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         attempt, data = self.attempt, self.first
-        good = attempt.exchange.status == 200
+        good, errors = attempt.exchange.status == 200, _ErrorFinder()
         try:
             while data:
-                if good and _ERROR_EVENT.search(data):
-                    good = False
-                    attempt.suspect(WorkerFault("failed", data.decode(errors="replace"), 500))
+                good = good and (not self.streams or self._is_sound(errors, data))
                 yield data
                 data = await attempt.exchange.read() if self.streams else b""
         except WorkerFault as fault:
@@ -162,6 +173,17 @@ class _Body:
         attempt.close()
         if good:
             attempt.group.served()
+
+    def _is_sound(self, errors: _ErrorFinder, data: bytes) -> bool:
+        try:
+            errors.feed(data)
+        except WorkerFault as fault:
+            self.attempt.suspect(fault)
+        except ServeError:  # The caller's fault.
+            pass
+        else:
+            return True
+        return False
 
     async def aclose(self) -> None:
         self.attempt.close()

@@ -5,8 +5,6 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-import numpy as np
-
 from render_serve.backends.client import Transport, WorkerFault
 from render_serve.backends.streams import EventDecoder, next_delta
 from render_serve.protocol.engine import (
@@ -23,7 +21,9 @@ from render_serve.protocol.errors import (
     ServeError,
     Unavailable,
 )
+from render_serve.reply.reply_format import ReplyFormat
 from render_serve.router import metrics
+from render_serve.router.forwarding import legs
 from render_serve.router.forwarding.attempt import Attempt, relay
 from render_serve.router.forwarding.quarantine import Quarantine, SequenceGroup
 from render_serve.router.kv.index import KvIndex
@@ -43,15 +43,44 @@ class Forwarder:
     digest: str | None  # None: the router's own fingerprint is incomplete.
     max_retries: int
     on_tokens: Callable[[Worker, Inspected, Origin | None], None]  # A worker has accepted IDs.
+    replies: ReplyFormat
 
     async def forward(self, request: TokenRequest) -> TokenStream | RelayedReply:
-        needs = needs_of(request, self.digest)
-        request = dataclasses.replace(request, fingerprint=needs.digest)
+        needs, sampling = self._needs(request), request.sampling
+        # The reply may have to go on from where the engine stopped, which would reset a constraint.
+        may_stop = legs.can_pause(sampling) and sampling.structured_outputs is None
+        hints = request.stop_hints if may_stop else ()
+        request = dataclasses.replace(request, fingerprint=needs.digest, stop_hints=hints)
         tries = _Retries(self, self.quarantine.group_of(request))
         started = await tries.start(request, needs)
         if isinstance(started, RelayedReply):
             return started
-        return _Stream(request, needs, tries, *started)
+        return _Stream(self, request, needs, tries, *started)
+
+    def _needs(self, request: TokenRequest) -> Needs:
+        needs, shape = needs_of(request, self.digest), request.sampling.structured_outputs
+        if shape is None:
+            return needs
+        if legs.reasoning_end(request.sampling) is not None:
+            return dataclasses.replace(needs, capabilities=needs.capabilities - {legs.DELAYED})
+        ended = self.replies.reasoning_ended(request.token_ids)
+        if ended is False and "::=" in (shape.grammar or ""):
+            # GBNF cannot say that reasoning comes first, so the engine would have to know.
+            needs = dataclasses.replace(needs, capabilities=needs.capabilities | {legs.DELAYED})
+        return dataclasses.replace(needs, early_grammar=not ended)
+
+    async def send(self, attempt: Attempt, request: TokenRequest) -> EventDecoder[Any]:
+        """Returns once the worker has accepted the request, or the first leg of it."""
+        known = attempt.lease.known
+        leg = legs.first_leg(request, known.profile.capabilities)
+        try:
+            call = known.backend.call(leg, self.index.is_precise(attempt.worker.cache))
+        except TypeError as error:  # Such as an integer in a schema that is too large for JSON.
+            raise RenderError(f"the request cannot be written for the worker: {error}") from error
+        await attempt.send(call.path, call.body, request.trace_headers)
+        if attempt.exchange.status != 200:
+            raise await attempt.exchange.error()
+        return call.decoder
 
 
 class _Retries:
@@ -85,25 +114,15 @@ class _Retries:
             try:
                 if lease.decision.mode == "text":
                     return await relay(attempt, request)
-                return attempt, await self._send_tokens(attempt, request)
+                decoder = await forwarder.send(attempt, request)
+                attempt.accepted()
+                forwarder.on_tokens(attempt.worker, lease.known, request.origin)
+                return attempt, decoder
             except WorkerFault as fault:
                 self.count(attempt, fault)
             except BaseException:
                 attempt.close()
                 raise
-
-    async def _send_tokens(self, attempt: Attempt, request: TokenRequest) -> EventDecoder[Any]:
-        whole_cache = self._forwarder.index.is_precise(attempt.worker.cache)
-        try:
-            call = attempt.lease.known.backend.call(request, whole_cache)
-        except TypeError as error:  # Such as an integer in a schema that is too large for JSON.
-            raise RenderError(f"the request cannot be written for the worker: {error}") from error
-        await attempt.send(call.path, call.body, request.trace_headers)
-        if attempt.exchange.status != 200:
-            raise await attempt.exchange.error()
-        attempt.accepted()
-        self._forwarder.on_tokens(attempt.worker, attempt.lease.known, request.origin)
-        return call.decoder
 
     def count(self, attempt: Attempt, fault: WorkerFault) -> None:
         """Ends the attempt. Raises `ServeError` if it was the last one allowed."""
@@ -122,22 +141,28 @@ class _Retries:
 
 @dataclasses.dataclass(eq=False)
 class _Stream:
+    _forwarder: Forwarder
     _request: TokenRequest
     _needs: Needs
     _tries: _Retries
     _attempt: Attempt
     _decoder: EventDecoder[Any]
-    _resumed = _closed = False
+    _resumed = _closed = _counted = _past_first_leg = False
 
     def __post_init__(self) -> None:
         self.headers = self._attempt.headers
         self._output: list[int] = []
 
     async def __aiter__(self) -> AsyncIterator[TokenDelta]:
-        counted = False
+        leg: TokenRequest | None = None  # One that is yet to be sent.
         while True:
             attempt = self._attempt
             try:
+                if leg is not None:
+                    attempt.exchange.close()
+                    self._decoder = await self._forwarder.send(attempt, leg)
+                    if self._closed:
+                        attempt.close()
                 delta = await next_delta(attempt.exchange, self._decoder)
             except WorkerFault as fault:
                 if self._closed:
@@ -148,17 +173,16 @@ class _Stream:
                     return
                 await self._fail_over(fault)
                 continue
-            attempt.lease.first_output()
-            if delta.token_ids:
-                self._output += delta.token_ids
-                self._tries.made_progress()
-            if (cached := delta.cached_tokens) is not None:
-                if self._resumed:  # The new worker's prompt held earlier output too.
-                    cached = min(cached, len(self._request.token_ids))
-                    delta = delta._replace(cached_tokens=cached)
-                elif not counted:
-                    counted = True
-                    attempt.count_hit(cached)
+            finally:
+                leg = None
+            delta = self._record(delta)
+            if self._ends_only_leg(delta):
+                if not self._is_full():
+                    yield delta._replace(finish_reason=None, stop_reason=None)
+                    leg = legs.next_leg(self._request, self._output, self._limit())
+                    self._past_first_leg = True
+                    continue
+                delta = delta._replace(finish_reason="length", stop_reason=None)
             if delta.finish_reason is not None:
                 attempt.close()
                 self._tries.group.served()
@@ -170,20 +194,53 @@ class _Stream:
         self._closed = True
         self._attempt.close()
 
+    def _record(self, delta: TokenDelta) -> TokenDelta:
+        request, attempt = self._request, self._attempt
+        attempt.lease.first_output()
+        if delta.token_ids:
+            self._output += delta.token_ids
+            self._tries.made_progress()
+        if request.sampling.prompt_logprobs is not None:  # They are on the first delta, if on any.
+            sampling = dataclasses.replace(request.sampling, prompt_logprobs=None)
+            self._request = dataclasses.replace(request, sampling=sampling)
+        if (cached := delta.cached_tokens) is None:
+            return delta
+        if self._past_first_leg:  # It would count what the first leg has cached.
+            return delta._replace(cached_tokens=None)
+        if self._resumed:  # The new worker's prompt held earlier output too.
+            return delta._replace(cached_tokens=min(cached, len(request.token_ids)))
+        if not self._counted:
+            self._counted = True
+            attempt.count_hit(cached)
+        return delta
+
+    def _ends_only_leg(self, delta: TokenDelta) -> bool:
+        if delta.finish_reason is None:
+            return False
+        capabilities = self._attempt.lease.known.profile.capabilities
+        return self._decoder.pauses or (
+            legs.DELAYED not in capabilities
+            and legs.ends_reasoning(self._request.sampling, self._output)
+        )
+
+    def _limit(self) -> int | None:
+        return self._attempt.lease.known.backend.max_tokens(self._request)
+
     def _is_full(self) -> bool:
-        """Whether the output has reached its limit, so that only the finish reason was lost."""
-        done, limit = len(self._output), self._request.sampling.max_tokens
-        context = self._attempt.lease.known.profile.max_model_len
-        return done > 0 and (done == limit or len(self._request.token_ids) + done == context)
+        """Whether the output has reached its limit, so that nothing is left to ask for."""
+        done, context = len(self._output), self._attempt.lease.known.profile.max_model_len
+        limits = (self._request.sampling.max_tokens, self._limit())
+        return done > 0 and (done in limits or len(self._request.token_ids) + done == context)
 
     async def _fail_over(self, fault: WorkerFault) -> None:
         self._tries.count(self._attempt, fault)
-        request, weights = self._remainder(), self._attempt.lease.known.profile.weights
+        request = legs.remainder(self._request, self._output)
+        weights = self._attempt.lease.known.profile.weights
         try:
             if self._output and weights is None:
                 raise Unavailable("its engine does not say which weights it has")
             needs = dataclasses.replace(
-                needs_of(request, self._needs.digest),
+                needs_of(request, self._needs.digest) if self._output else self._needs,
                 has_text=False,
                 weights=weights if self._output else None,
             )
@@ -199,19 +256,3 @@ class _Stream:
         metrics.FAILOVERS.inc()
         if self._closed:
             self._attempt.close()
-
-    def _remainder(self) -> TokenRequest:
-        """The request for what is left, with the output so far as the end of its prompt."""
-        request, done = self._request, len(self._output)
-        if not done:
-            return request
-        before = request.sampling
-        sampling = dataclasses.replace(
-            before,
-            max_tokens=before.max_tokens and before.max_tokens - done,
-            min_tokens=max(before.min_tokens - done, 0),
-            resumed_tokens=before.resumed_tokens + done,
-            prompt_logprobs=None,
-        )
-        token_ids = np.concatenate([request.token_ids, np.array(self._output, np.uint32)])
-        return dataclasses.replace(request, token_ids=token_ids, sampling=sampling)

@@ -27,7 +27,7 @@ _CAUSES = {
 _PARAMS = {
     "media": "messages",
     "processed_logprobs": "logprobs_mode",
-    **dict.fromkeys(("regex", "grammar", "delayed_grammar"), "structured_outputs"),
+    **dict.fromkeys(("regex", "grammar", "delayed_grammar", "early_grammar"), "structured_outputs"),
 }
 
 
@@ -47,6 +47,7 @@ class Needs:
     capabilities: frozenset[str] = frozenset()
     has_text: bool = False
     escaped: bool = False
+    early_grammar: bool = False  # Its constraint applies before the reasoning has ended.
     weights: str | None = None  # Set for a mid-stream failover.
 
 
@@ -102,6 +103,8 @@ def decide(needs: Needs, profile: Profile, fallback: bool) -> Decision:
     ours = profile.ours
     media = Feature.MEDIA in needs.features
     lacking = "media" if media else min(needs.capabilities - profile.capabilities, default=None)
+    if needs.early_grammar and profile.waits_for_reasoning:
+        lacking = lacking or "early_grammar"
     # A stock engine may do more on its own routes than we can ask of it with IDs. Ours cannot.
     if lacking and (ours or lacking == "cache_salt" or not needs.has_text):
         return Decision(None, "capability", lacking)
