@@ -14,7 +14,7 @@ from render_serve.router.router_options import RouterOptions
 @click.argument("model")
 @flags(RouterOptions, ServerOptions, RenderOptions)
 def command(model: str, **values: Any) -> None:
-    """Render requests, and send each to the best worker that would have made the same tokens."""
+    """Render requests, and send each to the best worker with the same vocabulary and template."""
     from render_serve.api.server import serve, set_up
     from render_serve.api.service import Service
     from render_serve.cli.served_model import load_model
@@ -30,6 +30,6 @@ def command(model: str, **values: Any) -> None:
     router = Router(served, routing, discovery)
     pool = RenderServices(routing.render_url, router.transport) if routing.render_url else None
     service = Service(
-        role="router", options=options, models=[served], engine=router, render_pool=pool
+        role="router", options=options, models=router.models, engine=router, render_pool=pool
     )
     serve(service, listener, [router_routes(router.report)])

@@ -188,7 +188,8 @@ def _sampling(
     limit = values.get("max_tokens")
     if (context := model.renderer.max_model_len) is not None:
         asked, left = call.sampling.get("max_tokens"), max(context - len(ids), 1)
-        if asked is not None and asked > context and call.max_tokens_param is not None:
+        longest = model.renderer.longest_limit or context
+        if asked is not None and asked > longest and call.max_tokens_param is not None:
             refuse(call.max_tokens_param, f"is {asked}, but the context holds {context} tokens")
         limit = min(limit or left, left)
         if values.get("max_tokens"):

@@ -65,6 +65,7 @@ class PromptRenderer:
         self.max_model_len = (
             None if limit == "none" else context_length(files) if limit == "auto" else limit
         )
+        self.longest_limit = self.max_model_len  # That a request may name, for output or a cut.
         self.sampling_defaults = sampling_defaults(files)
         eos = self.tokenizer.special_tokens.get("eos_token")
         self.eos_token_ids = eos_token_ids(files, self.tokenizer.token_to_id(eos) if eos else None)
@@ -91,6 +92,12 @@ class PromptRenderer:
             self.options, match="vllm", control_tokens="parse", cache=False, encoder="tokenizers"
         )
         twin._use(tokenizer)
+        return twin
+
+    def with_context(self, tokens: int) -> Self:
+        """A copy that shares the caches. A limit that a request could name, it still can."""
+        twin = copy.copy(self)
+        twin.max_model_len, twin.longest_limit = tokens, max(tokens, self.longest_limit or 0)
         return twin
 
     def render_prompt(
@@ -136,7 +143,9 @@ class PromptRenderer:
         if prompt.truncation is not None:
             features.add(Feature.TRUNCATION)
             side = prompt.truncation.side or self.options.truncation_side
-            kept = truncate(ids, prompt.truncation.keep, side, self.max_model_len, notes)
+            keep = prompt.truncation.keep
+            most = self.max_model_len if keep == -1 else self.longest_limit
+            kept = truncate(ids, keep, side, most, notes)
             if len(kept) < len(ids):
                 ids, text, segments = kept, self.tokenizer.decode(kept.tolist()), ()
                 uncounted = min(uncounted, len(ids)) if side == "left" else 0

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import logging
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -10,6 +12,7 @@ from typing import Any
 import zmq.asyncio
 
 from render_serve.backends.client import Transport
+from render_serve.backends.profile import Profile
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import Health, RelayedReply, TokenRequest, TokenStream
@@ -31,13 +34,17 @@ from render_serve.router.routes import describe_worker
 from render_serve.router.scheduling.dispatch import Dispatcher
 from render_serve.router.scheduling.gate import Needs, decide
 
+log = logging.getLogger(__name__)
+
 # Workers that are already up get this long to be inspected, before the first request can come.
 _FIRST_LOOK_S = 2.0
+_LONGEST_FIRST_LOOK_S = 30.0  # While none can serve: a prediction may have to load transformers.
 
 
 class Router:
     def __init__(self, model: ServedModel, options: RouterOptions, discovery: Discovery) -> None:
         self._model = model
+        self.models = [model]  # For the routes: with the context that the workers can serve.
         self._options = options
         self._discovery = discovery
         self._digest = model.renderer.digest
@@ -72,6 +79,7 @@ class Router:
             transport=transport,
             index=self.index,
             digest=self._digest,
+            replies=self._model.replies,
             max_retries=options.max_retries,
             on_tokens=rechecks.consider,
         )
@@ -79,8 +87,11 @@ class Router:
         metrics.INDEX_BLOCKS.set_function(lambda: self.index.blocks)
         pool.reconcile(await self._discovery.targets())
         cleanup.callback(asyncio.create_task(self._discover(pool)).cancel)
-        deadline = time.monotonic() + _FIRST_LOOK_S
-        while time.monotonic() < deadline and any(w.state is State.STARTING for w in self.workers):
+        began = time.monotonic()
+        while any(worker.state is State.STARTING for worker in self.workers):
+            patience = _FIRST_LOOK_S if self._serving() else _LONGEST_FIRST_LOOK_S
+            if time.monotonic() - began > patience:
+                break
             await asyncio.sleep(0.01)
 
     async def stop(self) -> None:
@@ -116,20 +127,32 @@ class Router:
         }
 
     def _serving(self) -> list[Worker]:
-        """The workers that could take a plain request."""
+        return [w for w in self._suitable() if w.state in (State.UP, State.CHECKING)]
+
+    def _suitable(self) -> dict[Worker, Profile]:
+        """The workers that could take a plain request, when they are up."""
         plain = Needs(digest=self._digest, length=1, has_text=True)
         fallback = self._options.on_mismatch == "fallback"
-        return [
-            worker
-            for worker in self.workers
-            if worker.state in (State.UP, State.CHECKING)
-            and worker.known
-            and decide(plain, worker.known.profile, fallback).mode
-        ]
+        known = {w: w.known.profile for w in self.workers if w.known}
+        return {w: profile for w, profile in known.items() if decide(plain, profile, fallback).mode}
 
     def _pool_changed(self) -> None:
         self._dispatcher.pool_changed()
         self._count_workers()
+        self._fit_context()
+
+    def _fit_context(self) -> None:
+        """A worker that is down still counts: a prompt is not too long because it restarts."""
+        renderer = self._model.renderer
+        staying = (p for w, p in self._suitable().items() if w.state is not State.DRAINING)
+        lengths = [profile.max_model_len or renderer.max_model_len or 0 for profile in staying]
+        stated, context = renderer.options.max_model_len, max(lengths, default=0)
+        if context and stated != "none":
+            context = context if stated == "auto" else min(context, stated)
+            if context != self.models[0].renderer.max_model_len:
+                log.info("the context length is %d tokens, which the workers can serve", context)
+                fitted = renderer.with_context(context)
+                self.models[0] = dataclasses.replace(self._model, renderer=fitted)
 
     def _count_workers(self) -> None:
         counts = Counter((w.state, w.known.profile.grade if w.known else "") for w in self.workers)
