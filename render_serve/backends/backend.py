@@ -151,6 +151,7 @@ class Backend(ABC):
         """What `ids` would give if this engine had our files. `RenderError` is its refusal.
 
         It runs in a thread, on live requests too, whose bodies our own reader has accepted.
+        `Unaskable` says that it cannot tell.
         """
         if not self.renders:  # /tokenize has no such field.
             probe = probe._replace(body={k: v for k, v in probe.body.items() if k != "tool_choice"})

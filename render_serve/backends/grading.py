@@ -20,6 +20,7 @@ from render_serve.backends.comparing import (
 )
 from render_serve.backends.prediction import Imitation
 from render_serve.backends.probe_set import probes_for
+from render_serve.backends.profile import Grade
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe, text
 from render_serve.protocol.errors import SetupError
@@ -80,6 +81,14 @@ class ProbeReport:
     predicted: Source | None = None  # The prediction, if the basic features bore it out.
     flags: tuple[str, ...] = ()  # For our side. They are likely to help, and were not tried.
 
+    @property
+    def grade(self) -> Grade:
+        return Grade.COMPATIBLE if self.habits else Grade.PROBED
+
+    @property
+    def features(self) -> dict[Feature, bool]:
+        return {f: f in self.passed for f in Feature if f is not Feature.MEDIA}
+
     @cached_property
     def failures(self) -> dict[Feature | None, list[Outcome]]:
         """By feature, the probes for which we have IDs that the engine did not confirm."""
@@ -130,6 +139,8 @@ async def explained(
     if outcome.agrees or outcome.refusals[0] or not outcome.asked:
         return outcome
     second = await compare(predicted, theirs, outcome.probe, date)
+    if not second.asked:  # We cannot predict this one, so it shows nothing.
+        return second
     if all(second.refusals):
         return Outcome(outcome.probe)
     return outcome if second.refusals[0] else second
@@ -190,12 +201,12 @@ class Grader:
         """What agrees with us once it has our tokenizer differed through its loader alone."""
         same_loader = await self._predicted(backend, self._model.renderer.options.tokenizer_loader)
         assert same_loader is not None
-        habits = {}
-        for probe in excused:
+        habits: dict[Feature, str] = {}
+        for probe in sorted(excused, key=lambda probe: probe.needs is not None):
             agrees = (await compare(self._ours, same_loader, probe, date)).agrees
             if agrees or probe.feature is Feature.TEXT:
                 habits[Feature.TEXT] = _LOADERS[loader]
-            elif probe.feature in _HABITS:
+            elif probe.feature in _HABITS and probe.needs not in habits:
                 habits[probe.feature] = _HABITS[probe.feature]
         return habits
 

@@ -2,12 +2,15 @@
 
 import shlex
 from contextlib import AsyncExitStack
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
 from render_serve.cli.fingerprint_options import refuse_render_flags, target_flags, typed_values
 from render_serve.protocol.errors import SetupError
+
+if TYPE_CHECKING:
+    from render_serve.cli.diff_findings import Findings
 
 _side_flags = target_flags(click.Command("", add_help_option=False))
 
@@ -22,10 +25,32 @@ _side_flags = target_flags(click.Command("", add_help_option=False))
 )
 @click.option("--a-flags", default="", metavar="FLAGS", help="Any of the flags below, for A alone.")
 @click.option("--b-flags", default="", metavar="FLAGS", help="The same for B.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for a pipeline.")
 @target_flags
 @click.pass_context
-def command(
+def command(ctx: click.Context, /, as_json: bool, **values: Any) -> None:
+    """Compare two models, manifest files or running servers.
+
+    Exits with 0 if they agree, 1 if they differ, and 2 if they could not be compared. A router
+    also needs a worker that takes token IDs.
+    """
+    from render_serve.cli.diff_findings import Findings
+
+    found = Findings(None if as_json else click.echo)
+    try:
+        found.facts["same"] = _compare(ctx, found, **values)
+    except SetupError as error:
+        found.facts["error"] = str(error)
+        raise
+    finally:
+        if as_json:
+            click.echo(found.to_json())
+    ctx.exit(0 if found.facts["same"] else 1)
+
+
+def _compare(
     ctx: click.Context,
+    found: "Findings",
     /,
     a: str,
     b: str,
@@ -33,11 +58,7 @@ def command(
     a_flags: str,
     b_flags: str,
     **values: Any,
-) -> None:
-    """Compare two models, manifest files or running servers.
-
-    Exits with 0 if they agree, 1 if they differ, and 2 if they could not be compared.
-    """
+) -> bool:
     import asyncio
 
     from render_serve.cli.diff_report import compare_targets, read_probes
@@ -56,9 +77,9 @@ def command(
     async def run() -> bool:
         async with AsyncExitStack() as stack:
             first, second = [await open_target(name, own, stack) for name, own in sides]
-            return await compare_targets(first, second, bodies, click.echo)
+            return await compare_targets(first, second, bodies, found)
 
-    ctx.exit(0 if asyncio.run(run()) else 1)
+    return asyncio.run(run())
 
 
 def _parse(flag: str, text: str) -> click.Context:

@@ -87,14 +87,12 @@ class Inspector:
                 f"{error}; to vouch for it, put ,digest={self.model.manifest.digest} after its URL"
             )
             return Inspected(backend, dataclasses.replace(profile, explanation=why))
-        features = {f: f in report.passed for f in Feature}
-        del features[Feature.MEDIA]
-        escapes = features[Feature.CONTROL_TEXT] and Feature.CONTROL_TEXT not in report.habits
+        escapes = Feature.CONTROL_TEXT in report.passed.difference(report.habits)
         profile = dataclasses.replace(
             profile,
-            grade=Grade.COMPATIBLE if report.habits else Grade.PROBED,
+            grade=report.grade,
             digests=(self.model.manifest.digest,),
-            features=features,
+            features=report.features,
             habits=report.habits,
             escapes=self.model.manifest.escapes and escapes,
             explanation="\n".join(report.lines(_NAMES)),

@@ -4,6 +4,7 @@ const GRADES = {
   matched: ["good", "Its fingerprint equals the router's, so it gets token IDs."],
   stated: ["good", "An operator stated its digest, so it gets token IDs."],
   probed: ["fair", "It gets token IDs for requests that use only features it passed."],
+  compatible: ["good", "It has the same files, and differs only in its engine's habits. It gets token IDs for the features it passed."],
   unprobed: ["fair", "It could not be probed, so it gets no token IDs."],
   mismatched: ["bad", "It renders differently from the router, so it gets no token IDs."],
   other_model: ["bad", "It serves another model, so it gets nothing."],
@@ -67,6 +68,7 @@ function workerCard(worker) {
     element("p", "", meaning),
     worker.detail ? element("p", "problem", worker.detail) : null,
     features.length ? element("p", "", ...features) : null,
+    ...Object.entries(worker.habits ?? {}).map(([name, habit]) => element("p", "", `${name}: it ${habit}.`)),
     worker.explanation ? element("pre", "", worker.explanation) : null,
     table(Object.keys(figures), [Object.values(figures)]),
   );
