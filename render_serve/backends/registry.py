@@ -6,7 +6,8 @@ from render_serve.backends.llamacpp import LlamaCpp
 from render_serve.backends.ours import Ours
 from render_serve.backends.sglang import Sglang
 from render_serve.backends.trtllm import Trtllm
-from render_serve.backends.vllm import Unknown, Vllm, VllmRust
+from render_serve.backends.vllm import Unknown, Vllm
+from render_serve.backends.vllm_rs import VllmRust
 
 # A server whose model card names no engine goes to the first that can identify it.
 BACKENDS: tuple[type[Backend], ...] = (Ours, Vllm, VllmRust, Trtllm, LlamaCpp, Sglang, Unknown)

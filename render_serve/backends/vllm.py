@@ -149,13 +149,6 @@ class Vllm(Backend):
         return COMPLETIONS.path, body | {"return_tokens_as_token_ids": True} | params
 
 
-class VllmRust(Vllm):
-    name, match, how_to_enable = "vllm-rs", None, ""
-
-    def owns_card(self) -> bool:
-        return str(self.card.get("owned_by")).startswith("vllm")
-
-
 class Unknown(Vllm):
     """It lists models as OpenAI does, and that is all we know."""
 
