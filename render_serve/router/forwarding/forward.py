@@ -74,7 +74,7 @@ class Forwarder:
         known = attempt.lease.known
         leg = legs.first_leg(request, known.profile.capabilities)
         try:
-            call = known.backend.call(leg, self.index.is_precise(attempt.worker.cache))
+            call = known.backend.call(leg, not self.index.wants_reports(attempt.worker.cache))
         except TypeError as error:  # Such as an integer in a schema that is too large for JSON.
             raise RenderError(f"the request cannot be written for the worker: {error}") from error
         await attempt.send(call.path, call.body, request.trace_headers)
