@@ -2,11 +2,15 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-# The slow tests run the real vLLM, which gets an environment of its own unless one is named.
+# The slow tests run the real engines. Each gets an environment of its own unless one is named.
 ifndef RENDER_SERVE_TEST_VLLM
-VLLM := .venv-vllm/.installed
+VLLM := .venv-vllm/bin/vllm-rs
 test-all: export RENDER_SERVE_TEST_VLLM := $(CURDIR)/.venv-vllm/bin/vllm
 test-all: export RENDER_SERVE_TEST_VLLM_RS ?= $(CURDIR)/.venv-vllm/bin/vllm-rs
+endif
+ifndef RENDER_SERVE_TEST_SGLANG
+SGLANG := .venv-sglang/.installed
+test-all: export RENDER_SERVE_TEST_SGLANG := $(CURDIR)/.venv-sglang/bin/python
 endif
 
 .PHONY: run test test-all lint
@@ -17,7 +21,7 @@ run: .venv/.installed
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: test $(VLLM)
+test-all: test $(VLLM) $(SGLANG)
 	$(BIN)/pytest -m slow
 
 lint: .venv/.installed
@@ -31,8 +35,11 @@ lint: .venv/.installed
 	$(BIN)/pip install -c constraints.txt -e ".[engine,dev]"
 	touch $@
 
-.venv-vllm/.installed: tests/support/vllm_on_cpu/requirements.txt
-	$(PYTHON) -m venv --clear .venv-vllm
-	.venv-vllm/bin/pip install --no-deps -r $<
-	cd .venv-vllm/bin && ln -sf ../lib/python*/site-packages/vllm/vllm-rs .
+.venv-%/.installed: tests/support/%_on_cpu/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --no-deps -r $<
+	touch $@
+
+.venv-vllm/bin/vllm-rs: .venv-vllm/.installed
+	cd $(@D) && ln -sf ../lib/python*/site-packages/vllm/vllm-rs .
 	touch $@
