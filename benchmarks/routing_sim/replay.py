@@ -14,7 +14,7 @@ from benchmarks.routing_sim.workloads import BLOCK, Request
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
 from render_serve.router.scheduling.policy import Candidate
-from tests.support.invariants import check_index
+from tests.support.kv_events import check_index
 
 WARM_UP = 0.25  # The share of requests that is left out of the figures.
 
@@ -104,7 +104,7 @@ def replay(setting: Setting, formula: Formula) -> Result:
             now = job.arrival
             for seat in seats:
                 seat.engine.advance(now)
-        overlaps = [min(n, job.request.length - 1) for n in index.overlaps(job.keys, caches)]
+        overlaps = index.hits(job.keys, caches)
         sharers = index.sharers(job.keys, caches, max(overlaps))
         views = [seat.view(job, n, sharers) for seat, n in zip(seats, overlaps, strict=True)]
         chosen = formula(views, [seat.last_used for seat in seats])

@@ -40,7 +40,7 @@ def describe_worker(worker: Worker, own_digest: str) -> Json:
             "other_requests": worker.other_requests,
         },
         "cache": {
-            "source": "events" if worker.cache.following else "predicted",
+            "source": "events" if worker.cache.from_events else "predicted",
             "blocks": len(worker.cache.hashes),
             "hit_rate": hits.cached / hits.reported if hits.reported else None,
             "predicted_hit_rate": hits.predicted / hits.routed if hits.routed else None,

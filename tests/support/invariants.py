@@ -1,17 +1,6 @@
 """What must always hold inside the KV index and the block pool."""
 
-from collections import Counter, defaultdict
-
-
-def check_index(index):
-    """Raises `AssertionError` if the index contradicts itindex."""
-    assert index.blocks == sum(len(cache.hashes) for cache in index._caches) <= index._max_blocks
-    allowed = defaultdict(int)
-    for cache in index._caches:
-        assert cache.tails.keys() <= cache.hashes.keys()
-        for handle in cache.hashes.keys() - cache.tails.keys():
-            allowed[cache.hashes[handle]] |= cache.bit
-    assert all(mask and not mask & ~allowed[block] for block, mask in index._holders.items())
+from collections import Counter
 
 
 def pool_faults(pool, tables):

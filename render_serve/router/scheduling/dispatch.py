@@ -148,9 +148,8 @@ class Dispatcher:
         (_, as_text), choices = min(tiers.items(), key=lambda item: item[0])
         workers = [worker for worker, _, _ in choices]
         keys = PromptKeys(ticket.request.token_ids, ticket.request.cache_salt, as_text)
-        # An engine always computes the last token, for its logits.
-        last, caches = max(keys.length - 1, 0), [worker.cache for worker in workers]
-        overlaps = [min(overlap, last) for overlap in self._index.overlaps(keys, caches)]
+        caches = [worker.cache for worker in workers]
+        overlaps = self._index.hits(keys, caches)
         sharers = self._index.sharers(keys, caches, max(overlaps))
         candidates = [
             Candidate(
