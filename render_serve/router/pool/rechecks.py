@@ -8,8 +8,8 @@ import logging
 import random
 
 from render_serve.backends.client import ProbeError
-from render_serve.backends.comparing import LocalSource, Remembered, compare
-from render_serve.backends.grading import BASIC, explained
+from render_serve.backends.grading import BASIC
+from render_serve.backends.live_check import check_live
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.engine import Origin
@@ -25,7 +25,7 @@ _MAX_BYTES = 32 << 20  # A re-check reads and renders a request again, outside i
 
 class Rechecks:
     def __init__(self, model: ServedModel, rate: float) -> None:
-        self._ours = LocalSource(model)
+        self._model = model
         self._rate = rate
         self._running: dict[Worker, asyncio.Task[None]] = {}  # At most one for each worker.
 
@@ -47,11 +47,10 @@ class Rechecks:
 
     async def _run(self, worker: Worker, known: Inspected, origin: Origin) -> None:
         probe = Probe("live", None, origin.path, json.loads(origin.body))
-        theirs = Remembered(known.backend)
         try:
-            outcome = await compare(self._ours, theirs, probe, origin.date)
-            if known.predicted is not None:
-                outcome = await explained(outcome, known.predicted, theirs, origin.date)
+            outcome = await check_live(
+                self._model, known.backend, known.predicted, probe, origin.date
+            )
         except ProbeError:
             metrics.RECHECKS.labels("failed").inc()
             return
