@@ -13,6 +13,7 @@ import zmq.asyncio
 
 from render_serve.backends.client import Transport
 from render_serve.backends.profile import Profile
+from render_serve.dialects.fields import check_vocabulary
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import Health, RelayedReply, TokenRequest, TokenStream
@@ -103,6 +104,12 @@ class Router:
                 "the token IDs carry no fingerprint, and this router has --require-fingerprint",
                 param="fingerprint",
             )
+        # An ID past the embeddings kills some stock engines.
+        limit, sampling = self._model.renderer.id_limit, request.sampling
+        if request.origin is None and request.token_ids.max(initial=0) >= limit:
+            check_vocabulary(request.token_ids.tolist(), limit, "token_ids")
+        check_vocabulary([*sampling.logit_bias], limit, "logit_bias")
+        check_vocabulary([*sampling.stop_token_ids], limit, "stop_token_ids")
         return await self._forwarder.forward(request)
 
     async def truncate_cache(self, token_ids: TokenIds, keep: int, cache_salt: str | None) -> None:
