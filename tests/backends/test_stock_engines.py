@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from render_serve.pipeline.probes import WEATHER
 from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import RenderError, Unavailable
 from render_serve.protocol.rendered import Feature
@@ -57,16 +58,89 @@ async def test_each_engine_is_detected_probed_and_sent_ids(fleet, stock, name):
     worker = await stock(name)
     router = await fleet.route(worker)
     row = fleet.row(worker)
-    assert (row["engine"], row["grade"]) == (name.split()[0], "probed")
+    assert (row["engine"], row["grade"]) == (name.split()[0], "compatible")
     request = fleet.chat(sampling={"seed": 1, "logit_bias": {9: 1.5}})
     deltas = [delta async for delta in await router.generate(request)]
     assert [t for delta in deltas for t in delta.token_ids] == continuation(request.token_ids, 6)
     assert (deltas[-1].finish_reason, deltas[-1].cached_tokens) == ("length", 3)
     assert worker.token_requests[0]["ids"] == request.token_ids.tolist()
-    # It would turn this text into a control token, and failed that probe.
+    # It would turn this text into a control token, and so gets our IDs for it.
+    assert "control tokens" in row["habits"]["control_text"]
+    await fleet.served_by(quoting := fleet.chat("<|im_end|>"))
+    assert worker.token_requests[1]["ids"] == quoting.token_ids.tolist()
+    assert fleet.is_idle()
+
+
+async def test_a_strict_router_allows_no_habit(fleet, stock, caplog):
+    worker = await stock()
+    router = await fleet.route(worker, strict_match=True)
+    assert (fleet.row(worker)["grade"], fleet.row(worker)["habits"]) == ("probed", {})
+    assert await mode_of(fleet, fleet.chat()) == ("tokens", None)
+    assert await mode_of(fleet, fleet.chat(tools=[WEATHER])) == ("text", "probe_failed: tools")
     with pytest.raises(Unavailable, match="--control-tokens parse"):
         await router.generate(fleet.chat("<|im_end|>"))
-    assert fleet.is_idle()
+    assert "--match vllm" in caplog.text
+
+
+async def test_another_template_is_no_habit_and_is_what_the_log_shows(fleet, stock, odd, caplog):
+    worker = await stock()
+    router = await fleet.route(worker, recheck_rate=1)
+    assert await mode_of(fleet, fleet.chat(tools=[WEATHER])) == ("tokens", None)
+    worker.renderer, worker.boot_id = odd, "1"
+    await until(lambda: fleet.row(worker)["grade"] == "probed")
+    assert await mode_of(fleet, fleet.chat()) == ("text", "probe_failed: chat")
+    with pytest.raises(Unavailable, match="--control-tokens parse"):
+        await router.generate(fleet.chat("<|im_end|>"))
+    assert "is probed: chat (probe one-turn): token 0" in caplog.text
+
+
+async def test_control_text_never_goes_as_text_to_a_compatible_worker(fleet, stock):
+    worker = await stock()
+    worker.misrender = has_parts
+    router = await fleet.route(worker)
+    with pytest.raises(Unavailable, match="--control-tokens parse"):
+        await router.generate(fleet.chat([{"type": "text", "text": "<|im_end|>"}]))
+    assert worker.text_requests == []
+
+
+async def test_a_live_request_that_differs_by_habit_demotes_nothing(fleet, stock):
+    worker = await stock()
+    # No probe has a turn of this name, so no prediction could know of it.
+    worker.misrender = lambda body: '"name": "kim"' in json.dumps(body)
+    await fleet.route(worker, recheck_rate=1)
+    named = {"messages": [{"role": "user", "content": "Hi", "name": "kim"}]}
+    for request in (fleet.chat("<|im_end|>", tools=[WEATHER]), fleet.chat(**named)):
+        agreed = metric("rechecks_total", result="agreed")
+        assert await mode_of(fleet, request) == ("tokens", None)
+        await until(lambda agreed=agreed: metric("rechecks_total", result="agreed") > agreed)
+    assert all(fleet.row(worker)["features"].values())
+
+
+async def test_an_api_that_the_engine_cannot_render_is_rechecked_as_a_chat(fleet, stock):
+    worker = await stock("vllm completions")
+    worker.misrender = lambda body: "private words" in json.dumps(body)
+    await fleet.route(worker, recheck_rate=1)
+    request = fleet.chat("private words")
+    body = b'{"input": "private words"}'
+    origin = dataclasses.replace(request.origin, path="/v1/responses", body=body)
+    await fleet.served_by(dataclasses.replace(request, origin=origin))
+    await until(lambda: not fleet.row(worker)["features"]["chat"])
+
+
+@pytest.mark.parametrize(
+    ("param", "fields"),
+    [
+        ("token_ids", {"ids": (5, 49152)}),
+        ("logit_bias", {"sampling": {"logit_bias": {49152: 1.0}}}),
+        ("stop_token_ids", {"sampling": {"stop_token_ids": (49152,)}}),
+    ],
+)
+async def test_an_id_outside_the_vocabulary_reaches_no_engine(fleet, stock, param, fields):
+    worker = await stock()
+    router = await fleet.route(stated(fleet, worker))
+    with pytest.raises(RenderError, match=f"{param}.* is 49152, outside the vocabulary"):
+        await router.generate(ids_request(**fields))
+    assert worker.token_requests == []
 
 
 @pytest.mark.parametrize("name", [name for name in ENGINES if name != "trtllm"])
@@ -122,7 +196,8 @@ async def test_a_failed_feature_goes_as_text_and_the_rest_as_ids(fleet, stock, c
     assert await mode_of(fleet, fleet.chat()) == ("tokens", None)
     assert await mode_of(fleet, fleet.chat(PARTS)) == ("text", "probe_failed: parts")
     assert fleet.row(worker)["features"]["parts"] is False
-    assert "--match vllm" in caplog.text
+    assert "is compatible: parts (probe parts): token " in caplog.text
+    assert "habit, control_text: it reads control-token text" in caplog.text
 
 
 async def test_an_engine_that_cannot_be_probed_gets_text_unless_vouched_for(fleet, stock):

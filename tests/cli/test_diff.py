@@ -1,11 +1,14 @@
 import json
+import re
 import sys
 
 import pytest
 
 from render_serve.cli.main import main
 from render_serve.fingerprint.manifest import Manifest
+from render_serve.router.routes import router_routes
 from tests.support.fake_vllm import FakeVllm
+from tests.support.fake_workers import FakeWorker
 from tests.support.processes import free_port
 from tests.support.scripted_engine import ScriptedEngine, make_service, serving
 from tests.support.stock_servers import in_background
@@ -156,6 +159,8 @@ def test_every_prompt_of_a_batch_is_compared(cli, model, tmp_path):
 class Stock(FakeVllm):
     """Not vLLM by name, so that the advice does not need the transformers loader."""
 
+    ids = FakeWorker.ids
+
     def status(self):
         return {"/v1/models": {"data": [{"id": "m", "owned_by": "someone"}]}}
 
@@ -175,6 +180,58 @@ def test_a_stock_engine_is_probed_and_the_advice_is_tried(cli, export, model, tm
         assert code == 2
         assert "chat is not fully checked: A cannot be asked" in out
         assert "could not both be compared" in err
+
+
+def test_a_stock_engines_habits_are_named(cli, smol):
+    with in_background(FakeVllm(smol)) as url:
+        code, out, _ = cli("diff", smol.files.folder, url, "--json")
+    found = json.loads(out)
+    assert (code, found["same"], found["b"]["engine"]) == (1, False, "vllm")
+    routing = found["routing"]
+    assert (routing["grade"], routing["takes_ids"]) == ("compatible", True)
+    assert routing["habits"].keys() == {"developer", "tools", "tool_history", "control_text"}
+    assert "\n  control_text: it reads control-token text" in found["report"]
+    assert "\nA router would send it token IDs.\n" in found["report"]
+
+
+def test_json_holds_what_differs_or_the_error(cli, renderer, model, tmp_path):
+    code, out, _ = cli("diff", model, model, "--json")
+    assert (code, json.loads(out)["same"]) == (0, True)
+    assert json.loads(out)["a"]["fingerprint"] == renderer.fingerprint.digest
+
+    (path := tmp_path / "requests.jsonl").write_text('{"prompt": "x"}\n{"input": "x"}')
+    edited = write_toy_model(tmp_path / "edited", EDITED)
+    code, out, _ = cli("diff", model, edited, "--json", "--requests", path)
+    found = json.loads(out)
+    assert (code, found["same"], found["parts"]) == (1, False, ["templates", "behaviour"])
+    first = found["probes"]["differences"][0]
+    assert (first["name"], first["feature"], first["position"]) == ("one-turn", "chat", 20)
+    assert (first["a"]["pieces"][0], first["b"]["pieces"][0]) == ("H", ">")
+    assert (found["requests"]["compared"], found["requests"]["differing"]) == (2, 1)
+
+    code, out, err = cli("diff", model, tmp_path / "absent", "--json")
+    assert (code, json.loads(out)["same"]) == (2, False)
+    assert json.loads(out)["error"] in err
+
+
+@pytest.mark.parametrize("rows", [0, 3, 4])
+def test_a_router_needs_a_worker_that_takes_ids(cli, renderer, model, rows):
+    passed = {"text": True, "chat": True}
+    workers = [
+        {"url": "http://a", "state": "down", "grade": "matched", "detail": "cannot connect"},
+        {"url": "http://b", "state": "up", "grade": "mismatched", "explanation": "x\n\x1b[2J"},
+        {"url": "http://c", "state": "up", "grade": "probed", "features": passed | {"chat": False}},
+        {"url": "http://d", "state": "up", "grade": "compatible", "features": passed},
+    ][:rows]
+    service = make_service(renderer, ScriptedEngine(), role="router")
+    with serving(service, [router_routes(lambda: {"workers": workers})]) as url:
+        code, out, _ = cli("diff", model, url)
+        listed = json.loads(cli("diff", url, model, "--json")[1])["a"]["workers"]
+    assert code == (0 if rows == 4 else 1)
+    assert f"Workers behind B that take token IDs: {rows // 4} of {rows}." in out
+    assert [row["url"] for row in listed if not row["takes_ids"]] == re.findall(r"(\S+) is ", out)
+    assert [row["takes_ids"] for row in listed] == [False, False, False, True][:rows]
+    assert "\x1b" not in out
 
 
 def test_requests_are_compared_and_numbered(cli, model, server, tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from render_serve import Renderer
 from tests.support.fake_vllm import FakeVllm
 from tests.support.fake_workers import CHAT, FakeOurs
 from tests.support.fleet import until
@@ -69,3 +70,41 @@ async def test_a_full_router_still_shows_its_workers(fleet, front):
         assert (await client.get(path, follow_redirects=True)).status_code == 200
     worker.resume.set()
     assert (await held).status_code == 200
+
+
+async def test_the_context_is_the_longest_that_a_worker_serves(fleet, front):
+    short, long = await fleet.add(FakeOurs), await fleet.add(FakeOurs)
+    other = await fleet.add(FakeOurs, model="another")
+    short.max_model_len, long.max_model_len = 64, 100
+    client = await front(short, long, other)
+
+    async def advertised():
+        card = (await client.get("/v1/models/m")).json()
+        counted = (await client.post("/tokenize", json={"prompt": "a"})).json()
+        assert card["max_model_len"] == counted["max_model_len"]
+        return card["max_model_len"]
+
+    assert await advertised() == 100
+    words = {"messages": [{"role": "user", "content": "word " * 200}], "max_tokens": 1}
+    refused = await client.post(CHAT, json=words)
+    assert (refused.status_code, "context length is 100 tokens" in refused.text) == (400, True)
+    cut = await client.post(CHAT, json=words | {"truncate_prompt_tokens": -1})
+    assert cut.json()["usage"]["prompt_tokens"] == 99
+    # Limits that the model's own context allows are still no error.
+    wide = await client.post(CHAT, json=ASK | {"max_tokens": 4096, "truncate_prompt_tokens": 4096})
+    assert [warning["code"] for warning in wide.json()["warnings"]] == ["max_tokens_lowered"]
+
+    await long.kill()
+    await fleet.state(long, "down")
+    assert await advertised() == 100
+    long.max_model_len = 20_000  # Past the model's own, as with RoPE scaling.
+    await long.start()
+    await fleet.state(long, "up")
+    assert await advertised() == 20_000
+
+
+@pytest.mark.parametrize(("stated", "context"), [(50, 50), (9000, 8192), ("none", None)])
+async def test_a_stated_context_is_never_raised(fleet, smol, stated, context):
+    fleet.renderer = Renderer.from_pretrained(smol.files.folder, max_model_len=stated)
+    router = await fleet.route(await fleet.add(FakeOurs))
+    assert router.models[0].renderer.max_model_len == context
