@@ -13,6 +13,7 @@ from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.errors import LimitError, refuse
 from render_serve.protocol.rendered import TokenIds
 from render_serve.render import budget
+from render_serve.render.adapt.vllm_habits import VllmHabits
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ class Rules(NamedTuple):
     max_tools: int = sys.maxsize
     max_n: int = sys.maxsize
     match_vllm: bool = False
+    vllm_habits: VllmHabits = VllmHabits()
 
 
 DEFAULT_RULES = Rules()

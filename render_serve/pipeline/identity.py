@@ -21,6 +21,7 @@ from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import FIXED_PROBES, PROBE_DATE
 from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.render.adapt.traits import RULES_VERSION
+from render_serve.render.adapt.vllm_profile import VLLM_RULES_VERSION
 from render_serve.render.formats.extension import Extension
 from render_serve.render.options import RenderOptions
 from render_serve.render.renderer import PromptRenderer
@@ -61,7 +62,7 @@ def build_manifest(renderer: PromptRenderer, replies: ReplyFormat) -> Manifest:
         "kwargs": _json_facts(options.default_chat_template_kwargs or {}),
         "options": option_facts(options),
         "extension": _extension_facts(extension),
-        "rules": {"version": str(RULES_VERSION)},
+        "rules": _rules_facts(options),
         "behaviour": {
             probe.name: hash_value(ids[probe.name]) if probe.name in ids else "refused"
             for probe in FIXED_PROBES
@@ -85,6 +86,11 @@ def option_facts(options: RenderOptions) -> dict[str, str]:
             plain = isinstance(value, bool | list | tuple | dict)
             facts[field.name] = json_text(value, sort_keys=False) if plain else str(value)
     return facts
+
+
+def _rules_facts(options: RenderOptions) -> Facts:
+    facts = {"version": str(RULES_VERSION)}
+    return {**facts, "vllm": str(VLLM_RULES_VERSION)} if options.match == "vllm" else facts
 
 
 def _extension_facts(extension: Extension) -> Facts:

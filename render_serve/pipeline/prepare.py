@@ -80,7 +80,8 @@ def read_request(model: ServedModel, path: str, body: Body, options: PrepareOpti
 
 
 def rules_for(model: ServedModel, limits: Rules) -> Rules:
-    return limits._replace(match_vllm=True) if model.renderer.options.match == "vllm" else limits
+    habits = model.renderer.vllm_habits
+    return limits if habits is None else limits._replace(match_vllm=True, vllm_habits=habits)
 
 
 def prepare_call(

@@ -15,6 +15,8 @@ from render_serve.protocol.conversation import Conversation, Notices, Prompt
 from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.protocol.rendered import Feature, Rendered, RenderStats, Segment
 from render_serve.render import budget
+from render_serve.render.adapt import samples
+from render_serve.render.adapt.vllm_habits import learn_habits
 from render_serve.render.encoding.added_tokens import Gap
 from render_serve.render.encoding.encoder import Encoder, make_encoder
 from render_serve.render.encoding.stages import Encoded, Ranges, clip
@@ -31,6 +33,7 @@ from render_serve.render.loading.model_files import (
 )
 from render_serve.render.loading.tokenizer import ModelTokenizer, load_tokenizer
 from render_serve.render.loading.transformers_loader import HostedTokenizer
+from render_serve.render.loading.vllm_template import warn_of_vllms_template
 from render_serve.render.options import RenderOptions
 from render_serve.render.prompt_writer import PromptWriter
 from render_serve.render.surrogates import LONE_SURROGATE, repair_text
@@ -61,6 +64,8 @@ class PromptRenderer:
                 raise SetupError(f"the {self.extension.name} prompt format uses no --chat-template")
             self.extension = find_extension("none", files.config)
         self._use(load_tokenizer(files, options, self.extension.make_tokenizer))
+        if options.match == "vllm" and not self.extension.builds_prompt:
+            warn_of_vllms_template(files, options)
         limit = options.max_model_len
         self.max_model_len = (
             None if limit == "none" else context_length(files) if limit == "auto" else limit
@@ -83,7 +88,13 @@ class PromptRenderer:
         self.cut_short = self._writer.cut_short  # The limit that stopped probing, if one did.
         self._strips = any(t.lstrip or t.rstrip for t in tokenizer.added_tokens.values())
         self._added_bos = None if options.match == "vllm" else self._find_added_bos()
+        self.vllm_habits = (
+            learn_habits(self.templates, self._sample) if options.match == "vllm" else None
+        )
         self.digest: str | None = None  # Set once the fingerprint is known to be complete.
+
+    def _sample(self, chat: Conversation) -> str:
+        return self._writer.write(chat, samples.DATE, False, Notices()).text
 
     def matching_vllm(self, tokenizer: ModelTokenizer) -> Self:
         """A copy with `--match vllm` and no cache. It reads no file: one may have changed."""

@@ -1,8 +1,8 @@
 """Output must not change unless a version in the fingerprint does.
 
-After raising `RULES_VERSION` or an extension's `version`, or changing the requests or templates
-that are used here, record the new cases:
-    python -m tests.render.test_rules_golden
+After raising `RULES_VERSION`, `VLLM_RULES_VERSION` or an extension's `version`, or changing the
+requests or templates that are used here, record the new cases:
+    python -m tests.pipeline.test_rules_golden
 That never replaces what was recorded for the same input and versions.
 """
 
@@ -17,7 +17,6 @@ from render_serve.fingerprint.manifest import hash_value
 from render_serve.pipeline.probes import ASK, FIXED_PROBES, PROBE_DATE, Probe
 from render_serve.pipeline.renderer import Renderer
 from render_serve.protocol.errors import RenderError
-from render_serve.render.adapt.traits import RULES_VERSION
 from render_serve.render.formats.deepseek import DeepSeekV4, DeepSeekV32
 from render_serve.render.formats.harmony import Harmony
 from render_serve.render.formats.kimi_k3 import KimiK3
@@ -86,7 +85,8 @@ def observe(case, folder):
         except RenderError:
             output = "no"
         seen[hash_value([model, probe.path, json.dumps(probe.body)])[:6]] = probe.name, output
-    return f"{case}, rules {RULES_VERSION}, format {renderer.extension.version}", seen
+    rules = ".".join(renderer.fingerprint.parts["rules"].values())
+    return f"{case}, rules {rules}, format {renderer.extension.version}", seen
 
 
 def recorded(key):

@@ -4,7 +4,7 @@ This runs over a whole history on every turn, so it copies no text, and builds a
 to refuse it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from render_serve.dialects.fields import (
     Rules,
     check_count,
     quoted,
+    skipped,
     wrong_type,
 )
 from render_serve.dialects.sampling import MAX_LOGPROBS
@@ -24,6 +25,7 @@ from render_serve.protocol.conversation import (
     Json,
     Media,
     Message,
+    Notice,
     ToolCall,
     ToolChoice,
 )
@@ -54,6 +56,11 @@ _KNOWN_KEYS = frozenset(
     )
 )
 _PART_BYTES = 256
+# Every chat dialect takes these here. vLLM reads them in chat requests only.
+CHAT_ONLY = (
+    *("documents", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("reasoning_effort", "add_special_tokens", "truncate_prompt_tokens", "truncation_side"),
+)
 
 # A named tuple's own constructor is a Python function, and costs as much as the checks.
 _new_message: Callable[[tuple[Any, ...]], Message] = partial(tuple.__new__, Message)
@@ -74,20 +81,57 @@ def read_chat_fields(body: Fields, rules: Rules) -> Call:
     limits = {key: body.integer(key, 1) for key in ("max_completion_tokens", "max_tokens")}
     limit_key = "max_completion_tokens" if limits["max_completion_tokens"] else "max_tokens"
     sampling = {"max_tokens": limits[limit_key], "logprobs": _logprobs(body)}
-    call = read_call(body, [read_chat_conversation(body, rules)], rules, sampling, [])
+    warnings: list[Notice] = []
+    conversation = read_chat_conversation(body, rules, warnings)
+    call = read_call(body, [conversation], rules, sampling, warnings)
     call.max_tokens_param = limit_key
     return call
 
 
-def read_chat_conversation(body: Fields, rules: Rules) -> Conversation:
+def read_chat_conversation(
+    body: Fields, rules: Rules, warnings: list[Notice] | None = None
+) -> Conversation:
     items, param = body.required("messages", list), body.param("messages")
     if not items:
         refuse(param, "must not be empty")
     check_count(param, len(items), rules.max_messages, "--max-messages")
+    if rules.match_vllm:
+        warnings, lost = [] if warnings is None else warnings, list[str]()
+        body = unread_by_vllm(body, ("thinking", "enable_thinking"), warnings)
+        items = [_as_vllm_reads(item, lost) if type(item) is dict else item for item in items]
+        warnings += skipped("text_dropped", "what vLLM does not read of a message", lost, param)
     messages = read_messages(items, param)
     conversation = read_conversation(body, messages, read_tools(body, rules), read_choice(body))
     conversation.response_format = read_response_format(body)
     return conversation
+
+
+def unread_by_vllm(body: Fields, keys: Sequence[str], warnings: list[Notice]) -> Fields:
+    """The body without these fields."""
+    if not (sent := [key for key in keys if body.json.get(key) is not None]):
+        return body
+    warnings += skipped("setting_unused", "what vLLM does not read", sent, body.param(sent[0]))
+    return Fields(body.json | dict.fromkeys(sent), body.path)
+
+
+def _as_vllm_reads(message: Json, lost: list[str]) -> Json:
+    """A thinking part is text to it, and a refusal counts only in place of an answer."""
+    content = message.get("content")
+    unread = ["function_call"]
+    if content or message.get("role") != "assistant":
+        unread.append("refusal")
+    if unread := [key for key in unread if message.get(key)]:
+        lost += unread
+        message = message | dict.fromkeys(unread)
+    if type(content) is not list:
+        return message
+    return message | {"content": [_thought(part) or part for part in content]}
+
+
+def _thought(part: Any) -> Json | None:
+    if type(part) is dict and part.get("type") == "thinking" and type(part.get("thinking")) is str:
+        return {"type": "text", "text": part["thinking"]}
+    return None
 
 
 def read_tools(body: Fields, rules: Rules) -> list[Json]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from render_serve.dialects.chat.reader import CHAT_ONLY, unread_by_vllm
 from render_serve.dialects.common_fields import (
     EFFORTS,
     NO_CONTEXT_MANAGEMENT,
@@ -31,6 +32,7 @@ from render_serve.protocol.conversation import (
     ToolChoice,
 )
 from render_serve.protocol.errors import refuse
+from render_serve.render.adapt.vllm_profile import ToolReference
 
 # Claude Code puts a hash of the request here, which would defeat every prefix cache.
 _BILLING = "x-anthropic-billing-header"
@@ -55,18 +57,21 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     if not items:
         refuse("messages", "must not be empty")
     check_count("messages", len(items), rules.max_messages, "--max-messages")
-    history = _History(rules.match_vllm)
+    history = _VllmHistory(rules.vllm_habits.hoists_system) if rules.match_vllm else _History()
     if json.get("system") is not None:
         history.add_system(body, "system")
     messages = body.children("messages")
     last_user = max((i for i, m in enumerate(messages) if m.json.get("role") == "user"), default=0)
     for i, message in enumerate(messages):
         history.add(message, superseded=i < last_user)
+    history.close()
     check_count("messages", len(history.messages), rules.max_messages, "--max-messages")
     if not history.messages:
         refuse("messages", "hold nothing that can be rendered")
     warnings = [*history.notices.values()]
     warnings += skipped("blocks_skipped", "blocks of type", history.skipped, "messages")
+    if rules.match_vllm:
+        body = unread_by_vllm(body, (*CHAT_ONLY, "enable_thinking"), warnings)
     choice = body.child("tool_choice")
     tools = read_tools(body, history.tool_changes, rules, warnings)
     conversation = read_conversation(body, history.messages, [*tools.values()], _choice(choice))
@@ -86,6 +91,13 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
         warnings.append(Notice("effort_ignored", why, "output_config.effort"))
     elif effort:
         conversation.reasoning_effort = effort
+    if rules.match_vllm:  # It knows only efforts, so enabling thinking changes nothing.
+        between = (
+            isinstance(asked := json.get("thinking"), dict) and asked["type"] == "between_tools"
+        )
+        if between or conversation.thinking is False:
+            conversation.reasoning_effort = rules.vllm_habits.least_effort
+        conversation.thinking = None
     if body.child("context_management").json.get("edits"):
         warnings.append(NO_CONTEXT_MANAGEMENT)
     sampling = {"max_tokens": body.integer("max_tokens", 1)}
@@ -116,29 +128,28 @@ def is_anthropic(body: Json) -> bool:
 
 
 class _History:
-    def __init__(self, match_vllm: bool) -> None:
+    def __init__(self) -> None:
         self.messages: list[Message] = []
         self.paths: list[str] = []
         self.effort: str | None = None  # The last that a system message set.
         self.tool_changes: list[Fields] = []
         self.skipped: list[str] = []
         self.notices = Notices()
-        self._match_vllm = match_vllm
 
     def add_system(self, owner: Fields, key: str) -> None:
         parts = []
         for part in self._parts(owner, key):
-            if isinstance(part, str) and part.startswith(_BILLING):
-                self.notices.add(
-                    "billing_header_dropped", f"the {_BILLING} line was left out", owner.param(key)
-                )
-                part = "" if self._match_vllm else part.partition("\n")[2]
+            if self._is_billing(part, owner.param(key)):
+                part = str(part).partition("\n")[2]
             if part:
                 parts.append(part)
-        if self._match_vllm and parts and all(isinstance(part, str) for part in parts):
-            parts = ["".join(map(str, parts))]
         if parts:
             self._append(Message("system", collapse(parts)), owner.path or key)
+
+    def _is_billing(self, part: str | Media, param: str) -> bool:
+        if found := isinstance(part, str) and part.startswith(_BILLING):
+            self.notices.add("billing_header_dropped", f"the {_BILLING} line was left out", param)
+        return found
 
     def add(self, message: Fields, *, superseded: bool) -> None:
         """`superseded`: a user message follows."""
@@ -154,14 +165,17 @@ class _History:
         else:
             wrong_type(message.param("content"), "a string or an array of blocks", content)
 
+    def close(self) -> None:
+        """No more messages follow."""
+
     def _add_directive(self, message: Fields, superseded: bool) -> None:
         effort = message.child("output_config").one_of("effort", EFFORTS)
-        if effort and not self._match_vllm:
+        if effort:
             self.effort = effort
         if effort and message.json.get("content") is None:
             return
         expires = message.one_of("clear_at", ("next_user_message", "never")) == "next_user_message"
-        if expires and superseded and not self._match_vllm:
+        if expires and superseded:
             self._parts(message, "content")  # Its text goes, and its tool changes stay.
         else:
             self.add_system(message, "content")
@@ -190,9 +204,14 @@ class _History:
             else:
                 parts += self._block(block, kind)
         if parts or not has_results:
-            reasoning = "".join(thoughts) or None
-            content = collapse(parts) or (None if calls else "")
-            self._append(Message(role, content, tuple(calls), reasoning), message.path)
+            turn = Message(
+                role, collapse(parts), tuple(calls), "".join(thoughts) if thoughts else None
+            )
+            self._add_turn(turn, message.path)
+
+    def _add_turn(self, turn: Message, path: str) -> None:
+        content = turn.content or (None if turn.tool_calls else "")
+        self._append(turn._replace(content=content, reasoning=turn.reasoning or None), path)
 
     def _result(self, block: Fields) -> Message:
         parts = [] if block.json.get("content") is None else self._parts(block, "content")
@@ -202,9 +221,6 @@ class _History:
 
     def _as_failure(self, parts: list[str | Media]) -> list[str | Media]:
         """No template has a place for the flag, so only the text can tell the model."""
-        if self._match_vllm:
-            self.notices.add("is_error_ignored", "a failed tool result is shown like any other")
-            return parts
         first = parts[0] if parts and isinstance(parts[0], str) else None
         if first and _SAYS_ERROR.match(first):
             return parts
@@ -236,12 +252,75 @@ class _History:
             if key is None:
                 return [Media("file", block.path)]
             return [*_labels(block, "title", "context"), *self._parts(source, key)]
-        if kind == "compaction" and block.json.get("content") and not self._match_vllm:
+        if kind == "compaction" and block.json.get("content"):
             return [block.required("content", str)]
-        if kind in TOOL_CHANGES and not self._match_vllm:
+        if kind in TOOL_CHANGES:
             self.tool_changes.append(block)
         else:
             self.skipped.append(kind)
+        return []
+
+
+class _VllmHistory(_History):
+    """As vLLM turns these messages into a chat."""
+
+    def __init__(self, hoists_system: bool) -> None:
+        super().__init__()
+        self._hoists_system = hoists_system
+        self._hoisted: list[tuple[str, str]] = []  # Text and path.
+
+    def add_system(self, owner: Fields, key: str) -> None:
+        param = owner.param(key)
+        if key == "system" and isinstance(text := owner.json[key], str):
+            text = text.partition("\n")[2] if self._is_billing(text, param) else text
+        else:
+            parts = [part for part in self._parts(owner, key) if not self._is_billing(part, param)]
+            text = "".join(part for part in parts if isinstance(part, str))
+            self.skipped += [part.kind for part in parts if isinstance(part, Media)]
+        if not text:
+            return
+        if not self._hoists_system:
+            self._append(Message("system", text), owner.path or key)
+            return
+        if self._hoisted or self.messages:
+            self.notices.add("system_merged", "all system text was joined at the top", owner.path)
+        self._hoisted.append((text, owner.path or key))
+
+    def close(self) -> None:
+        if self._hoisted:
+            texts, paths = zip(*self._hoisted, strict=True)
+            self.messages.insert(0, Message("system", "".join(texts)))
+            self.paths.insert(0, paths[0])
+
+    def _add_directive(self, message: Fields, superseded: bool) -> None:
+        effort = message.child("output_config").one_of("effort", EFFORTS)
+        if not effort or message.json.get("content") is not None:
+            self.add_system(message, "content")
+
+    def _add_turn(self, turn: Message, path: str) -> None:
+        if turn.content or turn.role != "user":
+            self._append(turn, path)
+
+    def _result(self, block: Fields) -> Message:
+        if block.flag("is_error"):
+            self.notices.add("is_error_ignored", "a failed tool result is shown like any other")
+        content = block.json.get("content")
+        if content is not None and not isinstance(content, str):
+            texts, others = [], list[str | Media]()
+            for item in block.children("content"):
+                if (kind := item.required("type", str)) == "text":
+                    texts.append(item.required("text", str))
+                elif kind == "tool_reference":
+                    others.append(ToolReference(item.name("tool_name")))
+                else:
+                    others += self._block(item, kind)
+            content = collapse([*others, *filter(None, ["\n".join(texts)])])
+        return Message("tool", content or "", tool_call_id=block.name("tool_use_id"))
+
+    def _block(self, block: Fields, kind: str) -> list[str | Media]:
+        if kind in ("text", "image", *TOOL_CHANGES):
+            return super()._block(block, kind)
+        self.skipped.append(kind)
         return []
 
 
@@ -270,7 +349,7 @@ def read_tools(
     declared = body.children("tools")
     check_count("tools", len(declared), rules.max_tools, "--max-tools")
     added: dict[str | None, Fields] = {}
-    removed = set()
+    removed, loaded = set(), set()
     for change in changes:
         target = change.child("tool")
         defines = target.json.get("definition") is not None
@@ -282,7 +361,12 @@ def read_tools(
             removed.discard(name)
             if defines:
                 added[name] = tool
+                loaded.discard(name)
+            else:
+                loaded.add(name)
     if changes:
+        if rules.match_vllm:  # A new definition takes the place of the old one.
+            declared = [added.pop(tool.optional("name", str), tool) for tool in declared]
         kept = [tool for tool in declared if tool.optional("name", str) not in added]
         declared = [t for t in (*kept, *added.values()) if t.json.get("name") not in removed]
         check_count("tools", len(declared), rules.max_tools, "--max-tools")
@@ -292,7 +376,11 @@ def read_tools(
         if schema is None and kind not in (None, "custom"):
             unusable.append(str(kind))
             continue
-        tools[tool.path] = function_tool(tool.name("name"), tool, schema)
+        if rules.match_vllm and schema is not None and "type" not in schema:
+            schema = {**schema, "type": "object"}
+        made = tools[tool.path] = function_tool(tool.name("name"), tool, schema)
+        if rules.match_vllm and tool.json["name"] in loaded:
+            made["function"].pop("defer_loading", None)
         if tool.json.get("input_examples"):
             with_examples.append(tool.name("name"))
     warnings += skipped(

@@ -1,9 +1,9 @@
 """Reads OpenAI Responses requests. Nothing is stored, so each one holds its whole history."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeVar
 
-from render_serve.dialects.chat.reader import CHOICE_MODES, read_parts
+from render_serve.dialects.chat.reader import CHAT_ONLY, CHOICE_MODES, read_parts, unread_by_vllm
 from render_serve.dialects.common_fields import (
     EFFORTS,
     NO_CONTEXT_MANAGEMENT,
@@ -21,6 +21,7 @@ from render_serve.dialects.fields import (
 )
 from render_serve.dialects.responses.tools import (
     CUSTOM_ARGUMENT,
+    SEARCH_TOOL,
     TOOLS_ITEM,
     flat_name,
     flatten_tools,
@@ -37,6 +38,8 @@ from render_serve.protocol.conversation import (
     Truncation,
 )
 from render_serve.protocol.errors import refuse
+from render_serve.render.adapt.tool_calls import to_json
+from render_serve.render.adapt.vllm_profile import ResponsesCall, ToolReference
 
 T = TypeVar("T")
 
@@ -48,8 +51,10 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     stateful = ("previous_response_id", "previous_input_messages", "conversation", "prompt")
     body.unsupported(*stateful, "background", why=_STATELESS)
     body.integer("n", 1, 1)
-    history = _read_history(body, rules)
     flat = flatten_tools(body, rules.match_vllm)
+    known = flat.origins if rules.vllm_habits.shows_references else ()
+    history = _VllmHistory(known) if rules.match_vllm else _History()
+    _read_history(body, rules, history)
     check_count("tools", len(flat.tools), rules.max_tools, "--max-tools")
     warnings = [
         *skipped("items_skipped", "input items of type", history.skipped, "input"),
@@ -60,7 +65,11 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
         warnings.append(NO_CONTEXT_MANAGEMENT)
     if body.flag("store"):
         warnings.append(Notice("not_stored", f"store has no effect: {_STATELESS}", "store"))
+    if rules.match_vllm:
+        body = unread_by_vllm(body, (*CHAT_ONLY, "thinking", "enable_thinking"), warnings)
     conversation = read_conversation(body, history.messages, flat.tools, _choice(body))
+    # vLLM adds them for this API alone, so a template that writes BOS gets two.
+    conversation.add_special_tokens |= rules.match_vllm
     conversation.continue_final_message |= history.unfinished
     conversation.response_format = _format(body.child("text").child("format"))
     if effort := body.child("reasoning").one_of("effort", EFFORTS):
@@ -91,8 +100,7 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
 class _History:
     """A turn of the assistant arrives as several items: reasoning, then text, then calls."""
 
-    def __init__(self, match_vllm: bool) -> None:
-        self._match_vllm = match_vllm
+    def __init__(self) -> None:
         self.messages: list[Message] = []
         self.paths: list[str] = []
         self.skipped: list[str] = []
@@ -126,33 +134,41 @@ class _History:
             self._add_reasoning(item)
         elif kind == "item_reference":
             refuse(item.param("type"), f"cannot be 'item_reference': {_STATELESS}")
-        elif kind != TOOLS_ITEM or self._match_vllm:
-            self.skipped.append(kind)
+        elif kind != TOOLS_ITEM:
+            self._add_other(item, kind)
         if not self._turn_path and (self._reasoning or self._calls or self._content is not None):
             self._turn_path = item.path
 
     def end_turn(self) -> None:
         if self._turn_path:
-            reasoning = "\n".join(self._reasoning) or None
+            reasoning = self._joined_reasoning()
             if self._later and self._content is not None:
                 self._content, self._later = (*_as_parts(self._content), *self._later), []
             turn = Message("assistant", self._content, tuple(self._calls), reasoning)
             self.append(turn, self._turn_path)
             self._reasoning, self._content, self._calls, self._turn_path = [], None, [], ""
 
+    def _joined_reasoning(self) -> str | None:
+        return "\n".join(self._reasoning) or None
+
+    def _add_other(self, item: Fields, kind: str) -> None:
+        self.skipped.append(kind)
+
     def _add_message(self, item: Fields) -> None:
         role = item.name("role")
         if role not in ("user", "assistant", "system", "developer"):
             refuse(item.param("role"), "must be 'user', 'assistant', 'system' or 'developer'")
         content = _content(item, "content")
-        if role == "assistant" and isinstance(content, tuple):
-            content = collapse(self._kept(content)) or ""
         cut = item.json.get("status") in ("in_progress", "incomplete")
         self.unfinished = role == "assistant" and cut and not self._calls
         if role != "assistant":
             self.end_turn()
             self.append(Message(role, content), item.path)
-        elif self._content is None:
+        else:
+            self._add_answer(content)
+
+    def _add_answer(self, content: str | tuple[str | Media, ...]) -> None:
+        if self._content is None:
             self._content = content
         elif self._calls:  # A new turn here would part the calls from their results.
             self._later += _as_parts(content)
@@ -161,23 +177,83 @@ class _History:
             self._content = content
 
     def _add_reasoning(self, item: Fields) -> None:
+        parts = self._reasoning_parts(item)
+        if parts and self._content is not None and not self._calls:
+            self.end_turn()
+        self._reasoning += parts
+
+    def _reasoning_parts(self, item: Fields) -> list[str]:
         parts = item.children("content") or item.children("summary")
         if not parts and item.json.get("encrypted_content"):
             self.skipped.append("encrypted reasoning")
-        if parts and self._content is not None and not self._calls:
-            self.end_turn()
-        self._reasoning += [part.required("text", str) for part in self._kept(parts)]
+        return [part.required("text", str) for part in parts]
 
-    def _kept(self, parts: Sequence[T]) -> Sequence[T]:
-        """vLLM reads only the first part of the assistant's messages and reasoning."""
-        if not self._match_vllm or len(parts) < 2:
-            return parts
-        self.skipped.append("assistant parts after the first")
+
+class _VllmHistory(_History):
+    """vLLM fills a turn's one place for text and its one for reasoning, and then starts another."""
+
+    def __init__(self, known_tools: Collection[str]) -> None:
+        """`known_tools` are those that the template can write out from their names."""
+        super().__init__()
+        self._known_tools = known_tools
+
+    def end_turn(self) -> None:
+        self._calls = [ResponsesCall(*call) for call in self._calls]
+        super().end_turn()
+
+    def _add_answer(self, content: str | tuple[str | Media, ...]) -> None:
+        if self._content is not None:
+            self.end_turn()
+        self._content = collapse(self._first(_as_parts(content))) or ""
+
+    def _add_reasoning(self, item: Fields) -> None:
+        if self._reasoning:
+            self.end_turn()
+        self._reasoning = [*self._first(self._reasoning_parts(item))] or [""]
+
+    def _joined_reasoning(self) -> str | None:
+        return next(iter(self._reasoning), None)
+
+    def _first(self, parts: Sequence[T]) -> Sequence[T]:
+        if len(parts) > 1:
+            self.skipped.append("assistant parts after the first")
         return parts[:1]
 
+    def _add_other(self, item: Fields, kind: str) -> None:
+        if kind == "tool_search_call":
+            call_id = item.optional("call_id", str) or item.optional("id", str)
+            self._calls.append(ToolCall(call_id, SEARCH_TOOL, item.json.get("arguments")))
+        elif kind == "tool_search_output":
+            self.end_turn()
+            call_id = item.optional("call_id", str)
+            self.append(Message("tool", self._found(item), tool_call_id=call_id), item.path)
+        elif kind == "agent_message":
+            self.end_turn()
+            self.append(Message("user", _from_agent(item)), item.path)
+        else:
+            self.skipped.append(kind)
 
-def _read_history(body: Fields, rules: Rules) -> _History:
-    history = _History(rules.match_vllm)
+    def _found(self, item: Fields) -> str | tuple[str, ...]:
+        functions = [tool["function"] for tool in flatten_tools(item, match_vllm=True).tools]
+        if functions and all(function["name"] in self._known_tools for function in functions):
+            return tuple(ToolReference(function["name"]) for function in functions)
+        shown = ("name", "parameters", "type", "description")
+        typed = (function | {"type": "function"} for function in functions)
+        return "\n".join(to_json({k: found[k] for k in shown if k in found}) for found in typed)
+
+
+def _from_agent(item: Fields) -> str | tuple[str | Media, ...]:
+    """For models other than OpenAI's, clients put plain text where it would be encrypted."""
+    texts, images = [], []
+    for part in item.children("content"):
+        if (kind := part.required("type", str)) == "input_image":
+            images.append(Media("image", part.path))
+        else:
+            texts.append(part.required(kind if kind == "encrypted_content" else "text", str))
+    return collapse(["".join(texts), *images]) or ""
+
+
+def _read_history(body: Fields, rules: Rules, history: _History) -> None:
     if instructions := body.optional("instructions", str):
         history.append(Message("system", instructions), "instructions")
     items = body.json.get("input")
@@ -192,7 +268,6 @@ def _read_history(body: Fields, rules: Rules) -> _History:
         wrong_type("input", "a string or an array of items", items)
     if not history.messages:
         refuse("input", "holds nothing that can be rendered")
-    return history
 
 
 def _as_parts(content: str | tuple[str | Media, ...]) -> tuple[str | Media, ...]:

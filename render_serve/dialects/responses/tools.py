@@ -1,5 +1,6 @@
 """The Responses API's tools as plain functions, which is all that a model's template knows."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from render_serve.dialects.common_fields import function_tool
@@ -11,6 +12,7 @@ from render_serve.render import budget
 # A custom tool takes free text. The model passes it as the one argument of a function.
 CUSTOM_ARGUMENT = "input"
 TOOLS_ITEM = "additional_tools"  # The type of an input item that declares tools.
+SEARCH_TOOL = "tool_search"
 
 
 class ToolOrigin(NamedTuple):
@@ -19,6 +21,11 @@ class ToolOrigin(NamedTuple):
     name: str
     namespace: str | None = None
     custom: bool = False
+
+
+class _Declared(NamedTuple):
+    tool: Fields
+    space: Fields | None
 
 
 class FlatTools(NamedTuple):
@@ -35,24 +42,38 @@ def flat_name(owner: Fields) -> str:
 
 
 def flatten_tools(body: Fields, match_vllm: bool = False) -> FlatTools:
-    """vLLM shows the model no custom tools, no tools from items and no namespace's description."""
-    flat = FlatTools([], [], {}, [], [])
-    declared = body.children("tools")
-    if isinstance(items := body.json.get("input"), list) and not match_vllm:
+    """vLLM shows the model a client's tool search too, and no namespace's description."""
+    later = []
+    if isinstance(items := body.json.get("input"), list):
         for i, item in enumerate(items):
             if isinstance(item, dict) and item.get("type") == TOOLS_ITEM:
-                declared += Fields(item, f"input[{i}]").children("tools")
-    for tool in declared:
+                later += Fields(item, f"input[{i}]").children("tools")
+    declared = _members([*body.children("tools"), *later])
+    flat = FlatTools([], [], {}, [], [])
+    for tool, space in _latest(declared) if match_vllm and later else declared:
+        _add(flat, tool, space, match_vllm)
+    return flat
+
+
+def _members(tools: Iterable[Fields]) -> Iterator[_Declared]:
+    for tool in tools:
         if tool.json.get("type") != "namespace":
-            _add(flat, tool, None, match_vllm)
+            yield _Declared(tool, None)
             continue
         members = tool.children("tools")
         shared = sum(len(tool.optional(key, str) or "") for key in ("name", "description"))
         what = "a namespace's name and description, repeated for each tool"
         budget.spend(len(members) * shared * budget.CHAR_BYTES, what, tool.path)
-        for member in members:
-            _add(flat, member, tool, match_vllm)
-    return flat
+        yield from (_Declared(member, tool) for member in members)
+
+
+def _latest(declared: Iterable[_Declared]) -> list[_Declared]:
+    """A tool that is declared again keeps its place, and a namespace's tools stay together."""
+    groups: dict[object, dict[object, _Declared]] = {}
+    for entry in declared:
+        key = entry.tool.optional("type", str), entry.tool.optional("name", str)
+        groups.setdefault(entry.space.name("name") if entry.space else key, {})[key] = entry
+    return [entry for group in groups.values() for entry in group.values()]
 
 
 def _join(namespace: str | None, name: str) -> str:
@@ -61,7 +82,9 @@ def _join(namespace: str | None, name: str) -> str:
 
 def _add(flat: FlatTools, tool: Fields, space: Fields | None, match_vllm: bool) -> None:
     kind = tool.optional("type", str) or "function"
-    if kind != "function" and (kind != "custom" or match_vllm):
+    if match_vllm and kind == SEARCH_TOOL and tool.json.get("execution") == "client":
+        tool = Fields(tool.json | {"name": SEARCH_TOOL}, tool.path)
+    elif kind not in ("function", "custom"):
         flat.skipped.append(kind)
         return
     origin = ToolOrigin(tool.name("name"), space.name("name") if space else None, kind == "custom")
@@ -70,15 +93,34 @@ def _add(flat: FlatTools, tool: Fields, space: Fields | None, match_vllm: bool) 
         refuse(tool.param("name"), f"makes a second tool named {quoted(name)}")
     parameters = tool.optional("parameters", dict)
     if origin.custom:
-        argument = {"type": "string"}
         if grammar := tool.child("format").optional("definition", str):
-            argument["description"] = f"Must match this grammar:\n{grammar}"
             flat.unenforced.append(name)
-        properties = {CUSTOM_ARGUMENT: argument}
-        parameters = {"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT]}
+        tool, parameters = (_vllms_custom if match_vllm else _custom)(tool, grammar)
     made = function_tool(name, tool, parameters)
     if space and not match_vllm and (about := space.optional("description", str)):
         own = made["function"].get("description")
         made["function"]["description"] = f"{about}\n{own}" if own else about
     flat.tools.append(made)
     flat.paths.append(tool.path)
+
+
+def _custom(tool: Fields, grammar: str | None) -> tuple[Fields, Json]:
+    """A custom tool's own fields and its parameters, as a function."""
+    return tool, _one_argument(grammar and f"Must match this grammar:\n{grammar}")
+
+
+def _vllms_custom(tool: Fields, grammar: str | None) -> tuple[Fields, Json]:
+    """In the words that vLLM puts into the prompt."""
+    about = tool.optional("description", str)
+    if grammar:
+        syntax = tool.child("format").optional("syntax", str)
+        rule = f"The `{CUSTOM_ARGUMENT}` argument must match this {syntax} grammar:\n{grammar}"
+        about = f"{about}\n\n{rule}" if about else rule
+    parameters = _one_argument("The text payload for this tool.") | {"additionalProperties": False}
+    return Fields(tool.json | {"description": about, "strict": None}, tool.path), parameters
+
+
+def _one_argument(description: str | None) -> Json:
+    argument = {"type": "string", **({"description": description} if description else {})}
+    properties = {CUSTOM_ARGUMENT: argument}
+    return {"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT]}

@@ -11,7 +11,19 @@ from render_serve.render.adapt.tool_calls import parse_object
 from render_serve.render.adapt.traits import paragraphs, texts_of
 from render_serve.render.templates.template import ChatTemplate
 
+# Part of the fingerprint under `--match vllm`. Raise it when that alone changes a prompt's IDs.
+VLLM_RULES_VERSION = 2
 _BILLING_HEADER = "x-anthropic-billing-header"
+
+
+class ToolReference(str):
+    """The name of a tool that a search found. A template that takes parts gets it as its own."""
+
+
+class ResponsesCall(ToolCall):
+    """vLLM puts the name of such a call before its arguments, and in other APIs after them."""
+
+    __slots__ = ()
 
 
 class VllmProfile:
@@ -34,15 +46,16 @@ class VllmProfile:
         item: Json = {"role": role}
         if not self._parts:
             item["content"] = "\n".join(filter(None, texts))
-        elif role == "tool":
+        elif role == "tool" and ToolReference not in map(type, texts):
             item["content"] = "\n".join(texts)
         else:
-            item["content"] = [{"type": "text", "text": text} for text in texts]
+            item["content"] = [_part(text) for text in texts]
         if role == "assistant":
             if message.tool_calls:
                 item["tool_calls"] = [_call(call, notes) for call in message.tool_calls]
             if message.reasoning is not None:
                 item["reasoning"] = item["reasoning_content"] = message.reasoning
+                item = {"thinking": message.reasoning, **item}  # transformers adds this one.
         elif role == "tool" and message.tool_call_id is not None:
             item["tool_call_id"] = message.tool_call_id
         if message.name is not None:
@@ -58,9 +71,7 @@ def vllm_settings(request: Conversation, defaults: Mapping[str, Any]) -> Convers
     """In place of `settings.resolve`: no aliases, and null or "auto" means not set."""
     own = request.chat_template_kwargs
     kwargs = {**defaults, **{k: v for k, v in own.items() if v not in (None, "auto")}}
-    if request.thinking is not None and "enable_thinking" not in own:
-        kwargs["enable_thinking"] = request.thinking
-    elif request.reasoning_effort and "enable_thinking" not in own:
+    if request.reasoning_effort and "enable_thinking" not in own:
         kwargs["enable_thinking"] = request.reasoning_effort != "none"
     for name in ("add_generation_prompt", "continue_final_message", "messages"):
         kwargs.pop(name, None)
@@ -74,6 +85,12 @@ def vllm_settings(request: Conversation, defaults: Mapping[str, Any]) -> Convers
         chat_template=request.chat_template or (None if template is None else str(template)),
         chat_template_kwargs=kwargs,
     )
+
+
+def _part(text: str) -> Json:
+    if isinstance(text, ToolReference):
+        return {"type": "tool_reference", "name": str(text)}
+    return {"type": "text", "text": text}
 
 
 def _without_billing(texts: list[str]) -> Iterator[str]:
@@ -92,6 +109,8 @@ def _call(call: ToolCall, notes: Notices) -> Json:
             f"The arguments of {call.name} are not a JSON object. They were dropped, as vLLM does.",
         )
     function = {"arguments": arguments or {}, "name": call.name}
+    if isinstance(call, ResponsesCall):
+        function = {"name": call.name, **function}
     return {"id": call.id, "function": function, "type": "function"}
 
 
@@ -101,7 +120,10 @@ def vllm_tool(tool: Json) -> Json:
         return tool
     function = {key: sent.get(key) for key in ("name", "description", "parameters")}
     function |= {key: sent[key] for key in ("strict", "defer_loading") if sent.get(key) is not None}
-    return {"type": "function", "function": function}
+    if (deferred := tool.get("defer_loading")) is None:
+        return {"type": "function", "function": function}
+    function.setdefault("defer_loading", deferred)
+    return {"type": "function", "function": function, "defer_loading": deferred}
 
 
 def _one_system_turn(messages: list[Json]) -> list[Json]:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -29,7 +28,7 @@ from tests.support.dialects import (
     sse,
 )
 from tests.support.scripted_engine import make_service
-from tests.support.stock_servers import vllm_render_server
+from tests.support.stock_servers import vllm_program, vllm_render_server
 
 CHECK = """
 import json, sys
@@ -52,9 +51,7 @@ print("\\n" + json.dumps(read, default=vars))
 
 @pytest.mark.slow
 def test_vllm_reads_our_requests_and_replies(client, post, engine):
-    program = os.environ.get("RENDER_SERVE_TEST_VLLM") or shutil.which("vllm")
-    if program is None:
-        pytest.skip("vllm is not on PATH (or set RENDER_SERVE_TEST_VLLM)")
+    program = vllm_program()
     rich = SIMPLE[CHAT] | {
         "tools": [TOOL],
         "tool_choice": {"type": "function", "function": {"name": "count"}},

@@ -1,5 +1,3 @@
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from render_serve.engine_worker.service import events
 from render_serve.fingerprint.blocks import block_hashes, root_hash
 from render_serve.protocol.errors import SetupError
 from tests.support.engines import generate, request, tiny_engine
+from tests.support.stock_servers import vllm_program
 
 
 @pytest.fixture
@@ -135,9 +134,7 @@ for line in sys.stdin:
 
 @pytest.mark.slow
 async def test_vllms_own_types_decode_every_event(start, connect):
-    vllm = os.environ.get("RENDER_SERVE_TEST_VLLM") or shutil.which("vllm")
-    if vllm is None:
-        pytest.skip("vLLM is not installed (set RENDER_SERVE_TEST_VLLM)")
+    vllm = vllm_program()
     worker = await start(tiny_engine(14))
     await churn(worker)
     payloads = (await replay(connect, worker.describe()["engine"]["kv_events"])).values()

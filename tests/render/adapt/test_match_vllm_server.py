@@ -1,18 +1,25 @@
 """`--match vllm` against the real `vllm launch render`."""
 
+import itertools
 import json
 import os
 import random
+import shutil
+import subprocess
+from pathlib import Path
 from unittest import mock
 
 import httpx
 import pytest
 
 from render_serve import Renderer, RenderError
+from render_serve.render.adapt.vllm_habits import learn_habits
+from render_serve.render.adapt.vllm_profile import loops_over_content
+from render_serve.render.templates.template import ChatTemplate
 from tests.support.chat_templates import TEMPLATES
 from tests.support.chats import agent_request, say
 from tests.support.data import SHARED, SMOL, model_folder
-from tests.support.stock_servers import vllm_render_server
+from tests.support.stock_servers import vllm_program, vllm_render_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -113,24 +120,28 @@ def as_responses(request):
 
 
 @pytest.fixture(scope="module")
-def vllm():
-    flags = "--trust-request-chat-template", "--chat-template", TEMPLATES["able"]
+def folder(tmp_path_factory):
+    """The template is the model's own, since `--chat-template` would outrank a kwarg's."""
+    folder = tmp_path_factory.mktemp("model")
+    for path in model_folder(SMOL).glob("*.json"):
+        shutil.copyfile(path, folder / path.name)
+    (folder / "chat_template.jinja").write_text(TEMPLATES["able"])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def vllm(folder):
     with (
         mock.patch.dict(os.environ, TZ="UTC"),
-        vllm_render_server("vllm", model_folder(SMOL), *flags) as url,
+        vllm_render_server("vllm", folder, "--trust-request-chat-template") as url,
         httpx.Client(base_url=url, timeout=60) as client,
     ):
         yield client
 
 
 @pytest.fixture(scope="module")
-def renderer():
-    return Renderer.from_pretrained(
-        model_folder(SMOL),
-        chat_template=TEMPLATES["able"],
-        match="vllm",
-        trust_request_chat_template=True,
-    )
+def renderer(folder):
+    return Renderer.from_pretrained(folder, match="vllm", trust_request_chat_template=True)
 
 
 def compare(vllm, renderer, requests, path="/v1/chat/completions"):
@@ -163,13 +174,14 @@ def test_the_servers_template(vllm, renderer):
     assert served > 180
 
 
+def all_templates():
+    return TEMPLATES | {p.stem: p.read_text() for p in sorted(SHARED.glob("templates/*.jinja"))}
+
+
 def test_other_templates(vllm, renderer):
-    templates = TEMPLATES | {
-        p.stem: p.read_text() for p in sorted(SHARED.glob("templates/*.jinja"))
-    }
     requests = [
         ((name, seed), varied_request(seed) | {"chat_template": source})
-        for index, (name, source) in enumerate(templates.items())
+        for index, (name, source) in enumerate(all_templates().items())
         for seed in range(index * 12, index * 12 + 12)
     ]
     served, differences = compare(vllm, renderer, requests)
@@ -177,11 +189,54 @@ def test_other_templates(vllm, renderer):
     assert served > len(requests) / 2
 
 
-@pytest.mark.parametrize(
-    ("path", "convert"), [("/v1/messages", as_messages), ("/v1/responses", as_responses)]
-)
+APIS = [("/v1/messages", as_messages), ("/v1/responses", as_responses)]
+
+
+@pytest.mark.parametrize(("path", "convert"), APIS)
 def test_the_other_apis(vllm, renderer, path, convert):
     requests = [(seed, convert(agent_request(seed, CONTROL_TEXT))) for seed in range(80)]
     served, differences = compare(vllm, renderer, requests, path)
     assert differences == []
     assert served > 40
+
+
+def test_the_other_apis_with_other_templates(vllm, renderer):
+    """In these APIs, vLLM takes a request's template only as a kwarg, and gives it content in the
+    form that the model's own template wants. So only those that take parts can be compared."""
+    templates = {
+        n: s for n, s in all_templates().items() if loops_over_content(ChatTemplate(s).tree)
+    }
+    requests = {path: [] for path, _ in APIS}
+    for index, (name, source) in enumerate(templates.items()):
+        for seed, (path, convert) in itertools.product(range(index * 8, index * 8 + 8), APIS):
+            body = convert(agent_request(seed, CONTROL_TEXT))
+            body["chat_template_kwargs"] = {"chat_template": source}
+            requests[path].append(((name, seed), body))
+    for path, bodies in requests.items():
+        served, differences = compare(vllm, renderer, bodies, path)
+        assert differences == []
+        assert served > len(bodies) / 2
+
+
+ASK_VLLM = """
+import json, sys
+from vllm.entrypoints.anthropic.serving import AnthropicServingMessages as Messages
+print(json.dumps([Messages._detect_merge_inline_system(source) for source in json.load(sys.stdin)]))
+"""
+
+
+def test_which_templates_have_their_system_text_moved():
+    templates = all_templates()
+    done = subprocess.run(
+        [Path(vllm_program()).with_name("python"), "-c", ASK_VLLM],
+        input=json.dumps(list(templates.values())),
+        capture_output=True,
+        text=True,
+        env=os.environ | {"VLLM_TARGET_DEVICE": "cpu"},
+    )
+    assert done.returncode == 0, done.stderr
+    theirs = dict(zip(templates, json.loads(done.stdout.splitlines()[-1]), strict=True))
+    habits = {n: learn_habits({"default": ChatTemplate(s)}, repr) for n, s in templates.items()}
+    assert {name: found.hoists_system for name, found in habits.items()} == theirs
+    print(f"vLLM moves system text for {sum(theirs.values())} of {len(theirs)} templates")
+    assert set(theirs.values()) == {False, True}

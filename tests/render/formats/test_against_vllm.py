@@ -4,19 +4,18 @@ import contextlib
 import json
 import os
 import random
-import shutil
-import subprocess
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import pytest
 
 from tests.support import code_formats
 from tests.support.code_formats import DATE, MODEL_TYPES, random_request, stand_in
-from tests.support.processes import free_port, wait_until
 from tests.support.replies import write_model
+from tests.support.stock_servers import vllm_render_server
 
-# Requests, and the IDs that vLLM 0.33.0 rendered for them, as text.
+# Requests, and the IDs that vLLM 0.33.0 and 0.36.0 rendered for them, as text.
 RECORDED = json.loads(Path(__file__).with_name("vllm_prompts.json").read_text())
 
 
@@ -29,42 +28,29 @@ def test_recorded_prompts(name):
 
 @contextlib.contextmanager
 def vllm_renderer(name, folder):
-    program = os.environ.get("RENDER_SERVE_TEST_VLLM") or shutil.which("vllm")
-    if not program:
-        pytest.skip("vllm is not on PATH (or set RENDER_SERVE_TEST_VLLM)")
     write_model(folder, None, code_formats.DEEPSEEK_SPECIAL, code_formats.DEEPSEEK_ADDED)
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
-    flags = ["--tokenizer-mode", name, "--tool-call-parser", "hermes"]
+    flags = ["--tokenizer-mode", name]
     if name == "harmony":
         config = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}
         flags = ["--tool-call-parser", "openai"]
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 131072}))
-    port = free_port()
-    url = f"http://127.0.0.1:{port}"
-    command = [program, "launch", "render", folder, "--host", "127.0.0.1", "--port", str(port)]
-    env = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_SYSTEM_START_DATE": DATE}
-    env |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-    server = subprocess.Popen([*command, "--enable-auto-tool-choice", *flags], env=env)
-
-    def ready():
-        assert server.poll() is None, "vLLM exited"
-        with contextlib.suppress(httpx.TransportError):
-            return client.get("/health").is_success
 
     def render(request):
         reply = client.post("/v1/chat/completions/render", json=request)
-        if name == "deepseek_v32" and "out of range for messages list" in reply.text:
+        has_developer = any(message["role"] == "developer" for message in request["messages"])
+        if name == "deepseek_v32" and has_developer and "out of range" in reply.text:
             return None  # It fails on an earlier developer message in thinking mode.
         assert reply.is_success, reply.text
         return reply.json()["token_ids"]
 
-    try:
-        with httpx.Client(base_url=url, timeout=60) as client:
-            wait_until(ready, timeout=500)
-            yield render
-    finally:
-        server.kill()
-        server.wait()
+    with (
+        mock.patch.dict(os.environ, VLLM_SYSTEM_START_DATE=DATE),
+        vllm_render_server("vllm", folder, *flags) as url,
+        # After an error of its own, vLLM drops the connection without saying so.
+        httpx.Client(base_url=url, timeout=60, headers={"connection": "close"}) as client,
+    ):
+        yield render
 
 
 @pytest.mark.slow
