@@ -1,23 +1,41 @@
 """SGLang's `/generate`."""
 
-import msgspec
+import contextlib
+import datetime
+import logging
+import re
+from typing import Any
+
 import orjson
 
 from render_serve.backends.backend import Backend, TokenCall, dumps, positive
-from render_serve.backends.client import WorkerFault, error_of
-from render_serve.backends.profile import EventSource, Profile
+from render_serve.backends.client import WorkerFault
+from render_serve.backends.prediction import Imitation
+from render_serve.backends.profile import EventSource, LoadReport, Profile
 from render_serve.backends.sampling import logit_bias, regex, shared_sampling
-from render_serve.backends.streams import Count, EventDecoder, finish_reason
+from render_serve.backends.sglang_chat import chat_ids
+from render_serve.backends.sglang_stream import Decoder
+from render_serve.dialects.registry import CHAT
 from render_serve.pipeline.model import ServedModel
+from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Json
-from render_serve.protocol.engine import TokenDelta, TokenRequest
+from render_serve.protocol.engine import StructuredOutputs, TokenRequest
+
+log = logging.getLogger(__name__)
+
+_CAPABILITIES = frozenset({"logit_bias", "min_tokens", "logprobs", "prompt_logprobs"})
+_LOADS = "/v1/loads?include=core"
+_REQUESTS = ("num_running_reqs", "num_waiting_reqs", "num_unreceived_reqs")
+_PREFILL_TOKENS = ("num_waiting_uncached_tokens", "num_unreceived_uncached_tokens")
 
 
 class Sglang(Backend):
     name = owner = "sglang"
     loads_with_transformers = True
-    tokenize_ignores = ()
+    tokenize_ignores = ()  # Nothing that its chat route would use.
     load_gauges = ("sglang:num_running_reqs", "sglang:num_queue_reqs")
+    _info_path = "/server_info"
+    _has_ready = _loads_show_start = False
 
     async def identify(self) -> bool:
         if self.owns_card() or "tokenizer_path" in self.info:
@@ -25,33 +43,106 @@ class Sglang(Backend):
         return (await self.transport.ask(self.url, "/_sglang_renderer/ready")).status == 204
 
     async def describe(self, model: ServedModel) -> Profile:
-        info = self.info or await self.transport.json(self.url + "/get_server_info")
-        path = info.get("model_path")
+        if not self.info:
+            self._info_path = "/get_server_info"
+            self.info = await self.transport.json(self.url + self._info_path)
+        info = self.info
+        # Its model card shows the context alone, and its KV cache may hold less than that.
+        if longest := positive(info.get("max_req_input_len")):
+            self.max_model_len = longest + 1
+        self._has_ready = (await self.transport.fetch(self.url + "/ready"))[0] != 404
+        loads = (await self.transport.ask(self.url, _LOADS)).fields
+        # Each HTTP process gives its own start, so several would look like constant restarts.
+        alone = info.get("tokenizer_worker_num", 1) == 1
+        self._loads_show_start = alone and "process_start_time" in loads
+        if info.get("incremental_streaming_output") is False:
+            log.warning(
+                "worker %s repeats a whole reply in each event of its stream, which slows long "
+                "ones: start it with --incremental-streaming-output",
+                self.url,
+            )
+        # /server_info keeps the weights that it started with, even after an update.
+        weights = info | (await self.transport.ask(self.url, "/model_info")).fields
+        path = weights.get("model_path")
         return Profile(
-            # No cache_salt: some versions drop it in silence, which would share tenants' caches.
-            capabilities=frozenset({"structured_outputs", "regex", "logit_bias", "min_tokens"}),
+            capabilities=_capabilities(info),
             max_model_len=self.max_model_len,
             cache_tokens=positive(info.get("max_total_num_tokens")),
-            weights=f"sglang:{path}:{info.get('weight_version')}" if path else None,
+            weights=f"sglang:{path}:{weights.get('weight_version')}" if path else None,
             events=_event_source(info),
         )
 
+    async def poll(self) -> LoadReport:
+        if self._has_ready:  # /health generates a token, and takes at least a second.
+            await self.transport.get(self.url + "/ready")
+            report = LoadReport()
+        else:
+            report = await super().poll()
+        with contextlib.suppress(WorkerFault):  # The rest is optional.
+            loads = await self.transport.json(self.url + _LOADS)
+            if "loads" in loads:
+                report = LoadReport(_total(loads, _REQUESTS), _total(loads, _PREFILL_TOKENS))
+            if self._loads_show_start:
+                return report._replace(boot_id=_joined(loads, "process_start_time"))
+            # Its seed is random unless the operator sets one, and no two starts take equally long.
+            info = await self.transport.json(self.url + self._info_path)
+            return report._replace(boot_id=_joined(info, "random_seed", "startup_time"))
+        return report
+
+    def predict(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:
+        if probe.path != CHAT.path or not files.renderer.templates:
+            return super().predict(probe, date, files)
+        return chat_ids(probe.body, date, files)
+
     def call(self, request: TokenRequest, whole_cache: bool) -> TokenCall:
-        sampling = request.sampling
+        sampling, info = request.sampling, self.info
         params = shared_sampling(sampling, "repetition_penalty", "stop_token_ids")
-        params |= logit_bias(sampling)
+        params |= logit_bias(sampling) | _constraint(sampling.structured_outputs)
         params["top_k"] = sampling.top_k if sampling.top_k > 0 else -1
-        params["max_new_tokens"] = self.max_tokens(request)
-        params["min_new_tokens"] = sampling.min_tokens
+        params["max_new_tokens"] = limit = self.max_tokens(request)  # Null fills what is left.
+        params["min_new_tokens"] = min(sampling.min_tokens, limit or sampling.min_tokens)
         if sampling.seed is not None:
             params["sampling_seed"] = sampling.seed
-        if (shape := sampling.structured_outputs) is not None:
-            if shape.schema is None:
-                params["regex"] = regex(shape)
-            else:
-                params["json_schema"] = dumps(shape.schema).decode()
-        body = {"input_ids": request.token_ids, "sampling_params": params, "stream": True}
-        return TokenCall("/generate", dumps(body), _Decoder(sampling.stop_token_ids))
+        body: Json = {"input_ids": request.token_ids, "sampling_params": params, "stream": True}
+        if counts := [n for n in (sampling.logprobs, sampling.prompt_logprobs) if n is not None]:
+            body |= {"return_logprob": True, "top_logprobs_num": max(counts)}
+            body["logprob_start_len"] = -1 if sampling.prompt_logprobs is None else 0
+        if request.cache_salt is not None:
+            body["cache_salt"] = request.cache_salt
+        if info.get("enable_priority_scheduling"):  # Otherwise it may refuse a priority.
+            low_first = info.get("schedule_low_priority_values_first")
+            body["priority"] = request.priority if low_first else -request.priority
+        cumulative = info.get("incremental_streaming_output") is False
+        return TokenCall("/generate", dumps(body), Decoder(sampling, cumulative))
+
+
+def _capabilities(info: Json) -> frozenset[str]:
+    backend = info.get("grammar_backend")
+    offered = {
+        "structured_outputs": backend != "none",
+        "regex": backend != "none",
+        "grammar": backend == "llguidance",  # XGrammar's Lark is another dialect.
+        # Some releases before 1.0 drop it in silence, which would share tenants' caches.
+        "cache_salt": re.match(r"[1-9]\d*\.", str(info.get("version"))),
+    }
+    return _CAPABILITIES.union(name for name, works in offered.items() if works)
+
+
+def _constraint(shape: StructuredOutputs | None) -> Json:
+    if shape is None:
+        return {}
+    if shape.schema is not None:
+        return {"json_schema": dumps(shape.schema).decode()}
+    return {"regex": regex(shape)} if shape.grammar is None else {"ebnf": shape.grammar}
+
+
+def _total(loads: Json, names: tuple[str, ...]) -> int:
+    ranks: Any = loads["loads"] if isinstance(loads["loads"], list) else ()
+    return sum(positive(r.get(name)) or 0 for r in ranks if isinstance(r, dict) for name in names)
+
+
+def _joined(reply: Json, *names: str) -> str | None:
+    return " ".join(str(reply[name]) for name in names if name in reply) or None
 
 
 def _event_source(info: Json) -> EventSource | None:
@@ -61,50 +152,7 @@ def _event_source(info: Json) -> EventSource | None:
         return None
     if not isinstance(config, dict) or config.get("publisher") != "zmq":
         return None
-    if info.get("dp_size", 1) != 1:  # No one cache stands for the worker.
-        return None
+    if any(info.get(size) not in (None, 1) for size in ("dp_size", "attn_dp_size")):
+        return None  # Each rank has a cache, and none stands for the worker.
     replay = config.get("replay_endpoint")
     return EventSource(str(config.get("endpoint", "tcp://*:5557")), replay and str(replay))
-
-
-class _Finish(msgspec.Struct):
-    type: str
-    matched: int | str | None = None
-    message: str | None = None
-    status_code: int | None = None
-
-
-class _Meta(msgspec.Struct):
-    completion_tokens: Count = 0
-    cached_tokens: Count | None = None
-    finish_reason: _Finish | None = None
-
-
-class _Event(msgspec.Struct):
-    meta_info: _Meta
-    output_ids: list[Count] = []
-
-
-class _Decoder(EventDecoder[_Event]):
-    """Events hold all IDs so far or only the new ones. Either way, the new ones come last."""
-
-    def __init__(self, stop_token_ids: tuple[int, ...]) -> None:
-        super().__init__(_Event)
-        self._stop_token_ids = stop_token_ids
-        self._seen = 0
-
-    def read(self, event: _Event | None) -> TokenDelta | None:
-        if event is None:
-            return None
-        meta, finish = event.meta_info, event.meta_info.finish_reason
-        if finish is not None and finish.type == "abort":
-            raise error_of(finish.status_code or 500, {"message": finish.message})
-        new, self._seen = meta.completion_tokens - self._seen, meta.completion_tokens
-        if not 0 <= new <= len(event.output_ids):
-            raise WorkerFault("failed", "it streams too few token IDs: it may be too old")
-        ids = event.output_ids[len(event.output_ids) - new :]
-        if finish is None:
-            return TokenDelta(ids, cached_tokens=meta.cached_tokens) if ids else None
-        self.done = True
-        stop = next((token for token in self._stop_token_ids if token == finish.matched), None)
-        return TokenDelta(ids, finish_reason(finish.type), stop, cached_tokens=meta.cached_tokens)
