@@ -78,7 +78,9 @@ def serve(program, copy):
     [
         *(("vllm-rs", name) for name in CASES if name not in NEW_TOKENS),
         # It takes half a minute to start, so it gets one change of each kind.
-        *(("vllm", name) for name in ("a new added token", "a merge removed", "a default kwarg")),
+        ("vllm", "a token added in the config only"),
+        ("vllm", "a merge removed"),
+        ("vllm", "a default kwarg"),
     ],
 )
 async def test_a_changed_engine_gets_no_ids(tmp_path, program, name):
