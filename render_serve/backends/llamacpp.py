@@ -81,7 +81,13 @@ class LlamaCpp(Backend):
             "add_generation_prompt": bool(begun or body.get("add_generation_prompt", True)),
             **(body.get("chat_template_kwargs") or {}),
         }
-        text = files.text(template, variables, date) + (_text(begun["content"]) if begun else "")
+        try:
+            text = files.text(template, variables, date)
+        except RenderError as error:
+            if probe.feature is None:  # A live request, whose miss would demote the worker.
+                raise Unaskable("its Jinja renders some chats that ours fails on") from error
+            raise
+        text += _text(begun["content"]) if begun else ""
         ids, bos = files.encode(text), files.encode("", add_special_tokens=True)
         return ids if ids[: len(bos)] == bos else files.encode(text, add_special_tokens=True)
 

@@ -4,11 +4,18 @@ import re
 
 import pytest
 
+from render_serve import Renderer
 from render_serve.backends import gbnf
+from render_serve.backends.backend import Unaskable
+from render_serve.backends.llamacpp import LlamaCpp
+from render_serve.backends.prediction import Imitation
+from render_serve.pipeline.probes import PROBE_DATE, Probe
 from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import RenderError
+from tests.support.chats import say
+from tests.support.data import SMOL, model_folder
 from tests.support.fake_llamacpp import FakeLlamaCpp
-from tests.support.fake_workers import continuation
+from tests.support.fake_workers import CHAT, continuation
 from tests.support.fleet import ids_request, until
 
 TOKENS = continuation([5, 6, 7], 6)
@@ -77,3 +84,14 @@ def test_only_keywords_of_a_schema_are_rewritten():
     properties = {"pattern": {"const": data}, "maxItems": {"maxLength": 1999}}
     schema = {"properties": properties, "maxItems": 501, "maximum": 9999}
     assert gbnf.readable_schema(schema) == {"properties": properties, "maximum": 9999}
+
+
+@pytest.mark.parametrize("parameters", [{}, {"properties": {"n": {"default": 1234567.0}}}])
+def test_a_live_request_that_its_jinja_writes_another_way_is_not_predicted(parameters):
+    template = "{% for t in tools %}{{ t.function.parameters.properties.items() }}{% endfor %}"
+    renderer = Renderer.from_pretrained(model_folder(SMOL), chat_template=template)
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    probe = Probe("live", None, CHAT, {"messages": [say("user", "Hi")], "tools": [tool]})
+    files = Imitation(renderer.served_as(), "file")
+    with pytest.raises(Unaskable):
+        LlamaCpp(None, "", {}, []).predict(probe, PROBE_DATE, files)
