@@ -116,9 +116,9 @@ class ChunkDecoder(EventDecoder[_Chunk]):
     The delta that finishes the sequence is given out at `[DONE]`, since usage comes after it.
     """
 
-    def __init__(self, sampling: SamplingParams) -> None:
+    def __init__(self, sampling: SamplingParams, prompt: Sequence[int] = ()) -> None:
         super().__init__(_Chunk)
-        self._sampling = sampling
+        self._sampling, self._prompt = sampling, prompt
         self._last: TokenDelta | None = None
         self._cached: int | None = None  # Reported, and not yet passed on.
 
@@ -153,7 +153,7 @@ class ChunkDecoder(EventDecoder[_Chunk]):
                 refuse("logprobs", "must have one entry for each token")
         if (scores := event.prompt_logprobs or choice.prompt_logprobs) is not None:
             fields = Fields({"prompt_logprobs": scores})
-            of_prompt = read_prompt_logprobs(fields, self._sampling.prompt_logprobs)
+            of_prompt = read_prompt_logprobs(fields, self._sampling.prompt_logprobs, self._prompt)
         # It has found one of the `stop_hints`, and whether that ends the reply is for the routes.
         self.pauses |= finish == "stop" and isinstance(choice.stop_reason, str)
         stop = choice.stop_reason if isinstance(choice.stop_reason, int) else None

@@ -39,7 +39,7 @@ class Vllm(Backend):
     match: str | None = "vllm"
     how_to_enable = ": start it with --enable-scale-out"
     load_gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
-    _generates = _publishes = _has_tokenizer = False
+    _generates = _publishes = _has_tokenizer = _is_rust = False
     _output_limit: int | None = None
 
     def owns_card(self) -> bool:
@@ -47,7 +47,8 @@ class Vllm(Backend):
         return self.card.get("owned_by") == "vllm" and "permission" in self.card
 
     async def describe(self, model: ServedModel) -> Profile:
-        release = _release(await self.transport.json(self.url + "/version"))
+        version = await self.transport.json(self.url + "/version")
+        release, self._is_rust = _release(version), "rust_frontend_version" in version
         # An empty request is refused as malformed only where the route is enabled.
         status, _ = await self.transport.fetch(self.url + GENERATE_PATH, b"{}")
         self._generates = status in (400, 422) and (release or _GENERATE_SINCE) >= _GENERATE_SINCE
@@ -110,11 +111,14 @@ class Vllm(Backend):
 
     def call(self, request: TokenRequest, whole_cache: bool) -> TokenCall:
         sampling = request.sampling
-        decoder = ChunkDecoder(sampling)
-        if sampling.prompt_logprobs is not None and self.max_tokens(request) != 1:
+        if sampling.prompt_logprobs is None:
+            decoder = ChunkDecoder(sampling)
+        elif self.max_tokens(request) == 1:
+            decoder = _WithScores(sampling, request.token_ids.tolist())
+        else:
             scoring = SamplingParams(max_tokens=1, prompt_logprobs=sampling.prompt_logprobs)
-            request, decoder = dataclasses.replace(request, sampling=scoring), _Scores(scoring)
-        decoder.streams = sampling.prompt_logprobs is None  # No stream of vLLM's holds them.
+            request = dataclasses.replace(request, sampling=scoring)
+            decoder = _OnlyScores(scoring, request.token_ids.tolist())
         # It then reports the blocks that it reuses, which a late router never heard of.
         path, body = self._request(request, reports_reuse=self._publishes and not whole_cache)
         if decoder.streams:
@@ -133,15 +137,19 @@ class Vllm(Backend):
         if request.stop_hints and self._has_tokenizer:
             # It tells how many tokens were cached only in a stream that it ends itself.
             params["stop"] = request.stop_hints
+        # The Rust server's generate route refuses any bias. A constraint goes there all the same,
+        # since a reasoning parser might delay it on the other, and in silence.
+        avoids = self._is_rust and sampling.logit_bias and sampling.structured_outputs is None
+        generates = self._generates and not avoids
         if reports_reuse:
-            key = "extra_args" if self._generates else "vllm_xargs"
+            key = "extra_args" if generates else "vllm_xargs"
             params[key] = {"kv_cache_report_mode": "full"}
         body: Json = {
             "model": self.model,
             "cache_salt": request.cache_salt,
             "priority": max(-INT32_MAX, min(request.priority, INT32_MAX)),
         }
-        if self._generates:
+        if generates:
             # Our constraints allow for reasoning themselves, so its parser must not delay them.
             body |= {"token_ids": request.token_ids, "reasoning_ended": True}
             return GENERATE_PATH, body | {"sampling_params": params}
@@ -159,8 +167,14 @@ class Unknown(Vllm):
         return bool(self.card)
 
 
-class _Scores(ChunkDecoder):
-    """For a call that only scores the prompt, so that the next one can stream the output."""
+class _WithScores(ChunkDecoder):
+    """No stream of vLLM's holds the prompt's logprobs."""
+
+    streams = False
+
+
+class _OnlyScores(_WithScores):
+    """It drops the one token, and leaves the output to a call that streams."""
 
     pauses = True
 

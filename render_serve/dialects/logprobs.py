@@ -116,10 +116,15 @@ def write_prompt_logprobs(
     ]
 
 
-def read_prompt_logprobs(body: Fields, count: int | None) -> list[PositionLogprobs | None] | None:
+def read_prompt_logprobs(
+    body: Fields, count: int | None, prompt: Sequence[int] = ()
+) -> list[PositionLogprobs | None] | None:
+    """Without the `prompt`, its token must come first in each table, as in Python's vLLM."""
     items = body.optional("prompt_logprobs", list)
     if items is None:
         return None
+    if prompt and len(items) != len(prompt):
+        refuse(body.param("prompt_logprobs"), "must have one entry for each token")
     positions: list[PositionLogprobs | None] = []
     for i, item in enumerate(items):
         if item is None or item == {}:
@@ -129,7 +134,10 @@ def read_prompt_logprobs(body: Fields, count: int | None) -> list[PositionLogpro
         if not all(key.isdecimal() and len(key) <= 10 for key in item):
             refuse(table.path, "must have token IDs as its keys")
         entries = [_read_entry(table.child(key), int(key)) for key in item]
-        positions.append(_position(entries[0], entries, count))
+        chosen = next((e for e in entries if not prompt or e.token_id == prompt[i]), None)
+        if chosen is None:
+            refuse(table.path, "must hold the prompt's token")
+        positions.append(_position(chosen, entries, count))
     return positions
 
 

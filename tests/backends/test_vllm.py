@@ -97,7 +97,8 @@ async def test_a_prompt_is_scored_in_a_call_that_does_not_stream(
     fleet, vllm, scale_out, max_tokens, streams
 ):
     worker = await vllm(scale_out=scale_out)
-    reply = await whole(fleet, ids_request(max_tokens=max_tokens, sampling={"prompt_logprobs": 0}))
+    reply = await whole(fleet, ids_request(max_tokens=max_tokens, sampling={"prompt_logprobs": 1}))
+    assert reply.prompt_logprobs[1].top == [(BEST, -1, 1)]
     assert [p and p.chosen.token_id for p in reply.prompt_logprobs] == [None, 6, 7]
     assert (reply.token_ids, reply.finish_reason) == (OUTPUT[:max_tokens], "length")
     assert [call.get("stream") for call in calls(worker)] == streams
@@ -289,6 +290,13 @@ async def test_stop_strings_are_kept_back_where_they_could_do_harm(fleet, vllm, 
     worker = await vllm(**settings)
     await whole(fleet, ids_request(sampling=sampling, stop_hints=("a",)))
     assert "stop" not in calls(worker)[0]
+
+
+async def test_the_rust_server_gets_a_bias_by_the_route_that_can_read_it(fleet, vllm):
+    worker = await vllm(rust=True)
+    for sampling in ({}, {"logit_bias": {8: 1.5}}):
+        await whole(fleet, ids_request(sampling=sampling))
+    assert ["prompt" in call for call in calls(worker)] == [False, True]
 
 
 async def test_its_own_figure_for_the_cache_is_preferred(fleet, vllm):

@@ -11,6 +11,7 @@ from aiohttp import web
 from tokenizers import Tokenizer
 
 from tests.support.fake_workers import (
+    CHAT,
     COMPLETIONS,
     DONE,
     GENERATE,
@@ -27,7 +28,7 @@ BEST = 9  # The likeliest token everywhere, and never the chosen one.
 class FakeVllm(FakeWorker):
     scale_out = True
     event_sources = None
-    version = "0.36.0"
+    version, rust = "0.36.0", False
     output_limit = None  # --override-generation-config
     reasoning_parser = False
     refused_constraints = ()
@@ -38,7 +39,8 @@ class FakeVllm(FakeWorker):
         labels = '{engine="0",model_name="m"}'
         return {
             "/v1/models": {"data": [{**card, "max_model_len": self.max_model_len}]},
-            "/version": {"version": self.version},
+            "/version": {"version": self.version}
+            | ({"rust_frontend_version": self.version} if self.rust else {}),
             "/kv_event_sources": self.event_sources,
             "/metrics": f"process_start_time_seconds {int(self.boot_id, 16)}.0\n"
             f"vllm:num_requests_running{labels} {self.other_load}.0\n"
@@ -79,13 +81,14 @@ class FakeVllm(FakeWorker):
 
     def _rendering(self, body, reply):
         try:
-            return web.json_response(reply(self.ids(None, body)))
+            ids = self.ids(CHAT if "messages" in body else COMPLETIONS, body)
+            return web.json_response(reply(ids))
         except (jinja2.TemplateError, KeyError, TypeError, ValueError) as refusal:
             return error(400, str(refusal))
 
     def ids(self, path, body):
         self.rendered += 1
-        is_chat = "messages" in body
+        is_chat = path == CHAT
         text = self._prompt(body) if is_chat else body["prompt"]
         special = body.get("add_special_tokens", not is_chat)
         ids = self._tokenizer.encode(text, add_special_tokens=special).ids
@@ -125,7 +128,9 @@ class FakeVllm(FakeWorker):
         head = {"model": self.model} if request.path == COMPLETIONS else {"request_id": "r"}
         if not streams:
             (choice,), reply = choices, {**head, "usage": CACHED}
-            scores = [None, *({str(t): {"logprob": -2.0, "rank": 2}} for t in prompt[1:])]
+            # The Rust server's tables are in no order.
+            best, own = ({"logprob": -n, "rank": n, "decoded_token": None} for n in (1, 2))
+            scores = [None, *({str(BEST): best, str(token): own} for token in prompt[1:])]
             (choice if request.path == COMPLETIONS else reply)["prompt_logprobs"] = scores
             return web.json_response(reply | {"choices": [choice]})
         events = [event({**head, "choices": [choice]}) for choice in choices]
