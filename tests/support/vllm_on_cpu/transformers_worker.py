@@ -41,10 +41,10 @@ class Sequence:
         return int(torch.multinomial(chances, 1, generator=self.random))
 
 
-def ranked(logits, tokens):
+def ranked(logits, tokens, count=MOST_LOGPROBS):
     """For each position: the token and then the best ones, their logprobs, and the token's rank."""
     logprobs, tokens = logits.log_softmax(-1), torch.tensor(tokens, dtype=torch.long)[:, None]
-    ids = torch.cat([tokens, logprobs.topk(MOST_LOGPROBS).indices], -1)
+    ids = torch.cat([tokens, logprobs.topk(count).indices], -1)
     return ids, logprobs.gather(-1, ids), (logprobs >= logprobs.gather(-1, tokens)).sum(-1)
 
 
@@ -117,14 +117,15 @@ class Worker(WorkerBase):
                 rows.append(ranked(torch.zeros(1, MOST_LOGPROBS), [0]))
                 continue
             done = sequence.cache.get_seq_length()
-            scores_prompt = not done and sequence.params.prompt_logprobs is not None
+            count = sequence.params.prompt_logprobs
+            scores_prompt = not done and count is not None
             logits = self.model(
                 input_ids=torch.tensor([sequence.ids[done:]]),
                 past_key_values=sequence.cache,
                 logits_to_keep=0 if scores_prompt else 1,
             ).logits[0]
             if scores_prompt:
-                of_prompts[name] = LogprobsTensors(*ranked(logits[:-1], sequence.ids[1:]))
+                of_prompts[name] = LogprobsTensors(*ranked(logits[:-1], sequence.ids[1:], count))
             sequence.ids.append(sequence.sample(logits[-1], masks.get(name)))
             sampled.append(sequence.ids[-1:])
             rows.append(ranked(logits[-1:], sequence.ids[-1:]))
