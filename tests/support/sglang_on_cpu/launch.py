@@ -66,6 +66,7 @@ async def use_files(folder: str):
 
     manager, templates = server.get_global_state().tokenizer_manager, TemplateManager()
     manager.tokenizer = get_tokenizer(folder)
+    manager.model_config.vocab_size = len(manager.tokenizer)  # /detokenize refuses higher IDs.
     templates.initialize_templates(manager, manager.model_path)
     server.app.state.openai_serving_tokenize = server.OpenAIServingTokenize(manager, templates)
 
