@@ -69,6 +69,9 @@ class Ours(Backend):
             events=EventSource(**events, snapshots=True) if events else None,
         )
 
+    def check_text(self, body: Json) -> None:
+        """It bounds every field that it reads."""
+
     async def poll(self) -> LoadReport:
         await self.transport.get(self.url + "/ready")
         try:

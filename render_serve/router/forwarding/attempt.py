@@ -15,7 +15,6 @@ from render_serve.dialects.tokens.writer import DATE_HEADER
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import RelayedReply, TokenRequest
 from render_serve.protocol.errors import ServeError, Unavailable
-from render_serve.reply.bounds.fields import check_relayed
 from render_serve.router import metrics
 from render_serve.router.forwarding.quarantine import SequenceGroup
 from render_serve.router.pool.worker import State
@@ -128,10 +127,9 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
 def _body_for(backend: Backend, body: bytes) -> bytes:
     """The same bytes, unless they name an alias that the worker lacks, or no model at all."""
     fields = msgspec.json.decode(body)
-    if not (ours := isinstance(backend, Ours)):
-        check_relayed(fields, compiles_all_tools=backend.compiles_all_tools)
+    backend.check_text(fields)
     model = fields.get("model")
-    if model in backend.models or (not model and ours):
+    if model in backend.models or (not model and isinstance(backend, Ours)):
         return body
     return msgspec.json.encode({**fields, "model": backend.model})
 
