@@ -22,7 +22,7 @@ test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-all: test $(VLLM) $(SGLANG)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

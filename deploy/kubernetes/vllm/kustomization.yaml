@@ -14,4 +14,3 @@ configMapGenerator:
       - MODEL=ibm-granite/granite-3.1-1b-a400m-instruct
       # A commit, so that pods started on different days load the same files.
       - RENDER_SERVE_REVISION=0da7a48b0276d500ce5922fd2b33944091fc6c09
-      - RENDER_SERVE_MATCH=vllm

@@ -1,4 +1,4 @@
-# Stock vLLM. --enable-scale-out opens its render routes for probing, and its token route.
+# Stock vLLM. The router needs none of the flags after --host: docs/stock-engines.md says what they add.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -21,7 +21,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: worker
-          image: vllm/vllm-openai:v0.33.0
+          image: vllm/vllm-openai:v0.36.0
           command: [vllm]
           args:
             - serve
