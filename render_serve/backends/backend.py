@@ -19,6 +19,7 @@ from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import TokenRequest
+from render_serve.protocol.errors import refuse
 from render_serve.reply.bounds.fields import check_relayed
 
 # vLLM answers 403 on its render routes unless it was started with --enable-scale-out.
@@ -55,6 +56,8 @@ class Backend(ABC):
     owner: str | None = None  # The `owned_by` of its models at /v1/models.
     load_gauges: tuple[str, ...] = ()  # They add up to its running and waiting requests.
     reuses_connections = True
+    compiles_all_tools = False  # In text mode it builds a grammar of tools that are not forced too.
+    reads_structured_outputs = True  # In text mode. One that refuses the field has read it.
     takes_date = False  # False: it renders by its own clock, in its own time zone.
     tokenize_ignores: tuple[str, ...] = ("truncate_prompt_tokens",)
     renders = True  # False once it has shown that it has no render route for chats.
@@ -108,8 +111,10 @@ class Backend(ABC):
         return LoadReport(int(requests), boot_id=started.decode() if started else None)
 
     def check_text(self, body: Json) -> None:
-        """Raises `RenderError` if the caller's own body could harm this engine."""
-        check_relayed(body, compiles_all_tools=False)
+        """Raises `RenderError` if the caller's own body would harm it, or lose its constraint."""
+        if body.get("structured_outputs") and not self.reads_structured_outputs:
+            refuse("structured_outputs", f"cannot be sent as IDs here, and {self.name} ignores it")
+        check_relayed(body, compiles_all_tools=self.compiles_all_tools)
 
     def max_tokens(self, request: TokenRequest) -> int | None:
         """Stock engines refuse a limit past their context, and default to a short one."""

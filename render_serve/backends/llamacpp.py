@@ -30,7 +30,6 @@ from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import FinishReason, TokenDelta, TokenRequest
 from render_serve.protocol.errors import RenderError, refuse
-from render_serve.reply.bounds.fields import check_relayed
 
 # Its own order cuts by top_p and min_p before the temperature. Those left out stay off.
 _SAMPLERS = ("penalties", "top_k", "temperature", "min_p", "top_p")
@@ -39,6 +38,7 @@ _RANDOM_MARKER = re.compile(r"<__media_\w{16,}__>")
 
 class LlamaCpp(Backend):
     name, owner = "llama.cpp", "llamacpp"
+    compiles_all_tools, reads_structured_outputs = True, False
     load_gauges = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
     reuses_connections = False  # It hangs up after a stream, without saying that it will.
 
@@ -94,7 +94,7 @@ class LlamaCpp(Backend):
     def check_text(self, body: Json) -> None:
         if str(body.get("grammar")).startswith("%llguidance"):
             refuse("grammar", "is Lark, on which a llama.cpp without llguidance aborts")
-        check_relayed(body, compiles_all_tools=True)
+        super().check_text(body)
 
     async def poll(self) -> LoadReport:
         report = await super().poll()

@@ -33,6 +33,7 @@ class Sglang(Backend):
     name = owner = "sglang"
     loads_with_transformers = True
     tokenize_ignores = ()  # Nothing that its chat route would use.
+    reads_structured_outputs = False
     load_gauges = ("sglang:num_running_reqs", "sglang:num_queue_reqs")
     _info_path = "/server_info"
     _has_ready = _loads_show_start = False

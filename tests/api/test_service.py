@@ -15,7 +15,6 @@ from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.errors import LimitError
 from render_serve.protocol.rendered import Rendered
 from render_serve.render import deadline
-from render_serve.render.options import RenderOptions
 from render_serve.render.templates.template import ChatTemplate
 from tests.support.scripted_engine import request_with
 from tests.support.templates import DATE
@@ -29,8 +28,7 @@ async def render(work, body=2):
         results.append(work())
         return Rendered(ids=np.zeros(1, np.uint32), text="a", fingerprint=None, date=DATE)
 
-    options = RenderOptions()
-    renderer = SimpleNamespace(render_prompt=render_prompt, options=options, max_model_len=None)
+    renderer = SimpleNamespace(render_prompt=render_prompt, vllm_habits=None, max_model_len=None)
     models = [ServedModel(["m"], None, renderer, None)]
     service = Service(role="renderer", options=ServerOptions(), models=models)
     await service.prepare(request_with(b'{"prompt": "a"}'.ljust(body)), "/tokenize", "count")

@@ -23,3 +23,13 @@ async def test_a_grammar_that_aborts_llama_cpp_is_not_relayed(fleet):
     with pytest.raises(RenderError, match=r"^grammar is Lark"):
         await router.generate(request)
     assert worker.text_requests == []
+
+
+@pytest.mark.parametrize("kind", [FakeSglang, FakeLlamaCpp])
+async def test_a_constraint_that_text_mode_would_lose_is_refused(fleet, kind):
+    router = await fleet.route(worker := await fleet.add(kind))
+    lark = {"grammar": 'start: "a"'}
+    sampling = {"structured_outputs": StructuredOutputs(**lark)}
+    with pytest.raises(RenderError, match=r"^structured_outputs .* ignores it"):
+        await router.generate(fleet.chat(sampling=sampling, structured_outputs=lark))
+    assert worker.text_requests == []
