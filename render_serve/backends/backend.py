@@ -143,7 +143,7 @@ class Backend(ABC):
         answer = await self.transport.ask(self.url, path + "/render", body, headers)
         if answer.status == 400 and path == CHAT.path and body.get("tools"):
             # Without a tool parser vLLM refuses to render tools, but still counts them.
-            counted = await self.transport.ask(self.url, "/tokenize", body)
+            counted = await self.tokenize(body)
             return counted if counted.status == 200 else answer
         if answer.status not in _NO_ROUTE:
             return answer
@@ -154,6 +154,9 @@ class Backend(ABC):
                 raise Unaskable(
                     f"it has no render route, and /tokenize ignores {name}{self.how_to_enable}"
                 )
+        return await self.tokenize(body)
+
+    async def tokenize(self, body: Json) -> JsonReply:
         return await self.transport.ask(self.url, "/tokenize", body)
 
     def predict(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:

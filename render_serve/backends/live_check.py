@@ -15,6 +15,8 @@ from render_serve.protocol.conversation import Conversation, Json, Message, Noti
 from render_serve.protocol.errors import RenderError
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES, paragraphs, text_of
 
+ONLY_AS_PLAIN_CHAT = "agreed_as_plain_chat"  # The probe of an outcome that needed a second try.
+
 
 async def check_live(
     model: ServedModel, engine: Source, predicted: Source | None, probe: Probe, date: datetime.date
@@ -28,12 +30,14 @@ async def check_live(
     if outcome.agrees or probe.path == COMPLETIONS.path:
         return outcome
     # No prediction knows every habit of every release, and one miss would demote the worker.
-    # A plain chat gives habits no hold, while another template still shows in it.
+    # A plain chat gives habits no hold. Nor does it reach a template's branches for what it lacks.
     try:
         plain = await asyncio.to_thread(_as_plain_chat, model, probe)
     except RenderError:
         return outcome
     second = await explained(await compare(ours, theirs, plain, date), predicted, theirs, date)
+    if second.agrees and outcome.difference:
+        return Outcome(plain._replace(name=ONLY_AS_PLAIN_CHAT))
     return second if second.agrees or second.difference else outcome
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from render_serve.backends.backend import Backend, TokenCall, dumps, positive
-from render_serve.backends.client import ProbeError
+from render_serve.backends.client import JsonReply, ProbeError
 from render_serve.backends.profile import EventSource, Profile
 from render_serve.backends.sampling import logit_bias, regex, shared_sampling
 from render_serve.backends.streams import ChunkDecoder
@@ -24,6 +24,8 @@ _CAPABILITIES = frozenset({"logprobs", "prompt_logprobs", "logit_bias", "min_tok
 _GENERATE_SINCE = (0, 33)
 # Before it, the first constraint chose the grammar backend for all later ones.
 _LARK_SINCE = (0, 35)
+
+_MOST_STOPS = 4  # It refuses more. The routes check them all.
 
 _TELLTALE = "~"  # No model would write it unasked.
 _TRIALS = (
@@ -106,6 +108,12 @@ class Vllm(Backend):
             return frozenset(kinds), waits
         return frozenset(), False
 
+    async def tokenize(self, body: Json) -> JsonReply:
+        """Its chat route takes `reasoning_content` for `reasoning`, and this one drops it."""
+        if isinstance(messages := body.get("messages"), list):
+            body = {**body, "messages": [*map(_with_reasoning, messages)]}
+        return await super().tokenize(body)
+
     def max_tokens(self, request: TokenRequest) -> int | None:
         return min(filter(None, (super().max_tokens(request), self._output_limit)), default=None)
 
@@ -136,7 +144,7 @@ class Vllm(Backend):
             params["structured_outputs"] = _constraint(sampling.structured_outputs)
         if request.stop_hints and self._has_tokenizer:
             # It tells how many tokens were cached only in a stream that it ends itself.
-            params["stop"] = request.stop_hints
+            params["stop"] = request.stop_hints[:_MOST_STOPS]
         # The Rust server's generate route refuses any bias. A constraint goes there all the same,
         # since a reasoning parser might delay it on the other, and in silence.
         avoids = self._is_rust and sampling.logit_bias and sampling.structured_outputs is None
@@ -181,6 +189,13 @@ class _OnlyScores(_WithScores):
     def read(self, event: Any) -> TokenDelta | None:
         delta = super().read(event)
         return delta and delta._replace(token_ids=[], logprobs=None)
+
+
+def _with_reasoning(message: Any) -> Any:
+    match message:
+        case {"reasoning_content": str(thought)} if message.get("reasoning") is None:
+            return {**message, "reasoning": thought}
+    return message
 
 
 def _constraint(shape: StructuredOutputs) -> Json:

@@ -191,7 +191,7 @@ def _sampling(
         asked, left = call.sampling.get("max_tokens"), max(context - len(ids), 1)
         longest = model.renderer.longest_limit or context
         if asked is not None and asked > longest and call.max_tokens_param is not None:
-            refuse(call.max_tokens_param, f"is {asked}, but the context holds {context} tokens")
+            refuse(call.max_tokens_param, f"is {asked}, but the context holds {longest} tokens")
         limit = min(limit or left, left)
         if values.get("max_tokens"):
             values["max_tokens"] = limit

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import shutil
 import ssl
@@ -103,17 +104,20 @@ async def test_control_text_never_goes_as_text_to_a_compatible_worker(fleet, sto
     assert worker.text_requests == []
 
 
-async def test_a_live_request_that_differs_by_habit_demotes_nothing(fleet, stock):
+async def test_a_live_request_that_differs_by_habit_demotes_nothing(fleet, stock, caplog):
     worker = await stock()
     # No probe has a turn of this name, so no prediction could know of it.
     worker.misrender = lambda body: '"name": "kim"' in json.dumps(body)
     await fleet.route(worker, recheck_rate=1)
     named = {"messages": [{"role": "user", "content": "Hi", "name": "kim"}]}
-    for request in (fleet.chat("<|im_end|>", tools=[WEATHER]), fleet.chat(**named)):
-        agreed = metric("rechecks_total", result="agreed")
+    quoting = fleet.chat("<|im_end|>", tools=[WEATHER])
+    for request, result in [(quoting, "agreed"), (fleet.chat(**named), "agreed_as_plain_chat")] * 2:
+        count = functools.partial(metric, "rechecks_total", result=result)
+        before = count()
         assert await mode_of(fleet, request) == ("tokens", None)
-        await until(lambda agreed=agreed: metric("rechecks_total", result="agreed") > agreed)
+        await until(lambda count=count, before=before: count() > before)
     assert all(fleet.row(worker)["features"].values())
+    assert caplog.text.count("agreed on it as a plain chat") == 1
 
 
 async def test_an_api_that_the_engine_cannot_render_is_rechecked_as_a_chat(fleet, stock):

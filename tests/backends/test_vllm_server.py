@@ -299,6 +299,8 @@ def test_sampling_settings_reach_it(front, smol):
 def test_stop_strings_and_stop_ids_end_a_reply(front, smol):
     (choice,) = front.complete(COUNTING, max_tokens=30, stop=", 8").choices
     assert (choice.text, choice.finish_reason, choice.stop_reason) == (" 6, 7", "stop", ", 8")
+    many = [*(f"unsaid {letter}" for letter in "abcdefgh"), ", 8"]  # More than vLLM takes.
+    assert front.complete(COUNTING, max_tokens=30, stop=many).choices[0].text == " 6, 7"
     eight = smol.tokenizer.token_to_id("8")
     stops = {"stop_token_ids": [eight]}
     (choice,) = front.complete(COUNTING, max_tokens=30, extra_body=stops).choices
@@ -467,6 +469,9 @@ def test_without_scale_out_a_reasoning_parser_gets_only_what_it_would_not_delay(
         vllm_serve(thinker, "--reasoning-parser", "deepseek_r1") as url,
         routed(thinker, url, flags=patient) as front,
     ):
+        thought = {"role": "assistant", "content": "Paris.", "reasoning_content": "Hm."}
+        front.chat(messages=[*ASK, thought, *ASK], max_tokens=2)
+        assert front.headers["x-render-mode"] == "tokens"
         assert_reasons_then_fits(front, "open")
         assert_reasons_then_fits(front, "closed")
         front.mode = "text"

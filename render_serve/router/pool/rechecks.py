@@ -9,7 +9,7 @@ import random
 
 from render_serve.backends.client import ProbeError
 from render_serve.backends.grading import BASIC
-from render_serve.backends.live_check import check_live
+from render_serve.backends.live_check import ONLY_AS_PLAIN_CHAT, check_live
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.engine import Origin
@@ -20,6 +20,10 @@ from render_serve.router.pool.worker import Inspected, Worker
 
 log = logging.getLogger(__name__)
 
+_UNEXPLAINED = (
+    "rendered a live request neither as we do nor as we predict, but agreed on it as a plain chat: "
+    "it has a habit that we do not know, or its template differs on names, parts or system turns"
+)
 _MAX_BYTES = 32 << 20  # A re-check reads and renders a request again, outside its budget.
 
 
@@ -56,6 +60,11 @@ class Rechecks:
             return
         found = outcome.difference
         result = "agreed" if outcome.agrees else "disagreed" if found else "skipped"
+        if outcome.probe.name == ONLY_AS_PLAIN_CHAT:
+            result = ONLY_AS_PLAIN_CHAT
+            if worker.unexplained is not known:  # Once for each inspection.
+                worker.unexplained = known
+                log.warning("worker %s %s", worker.url, _UNEXPLAINED)
         metrics.RECHECKS.labels(result).inc()
         if found is None or worker.known is not known:
             return

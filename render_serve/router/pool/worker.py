@@ -65,6 +65,7 @@ class Worker:
         self.known: Inspected | None = None
         self.stale = True  # Whether `known` must be fetched again.
         self.demotions: dict[Feature, str] = {}  # What live requests disproved, and how.
+        self.unexplained: Inspected | None = None  # What was known when a re-check last warned.
         self.wake = asyncio.Event()  # Set it for a check now.
         self.failures = 0  # Requests that it failed in a row.
         self.ejected_until = 0.0
