@@ -40,17 +40,12 @@ def test_the_python_server_equals_the_match_profile_on_granite():
     assert not {"text", "completion"} & differing(output)
 
 
-def test_the_rust_server_splits_granites_apostrophes_and_joins_parts_another_way():
-    with vllm_render_server("vllm-rs", model_folder(GRANITE)) as url:
-        code, output = diff(GRANITE, url)
+@pytest.mark.parametrize("model", [SMOL, GRANITE])
+def test_the_rust_server_follows_the_tokenizer_file_and_differs_only_by_habit(model):
+    with vllm_render_server("vllm-rs", model_folder(model)) as url:
+        code, output = diff(model, url)
     assert code == 1
     assert "(vllm-rs, no fingerprint)" in output
-    assert re.search(r"In 'punctuation', .*\n.*\[1006, 25, .*\n.*\[70, 445, 25, ", output)
-    assert re.search(r"In 'parts', .*First part\.'\n  A: '\\n' .*\n  B: 'Second'", output)
-
-
-def test_the_rust_server_follows_smollm2s_tokenizer_file():
-    with vllm_render_server("vllm-rs", model_folder(SMOL)) as url:
-        found = differing(diff(SMOL, url)[1])
-    assert "parts" in found
-    assert not {"text", "reasoning"} & found
+    assert differing(output) == {"tools", "tool_history", "control_text"}
+    assert "\nThe engine is compatible." in output
+    assert "\nA router would send it token IDs.\n" in output

@@ -147,6 +147,7 @@ def test_a_router_shows_why_a_worker_does_not_match(page, smol, tmp_path):
     odd = Renderer.from_pretrained(model_folder(SMOL), default_chat_template_kwargs={"x": MARKUP})
     stock = Renderer.from_pretrained(model_folder(SMOL), control_tokens="parse")
     fakes = [FakeOurs(smol), FakeOurs(odd), FakeVllm(stock)]
+    fakes[-1].misrender = lambda body: "documents" in body
     with contextlib.ExitStack() as stack:
         urls = [
             *(stack.enter_context(in_background(fake)) for fake in fakes),
@@ -160,7 +161,9 @@ def test_a_router_shows_why_a_worker_does_not_match(page, smol, tmp_path):
         expect(matched.locator(".badge")).to_have_text(["render-serve", "up", "matched"])
         expect(mismatched.locator("pre")).to_contain_text("drop --default-chat-template-kwargs")
         expect(mismatched.locator("pre")).to_contain_text("<img src=x onerror=")
-        expect(probed.locator(".badge.bad")).to_have_text(["✗ control_text"])
+        expect(probed.locator(".badge.bad")).to_have_text(["✗ documents"])
+        expect(probed.locator(".badge", has_text="compatible")).to_be_visible()
+        expect(probed).to_contain_text("control_text: it reads control-token text")
         expect(absent.locator(".badge.bad")).to_have_text("down")
         assert page.locator("main img").count() == 0
         page.screenshot(path=tmp_path / "workers.png", full_page=True)
