@@ -10,6 +10,7 @@ import signal
 import socket
 import ssl
 import sys
+import time
 from pathlib import Path
 
 import httpx
@@ -185,6 +186,9 @@ def test_clients_wait_while_descriptors_run_out(server):
         stack.callback(resource.prlimit, pid, files, limits)
         with frozen(pid):
             clients = ask_many(stack, server, HEALTH, 40)
+        # Closing them as they are answered could keep pace with the server, so none would wait.
+        while "new connections wait" not in server.log():
+            time.sleep(0.01)
         for client in clients:
             assert client.recv(1 << 16).startswith(b"HTTP/1.1 200")
             client.close()
