@@ -165,6 +165,15 @@ class Backend(ABC):
         It runs in a thread, on live requests too, whose bodies our own reader has accepted.
         `Unaskable` says that it cannot tell.
         """
+        if probe.path == CHAT.path and files.renderer.templates:
+            return self.predict_chat(probe, date, files)
+        return self._like_vllm(probe, date, files)
+
+    def predict_chat(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:
+        """The same for a chat body and a template, which is where engines have their habits."""
+        return self._like_vllm(probe, date, files)
+
+    def _like_vllm(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:
         if not self.renders:  # /tokenize has no such field.
             probe = probe._replace(body={k: v for k, v in probe.body.items() if k != "tool_choice"})
         return files.like_vllm(probe, date)

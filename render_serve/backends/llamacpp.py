@@ -23,7 +23,7 @@ from render_serve.backends.client import JsonReply
 from render_serve.backends.prediction import Imitation
 from render_serve.backends.profile import LoadReport, Profile
 from render_serve.backends.sampling import regex, shared_sampling
-from render_serve.backends.streams import Count, EventDecoder
+from render_serve.backends.streams import Count, EventDecoder, up_to_stop
 from render_serve.dialects.registry import CHAT
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
@@ -62,10 +62,8 @@ class LlamaCpp(Backend):
         request = {"content": text, "add_special": add_special, "parse_special": True}
         return await self.transport.ask(self.url, "/tokenize", request)
 
-    def predict(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:
+    def predict_chat(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:
         body, options = probe.body, files.renderer.options
-        if probe.path != CHAT.path or not files.renderer.templates:
-            return super().predict(probe, date, files)
         template = files.template(bool(body.get("tools")))
         # What it has found its template to accept. That picks among habits, and excuses no text.
         caps = found if isinstance(found := self.info.get("chat_template_caps"), dict) else {}
@@ -188,13 +186,9 @@ class _Decoder(EventDecoder[_Event]):
         if event.tokens_predicted - self._seen > len(ids) and event.content:
             ids = self._spell(event.content)
         self._seen = event.tokens_predicted
-        # It has no stop IDs, and says only in a later event that an EOS was one. So the stream is
-        # cut here, and hanging up ends the sequence.
-        for position, token in enumerate(ids):
-            if token in self._stops or token in self._ends:
-                own = token if token in self._stops else None
-                return TokenDelta(ids[: position + 1], "stop", own, cached_tokens=cached)
-        return TokenDelta(ids, cached_tokens=cached) if ids else None
+        # It has no stop IDs, and says only in a later event that an EOS was one.
+        delta = TokenDelta(ids, cached_tokens=cached)
+        return up_to_stop(delta, self._stops, self._ends) if ids else None
 
 
 def _boot_id(props: Json) -> str | None:

@@ -7,7 +7,6 @@ from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import RenderError, SetupError
-from render_serve.render.adapt.vllm_profile import loops_over_content
 from render_serve.render.loading.tokenizer import ModelTokenizer, load_tokenizer
 from render_serve.render.templates.template import ChatTemplate
 
@@ -23,8 +22,6 @@ class Imitation:
             tokenizer = _reloaded(model, loader)
         self.renderer = ours.matching_vllm(tokenizer)
         self.model = dataclasses.replace(model, renderer=self.renderer)
-        templates = self.renderer.templates.values()
-        self._looping = {template for template in templates if loops_over_content(template.tree)}
 
     def like_vllm(self, probe: Probe, date: datetime.date) -> list[int]:
         """The IDs under `--match vllm`. It knows every API, and the formats that are code."""
@@ -36,10 +33,6 @@ class Imitation:
         if found := (has_tools and templates.get("tool_use")) or templates.get("default"):
             return found
         raise RenderError("the model has no default chat template")
-
-    def wants_parts(self, template: ChatTemplate) -> bool:
-        """Whether it loops over a message's content, which is how engines tell."""
-        return template in self._looping
 
     def text(self, template: ChatTemplate, variables: Json, date: datetime.date) -> str:
         """`variables` go over the special tokens and the default kwargs. Raises `RenderError`."""
@@ -53,6 +46,13 @@ class Imitation:
         encoded = self.renderer.encoder.encode(text, add_special_tokens=add_special_tokens)
         ids: list[int] = encoded.ids.tolist()
         return ids
+
+
+def joined_text(content: str | list[Json | str]) -> str:
+    """A message's text, with a newline between those parts that have any."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(filter(None, (p if isinstance(p, str) else p.get("text") for p in content)))
 
 
 def _reloaded(model: ServedModel, loader: str) -> ModelTokenizer:

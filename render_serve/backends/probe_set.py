@@ -128,7 +128,7 @@ def comparison_probes(control_tokens: Sequence[str] = ()) -> list[Probe]:
 
 
 def probes_for(renderer: PromptRenderer) -> list[Probe]:
-    """All for this model. They take some 0.5 s to make, for 150,000 tokens."""
+    """All for this model. Making them decodes the whole vocabulary."""
     added = [token for _, token in sorted(renderer.tokenizer.added_tokens.items())]
     control = [t.content for t in added if t.special or t.content in renderer.control_tokens]
     probes = comparison_probes(control)

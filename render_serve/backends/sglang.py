@@ -15,7 +15,6 @@ from render_serve.backends.profile import EventSource, LoadReport, Profile
 from render_serve.backends.sampling import logit_bias, regex, shared_sampling
 from render_serve.backends.sglang_chat import chat_ids
 from render_serve.backends.sglang_stream import Decoder
-from render_serve.dialects.registry import CHAT
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Json
@@ -90,9 +89,7 @@ class Sglang(Backend):
             return report._replace(boot_id=_joined(info, "random_seed", "startup_time"))
         return report
 
-    def predict(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:
-        if probe.path != CHAT.path or not files.renderer.templates:
-            return super().predict(probe, date, files)
+    def predict_chat(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:
         return chat_ids(probe.body, date, files)
 
     def call(self, request: TokenRequest, whole_cache: bool) -> TokenCall:

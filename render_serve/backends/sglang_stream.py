@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import msgspec
 
 from render_serve.backends.client import WorkerFault, error_of
-from render_serve.backends.streams import Count, EventDecoder, finish_reason, malformed
+from render_serve.backends.streams import Count, EventDecoder, finish_reason, malformed, up_to_stop
 from render_serve.protocol.engine import (
     IMPOSSIBLE,
     Logprob,
@@ -113,11 +113,8 @@ class Decoder(EventDecoder[_Event]):
                 *_positions(chosen, _TOPS.decode(meta.input_top_logprobs), count)[1:],
             ]
         # With ignore_eos it passes over the request's own stop tokens too.
-        stop = next((token for token in ids if token in sampling.stop_token_ids), None)
-        if stop is not None:
-            end = ids.index(stop) + 1
-            ids, logprobs, reason = ids[:end], logprobs and logprobs[:end], "stop"
-        return TokenDelta(ids, reason, stop, logprobs, meta.cached_tokens, of_prompt)
+        delta = TokenDelta(ids, reason, None, logprobs, meta.cached_tokens, of_prompt)
+        return up_to_stop(delta, sampling.stop_token_ids)
 
 
 def _positions(chosen: list[_Entry], tops: list[_Top], count: int) -> list[PositionLogprobs]:

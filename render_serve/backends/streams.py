@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
@@ -33,6 +33,19 @@ _CALLERS_ERRORS = ("BadRequestError", "invalid_request_error")
 
 def finish_reason(name: str | None) -> FinishReason | None:
     return None if name is None else FINISH_REASONS.get(name, "abort")
+
+
+def up_to_stop(delta: TokenDelta, stops: Collection[int], ends: Collection[int] = ()) -> TokenDelta:
+    """For an engine that goes on past a stop ID, until we hang up. `ends` are the model's own."""
+    for count, token in enumerate(delta.token_ids, 1):
+        if token in stops or token in ends:
+            return delta._replace(
+                token_ids=delta.token_ids[:count],
+                finish_reason="stop",
+                stop_reason=token if token in stops else None,
+                logprobs=delta.logprobs and delta.logprobs[:count],
+            )
+    return delta
 
 
 class EventDecoder(ABC, Generic[E]):

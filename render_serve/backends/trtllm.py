@@ -7,11 +7,11 @@ from typing import Any
 
 from render_serve.backends.backend import Backend, TokenCall, Unaskable, dumps, require_openai
 from render_serve.backends.client import JsonReply, ProbeError, WorkerFault
-from render_serve.backends.prediction import Imitation
+from render_serve.backends.prediction import Imitation, joined_text
 from render_serve.backends.profile import LoadReport, Profile
 from render_serve.backends.sampling import logit_bias, regex, shared_sampling
-from render_serve.backends.streams import ChunkDecoder
-from render_serve.dialects.registry import CHAT, COMPLETIONS
+from render_serve.backends.streams import ChunkDecoder, up_to_stop
+from render_serve.dialects.registry import COMPLETIONS
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Json
@@ -56,9 +56,7 @@ class Trtllm(Backend):
         ids = self.accepted(answer).fields.get("tokens")
         return ids if isinstance(ids, list) else []
 
-    def predict(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:
-        if probe.path != CHAT.path or not files.renderer.templates:
-            return super().predict(probe, date, files)
+    def predict_chat(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:
         body = probe.body
         if "continue_final_message" in body:
             raise RenderError("it has no such field", param="continue_final_message")
@@ -148,13 +146,9 @@ class _Decoder(ChunkDecoder):
     def read(self, event: Any) -> TokenDelta | None:
         if (delta := super().read(event)) is None:
             return None
+        # With `ignore_eos` it ignores stop IDs too.
+        delta = up_to_stop(delta, self._sampling.stop_token_ids)
         ids = delta.token_ids
-        # With `ignore_eos` it ignores stop IDs too. Hanging up ends the sequence.
-        for position, token in enumerate(ids):
-            if token in self._sampling.stop_token_ids:
-                return delta._replace(
-                    token_ids=ids[: position + 1], finish_reason="stop", stop_reason=token
-                )
         # Its TensorRT backend leaves out the EOS, and the last ID would be taken for it.
         at_eos = delta.finish_reason == "stop" and delta.stop_reason is None
         if at_eos and not (ids and ids[-1] in self._eos_token_ids):
@@ -169,11 +163,8 @@ def _tool(tool: Json) -> Json:
 
 def _message(message: Json) -> Json:
     """Text for every template, no name, and any role as it is."""
-    role, content = message["role"], message.get("content") or ""
-    if not isinstance(content, str):
-        texts = (part if isinstance(part, str) else part.get("text") for part in content)
-        content = "\n".join(filter(None, texts))
-    item = {"role": role, "content": content}
+    role = message["role"]
+    item: Json = {"role": role, "content": joined_text(message.get("content") or "")}
     if role == "tool" and "tool_call_id" in message:
         item["tool_call_id"] = message["tool_call_id"]
     if role == "assistant":

@@ -29,7 +29,7 @@ class ResponsesCall(ToolCall):
 class VllmProfile:
     def __init__(self, template: ChatTemplate) -> None:
         self._parts = loops_over_content(template.tree)
-        self._developer = any(word in template.source for word in ('"developer"', "'developer'"))
+        self._developer = names_developer(template)
 
     def fit(self, conversation: Conversation, notes: Notices) -> Json:
         messages = [self._message(message, notes) for message in conversation.messages]
@@ -65,6 +65,11 @@ class VllmProfile:
         if role == "developer":
             item["tools"] = extra.get("tools")
         return item
+
+
+def names_developer(template: ChatTemplate) -> bool:
+    """vLLM's test for a template that has the role. A comment will do."""
+    return any(word in template.source for word in ('"developer"', "'developer'"))
 
 
 def vllm_settings(request: Conversation, defaults: Mapping[str, Any]) -> Conversation:
