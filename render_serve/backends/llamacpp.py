@@ -233,6 +233,8 @@ def _messages(sent: Sequence[Json], caps: Json, is_harmony: bool) -> list[Json]:
 
 def _message(message: Json, caps: Json) -> Json:
     content = message.get("content") or ""
+    if isinstance(content, list) and str in map(type, content):
+        raise Unaskable("we do not predict how it reads a part that is a bare string")
     as_text = caps.get("supports_string_content", True)
     as_parts = caps.get("supports_typed_content")
     if as_text and not as_parts:

@@ -95,3 +95,9 @@ def test_a_live_request_that_its_jinja_writes_another_way_is_not_predicted(param
     files = Imitation(renderer.served_as(), "file")
     with pytest.raises(Unaskable):
         LlamaCpp(None, "", {}, []).predict(probe, PROBE_DATE, files)
+
+
+def test_a_part_that_is_a_bare_string_is_not_predicted(smol):
+    probe = Probe("live", None, CHAT, {"messages": [{"role": "user", "content": ["Hi"]}]})
+    with pytest.raises(Unaskable):
+        LlamaCpp(None, "", {}, []).predict(probe, PROBE_DATE, Imitation(smol.served_as(), "file"))
