@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from render_serve.protocol.rendered import Feature, TokenIds
+from render_serve.protocol.rendered import Feature, Segment, TokenIds
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort"]
 # JSON has no infinity. This is the logprob that OpenAI and vLLM write for an impossible token.
@@ -79,6 +79,8 @@ class TokenRequest:
     request_id: str
     token_ids: TokenIds
     sampling: SamplingParams
+    # Those that `token_ids` begins with, if known. An engine may use and keep what they hold.
+    segments: Sequence[Segment] = field(default=(), repr=False)
     fingerprint: str | None = None  # None: the caller's own IDs.
     cache_salt: str | None = None
     priority: int = 0  # Lower runs first.

@@ -36,6 +36,14 @@ class Feature(StrEnum):
     MEDIA = "media"
 
 
+class SegmentHashes(NamedTuple):
+    """The hashes of the KV blocks that end in a segment. They hold only after the same start."""
+
+    before: int  # A digest of the salt and of the segments before this one.
+    after: int  # The same, with this one.
+    chains: dict[int, bytes]  # Packed hashes, for each way of cutting the prompt into blocks.
+
+
 @dataclass(slots=True, eq=False)
 class Segment:
     """A stretch of a prompt that encoding cannot cross into. It keeps what is derived from it.
@@ -46,6 +54,7 @@ class Segment:
     ids: TokenIds
     text: str | None = None  # None for IDs that were given, such as the caller's or a BOS.
     json: bytes | None = None  # The IDs as the inside of a JSON array, once a reply needed that.
+    hashes: SegmentHashes | None = None  # Once the router needed them.
 
 
 class RenderStats(NamedTuple):
