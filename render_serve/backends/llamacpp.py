@@ -23,7 +23,7 @@ from render_serve.backends.client import JsonReply
 from render_serve.backends.prediction import Imitation
 from render_serve.backends.profile import LoadReport, Profile
 from render_serve.backends.sampling import regex, shared_sampling
-from render_serve.backends.streams import Count, EventDecoder, up_to_stop
+from render_serve.backends.streams import Count, Event, EventDecoder, up_to_stop
 from render_serve.dialects.registry import CHAT
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
@@ -156,10 +156,10 @@ class _Timings(msgspec.Struct):
     cache_n: int = -1
 
 
-class _Event(msgspec.Struct):
+class _Event(Event):
     stop: bool = False
     content: str = ""
-    tokens: list[Count] = []
+    tokens: tuple[Count, ...] = ()
     tokens_predicted: Count = 0
     stop_type: str | None = None
     timings: _Timings | None = None
@@ -181,7 +181,7 @@ class _Decoder(EventDecoder[_Event]):
             self.done = True
             reason: FinishReason = "length" if event.stop_type == "limit" else "stop"
             return TokenDelta([], reason, cached_tokens=cached)
-        ids: Sequence[int] = event.tokens
+        ids: Sequence[int] = list(event.tokens)
         # It sends no event for a token that ends inside a character, only the text of it later.
         if event.tokens_predicted - self._seen > len(ids) and event.content:
             ids = self._spell(event.content)

@@ -8,6 +8,7 @@ from collections import deque
 _SLICE_S = 0.01
 
 _LONGEST_SLICE_S = 0.025  # When other work takes long, streams get as long, up to this.
+_UNTIMED_READS = 7  # Timing a slice takes a turn of the loop, which a lone token is spared.
 
 
 class Pacer:
@@ -18,6 +19,7 @@ class Pacer:
 
     def __init__(self) -> None:
         self._slice_began: float | None = None
+        self._untimed = 0
         self._queue: deque[asyncio.Future[None]] = deque()
         self._serving: asyncio.Task[None] | None = None
         self._batch = 16  # How many streams fit in a slice, as last measured.
@@ -26,6 +28,10 @@ class Pacer:
         if self._serving is not None:
             return False
         if self._slice_began is None:
+            if self._untimed < _UNTIMED_READS:
+                self._untimed += 1
+                return True
+            self._untimed = 0
             self._begin_slice()
             asyncio.get_running_loop().call_soon(self._end_slice)
             return True

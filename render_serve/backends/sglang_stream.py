@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import msgspec
 
 from render_serve.backends.client import WorkerFault, error_of
-from render_serve.backends.streams import Count, EventDecoder, finish_reason, malformed, up_to_stop
+from render_serve.backends.streams import Count, Event, EventDecoder, finish_reason, up_to_stop
 from render_serve.protocol.engine import (
     IMPOSSIBLE,
     Logprob,
@@ -37,12 +37,11 @@ class _Meta(msgspec.Struct):
     input_top_logprobs: msgspec.Raw = _EMPTY
 
 
-class _Event(msgspec.Struct):
+class _Event(Event, kw_only=True):
     meta_info: _Meta
     output_ids: msgspec.Raw = _EMPTY
 
 
-_EVENTS = msgspec.json.Decoder(_Event)
 _IDS = msgspec.json.Decoder(list[Count])
 _ENTRIES = msgspec.json.Decoder(list[_Entry])
 _TOPS = msgspec.json.Decoder(list[_Top])
@@ -79,16 +78,6 @@ class Decoder(EventDecoder[_Event]):
         self._ids = _Column(_IDS, cumulative)
         self._chosen = _Column(_ENTRIES, cumulative)
         self._tops = _Column(_TOPS, cumulative)
-
-    def _read(self, name: bytes, value: bytes) -> TokenDelta | None:
-        try:
-            event = _EVENTS.decode(value)
-        except msgspec.DecodeError:  # The end of the stream, an error, or nonsense.
-            return super()._read(name, value)
-        try:
-            return self.read(event)
-        except msgspec.DecodeError as error:
-            raise malformed("an event", error) from error
 
     def read(self, event: _Event | None) -> TokenDelta | None:
         if event is None:

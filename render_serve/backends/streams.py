@@ -3,14 +3,14 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
 import msgspec
-import orjson
 
 from render_serve.api.offload import in_thread
-from render_serve.backends.client import Exchange, WorkerFault, error_of
+from render_serve.backends.client import WorkerFault, error_of, loose_json
+from render_serve.backends.exchange import Exchange
 from render_serve.dialects.fields import Fields
 from render_serve.dialects.logprobs import (
     read_completion_logprobs,
@@ -20,10 +20,10 @@ from render_serve.dialects.logprobs import (
 from render_serve.dialects.tokens.reader import FINISH_REASONS
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import FinishReason, SamplingParams, TokenDelta
-from render_serve.protocol.errors import RenderError, refuse
+from render_serve.protocol.errors import RenderError, ServeError, refuse
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
-E = TypeVar("E")
+E = TypeVar("E", bound="Event")
 
 _MAX_LINE = 1 << 26
 # A prompt's logprobs come as one event, and this much of it takes some 10 ms to read.
@@ -48,12 +48,24 @@ def up_to_stop(delta: TokenDelta, stops: Collection[int], ends: Collection[int] 
     return delta
 
 
+class Event(msgspec.Struct):
+    """The fields by which any engine's event shows that it is an error."""
+
+    error: Any = None
+    object: Any = None
+
+
+@cache
+def _json_decoder(shape: type[E]) -> msgspec.json.Decoder[E]:
+    return msgspec.json.Decoder(shape)
+
+
 class EventDecoder(ABC, Generic[E]):
     streams = True  # False: the reply is one JSON object, which stands for the only event.
     pauses = False  # The finish reason ends only this call, and another must carry on.
 
     def __init__(self, shape: type[E]) -> None:
-        self._shape = shape
+        self._decode = _json_decoder(shape).decode
         self._pending = bytearray()
         self.done = False  # The worker has sent its last event.
 
@@ -69,15 +81,17 @@ class EventDecoder(ABC, Generic[E]):
 
     def feed(self, data: bytes) -> list[TokenDelta]:
         """Raises `ServeError` or `WorkerFault`. No delta follows one with a finish reason."""
-        self._pending += data
-        if b"\n" not in data:
+        *lines, rest = data.split(b"\n")
+        if lines and self._pending:
+            lines[0] = bytes(self._pending + lines[0])
+            self._pending.clear()
+        if rest:
+            self._pending += rest
             if len(self._pending) > _MAX_LINE:
                 raise WorkerFault("broken", "an event is too large")
-            return []
-        *lines, self._pending = self._pending.split(b"\n")
         deltas = []
-        for line in lines:
-            name, _, value = bytes(line).partition(b":")
+        for line in filter(None, lines):
+            name, _, value = line.partition(b":")
             if name in (b"data", b"error") and (delta := self._read(name, value.strip())):
                 deltas.append(delta)
                 if delta.finish_reason is not None:
@@ -88,16 +102,24 @@ class EventDecoder(ABC, Generic[E]):
         if value == b"[DONE]":
             return self.read(None)
         try:
-            event: Any = orjson.loads(value)
-            fields = msgspec.convert(event, dict[str, Any])
-            if name == b"data" and not fields.get("error") and fields.get("object") != "error":
-                return self.read(msgspec.convert(event, self._shape))
-        except (orjson.JSONDecodeError, msgspec.ValidationError) as error:
-            raise malformed("an event", error) from error
+            event = self._decode(value)
+            if name == b"data" and not event.error and event.object != "error":
+                return self.read(event)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise self._failure(name, value) or malformed("an event", error) from error
+        raise self._failure(name, value) or WorkerFault("broken", "an error event makes no sense")
+
+    def _failure(self, name: bytes, value: bytes) -> ServeError | WorkerFault | None:
+        """What an error event says. It need not have the shape of the others."""
+        fields = loose_json(value)
+        if not isinstance(fields, dict):
+            return None
         inner = fields.get("error")
+        if name == b"data" and not inner and fields.get("object") != "error":
+            return None
         status = self.status_of(inner if isinstance(inner, dict) else fields)
         # A 503 in a stream that has begun is a failure, not a sign of load.
-        raise error_of(500 if status == 503 else status, fields)
+        return error_of(500 if status == 503 else status, fields)
 
 
 class _Choice(msgspec.Struct):
@@ -117,7 +139,7 @@ class _Usage(msgspec.Struct):
     prompt_tokens_details: _Details | None = None
 
 
-class _Chunk(msgspec.Struct):
+class _Chunk(Event):
     choices: list[_Choice] = []
     usage: _Usage | None = None
     prompt_logprobs: Any = None

@@ -61,6 +61,7 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
         request = TokenRequest(
             request_id=reply.id,
             token_ids=rendered.ids,
+            segments=rendered.segments,
             sampling=sampling,
             fingerprint=None if _is_ids(prompt) else rendered.fingerprint,
             cache_salt=prompt.cache_salt,

@@ -12,6 +12,7 @@ from typing import Any
 import zmq.asyncio
 
 from render_serve.backends.client import Transport
+from render_serve.backends.connections import Connections
 from render_serve.backends.profile import Profile
 from render_serve.dialects.fields import check_vocabulary
 from render_serve.pipeline.model import ServedModel
@@ -74,10 +75,12 @@ class Router:
         rechecks = Rechecks(self._model, options.recheck_rate)
         cleanup.push_async_callback(rechecks.close)
         cleanup.callback(self.quarantine.close)
+        connections = Connections(transport)
+        cleanup.callback(connections.close)
         self._forwarder = Forwarder(
             dispatcher=self._dispatcher,
             quarantine=self.quarantine,
-            transport=transport,
+            connections=connections,
             index=self.index,
             digest=self._digest,
             replies=self._model.replies,

@@ -9,6 +9,7 @@ async def test_streams_with_a_backlog_take_turns_and_lose_nothing(fleet, monkeyp
     worker = await fleet.add(FakeOurs)
     router = await fleet.route(worker)
     monkeypatch.setattr(pacing, "_SLICE_S", 0)
+    monkeypatch.setattr(pacing, "_UNTIMED_READS", 0)
     streams = [await router.generate(ids_request([n], 500)) for n in range(4)]
     await until(lambda: not worker.open_streams)
     order, outputs = [], [[] for _ in streams]

@@ -2,17 +2,19 @@
 
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
 from render_serve.api.bodies import drain_ended
 from render_serve.api.offload import offload
 from render_serve.backends.backend import Backend
-from render_serve.backends.client import Exchange, Transport, WorkerFault, error_of
+from render_serve.backends.client import WorkerFault, error_of
+from render_serve.backends.connections import Connections
+from render_serve.backends.exchange import Exchange
 from render_serve.backends.ours import Ours
-from render_serve.backends.streams import EventDecoder
+from render_serve.backends.streams import Event, EventDecoder
 from render_serve.dialects.tokens.writer import DATE_HEADER
-from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import RelayedReply, TokenRequest
 from render_serve.protocol.errors import ServeError, Unavailable
 from render_serve.router import metrics
@@ -27,11 +29,11 @@ _CALLERS_FAULT = (400, 404, 405, 413, 422, 501)
 
 class Attempt:
     def __init__(
-        self, lease: Lease, group: SequenceGroup, dispatcher: Dispatcher, transport: Transport
+        self, lease: Lease, group: SequenceGroup, dispatcher: Dispatcher, connections: Connections
     ) -> None:
         self.lease = lease
         self.worker = lease.worker
-        self.exchange = Exchange(transport)
+        self.exchange = Exchange(connections)
         self.group = group
         self._dispatcher = dispatcher
         self.worker.exchanges.add(self.exchange)
@@ -46,9 +48,8 @@ class Attempt:
         return headers
 
     async def send(self, path: str, body: bytes, headers: Mapping[str, str]) -> None:
-        if not self.lease.known.backend.reuses_connections:
-            headers = {**headers, "connection": "close"}
-        await self.exchange.send(self.worker.url + path, body, headers)
+        reuse = self.lease.known.backend.reuses_connections
+        await self.exchange.send(self.worker.url + path, body, headers, reuse=reuse)
 
     def accepted(self) -> None:
         mode, reason, _ = self.lease.decision
@@ -134,18 +135,25 @@ def _body_for(backend: Backend, body: bytes) -> bytes:
     return msgspec.json.encode({**fields, "model": backend.model})
 
 
-class _ErrorFinder(EventDecoder[Json]):
+class _AnyEvent(Event):
+    type: Any = None
+    message: Any = None
+    response: Any = None
+
+
+class _ErrorFinder(EventDecoder[_AnyEvent]):
     """Reads a stream of any API only for its error events, at which `feed` raises."""
 
     def __init__(self) -> None:
-        super().__init__(dict)
+        super().__init__(_AnyEvent)
 
-    def read(self, event: Json | None) -> None:
-        match event:
-            case {"type": "response.failed", "response": dict(failed)}:
-                raise error_of(500, failed)
-            case {"type": "error"}:
-                raise error_of(500, event)
+    def read(self, event: _AnyEvent | None) -> None:
+        if event is None:
+            return
+        if event.type == "response.failed" and isinstance(event.response, dict):
+            raise error_of(500, event.response)
+        if event.type == "error":
+            raise error_of(500, {"message": event.message})
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from render_serve.backends.client import Transport, WorkerFault
+from render_serve.backends.client import WorkerFault
+from render_serve.backends.connections import Connections
 from render_serve.backends.streams import EventDecoder, next_delta
 from render_serve.protocol.engine import (
     Origin,
@@ -38,7 +39,7 @@ log = logging.getLogger(__name__)
 class Forwarder:
     dispatcher: Dispatcher
     quarantine: Quarantine
-    transport: Transport
+    connections: Connections
     index: KvIndex
     digest: str | None  # None: the router's own fingerprint is incomplete.
     max_retries: int
@@ -110,7 +111,7 @@ class _Retries:
             if group.is_held():  # Since it joined the queue.
                 forwarder.dispatcher.release(lease)
                 continue
-            attempt = Attempt(lease, group, forwarder.dispatcher, forwarder.transport)
+            attempt = Attempt(lease, group, forwarder.dispatcher, forwarder.connections)
             try:
                 if lease.decision.mode == "text":
                     return await relay(attempt, request)

@@ -8,8 +8,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from render_serve.backends.backend import Backend
-from render_serve.backends.client import Exchange
 from render_serve.backends.comparing import Source
+from render_serve.backends.exchange import Exchange
 from render_serve.backends.profile import LoadReport, Profile
 from render_serve.protocol.rendered import Feature
 from render_serve.router.kv.index import WorkerCache
