@@ -6,8 +6,10 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from render_serve.api.bodies import error_response
+from render_serve.api.eager import own_task
 from render_serve.api.guard import Guard
 from render_serve.api.routes.registry import DirectDispatch, dialect_routes
 from render_serve.api.service import Service
@@ -16,7 +18,20 @@ from render_serve.api.ui.routes import ui_routes
 from render_serve.protocol.errors import ServeError
 
 
-def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> FastAPI:
+class App(FastAPI):
+    """Our layers come before FastAPI's own, which the dialects' routes never enter."""
+
+    guard: Guard
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self.guard if scope["type"] == "http" else self.inner)(scope, receive, send)
+
+    async def inner(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await own_task()
+        await super().__call__(scope, receive, send)
+
+
+def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> App:
     """The application's lifespan starts and stops the service's engine."""
 
     @asynccontextmanager
@@ -31,7 +46,7 @@ def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> Fast
             await service.engine.stop()
 
     # FastAPI's two documentation pages load scripts from a CDN.
-    app = FastAPI(
+    app = App(
         title="render-serve",
         version=version("render-serve"),
         lifespan=lifespan,
@@ -39,8 +54,12 @@ def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> Fast
         redoc_url=None,
     )
     direct = dialect_routes(service)
-    app.add_middleware(DirectDispatch, routes=direct)
-    app.add_middleware(Guard, options=service.options)  # Added last, so it comes first.
+    calls_out = service.engine is not None or service.render_pool is not None
+    app.guard = Guard(DirectDispatch(app.inner, direct, needs_task=calls_out), service.options)
+
+    @app.exception_handler(Exception)
+    async def leave_to_guard(_: Request, cause: Exception) -> Response:
+        raise cause  # Without a handler, Starlette would first answer in plain text.
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, cause: HTTPException) -> Response:

@@ -1,235 +1,231 @@
-"""One client's connection, with the bounds on time, memory and work that Uvicorn leaves out."""
+"""One client's connection: one request at a time, with bounds on time and memory."""
 
 import asyncio
 import contextlib
+import logging
 import socket
-from http import HTTPStatus
+import time
+from contextvars import Context
+from dataclasses import dataclass, field
 
-from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import ASGIApp, Scope
 
+from render_serve.api.eager import Runner
+from render_serve.api.exchange import JSON_HEADERS, READ_AHEAD_BYTES, Exchange, opening
+from render_serve.api.framing import BadFraming, RequestReader
+from render_serve.api.server_options import ServerOptions
 from render_serve.dialects.registry import error_body
 from render_serve.dialects.writing import json_bytes
-from render_serve.protocol.errors import RenderError
 
-# In a row that are not body: a request line and its headers, a chunk's extensions, or trailers.
-MAX_HEADER_BYTES = 64 << 10
+logger = logging.getLogger(__name__)
+
+# Longer than the 90 s after which Go clients drop idle connections. If the server closes first,
+# a request that is just being sent is lost.
+_KEEP_ALIVE_S = 95
 # Once the server drains, a request that may be on its way gets this long to begin.
 FIRST_REQUEST_GRACE_S = 1.0
 _NEXT_REQUEST_GRACE_S = 0.1
 
-_PIECE_BYTES = 4096
-_STEPS_PER_TURN = 500  # Pieces and chunks, which take a microsecond or two each.
+
+@dataclass(frozen=True)
+class Site:
+    """What a server's connections share."""
+
+    app: ASGIApp
+    options: ServerOptions
+    runner: Runner = field(default_factory=Runner)
+    connections: set["Connection"] = field(default_factory=set)
 
 
-class _Flow(FlowControl):
-    """Uvicorn resumes reading whenever the application listens. This can keep it paused."""
+class Connection(asyncio.Protocol):
+    """Requests only move a deadline. One timer looks at it, often enough never to be late."""
 
-    _held = False
+    _transport: asyncio.Transport
+    _reader: RequestReader
+    _timer: asyncio.TimerHandle
 
-    def hold(self, held: bool) -> None:
-        if held and not self._held:
-            self._transport.pause_reading()
-        elif self._held and not (held or self.read_paused):
-            self._transport.resume_reading()
-        self._held = held
-
-    def resume_reading(self) -> None:
-        if self._held:
-            self.read_paused = False
-        else:
-            super().resume_reading()
-
-
-class Connection(HttpToolsProtocol):
-    """The parser neither tells its position nor pauses, so it is fed in pieces.
-
-    No piece goes past the end of the headers or of a request. Headers are thus counted before they
-    are parsed, and a pipelined request stays bytes until the one before it has been answered.
-    """
-
-    timeout_s = 30.0
-    flow: _Flow
-
-    _unparsed = b""
-    _reading = False  # Between a request's first byte and its last.
-    _in_headers = False
-    _header_bytes = 0
-    _body_left = 0  # Of a body with a stated length.
-    _steps = 0
-    _draining = False
-    _read_timer: asyncio.TimerHandle | None = None
-    _write_timer: asyncio.TimerHandle | None = None
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._loop = asyncio.get_running_loop()
+        self._timeout_s = site.options.client_timeout
+        self._idle_s: float = _KEEP_ALIVE_S
+        self._deadline = time.monotonic() + self._timeout_s  # Void while the client waits for us.
+        self._exchange: Exchange | None = None  # Until it has been both read and answered.
+        self._unread = b""
+        self._is_new = True
+        self._will_read = False
+        self._is_held = False
+        self._draining = False
+        self._write_timer: asyncio.TimerHandle | None = None  # While the client is behind.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.flow = _Flow(transport)
-        self._await_client()
+        self._transport = transport
+        info = transport.get_extra_info
+        self._is_tls = bool(info("sslcontext"))
+        self._reader = RequestReader(
+            {
+                "scheme": "https" if self._is_tls else "http",
+                "server": (address := info("sockname")) and address[:2],
+                "client": (address := info("peername")) and address[:2],
+            }
+        )
+        self._site.connections.add(self)
+        self._arm_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._unparsed = b""
-        self._stop_read_timer()
-        self._stop_write_timer()
-        super().connection_lost(exc)
+        self._site.connections.discard(self)
+        self._timer.cancel()
+        if self._write_timer is not None:
+            self._write_timer.cancel()
+        self._reader.close()
+        self._close()
+
+    def data_received(self, data: bytes) -> None:
+        if self._unread or not self._may_read():
+            self._unread += data
+            self._settle()
+        else:
+            self._read(data)
+
+    def pause_writing(self) -> None:
+        self._await_progress(self._transport.get_write_buffer_size())
+        if self._exchange is not None:
+            self._exchange.set_room(False)
+
+    def resume_writing(self) -> None:
+        if self._write_timer is not None:
+            self._write_timer.cancel()
+            self._write_timer = None
+        if self._exchange is not None:
+            self._exchange.set_room(True)
+        self._settle()
 
     def shutdown(self) -> None:
-        """Uvicorn would close an idle connection at once, though its request may be unread."""
-        if not self._draining:
-            self._draining = True
-            if not self._owes_reply():
-                self._stop_read_timer()
-            self._await_client()
-            if self.scheme == "https":
+        """Answers what has been asked, or is about to be, and then closes."""
+        if self._draining:
+            return
+        self._draining, self._idle_s = True, _NEXT_REQUEST_GRACE_S
+        if self._exchange.done if self._exchange else not self._reader.reading:
+            grace_s = FIRST_REQUEST_GRACE_S if self._is_new else _NEXT_REQUEST_GRACE_S
+            self._deadline = time.monotonic() + grace_s
+        self._timer.cancel()
+        self._arm_timer()
+        self._settle()
+
+    def _may_read(self) -> bool:
+        if self._transport.is_closing():
+            return False
+        return self._reader.reading or (self._exchange is None and self._write_timer is None)
+
+    def _read_on(self) -> None:
+        self._will_read = False
+        if self._unread and self._may_read():
+            self._read(self._unread)
+
+    def _read(self, data: bytes) -> None:
+        reader, exchange = self._reader, self._exchange
+        was_reading = reader.reading
+        try:
+            body, self._unread = reader.read(data)
+        except BadFraming as error:
+            logger.warning("a request was refused with %d: %s", error.status, error.message)
+            self._refuse(error)
+            return
+        if reader.reading and not was_reading:
+            self._deadline = time.monotonic() + self._timeout_s
+        if exchange is not None:
+            exchange.feed(body, not reader.reading)
+        elif (head := reader.head) is not None:
+            site, self._is_new = self._site, False
+            exchange = Exchange(self._transport, head, site.options.max_body_size, self._settle)
+            exchange.feed(body, not reader.reading)
+            self._exchange = exchange
+            if self._draining:
+                self._settle()
+            scope = {**head.scope, "headers": reader.headers}
+            site.runner.run(self._answer(scope, exchange), Context())
+            if self._exchange is None:
+                return
+        self._settle()
+
+    async def _answer(self, scope: Scope, exchange: Exchange) -> None:
+        try:
+            await self._site.app(scope, exchange.receive, exchange.send)
+        except Exception:
+            logger.exception("the application failed")
+        finally:
+            if not exchange.done:  # Only the connection's end can tell the client so.
+                self._close()
+
+    def _settle(self) -> None:
+        """Acts on whatever has changed."""
+        exchange, unread = self._exchange, self._unread
+        if exchange is not None:
+            if not exchange.done:
+                if self._draining and not unread:
+                    exchange.keep_alive = False
+            elif not exchange.keep_alive:
+                self._close()
+            elif not self._reader.reading:
+                self._exchange = exchange = None
+                self._deadline = time.monotonic() + self._idle_s
+        if unread and not self._will_read and self._may_read():
+            self._will_read = True
+            self._loop.call_soon(self._read_on)
+        # A little is read ahead, since only reading shows that the client has left.
+        hold = len(unread) > READ_AHEAD_BYTES or (exchange is not None and exchange.is_full())
+        if hold != self._is_held and not self._transport.is_closing():
+            self._is_held = hold
+            (self._transport.pause_reading if hold else self._transport.resume_reading)()
+
+    def _arm_timer(self) -> None:
+        wait_s = min(self._timeout_s, self._idle_s)
+        if 0 < (left_s := self._deadline - time.monotonic()) < wait_s:
+            wait_s = left_s + 0.001  # The loop's clock counts whole milliseconds.
+        self._timer = self._loop.call_later(wait_s, self._check_deadline)
+
+    def _check_deadline(self) -> None:
+        if self._transport.is_closing():
+            if self._draining and self._is_tls:
                 self._skip_tls_goodbye()
+        elif time.monotonic() >= self._deadline:
+            if self._reader.reading:
+                why = f"the request took over {self._timeout_s:g} s (--client-timeout)"
+                self._refuse(BadFraming(408, why))
+            elif self._exchange is None and not (self._unread and self._write_timer):
+                self._close()
+        self._arm_timer()
 
     def _skip_tls_goodbye(self) -> None:
         """Closing TLS waits 30 s for the client's close, which an idle one never sends.
 
         An end of input stops that wait and, unlike `abort`, loses nothing that is still unsent.
         """
-        if self not in self.connections:
-            return
-        raw = self.transport.get_extra_info("socket")
-        if raw and self.transport.is_closing() and not self.transport.get_write_buffer_size():
+        raw = self._transport.get_extra_info("socket")
+        if raw and not self._transport.get_write_buffer_size():
             with contextlib.suppress(OSError), raw.dup() as twin:
                 twin.shutdown(socket.SHUT_RD)
-        self.loop.call_later(_NEXT_REQUEST_GRACE_S, self._skip_tls_goodbye)
-
-    def data_received(self, data: bytes) -> None:
-        was_waiting = bool(self._unparsed)
-        self._unparsed += data
-        if was_waiting:
-            self.flow.hold(len(self._unparsed) > HIGH_WATER_LIMIT)
-        else:
-            self._parse()
-
-    def _parse(self) -> None:
-        data, start, self._steps = self._unparsed, 0, 0
-        while start < len(data) and (self._reading or not self._is_answering()):
-            if self._header_bytes >= MAX_HEADER_BYTES:
-                self._refuse(431, f"the headers are larger than {MAX_HEADER_BYTES} bytes")
-            if self.transport.is_closing():
-                return
-            if self._steps > _STEPS_PER_TURN:
-                self.loop.call_soon(self._parse)
-                break
-            piece = data[start : self._piece_end(data, start)]
-            start += len(piece)
-            self._steps += 1
-            self._header_bytes += len(piece)  # Until the parser says otherwise.
-            super().data_received(piece)
-        self._unparsed = data[start:]
-        if not self.transport.is_closing():
-            # A little is read ahead, since only reading shows that the client has left.
-            self.flow.hold(len(self._unparsed) > HIGH_WATER_LIMIT)
-            self._await_client()
-
-    def _piece_end(self, data: bytes, start: int) -> int:
-        """Headers end with an empty line, and so does a chunked body."""
-        if self._body_left:
-            return start + self._body_left
-        if data[start] in b"\r\n":  # The last piece may have ended within an empty line.
-            return start + 1
-        end = start + min(_PIECE_BYTES, MAX_HEADER_BYTES - self._header_bytes)
-        found = data.find(b"\r\n\r\n", start, end)
-        return end if found < 0 else found + 4
-
-    def on_message_begin(self) -> None:
-        self._stop_read_timer()
-        self._reading = self._in_headers = True
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._in_headers, self._header_bytes = False, 0
-        for name, value in self.headers:
-            if name == b"content-length":
-                self._body_left = int(value)
-        super().on_headers_complete()
-        if self.parser.should_upgrade():  # The parser skips its body, which is no next request.
-            self.cycle.keep_alive = False
-
-    def on_body(self, body: bytes) -> None:
-        self._header_bytes = 0
-        self._steps += 1
-        if self._body_left:
-            self._body_left -= len(body)
-        # Uvicorn copies a chunk into a bytearray and out again. Added to b"", it is kept as it is.
-        if not self.cycle.body:
-            self.cycle.body = b""  # type: ignore[assignment]
-        elif type(self.cycle.body) is not bytearray:
-            self.cycle.body = bytearray(self.cycle.body)
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._stop_read_timer()
-        self._reading, self._header_bytes, self._body_left = False, 0, 0
-        super().on_message_complete()
-
-    def on_response_complete(self) -> None:
-        super().on_response_complete()
-        if self._unparsed:
-            self._parse()
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._await_progress(self.transport.get_write_buffer_size())
-
-    def resume_writing(self) -> None:
-        self._stop_write_timer()
-        super().resume_writing()
-
-    def _is_answering(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
-
-    def _owes_reply(self) -> bool:
-        return self._in_headers or self._is_answering()
-
-    def _await_client(self) -> None:
-        answering = self._is_answering()
-        if self._draining and answering and not self._unparsed:
-            self.cycle.keep_alive = False
-        # A request that arrives whole, as most do, never pays for a timer.
-        if self._read_timer is None and (self._reading or not answering):
-            timeout_s = self.timeout_s
-            if self._draining and not self._owes_reply():
-                timeout_s = FIRST_REQUEST_GRACE_S if self.cycle is None else _NEXT_REQUEST_GRACE_S
-            self._read_timer = self.loop.call_later(timeout_s, self._read_timed_out)
-
-    def _read_timed_out(self) -> None:
-        if self._reading:
-            self._refuse(408, f"the request took over {self.timeout_s:g} s (--client-timeout)")
-        self.transport.close()
 
     def _await_progress(self, unsent: int) -> None:
-        self._write_timer = self.loop.call_later(self.timeout_s, self._check_progress, unsent)
+        self._write_timer = self._loop.call_later(self._timeout_s, self._check_progress, unsent)
 
     def _check_progress(self, before: int) -> None:
-        if (unsent := self.transport.get_write_buffer_size()) < before:
+        if (unsent := self._transport.get_write_buffer_size()) < before:
             self._await_progress(unsent)
         else:
-            self.transport.abort()
+            self._transport.abort()
 
-    def _stop_read_timer(self) -> None:
-        if self._read_timer is not None:
-            self._read_timer.cancel()
-            self._read_timer = None
+    def _refuse(self, error: BadFraming) -> None:
+        if self._exchange is None or not self._exchange.status:
+            head = self._reader.head
+            body = json_bytes(error_body(head.scope["path"] if head else "", error))
+            lines = opening(error.status, int(time.time())) + JSON_HEADERS % len(body)
+            self._transport.write(lines + b"connection: close\r\n\r\n" + body)
+        self._close()
 
-    def _stop_write_timer(self) -> None:
-        if self._write_timer is not None:
-            self._write_timer.cancel()
-            self._write_timer = None
-
-    def _refuse(self, status: int, message: str) -> None:
-        if self.transport.is_closing():
-            return
-        in_body = self._reading and not self._in_headers
-        if not (in_body and self.cycle.response_started):
-            error = RenderError(message)
-            error.status = status
-            body = json_bytes(error_body(self.scope["path"] if in_body else "", error))
-            head = (
-                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
-                f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
-            )
-            self.transport.write(head.encode() + body)
-        self.transport.close()
+    def _close(self) -> None:
+        exchange, self._exchange, self._unread = self._exchange, None, b""
+        if not self._transport.is_closing():
+            self._transport.close()
+        if exchange is not None:
+            exchange.disconnect()

@@ -1,7 +1,6 @@
 """What surrounds every request: its ID, the key check, the cap on load, a metric and a log line."""
 
 import asyncio
-import functools
 import hashlib
 import hmac
 import logging
@@ -10,14 +9,14 @@ import time
 from collections.abc import Mapping
 from typing import Any, TypeAlias, get_args, get_origin
 
-from prometheus_client import Histogram
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from render_serve.api.bodies import drain_ended, error_response
+from render_serve.api.exchange import Exchange
 from render_serve.api.logs import read_trace, trace_headers
-from render_serve.api.metrics import IN_FLIGHT, REQUEST_SECONDS
+from render_serve.api.metrics import observe_request, set_in_flight
 from render_serve.api.server_options import ServerOptions
 from render_serve.dialects.registry import DIALECTS
 from render_serve.dialects.tokens import schema as token_bodies
@@ -105,11 +104,6 @@ _UNCAPPED_FOLDERS = ("/v1/models/", "/ui/")
 _CLIENT_LEFT = 499
 
 
-@functools.cache
-def _histogram(route: str, status: int) -> Histogram:
-    return REQUEST_SECONDS.labels(route, status)
-
-
 def _reportable(cause: BaseException, request_id: str) -> ServeError:
     if isinstance(cause, ServeError):
         return cause
@@ -119,64 +113,68 @@ def _reportable(cause: BaseException, request_id: str) -> ServeError:
     return ServeError(f"internal error in request {request_id}")
 
 
+class _Stamp:
+    """Under another ASGI server, does what an `Exchange` does with `request_id` and `status`."""
+
+    status = 0
+    request_id = b""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            kept = [item for item in message["headers"] if item[0] != b"x-request-id"]
+            message["headers"] = [*kept, (b"x-request-id", self.request_id)]
+        await self._send(message)
+
+
 class Guard:
-    """Plain ASGI middleware, which costs microseconds and does not buffer streams."""
+    """Plain ASGI middleware for HTTP, which costs microseconds and does not buffer streams."""
 
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app = app
         self._options = options
-        self._keys = Keys(options.api_key, options.admin_key)
+        is_open = options.api_key is None and options.admin_key is None
+        self._keys = None if is_open else Keys(options.api_key, options.admin_key)
         self._in_flight = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
         started, path, headers = time.perf_counter(), scope["path"], dict(scope["headers"])
         trace = read_trace(headers)
         trace_headers.set(trace)
-        status, param = 0, None
-
-        async def send_with_id(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                status = message["status"]
-                kept = [item for item in message["headers"] if item[0] != b"x-request-id"]
-                message["headers"] = [*kept, (b"x-request-id", trace["x-request-id"].encode())]
-            await send(message)
-
+        reply = Exchange.of(receive) or _Stamp(send)
+        reply.request_id = trace["x-request-id"].encode()
+        param, is_counted = None, False
         try:
-            self._keys.check(path, headers)
-            await self._admit(scope, receive, send_with_id)
+            if self._keys is not None:
+                self._keys.check(path, headers)
+            if not (path in _UNCAPPED or path.startswith(_UNCAPPED_FOLDERS)):
+                if self._in_flight >= (limit := self._options.max_requests):
+                    raise Overloaded(f"{limit} requests are in flight already (--max-requests)")
+                self._in_flight += 1
+                is_counted = True
+                set_in_flight(self._in_flight)
+            await self._app(scope, receive, reply.send)
         except ClientDisconnect:
             pass
         except (Exception, asyncio.CancelledError) as cause:  # noqa: BLE001
             error = _reportable(cause, trace["x-request-id"])
             param = error.param
             # Once a reply has begun, returning unfinished makes the server drop the connection.
-            if not status:
-                await error_response(path, error)(scope, receive, send_with_id)
+            if not reply.status:
+                await error_response(path, error)(scope, receive, reply.send)
         finally:
-            self._record(scope, status or _CLIENT_LEFT, param, time.perf_counter() - started)
-
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _UNCAPPED or scope["path"].startswith(_UNCAPPED_FOLDERS):
-            await self._app(scope, receive, send)
-            return
-        if self._in_flight >= (limit := self._options.max_requests):
-            raise Overloaded(f"{limit} requests are in flight already (--max-requests)")
-        self._in_flight += 1
-        IN_FLIGHT.set(self._in_flight)
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            self._in_flight -= 1
-            IN_FLIGHT.set(self._in_flight)
+            if is_counted:
+                self._in_flight -= 1
+                set_in_flight(self._in_flight)
+            self._record(scope, reply.status or _CLIENT_LEFT, param, time.perf_counter() - started)
 
     def _record(self, scope: Scope, status: int, param: str | None, seconds: float) -> None:
         # The route's pattern, never the path: callers must not be able to invent labels.
         route = scope["route"].path_format if "route" in scope else "other"
-        _histogram(route, status).observe(seconds)
+        observe_request(route, status, seconds)
         failed = status >= 400 and scope["path"] not in HEALTH_PATHS
         if failed or self._options.access_log:
             # An error's message may quote the prompt, and its `param` the keys of a schema.

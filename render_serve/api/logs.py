@@ -20,14 +20,15 @@ _TRACESTATE = re.compile(rb"[ -~]{1,512}")
 _ids = random.Random()  # Its own generator: a library that seeds the shared one would repeat IDs.
 
 trace_headers: ContextVar[dict[str, str]] = ContextVar("trace_headers")
-_DISCREET = ("render_serve", "uvicorn")  # Their messages never hold a part of a request.
 
 
 def read_trace(headers: Mapping[bytes, bytes]) -> dict[str, str]:
     """The caller's tracing headers, where they are safe to repeat. Always has `x-request-id`."""
     given = headers.get(b"x-request-id")
-    usable = given is not None and _REQUEST_ID.fullmatch(given)
-    trace = {"x-request-id": given.decode() if given and usable else _ids.randbytes(16).hex()}
+    if given is not None and _REQUEST_ID.fullmatch(given):
+        trace = {"x-request-id": given.decode()}
+    else:
+        trace = {"x-request-id": _ids.getrandbits(128).to_bytes(16).hex()}
     if (parent := headers.get(b"traceparent")) and _TRACEPARENT.fullmatch(parent):
         trace["traceparent"] = parent.decode()
         if (state := headers.get(b"tracestate")) and _TRACESTATE.fullmatch(state):
@@ -78,7 +79,7 @@ class LineFormatter(logging.Formatter):
     def _message(self, record: logging.LogRecord, in_request: bool) -> str:
         # A library may quote what it was given, and asyncio quotes a task's arguments and error.
         package = record.name.partition(".")[0]
-        if self._debug or package in _DISCREET or not (in_request or package == "asyncio"):
+        if self._debug or package == "render_serve" or not (in_request or package == "asyncio"):
             return record.getMessage()
         return f"a message from {record.name} (--log-level debug shows it)"
 

@@ -1,6 +1,14 @@
-"""The Prometheus metrics that all three processes share."""
+"""The Prometheus metrics that all three processes share.
 
+What every request observes is only noted at first. The library is much quicker over many values
+in a row than between renders, which push it out of the processor's caches.
+"""
+
+import functools
 import os
+import threading
+from collections import deque
+from collections.abc import Callable
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, multiprocess
 from prometheus_client import generate_latest as _generate
@@ -9,25 +17,50 @@ from render_serve.protocol.rendered import Rendered
 
 _FAST = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 _SLOW = (0.001, 0.003, 0.01, 0.03, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_BATCH = 32  # Requests.
+# Another process may answer a scrape, and it reads only what the library has been given.
+_IS_SHARED = "PROMETHEUS_MULTIPROC_DIR" in os.environ
 
-REQUEST_SECONDS = Histogram(
+
+class _Noted:
+    """Values on their way to a metric. They are handed over as requests end, and for a scrape."""
+
+    def __init__(self, record: Callable[[float], None], keep: int | None = None) -> None:
+        self._record = record
+        self._values: deque[float] = deque(maxlen=keep)
+        self.observe = self._values.append
+        _noted.append(self)
+
+    def hand_over(self) -> None:
+        while self._values:
+            self._record(self._values.popleft())
+
+
+_noted: list[_Noted] = []
+_requests: list[tuple[str, int, float]] = []
+_handing_over = threading.Lock()  # A process may run several servers, each on a thread.
+
+_REQUEST_SECONDS = Histogram(
     "render_serve_request_seconds",
     "Time from a request's headers to the end of its reply.",
     ["route", "status"],
     buckets=_SLOW,
 )
-IN_FLIGHT = Gauge(
+_IN_FLIGHT = Gauge(
     "render_serve_requests_in_flight", "Requests being served.", multiprocess_mode="livesum"
 )
+set_in_flight = _IN_FLIGHT.set if _IS_SHARED else _Noted(_IN_FLIGHT.set, keep=1).observe
 _STAGE_SECONDS = Histogram(
     "render_serve_render_stage_seconds", "Time in each stage of a render.", ["stage"], buckets=_FAST
 )
-PARSE_SECONDS = _STAGE_SECONDS.labels("parse")
-_TEMPLATE_SECONDS = _STAGE_SECONDS.labels("template")
-_ENCODE_SECONDS = _STAGE_SECONDS.labels("encode")
-_TOKENS = Counter("render_serve_rendered_tokens", "Prompt tokens rendered.")
-_CACHED_TOKENS = Counter(
-    "render_serve_render_cache_hit_tokens", "Prompt tokens that came from the render cache."
+PARSE_SECONDS = _Noted(_STAGE_SECONDS.labels("parse").observe)
+_TEMPLATE_SECONDS = _Noted(_STAGE_SECONDS.labels("template").observe)
+_ENCODE_SECONDS = _Noted(_STAGE_SECONDS.labels("encode").observe)
+_TOKENS = _Noted(Counter("render_serve_rendered_tokens", "Prompt tokens rendered.").inc)
+_CACHED_TOKENS = _Noted(
+    Counter(
+        "render_serve_render_cache_hit_tokens", "Prompt tokens that came from the render cache."
+    ).inc
 )
 _WARNINGS = Counter("render_serve_render_warnings", "Warnings given by renders.", ["code"])
 _FIRST_TOKEN_SECONDS = Histogram(
@@ -40,8 +73,8 @@ _FIRST_TOKEN_SECONDS = Histogram(
 def observe_render(rendered: Rendered) -> None:
     _TEMPLATE_SECONDS.observe(rendered.stats.template_s)
     _ENCODE_SECONDS.observe(rendered.stats.encode_s)
-    _TOKENS.inc(len(rendered.ids))
-    _CACHED_TOKENS.inc(rendered.stats.cached_tokens)
+    _TOKENS.observe(len(rendered.ids))
+    _CACHED_TOKENS.observe(rendered.stats.cached_tokens)
     for warning in rendered.warnings:
         _WARNINGS.labels(warning.code).inc()
 
@@ -50,9 +83,30 @@ def observe_first_token(seconds: float) -> None:
     _FIRST_TOKEN_SECONDS.observe(seconds)
 
 
+def observe_request(route: str, status: int, seconds: float) -> None:
+    _requests.append((route, status, seconds))
+    if _IS_SHARED or len(_requests) >= _BATCH:
+        _hand_over()
+
+
+@functools.cache
+def _request_seconds(route: str, status: int) -> Histogram:
+    return _REQUEST_SECONDS.labels(route, status)
+
+
+def _hand_over() -> None:
+    with _handing_over:
+        while _requests:
+            route, status, seconds = _requests.pop()
+            _request_seconds(route, status).observe(seconds)
+        for noted in _noted:
+            noted.hand_over()
+
+
 def exposition() -> bytes:
     """The text of `/metrics`, summed over the server's processes where there are several."""
-    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+    _hand_over()
+    if not _IS_SHARED:
         return _generate(REGISTRY)
     registry = CollectorRegistry()
     multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]

@@ -7,13 +7,15 @@ import gc
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
+from render_serve.api.eager import own_task
+from render_serve.api.exchange import Exchange
 from render_serve.render import budget, deadline
 from render_serve.render.malloc import release_free_memory
 
@@ -77,6 +79,7 @@ async def offload(work: Callable[[], T], *, is_slow: bool = False) -> T:
 
 async def in_thread(work: Callable[[], T], threads: ThreadPoolExecutor = _quick_threads) -> T:
     """Runs `work` just once. By default it is for work whose time the budget bounds."""
+    await own_task()
     sys.setswitchinterval(_SWITCH_SECONDS)
     loop, stop, receive = asyncio.get_running_loop(), threading.Event(), client.get()
     if task := asyncio.current_task():
@@ -101,27 +104,41 @@ def _free() -> None:
     release_free_memory()
 
 
-@contextlib.asynccontextmanager
-async def until_disconnect(receive: Receive) -> AsyncIterator[None]:
+class until_disconnect:
     """Cancels its block when the client leaves, and raises `ClientDisconnect`."""
 
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        scope.reschedule(0)
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._exchange = Exchange.of(receive)
+        self._has_left = False
 
-    scope = asyncio.timeout(None)
-    outer = client.set(None)  # One watch is enough.
-    try:
-        async with scope:
-            watcher = asyncio.create_task(watch())
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        if scope.expired():
+    async def __aenter__(self) -> None:
+        if self._exchange is None:
+            self._watcher = asyncio.create_task(self._watch())
+        elif self._exchange.done:
+            raise ClientDisconnect
+        else:
+            self._exchange.on_disconnect = self._cancel
+        task = asyncio.current_task()
+        assert task is not None, "`own_task` comes first"
+        self._task = task
+        self._outer = client.set(None)  # One watch is enough.
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        client.reset(self._outer)
+        if self._exchange is None:
+            self._watcher.cancel()
+        else:
+            self._exchange.on_disconnect = None
+        # A cancellation from elsewhere, such as the drain's, goes on.
+        if self._has_left and not self._task.uncancel() and kind is asyncio.CancelledError:
             raise ClientDisconnect from None
-        raise
-    finally:
-        client.reset(outer)
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._cancel()
+
+    def _cancel(self) -> None:
+        self._has_left = True
+        self._task.cancel()

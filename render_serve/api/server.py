@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import math
 import resource
 import signal
 import socket
@@ -12,13 +11,13 @@ import ssl
 import time
 from collections.abc import Sequence
 
-import uvicorn
 import uvloop
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter
+from starlette.types import ASGIApp
 
 from render_serve.api.acceptor import Acceptor
 from render_serve.api.app import create_app
-from render_serve.api.connection import Connection
+from render_serve.api.connection import Connection, Site
 from render_serve.api.listener import bind, listen, local_url
 from render_serve.api.logs import configure_logging
 from render_serve.api.server_options import ServerOptions
@@ -28,9 +27,7 @@ from render_serve.render.malloc import limit_idle_heap
 
 logger = logging.getLogger(__name__)
 
-# Longer than the 90 s after which Go clients drop idle connections. If the server closes first,
-# a request that is just being sent is lost.
-_KEEP_ALIVE_S = 95
+_POLL_S = 0.1
 _LAST_WORDS_S = 1
 
 
@@ -40,15 +37,15 @@ def set_up(options: ServerOptions, listener: socket.socket | None = None) -> soc
     A supervisor passes the `listener` that it has bound already.
     """
     configure_logging(options)
-    _check_tls(options)
+    _tls_context(options)
     return listener or bind(options.host, options.port)
 
 
-def _check_tls(options: ServerOptions) -> None:
+def _tls_context(options: ServerOptions) -> ssl.SSLContext | None:
     if options.ssl_certfile is None:
         if options.ssl_keyfile or options.ssl_ca_certs:
             raise SetupError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile")
-        return
+        return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     what = f"the certificate {options.ssl_certfile} and its key"
     try:
@@ -56,8 +53,10 @@ def _check_tls(options: ServerOptions) -> None:
         if options.ssl_ca_certs:
             what = options.ssl_ca_certs
             context.load_verify_locations(options.ssl_ca_certs)
+            context.verify_mode = ssl.CERT_REQUIRED
     except OSError as error:
         raise SetupError(f"cannot load {what}: {error.strerror}") from error
+    return context
 
 
 def serve(
@@ -65,18 +64,16 @@ def serve(
 ) -> None:
     """Starts the engine, serves until SIGTERM or SIGINT, drains, and stops the engine."""
     app = create_app(service, extra_routes)
-    server = _Server(app, listener, service.options)
+    server = Server(app.guard, listener, service.options)
     _tune_process()
 
-    def stop(*_: object) -> None:
-        server.should_exit = True
+    def stop(number: int, _: object) -> None:
+        server.stop(at_once=server.stopping and number == signal.SIGINT)
 
-    # Uvicorn raises the signal again once it has drained. This makes that a clean exit.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
 
     async def run() -> None:
-        # Entered here and not by Uvicorn, which would turn a SetupError into a traceback.
         async with app.router.lifespan_context(app):
             listen(listener, service.options)
             logger.info(
@@ -87,59 +84,52 @@ def serve(
                 extra={"fields": {"fingerprint": service.models[0].manifest.digest[:12]}},
             )
             await server.serve()
-            # Uvicorn cancels what outlasts the drain, and does not wait for its error to be sent.
-            if cancelled := server.server_state.tasks:
-                await asyncio.wait(cancelled, timeout=_LAST_WORDS_S)
 
     uvloop.run(run())
 
 
-class _Server(uvicorn.Server):
-    """Uvicorn's, with connections that come from an `Acceptor`."""
+class Server:
+    """HTTP/1.1 for an ASGI application, which begins each request without a task (`Runner`)."""
 
-    def __init__(self, app: FastAPI, listener: socket.socket, options: ServerOptions) -> None:
-        super().__init__(_config(app, options))
+    def __init__(self, app: ASGIApp, listener: socket.socket, options: ServerOptions) -> None:
+        self._site = Site(app, options)
         self._listener = listener
-        self._options = options
+        self._tls = _tls_context(options)
+        self.stopping = False
+        self._at_once = False
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup([])
-        timeout_s = self._options.client_timeout
-        self._acceptor = Acceptor(self._listener, self._connection, self.config.ssl, timeout_s)
+    def stop(self, *, at_once: bool = False) -> None:
+        """Safe in a signal handler, and in another thread."""
+        self.stopping = True
+        self._at_once |= at_once
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        deadline = time.monotonic() + self._options.drain_timeout
+    async def serve(self) -> None:
+        """Returns once it has been stopped, and has drained."""
+        site, pending = self._site, self._site.runner.pending
+        timeout_s = site.options.client_timeout
+        acceptor = Acceptor(self._listener, lambda: Connection(site), self._tls, timeout_s)
+        while not self.stopping:
+            await asyncio.sleep(_POLL_S)
+        deadline = time.monotonic() + site.options.drain_timeout
         # Closing the socket resets whatever waits in its backlog, so that is emptied first.
-        while not self._acceptor.accept() and time.monotonic() < deadline:
-            for connection in list(self.server_state.connections):
-                connection.shutdown()  # To free descriptors.
-            await asyncio.sleep(0.1)
-        await self._acceptor.close()
-        self.config.timeout_graceful_shutdown = max(1, math.ceil(deadline - time.monotonic()))
-        await super().shutdown()
+        while not acceptor.accept() and time.monotonic() < deadline:
+            await self._drain_a_while()  # To free descriptors.
+        await acceptor.close()
+        deadline = max(deadline, time.monotonic() + _LAST_WORDS_S)
+        while (site.connections or pending) and not self._at_once and time.monotonic() < deadline:
+            await self._drain_a_while()
+        if pending:
+            logger.error("cancelling %d requests that outlasted the drain", len(pending))
+        for waiter in list(pending):
+            waiter.cancel()
+        deadline = time.monotonic() + _LAST_WORDS_S
+        while pending and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_S)
 
-    def _connection(self) -> Connection:
-        connection = Connection(self.config, self.server_state, self.lifespan.state)
-        connection.timeout_s = self._options.client_timeout
-        return connection
-
-
-def _config(app: FastAPI, options: ServerOptions) -> uvicorn.Config:
-    return uvicorn.Config(
-        app,
-        http=Connection,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        ssl_certfile=options.ssl_certfile,
-        ssl_keyfile=options.ssl_keyfile,
-        ssl_ca_certs=options.ssl_ca_certs,
-        ssl_cert_reqs=ssl.CERT_REQUIRED if options.ssl_ca_certs else ssl.CERT_NONE,
-    )
+    async def _drain_a_while(self) -> None:
+        for connection in list(self._site.connections):
+            connection.shutdown()
+        await asyncio.sleep(_POLL_S)
 
 
 def _tune_process() -> None:

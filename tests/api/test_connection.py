@@ -4,10 +4,9 @@ import asyncio
 from unittest.mock import Mock
 
 import pytest
-import uvicorn
-from uvicorn.server import ServerState
 
-from render_serve.api.connection import Connection
+from render_serve.api.connection import Connection, Site
+from render_serve.api.server_options import ServerOptions
 
 CHUNKED = b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n"
 PIPELINE = (
@@ -20,19 +19,22 @@ PIPELINE = (
 
 @pytest.fixture
 async def connection():
-    bodies = []
+    bodies, begun = [], []
 
     async def echo(scope, receive, send):
+        begun.append(scope)
         messages = [await receive()]
         while messages[-1]["more_body"]:
             messages.append(await receive())
+        await asyncio.sleep(0)
         bodies.append(b"".join(message["body"] for message in messages))
         await send({"type": "http.response.start", "status": 204})
         await send({"type": "http.response.body"})
 
-    connection = Connection(uvicorn.Config(echo, log_config=None, ws="none"), ServerState(), {})
-    connection.connection_made(Mock(is_closing=lambda: False, get_extra_info=lambda *_: None))
-    connection.bodies = bodies
+    connection = Connection(Site(echo, ServerOptions()))
+    connection.transport = Mock(is_closing=lambda: False, get_extra_info=lambda *_: None)
+    connection.connection_made(connection.transport)
+    connection.bodies, connection.begun = bodies, begun
     yield connection
     connection.connection_lost(None)
 
@@ -41,14 +43,15 @@ async def test_requests_are_parsed_one_at_a_time_wherever_a_read_ends(connection
     for cut in range(1, len(PIPELINE)):
         connection.data_received(PIPELINE[:cut])
         for _ in range(10):
-            assert not connection.pipeline
+            assert len(connection.begun) <= len(connection.bodies) + 1
             await asyncio.sleep(0)
         connection.data_received(PIPELINE[cut:])
         while len(connection.bodies) < 4:
-            assert not connection.pipeline
+            assert len(connection.begun) <= len(connection.bodies) + 1
             await asyncio.sleep(0)
         assert connection.bodies == [b"a\r\n\r\nb", b"\r\n\r\nc", b"", b""]
         connection.bodies.clear()
+        connection.begun.clear()
 
 
 async def test_tiny_chunks_leave_the_loop_to_others_and_are_not_read_ahead(connection):

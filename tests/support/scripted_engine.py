@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import socket
 import threading
 from collections import deque
 
-import uvicorn
+import uvloop
 from fastapi import Request
 
 from render_serve.api.app import create_app
+from render_serve.api.server import Server
 from render_serve.api.server_options import ServerOptions
 from render_serve.api.service import Service
 from render_serve.pipeline.model import ModelIdentity
@@ -153,19 +155,21 @@ def make_service(renderer, engine=None, *, role=None, tokens_only=False, **optio
 @contextlib.contextmanager
 def serving(service, extra_routes=()):
     """Serves from a thread of this process, on a free port. Yields the base URL."""
-    config = uvicorn.Config(
-        create_app(service, extra_routes), log_config=None, timeout_graceful_shutdown=1
-    )
-    server = uvicorn.Server(config)
+    app = create_app(service, extra_routes)
+
+    async def run():
+        async with app.router.lifespan_context(app):
+            await server.serve()
+
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = Server(app, listener, dataclasses.replace(service.options, drain_timeout=1))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread = threading.Thread(target=lambda: uvloop.run(run()), daemon=True)
         thread.start()
         try:
             yield url
         finally:
-            server.should_exit = True
+            server.stop()
             thread.join()
 
 

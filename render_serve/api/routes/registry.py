@@ -4,7 +4,7 @@ Its routing and dependency handling take about as long as rendering a short chat
 """
 
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from render_serve.api.eager import own_task
 from render_serve.api.routes import generate, render
 from render_serve.api.service import Service
 from render_serve.dialects.registry import (
@@ -39,18 +40,21 @@ class DirectRoute(APIRoute):
 class DirectDispatch:
     """ASGI middleware that finds a `DirectRoute` by its path, and leaves the rest to the app."""
 
-    def __init__(self, app: ASGIApp, routes: APIRouter) -> None:
+    def __init__(self, app: ASGIApp, routes: APIRouter, *, needs_task: bool) -> None:
         self._app = app
+        self._needs_task = needs_task
         self._routes = {
             route.path: route for route in routes.routes if isinstance(route, DirectRoute)
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = self._routes.get(scope["path"]) if scope.get("method") == "POST" else None
+        route = self._routes.get(scope["path"]) if scope["method"] == "POST" else None
         if route is None:
             await self._app(scope, receive, send)
             return
         scope["route"] = route
+        if self._needs_task:
+            await own_task()
         response = await route.endpoint(Request(scope, receive))
         await response(scope, receive, send)
 
@@ -62,8 +66,8 @@ def dialect_routes(service: Service) -> APIRouter:
         """`handler` is a function, and the arguments that it takes between service and request."""
         handle = partial(handler[0], service, *handler[1:])
 
-        async def endpoint(request: Request) -> Any:
-            return await handle(request)
+        def endpoint(request: Request) -> Awaitable[Response]:
+            return handle(request)
 
         parameter = inspect.Parameter("body", inspect.Parameter.KEYWORD_ONLY, annotation=body)
         endpoint.__signature__ = inspect.Signature([parameter])  # type: ignore[attr-defined]
