@@ -4,7 +4,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import orjson
 
-from render_serve.bench.render_client import RENDER_PATH, Connection
+from render_serve.bench.render_client import RENDER_PATH, Answer, Connection
 from render_serve.bench.render_workloads import Request, Workloads
 from render_serve.protocol.errors import SetupError
 from render_serve.protocol.flags import option, positive_int
@@ -23,8 +23,12 @@ _SHORT_FACTOR = 5
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions:
-    workload: tuple[Literal["short", "cold", "next"], ...] = option(
-        (), "short: a 130-token chat. cold: 40k unseen tokens. next: their next turn. Default: all."
+    workload: tuple[Literal["short", "cold", "next", "agent", "messages", "responses"], ...] = (
+        option(
+            (),
+            "short: a 130-token chat. cold: 40k unseen tokens. next: their next turn. agent, "
+            "messages, responses: an agent's next step in each API. Default: all.",
+        )
     )
     requests: int = option(
         100,
@@ -50,6 +54,7 @@ class Result(NamedTuple):
     requests_per_s: float
     same_ids: int  # Requests on which the IDs equal the first server's.
     requests: int
+    as_chat: bool = False  # The server lacks the workload's route, and got the same as a chat.
 
 
 def compare(urls: Sequence[str], options: BenchOptions) -> Iterator[Result]:
@@ -59,9 +64,10 @@ def compare(urls: Sequence[str], options: BenchOptions) -> Iterator[Result]:
     for name in options.workload or workloads:
         make = workloads[name]
         count = options.requests * (_SHORT_FACTOR if name == "short" else 1)
-        warm_up = [Request(request.body, timed=False) for request in make(_WARM_UP)]
-        samples = _interleave(urls, warm_up + make(count), options.api_key)
-        rates = _throughput(urls, make, count, options)
+        warm_up = [request._replace(timed=False) for request in make(_WARM_UP)]
+        lacking = {url for url in urls if _lacks_route(url, warm_up[0], options.api_key)}
+        samples = _interleave(urls, warm_up + make(count), options.api_key, lacking)
+        rates = _throughput(urls, make, count, options, lacking)
         for url, taken, rate in zip(urls, samples, rates, strict=True):
             times = sorted(sample.seconds * 1000 for sample in taken)
             yield Result(
@@ -73,7 +79,21 @@ def compare(urls: Sequence[str], options: BenchOptions) -> Iterator[Result]:
                 rate,
                 sum(sample.same_ids for sample in taken),
                 count,
+                url in lacking,
             )
+
+
+def _lacks_route(url: str, request: Request, api_key: str | None) -> bool:
+    if request.as_chat is None:
+        return False
+    with Connection(url, api_key) as connection:
+        return connection.send(request.path, request.body, may_lack=True).status == 404
+
+
+def _send(connection: Connection, request: Request, lacking: Collection[str]) -> Answer:
+    if request.as_chat is not None and connection.url in lacking:
+        return connection.send(RENDER_PATH, request.as_chat)
+    return connection.send(request.path, request.body)
 
 
 def _served_model(url: str, api_key: str | None) -> str:
@@ -92,7 +112,7 @@ class _Sample(NamedTuple):
 
 
 def _interleave(
-    urls: Sequence[str], requests: list[Request], api_key: str | None
+    urls: Sequence[str], requests: list[Request], api_key: str | None, lacking: Collection[str] = ()
 ) -> list[list[_Sample]]:
     """One request at a time, to the servers in a new order for each.
 
@@ -105,7 +125,7 @@ def _interleave(
         connections = [stack.enter_context(Connection(url, api_key)) for url in urls]
         for request in requests:
             order = rng.sample(range(len(urls)), len(urls))
-            answers = {at: connections[at].send(RENDER_PATH, request.body) for at in order}
+            answers = {at: _send(connections[at], request, lacking) for at in order}
             if request.timed:
                 ids = [_token_ids(url, answers[at].body) for at, url in enumerate(urls)]
                 for at, answer in answers.items():
@@ -117,11 +137,15 @@ def _token_ids(url: str, body: bytes) -> list[int]:
     try:
         return list(orjson.loads(body)["token_ids"])
     except (ValueError, LookupError, TypeError) as error:
-        raise SetupError(f"{url} answered {RENDER_PATH} without token_ids") from error
+        raise SetupError(f"{url} answered without token_ids") from error
 
 
 def _throughput(
-    urls: Sequence[str], make: Callable[[int], list[Request]], count: int, options: BenchOptions
+    urls: Sequence[str],
+    make: Callable[[int], list[Request]],
+    count: int,
+    options: BenchOptions,
+    lacking: Collection[str],
 ) -> list[float]:
     """One server at a time. Each connection has its own conversations."""
     each = math.ceil(count / options.concurrency)
@@ -130,7 +154,7 @@ def _throughput(
     def send(connection: Connection, share: list[Request], timed: bool = True) -> None:
         for request in share:
             if request.timed == timed:
-                connection.send(RENDER_PATH, request.body)
+                _send(connection, request, lacking)
 
     rates = []
     for url in urls:
@@ -156,4 +180,5 @@ def table_row(result: Result | None, width: int) -> str:
             f"{result.requests_per_s:.0f}",
             f"{result.same_ids}/{result.requests}",
         )
-    return f"{cells[0]:<9}{cells[1]:<{width}}" + "".join(f"{cell:>11}" for cell in cells[2:])
+    row = f"{cells[0]:<10}{cells[1]:<{width}}" + "".join(f"{cell:>11}" for cell in cells[2:])
+    return f"{row}  (sent as chat)" if result and result.as_chat else row

@@ -17,6 +17,7 @@ _TIMEOUT_S = 120
 class Answer(NamedTuple):
     seconds: float  # From the first byte sent to the last byte received.
     body: bytes
+    status: int = 200
 
 
 class Connection:
@@ -46,8 +47,8 @@ class Connection:
         self._chunks: list[bytes] = []
         self._complete = False
 
-    def send(self, path: str, body: bytes = b"") -> Answer:
-        """A POST, or a GET if there is no body."""
+    def send(self, path: str, body: bytes = b"", *, may_lack: bool = False) -> Answer:
+        """A POST, or a GET if there is no body. With `may_lack`, a 404 is an answer too."""
         line = f"{'POST' if body else 'GET'} {self._prefix}{path} HTTP/1.1\r\n"
         request = f"{line}{self._headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
         self._chunks, self._complete = [], False
@@ -60,8 +61,9 @@ class Connection:
                 self._parser.feed_data(data)
         except (OSError, httptools.HttpParserError) as error:
             raise SetupError(f"{self.url} did not answer {path}: {error}") from error
-        answer = Answer(time.perf_counter() - started, b"".join(self._chunks))
-        if (status := self._parser.get_status_code()) != 200:
+        seconds, status = time.perf_counter() - started, self._parser.get_status_code()
+        answer = Answer(seconds, b"".join(self._chunks), status)
+        if status != 200 and not (may_lack and status == 404):
             detail = answer.body[:300].decode(errors="replace")
             raise SetupError(f"{self.url} answered {path} with {status}: {detail!r}")
         return answer

@@ -8,16 +8,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+from render_serve.bench.agent_bodies import as_chat, as_messages, as_responses
+from render_serve.bench.render_client import RENDER_PATH
 
 _MODULES = ("argparse", "difflib", "logging/__init__", "pathlib", "subprocess", "tarfile", "typing")
 _TOOLS = 20
 _TURNS_PER_CONVERSATION = 10
+_STEPS_PER_TASK = 4  # An agent's calls, and then its answer.
+
+_Write: TypeAlias = Callable[[str, list[Any], list[Any]], bytes]
 
 
 class Request(NamedTuple):
     body: bytes
     timed: bool = True  # Others only make a conversation known to the server.
+    path: str = RENDER_PATH
+    as_chat: bytes | None = None  # The same conversation, for a server that lacks `path`.
 
 
 @functools.cache
@@ -44,7 +52,14 @@ class Workloads:
         self._rng = random.Random(self.seed)
 
     def by_name(self) -> dict[str, Callable[[int], list[Request]]]:
-        return {"short": self.short, "cold": self.cold, "next": self.next_turn}
+        return {
+            "short": self.short,
+            "cold": self.cold,
+            "next": self.next_turn,
+            "agent": self.agent,
+            "messages": functools.partial(self.agent, api=("/v1/messages/render", as_messages)),
+            "responses": functools.partial(self.agent, api=("/v1/responses/render", as_responses)),
+        }
 
     def short(self, count: int) -> list[Request]:
         """One question, of about 130 tokens with its system prompt."""
@@ -65,6 +80,27 @@ class Workloads:
                 requests.append(Request(self.body(messages, tools), timed=False))
             messages += self._exchange()
             requests.append(Request(self.body(messages, tools)))
+        return requests
+
+    def agent(self, count: int, api: tuple[str, _Write] | None = None) -> list[Request]:
+        """The next step of an agent that reasons and calls tools, in chat form or in `api`'s."""
+
+        def request(timed: bool) -> Request:
+            chat = as_chat(self.model, messages, tools)
+            if api is None:
+                return Request(chat, timed)
+            return Request(api[1](self.model, messages, tools), timed, api[0], chat)
+
+        requests = []
+        for at in range(count):
+            if at % _TURNS_PER_CONVERSATION == 0:
+                messages = [self._message("system", 2000), self._message("user", 400)]
+                tools = self.tools()
+                while len(messages) < self.messages:
+                    messages += self._agent_step(len(messages) // 2)
+                requests.append(request(timed=False))
+            messages += self._agent_step(len(messages) // 2)
+            requests.append(request(timed=True))
         return requests
 
     def body(self, messages: list[Any], tools: list[Any] | None = None) -> bytes:
@@ -93,6 +129,10 @@ class Workloads:
     def _exchange(self) -> list[dict[str, Any]]:
         source = self._rng.choice([_prose(), _code()])
         return [self._message("assistant", 900, source), self._message("user", 400)]
+
+    def _agent_step(self, number: int) -> list[dict[str, Any]]:
+        turn, reply = self._tool_use() if number % _STEPS_PER_TASK else self._exchange()
+        return [{**turn, "reasoning_content": self.text(200)}, reply]
 
     def _tool_use(self) -> list[dict[str, Any]]:
         call_id = f"call_{self._rng.randrange(10**9)}"

@@ -19,6 +19,8 @@ from render_serve.protocol.errors import SetupError
 from tests.support.data import GRANITE, model_folder
 from tests.support.processes import Server
 
+NAMES = ("short", "cold", "next", "agent", "messages", "responses")
+
 
 @pytest.fixture(scope="module")
 def urls():
@@ -36,8 +38,9 @@ def test_it_reports_each_server_and_whether_the_ids_agree(urls):
     arguments = [urls[0], urls[0] + "/v1", urls[1], "--requests", "2", "--messages", "6"]
     run = CliRunner().invoke(command, [*arguments, "--api-key", "k", "--json"])
     rows = [json.loads(line) for line in run.output.splitlines()]
-    assert [row["workload"] for row in rows] == ["short"] * 3 + ["cold"] * 3 + ["next"] * 3
-    assert [row["same_ids"] for row in rows] == [10, 10, 0, 2, 2, 0, 2, 2, 0]
+    assert [row["workload"] for row in rows] == [name for name in NAMES for _ in range(3)]
+    assert [row["same_ids"] for row in rows] == [10, 10, 0] + [2, 2, 0] * 5
+    assert not any(row["as_chat"] for row in rows)
     assert all(0 < row["median_ms"] <= row["p99_ms"] and row["requests_per_s"] for row in rows)
 
 
@@ -46,6 +49,23 @@ def test_the_table(urls):
     heading, row = run.output.splitlines()
     assert "median ms" in heading
     assert (row.split()[:2], row.split()[-1]) == (["short", urls[1]], "5/5")
+
+
+@pytest.mark.parametrize("workload", ["messages", "responses"])
+def test_a_server_without_the_route_gets_the_same_conversation_as_a_chat(
+    urls, workload, monkeypatch
+):
+    send = render.Connection.send
+
+    def without_route(connection, path, *more, **options):
+        hidden = connection.url.endswith("/v1") and workload in path
+        return send(connection, "/gone" if hidden else path, *more, **options)
+
+    monkeypatch.setattr(render.Connection, "send", without_route)
+    options = BenchOptions(workload=(workload,), requests=6, messages=12, api_key="k")
+    own, other = compare([urls[0], urls[0] + "/v1"], options)
+    assert (own.as_chat, other.as_chat, other.same_ids) == (False, True, 6)
+    assert render.table_row(other, 30).endswith("(sent as chat)")
 
 
 def test_failures_name_the_server_and_the_cause(urls):
