@@ -65,11 +65,11 @@ def streamed(body: bytes, tokens: int, **fields: object) -> bytes:
 async def one_by_one(requests: list[Request], router: Contestant) -> Tally:
     """Each reply has one token, so that this is the cost of the request."""
     tally = Tally()
-    for body, timed in requests:
+    for request in requests:
         before = router.cpu_s()
-        events = await router.post(streamed(body, 1))
+        events = await router.post(streamed(request.body, 1))
         await asyncio.sleep(0.002)  # What it does after a reply counts too.
-        if timed:
+        if request.timed:
             tally = tally.plus(Tally(router.cpu_s() - before, 1, events))
     return tally
 
@@ -86,7 +86,7 @@ async def at_once(requests: list[Request], router: Contestant, form: str = "toke
 
     async def run(tokens: int) -> Tally:
         limit = {"max_output_tokens": tokens} if "input" in fields else {}
-        bodies = [streamed(body, tokens, **fields, **limit) for body, _ in requests]
+        bodies = [streamed(request.body, tokens, **fields, **limit) for request in requests]
         before = router.cpu_s()
         events = await asyncio.gather(*(router.post(body, path, mode) for body in bodies))
         return Tally(router.cpu_s() - before, tokens * len(bodies), sum(events))

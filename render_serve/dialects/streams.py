@@ -1,9 +1,13 @@
 """The two forms of stream: chunks of one choice each, and items that open, grow and close."""
 
+import dataclasses
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
+
+import orjson
 
 from render_serve.dialects.writing import (
     DONE,
@@ -15,9 +19,38 @@ from render_serve.dialects.writing import (
     write_usage,
 )
 from render_serve.protocol.conversation import Json
-from render_serve.protocol.reply import CallStart, ContentDelta, ReasoningDelta, Step
+from render_serve.protocol.reply import (
+    ArgumentsDelta,
+    CallStart,
+    ContentDelta,
+    ReasoningDelta,
+    Step,
+)
 
 Kind: TypeAlias = Literal["text", "reasoning", "call"]
+
+# Most events differ from the one before only in their text. A mould is the bytes around that. It
+# is cut from an event written in the usual way, with a text that no caller can know.
+Mould: TypeAlias = list[bytes]
+SLOT = secrets.token_hex(16)
+_SLOT_JSON = orjson.dumps(SLOT)
+_KINDS: dict[type, Kind] = {
+    ContentDelta: "text",
+    ReasoningDelta: "reasoning",
+    ArgumentsDelta: "call",
+}
+
+
+def only_text(step: Step) -> ContentDelta | ReasoningDelta | ArgumentsDelta | None:
+    """The step's event, if some text is all that it adds."""
+    if (
+        len(step.events) == 1
+        and step.finish_reason is step.logprobs is step.prompt_logprobs is None
+    ):
+        event = step.events[0]
+        if not isinstance(event, CallStart) and event.text:
+            return event
+    return None
 
 
 @dataclass(slots=True)
@@ -30,11 +63,17 @@ class Progress:
 
 
 class ChunkWriter(ABC):
+    shows_ids = False  # Whether its chunks hold token IDs, asked for or not.
+
     def __init__(self, reply: Reply, head: Json) -> None:
         """`head` holds the keys that start every chunk."""
         self.reply = reply
         self.head = head
         self.progress: dict[int, Progress] = {}
+        options = reply.call.reply
+        self._counts = options.include_usage and options.continuous_usage
+        self._uses_moulds = not (self.shows_ids or options.return_token_ids or self._counts)
+        self._moulds: dict[int, tuple[type, Mould]] = {}  # By choice, for its kind of event.
 
     @abstractmethod
     def chunk(self, step: Step, progress: Progress) -> Json | None:
@@ -51,6 +90,20 @@ class ChunkWriter(ABC):
         return b""
 
     def step(self, step: Step) -> bytes:
+        if not self._uses_moulds or step.index not in self.progress:
+            return self.write_step(step)
+        if (event := only_text(step)) is None:
+            if step.events:  # It may open another call.
+                self._moulds.pop(step.index, None)
+            return self.write_step(step)
+        kind, mould = self._moulds.get(step.index) or (None, [])
+        if kind is not type(event):
+            model = self.write_step(Step(step.index, [dataclasses.replace(event, text=SLOT)], ()))
+            kind, mould = self._moulds[step.index] = type(event), model.split(_SLOT_JSON)
+        return orjson.dumps(event.text).join(mould)
+
+    def write_step(self, step: Step) -> bytes:
+        """The plain way, for any step."""
         first = not self.progress
         progress = self.progress.get(step.index)
         if progress is None:
@@ -59,8 +112,7 @@ class ChunkWriter(ABC):
         progress.started = True
         if chunk is None:
             return b""
-        options = self.reply.call.reply
-        if options.include_usage and options.continuous_usage:
+        if self._counts:
             chunk["usage"] = write_usage(self.reply.usage)
         return data_event(self.reply.with_warnings(chunk) if first else chunk)
 
@@ -86,6 +138,8 @@ class ItemWriter(ABC):
         self.kind: Kind | None = None  # Of the open item.
         self.last = Step(0, [], ())
         self._texts: list[str] = []
+        self._mould: Mould | None = None  # For the open item.
+        self._has_logprobs = False
 
     @abstractmethod
     def open_item(self, call: CallStart | None) -> None: ...
@@ -108,8 +162,23 @@ class ItemWriter(ABC):
         return self.body()
 
     def step(self, step: Step) -> bytes:
-        self.read(step)
-        return self.flush()
+        event = only_text(step)
+        if event is None or _KINDS[type(event)] != self.kind or self._has_logprobs:
+            self._has_logprobs |= step.logprobs is not None  # They may wait for later text.
+            self.read(step)
+            return self.flush()
+        if self._mould is None:
+            self._mould = self.make_mould()
+        self._texts.append(event.text)
+        return self.cast(self._mould, orjson.dumps(event.text))
+
+    def make_mould(self) -> Mould:
+        self.extend_item(SLOT)
+        return self.flush().split(_SLOT_JSON)
+
+    def cast(self, mould: Mould, text: bytes) -> bytes:
+        """The event that `extend_item` would give. `text` is JSON."""
+        return text.join(mould)
 
     def read(self, step: Step) -> None:
         self.last = step
@@ -138,4 +207,4 @@ class ItemWriter(ABC):
     def _close(self, *, cut: bool) -> None:
         if self.kind is not None:
             self.close_item("".join(self._texts), cut=cut)
-            self.kind, self._texts = None, []
+            self.kind, self._texts, self._mould = None, [], None

@@ -12,7 +12,8 @@ from render_serve.protocol.reply import Step
 from render_serve.render import budget
 from render_serve.reply.sequence import SequenceReader
 
-Emit: TypeAlias = Callable[[Step], Awaitable[None]]
+# Most steps need no wait, and so no coroutine. For any other, this gives what to await.
+Emit: TypeAlias = Callable[[Step], Awaitable[None] | None]
 Run: TypeAlias = tuple[TokenRequest, SequenceReader]
 
 
@@ -31,7 +32,8 @@ class Generation:
 
         async def emit_in_turn(step: Step) -> None:
             async with turn:
-                await emit(step)
+                if rest := emit(step):
+                    await rest
 
         # A sequence is read as soon as it is admitted: the next may be waiting for its place.
         async def admit_and_pump(request: TokenRequest, reader: SequenceReader) -> None:
@@ -51,18 +53,22 @@ class Generation:
 
     async def _pump(self, stream: TokenStream, reader: SequenceReader, emit: Emit) -> None:
         try:
-            async for delta in stream:
-                *earlier, step = reader.steps(delta)
-                for before in earlier:
-                    await emit(before)
-                if step.finish_reason is not None:
-                    break
-                await emit(step)
-            else:
-                raise Unavailable("the engine's stream ended before the sequence did")
+            step = await self._all_but_last(stream, reader, emit)
         finally:
             await stream.aclose()
-        if step.finish_reason == "abort" and not self.reports_abort:
-            await emit(Step(step.index, step.events, step.token_ids, step.logprobs))
+        is_failure = step.finish_reason == "abort" and not self.reports_abort
+        if is_failure:
+            step = Step(step.index, step.events, step.token_ids, step.logprobs)
+        if rest := emit(step):
+            await rest
+        if is_failure:
             raise Unavailable("the engine aborted the request")
-        await emit(step)
+
+    async def _all_but_last(self, stream: TokenStream, reader: SequenceReader, emit: Emit) -> Step:
+        async for delta in stream:
+            for step in reader.steps(delta):
+                if step.finish_reason is not None:
+                    return step
+                if rest := emit(step):
+                    await rest
+        raise Unavailable("the engine's stream ended before the sequence did")

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Mapping
 from functools import partial
 
 from fastapi import Request
@@ -12,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from render_serve.api.bodies import drain_ended, json_response, read_body
+from render_serve.api.exchange import Exchange
 from render_serve.api.logs import current_trace
 from render_serve.api.metrics import observe_first_token
 from render_serve.api.offload import in_thread, offload, until_disconnect
@@ -67,12 +67,20 @@ async def generate_from_ids(service: Service, engine: TokenEngine, request: Requ
 class _EventStream:
     """Sends the status line with the first write, so an earlier failure keeps its own status."""
 
-    def __init__(self, send: Send, status: int, headers: Mapping[str, str]) -> None:
-        self._send = send
+    def __init__(
+        self, receive: Receive, send: Send, status: int, headers: Mapping[str, str]
+    ) -> None:
+        self._exchange, self._send = Exchange.of(receive), send
         raw = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
         self._head = {"type": "http.response.start", "status": status, "headers": raw}
         self.begun = False
         self.ending = False
+
+    def put(self, data: bytes) -> Awaitable[None] | None:
+        """As `write`, but with nothing to await while our own server's client keeps up."""
+        if self._exchange is None or not self.begun:
+            return self.write(data)
+        return None if self._exchange.write(data) else self._exchange.drain()
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         self.ending = last
@@ -104,17 +112,17 @@ class _Generated(Response):
             raise
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with AsyncExitStack() as cleanup, until_disconnect(receive):
+        async with until_disconnect(receive):
             first = await self._engine.generate(self._generation.sequences[0][0])
-            if isinstance(first, RelayedReply):
-                cleanup.push_async_callback(first.body.aclose)
-                ending = await self._relay(first, scope["path"], send)
-            else:
-                cleanup.push_async_callback(first.aclose)
-                if self._writer.reply.call.stream:
-                    ending = await self._write_stream(first, scope["path"], send)
+            try:
+                if isinstance(first, RelayedReply):
+                    ending = await self._relay(first, scope["path"], receive, send)
+                elif self._writer.reply.call.stream:
+                    ending = await self._write_stream(first, scope["path"], receive, send)
                 else:
                     ending = await self._write_whole(first)
+            finally:
+                await (first.body if isinstance(first, RelayedReply) else first).aclose()
         # Outside the watch: a server reports a finished reply as a disconnect.
         if isinstance(ending, Response):
             await ending(scope, receive, send)
@@ -124,7 +132,7 @@ class _Generated(Response):
     async def _write_whole(self, first: TokenStream) -> Response:
         choices: list[list[Step]] = [[] for _ in self._generation.sequences]
 
-        async def keep(step: Step) -> None:
+        def keep(step: Step) -> None:
             if self._started is not None and step.token_ids:
                 self._heard_token()
             self._hold(step, "the reply, which takes less as a stream")
@@ -138,28 +146,32 @@ class _Generated(Response):
 
     def _hold(self, step: Step, what: str) -> None:
         """Pays for output that stays in memory. The prompt's logprobs were paid for before."""
-        output = Step(step.index, [], step.token_ids, step.logprobs)
-        budget.spend(self._writer.reply.names.cost(output), what)
+        if step.prompt_logprobs is not None:
+            step = Step(step.index, [], step.token_ids, step.logprobs)
+        budget.spend(self._writer.reply.names.cost(step), what)
 
     async def _write_stream(
-        self, first: TokenStream, path: str, send: Send
+        self, first: TokenStream, path: str, receive: Receive, send: Send
     ) -> Response | tuple[_EventStream, bytes]:
         writer = self._writer
-        events = self._events = _EventStream(send, 200, {**first.headers, **_STREAM_HEADERS})
+        headers = {**first.headers, **_STREAM_HEADERS}
+        events = self._events = _EventStream(receive, send, 200, headers)
         # A single sequence has been admitted. Several begin with their first step.
         if len(self._generation.sequences) == 1:
             await events.write(writer.open())
         holds = isinstance(writer, ItemWriter)  # Its last events repeat the whole reply.
 
-        async def write(step: Step) -> None:
+        async def write_slowly(step: Step) -> None:
+            await events.write(await in_thread(lambda: writer.step(step)))
+
+        def write(step: Step) -> Awaitable[None] | None:
             if self._started is not None and step.token_ids:
                 self._heard_token()
             if holds:
                 self._hold(step, "the reply's text and logprobs")
             if (step.prompt_logprobs or (holds and step.finish_reason)) and budget.is_large():
-                await events.write(await in_thread(lambda: writer.step(step)))
-            else:
-                await events.write(writer.step(step))
+                return write_slowly(step)
+            return events.put(writer.step(step))
 
         try:
             await self._generation.run(self._engine, first, write)
@@ -170,12 +182,12 @@ class _Generated(Response):
         return events, writer.close()
 
     async def _relay(
-        self, reply: RelayedReply, path: str, send: Send
+        self, reply: RelayedReply, path: str, receive: Receive, send: Send
     ) -> Response | tuple[_EventStream, bytes]:
         headers = {k.lower(): v for k, v in reply.headers.items() if k.lower() not in _NOT_RELAYED}
         if not headers.get("content-type", "").startswith("text/event-stream"):
             return Response(b"".join([data async for data in reply.body]), reply.status, headers)
-        events = self._events = _EventStream(send, reply.status, headers)
+        events = self._events = _EventStream(receive, send, reply.status, headers)
         await events.write(b"")
         held = b""  # Only whole events go out, so that an error event can follow any of them.
         try:
@@ -185,7 +197,8 @@ class _Generated(Response):
                 if (gap := max(held.rfind(b"\n\n"), held.rfind(b"\n\r\n"))) >= 0:
                     end = held.index(b"\n", gap + 1) + 1
                     whole, held = held[:end], held[end:]
-                    await events.write(whole)
+                    if rest := events.put(whole):
+                        await rest
         except ServeError as error:
             held = self._writer.fail(error_body(path, _reportable(error)))
         return events, held

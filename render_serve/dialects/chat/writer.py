@@ -51,12 +51,12 @@ class ChatWriter(ChunkWriter):
             self._add_prompt_logprobs(body, steps[0].prompt_logprobs)
         return body
 
-    def step(self, step: Step) -> bytes:
+    def write_step(self, step: Step) -> bytes:
         if self.progress:
-            return super().step(step)
+            return super().write_step(step)
         # OpenAI's SDK needs choices to appear in order, and counts a new one's logprobs twice.
         openings = [Step(index, [], ()) for index in range(self.reply.call.n)]
-        return b"".join(map(super().step, [*openings, step]))
+        return b"".join(map(super().write_step, [*openings, step]))
 
     def chunk(self, step: Step, progress: Progress) -> Json | None:
         delta: Json = {}

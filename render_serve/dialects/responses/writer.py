@@ -1,13 +1,14 @@
 """Writes OpenAI responses."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from render_serve.dialects.fields import Fields
 from render_serve.dialects.responses.tools import CUSTOM_ARGUMENT, ToolOrigin, flatten_tools
-from render_serve.dialects.streams import ItemWriter
+from render_serve.dialects.streams import SLOT, ItemWriter, Mould
 from render_serve.dialects.writing import Reply, new_id, parse_arguments
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import PositionLogprobs
@@ -38,7 +39,7 @@ class ResponsesWriter(ItemWriter):
         self._origins = flatten_tools(Fields(reply.request)).origins
         echoed = msgspec.json.encode([reply.request.get(key) for key in _ECHOED])
         budget.spend(len(echoed) * _ECHO_COPIES, "the fields that a response repeats")
-        self._numbers = itertools.count()
+        self._numbers: Iterator[int | str] = itertools.count()
         self._unshown: list[PositionLogprobs] = []  # Of tokens whose text is still held back.
         self._logprobs: list[Json] = []
 
@@ -97,6 +98,16 @@ class ResponsesWriter(ItemWriter):
             self._emit_in_item("response.reasoning_text.delta", content_index=0, delta=text)
         elif self.items[-1]["type"] == "function_call":
             self._emit_in_item("response.function_call_arguments.delta", delta=text)
+
+    def make_mould(self) -> Mould:
+        numbers, self._numbers = self._numbers, itertools.repeat(SLOT)
+        mould, self._numbers = super().make_mould(), numbers
+        return mould
+
+    def cast(self, mould: Mould, text: bytes) -> bytes:
+        if len(mould) == 1:  # A custom tool's input is shown only once it is whole.
+            return b""
+        return b"%b%a%b%b%b" % (mould[0], next(self._numbers), mould[1], text, mould[2])
 
     def close_item(self, text: str, *, cut: bool) -> None:
         item = self.items[-1]

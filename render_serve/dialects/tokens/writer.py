@@ -31,6 +31,8 @@ _STEP_TOKENS = 1 << 16  # About a millisecond, after which other threads get the
 
 
 class GenerateWriter(ChunkWriter):
+    shows_ids = True
+
     def __init__(self, reply: Reply, output_mode: str = "tokens") -> None:
         super().__init__(reply, {"request_id": reply.id, "output_mode": output_mode})
         self._mode = output_mode
