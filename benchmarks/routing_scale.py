@@ -1,6 +1,6 @@
 """The router's own costs, in front of workers that answer at once.
 
-python -m benchmarks.routing_scale choice clients latency streams memory [--smg PATH]
+python -m benchmarks.routing_scale choice turns events clients latency streams memory [--smg PATH]
 """
 
 import argparse
@@ -18,7 +18,8 @@ import httpx
 import psutil
 import uvloop
 
-from benchmarks.routing_choice import choice
+from benchmarks.routing_choice import choice, turns
+from benchmarks.routing_events import events
 from benchmarks.routing_fakes import TOKENS, instant_workers
 from render_serve.backends.client import Transport
 from render_serve.bench.render_workloads import Workloads
@@ -82,8 +83,9 @@ async def latency(args: argparse.Namespace) -> None:
         if args.smg:
             urls["smg"], pids["smg"] = await _smg(args.smg, workers, stack, session)
         async with session:
-            for name, make in Workloads("m", 0).by_name().items():
-                times, requests = defaultdict(list), make(500 if name == "short" else 60)
+            makers = Workloads("m", 0).by_name()
+            for name, count in {"short": 500, "cold": 60, "next": 60}.items():
+                times, requests = defaultdict(list), makers[name](count)
                 cpu = {target: cpu_s(pid) for target, pid in pids.items()}
                 for request in requests:
                     body = streamed(request.body)
@@ -165,7 +167,8 @@ async def memory(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (choice, clients, latency, streams, memory)}
+    known = choice, turns, events, clients, latency, streams, memory
+    parts = {part.__name__: part for part in known}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--model", default=GRANITE)

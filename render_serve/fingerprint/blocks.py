@@ -1,5 +1,7 @@
 """Chained hashes of KV blocks: a block's hash stands for every token up to its end."""
 
+from struct import iter_unpack
+
 from xxhash import xxh3_64_intdigest
 
 from render_serve.protocol.rendered import TokenIds
@@ -14,10 +16,10 @@ def root_hash(cache_salt: str | None) -> int:
 
 def block_hashes(token_ids: TokenIds, block_size: int, parent: int) -> list[int]:
     """One hash for each full block. Each is seeded with the one before it."""
-    data = token_ids.astype("<u4", copy=False).tobytes()
-    step = 4 * block_size
+    whole = len(token_ids) - len(token_ids) % block_size
+    data = token_ids[:whole].astype("<u4", copy=False).tobytes()
     hashes = []
-    for start in range(0, len(data) - step + 1, step):
-        parent = xxh3_64_intdigest(data[start : start + step], parent)
+    for (block,) in iter_unpack(f"{4 * block_size}s", data):
+        parent = xxh3_64_intdigest(block, parent)
         hashes.append(parent)
     return hashes

@@ -41,7 +41,8 @@ class SegmentHashes(NamedTuple):
 
     before: int  # A digest of the salt and of the segments before this one.
     after: int  # The same, with this one.
-    chains: dict[int, bytes]  # Packed hashes, for each way of cutting the prompt into blocks.
+    end: int  # How many IDs the prompt has up to this segment's end.
+    chains: dict[tuple[int, int], bytes]  # Packed, by block size and where the first block starts.
 
 
 @dataclass(slots=True, eq=False)

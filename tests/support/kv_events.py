@@ -50,8 +50,15 @@ def check_index(index):
     holders = defaultdict(int)
     for cache in index._caches:
         assert cache.copies.keys() <= cache.hashes.keys()
-        counts = Counter(cache.hashes.values())
+        counts = Counter(entry % 2**64 for entry in cache.hashes.values())
         assert cache.twins == {block: n - 1 for block, n in counts.items() if n > 1}
+        balance = Counter((entry >> 64) % 2**64 for entry in cache.hashes.values())
+        parents = {(entry >> 64) % 2**64: (entry >> 128) - 1 for entry in cache.hashes.values()}
+        assert cache.holes == {
+            block: n for block, n in parents.items() if block and not counts[block]
+        }
+        balance.subtract(counts)
+        assert cache.balance == {block: n for block, n in balance.items() if n}
         for block in counts:
             holders[block] |= cache.bit
     assert holders == index._holders

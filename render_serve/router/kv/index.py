@@ -1,17 +1,18 @@
 """Which worker holds how much of a prompt. No I/O: events and the clock are passed in."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import count
 
 from render_serve.fingerprint.blocks import block_hashes, root_hash
 from render_serve.router.kv.events import Cleared, Event, Handle, Removed, Stored, Unusable
 from render_serve.router.kv.pages import BLOCK, Pages
-from render_serve.router.kv.predictions import Predictions, PromptKeys, subtract
+from render_serve.router.kv.predictions import Predictions, PromptKeys, marks_within, subtract
 
 # How long a finished prompt stands in for events that may still be on their way.
 EVENT_LAG_S = 1.0
+_HASH = 2**64 - 1
 
 
 class WorkerCache:
@@ -26,17 +27,20 @@ class WorkerCache:
         self.group: int | None = None  # Which of its caches is indexed.
         self.unusable = False  # Whether it has stored blocks of a kind that is not indexed.
         self.recurrent = False  # Whether one such kind is the state of recurrent layers.
-        self.hashes: dict[Handle, int] = {}  # Our hash for each of its blocks.
+        self.block_size = BLOCK  # What is indexed: a page, or pages that were joined.
+        # For each of its blocks: how many come before it, our hash of its parent (0 if it has
+        # none), and our hash of it. They share an integer, which the collector need not visit.
+        self.hashes: dict[Handle, int] = {}
         self.copies: dict[Handle, int] = {}  # Beyond the first.
         # Further handles for one hash of ours. With a drafter, theirs also cover the next token.
         self.twins: dict[int, int] = {}
+        # For each hash, the blocks that follow it less those that have it, unless that is 0.
+        self.balance: dict[int, int] = {}
+        # Blocks that are gone though one that follows is not, and how many come before each.
+        self.holes: dict[int, int] = {}
         self.lost_at = -math.inf  # When it last stored blocks that could not be indexed.
         self.sent = Predictions()
         self.sent_as_text = Predictions()
-
-    @property
-    def block_size(self) -> int:
-        return self.page_size if self.page_size and self.pages is None else BLOCK
 
     @property
     def from_events(self) -> bool:
@@ -45,6 +49,13 @@ class WorkerCache:
 
     def predictions(self, keys: PromptKeys) -> Predictions:
         return self.sent_as_text if keys.as_text else self.sent
+
+    def may_have_hole(self, hashes: Sequence[int]) -> bool:
+        """False if it holds every one of these blocks that comes before one that it holds."""
+        count = len(hashes)
+        return len(self.holes) > count // 8 or any(
+            depth < count and hashes[depth] == block for block, depth in self.holes.items()
+        )
 
 
 class KvIndex:
@@ -87,52 +98,76 @@ class KvIndex:
         """
         last = max(keys.length - 1, 0)
         return [
-            (tokens := min(overlap, last)) - tokens % (cache.page_size or BLOCK)
+            (tokens := overlap if overlap < last else last) - tokens % (cache.page_size or BLOCK)
             for overlap, cache in zip(self.overlaps(keys, caches), caches, strict=True)
         ]
 
     def overlaps(self, keys: PromptKeys, caches: Sequence[WorkerCache]) -> list[int]:
         """For each cache, how many of the prompt's first tokens it holds."""
-        masks: dict[int, int] = defaultdict(int)
-        for cache in caches:
-            if cache.hashes and not keys.as_text:
-                masks[cache.block_size] |= cache.bit
-        found: dict[int, int] = {}
-        for block_size, mask in masks.items():
-            found |= self._walk(keys.blocks(block_size), block_size, mask)
         marks = keys.marks
-        return [
-            max(found.get(cache.bit, 0), cache.predictions(keys).overlap(marks)) for cache in caches
-        ]
+        if keys.as_text:
+            return [cache.sent_as_text.overlap(marks) for cache in caches]
+        masks: dict[int, int] = {}
+        for cache in caches:
+            if cache.hashes:
+                masks[cache.block_size] = masks.get(cache.block_size, 0) | cache.bit
+        overlaps = [cache.sent.overlap(marks) for cache in caches]
+        if not masks:
+            return overlaps
+        places = {cache.bit: at for at, cache in enumerate(caches)}
+        for block_size, mask in masks.items():
+            hashes = keys.blocks(block_size, partial(self._held, mask))
+            holed = sum([c.bit for c in caches if c.holes and c.may_have_hole(hashes)])
+            ends = self._search(hashes, mask & ~holed) + self._walk(hashes, mask & holed)
+            for blocks, bits in ends:
+                tokens = blocks * block_size
+                while bits and tokens:
+                    bits ^= (bit := bits & -bits)
+                    if overlaps[at := places[bit]] < tokens:
+                        overlaps[at] = tokens
+        return overlaps
 
     def sharers(self, keys: PromptKeys, caches: Sequence[WorkerCache], tokens: int) -> int:
         """How many running requests begin with the prompt's first `tokens` tokens."""
-        if not (marks := keys.marks_within(tokens)):
+        if not (count := marks_within(min(tokens, keys.length))):
             return 0
-        return sum(cache.predictions(keys).running(keys.marks[marks - 1]) for cache in caches)
+        return sum([cache.predictions(keys).running(keys.marks, count) for cache in caches])
 
-    def _walk(self, hashes: Iterable[int], block_size: int, mask: int) -> dict[int, int]:
-        """Follows the prompt for all workers at once, noting where each drops out."""
-        holders, found = self._holders, {}
-        for depth, block in enumerate([*hashes, -1]):
+    def _held(self, mask: int, block: int) -> int:
+        return mask & self._holders.get(block, 0)
+
+    def _walk(self, hashes: Iterable[int], mask: int) -> list[tuple[int, int]]:
+        """Follows the prompt for all workers at once. Returns numbers of blocks, and their bits."""
+        holders, ends, depth = self._holders, [], 0
+        for block in hashes if mask else ():
             if (left := mask & holders.get(block, 0)) != mask:
-                gone, mask = mask ^ left, left
-                while gone:
-                    bit = gone & -gone
-                    found[bit] = depth * block_size
-                    gone ^= bit
-                if not mask:
+                ends.append((depth, mask ^ left))
+                if not (mask := left):
                     break
-        return found
+            depth += 1
+        return [*ends, (depth, mask)]
+
+    def _search(self, hashes: Sequence[int], mask: int) -> list[tuple[int, int]]:
+        """The same by bisection, for workers that have no hole in this prompt."""
+        holders, ends, spans = self._holders, [], [(0, len(hashes), mask)]
+        for low, high, bits in spans if mask else ():
+            while low < high:
+                middle = (low + high) // 2
+                if not (further := bits & holders.get(hashes[middle], 0)):
+                    high = middle
+                    continue
+                if further != bits:
+                    spans.append((low, middle, bits ^ further))
+                low, bits = middle + 1, further
+            ends.append((low, bits))
+        return ends
 
     def book(self, cache: WorkerCache, keys: PromptKeys) -> None:
         """The prompt counts as held from now until `release`."""
-        cache.predictions(keys).hold(keys.marks)
+        cache.predictions(keys).hold(keys)
 
     def release(self, cache: WorkerCache, keys: PromptKeys, computed: bool) -> None:
-        if computed:
-            cache.predictions(keys).remember(keys.marks, self._clock())
-        cache.predictions(keys).release(keys.marks)
+        cache.predictions(keys).release(keys, self._clock() if computed else None)
         self.expire(cache)
 
     def expire(self, cache: WorkerCache) -> None:
@@ -175,6 +210,7 @@ class KvIndex:
         self._remove(cache, Removed(list(cache.hashes)))
         if 0 < page_size < BLOCK and BLOCK % page_size == 0:
             cache.pages = Pages(page_size)
+        cache.block_size = page_size if page_size and cache.pages is None else BLOCK
 
     def _store(self, cache: WorkerCache, event: Stored) -> bool:
         """False if the blocks have an unknown parent, or there is no room for them."""
@@ -193,20 +229,32 @@ class KvIndex:
                 return False
             event = joined
         hashes, holders = cache.hashes, self._holders
-        parent = root_hash(event.cache_salt) if event.parent is None else hashes.get(event.parent)
-        if parent is None:
+        if event.parent is None:
+            depth, parent, seed = 0, 0, root_hash(event.cache_salt)
+        elif (entry := hashes.get(event.parent)) is None:
             return False
-        blocks = block_hashes(event.token_ids, event.block_size, parent)
+        else:
+            depth = (entry >> 128) + 1
+            parent = seed = entry & _HASH
+        blocks = block_hashes(event.token_ids, event.block_size, seed)
+        bit, storing = cache.bit, False
         for handle, block in zip(event.handles, blocks, strict=True):
-            if handle in hashes:
-                if event.copies:
-                    cache.copies[handle] = cache.copies.get(handle, 0) + 1
-                continue
-            self.blocks += 1
-            hashes[handle] = block
-            if (others := holders.get(block, 0)) & cache.bit:
-                cache.twins[block] = cache.twins.get(block, 0) + 1
-            holders[block] = others | cache.bit
+            if (handle not in hashes) != storing:  # Between new blocks, the balance stays.
+                storing = not storing
+                self._shift(cache, parent, depth - 1, 1 if storing else -1)
+            if storing:
+                self.blocks += 1
+                hashes[handle] = (depth << 64 | parent) << 64 | block
+                if (others := holders.get(block, 0)) & bit:
+                    cache.twins[block] = cache.twins.get(block, 0) + 1
+                holders[block] = others | bit if others else bit
+                if cache.holes:
+                    cache.holes.pop(block, None)
+            elif event.copies:
+                cache.copies[handle] = cache.copies.get(handle, 0) + 1
+            depth, parent = depth + 1, block
+        if storing:
+            self._shift(cache, parent, depth - 1, -1)
         return True
 
     def _remove(self, cache: WorkerCache, event: Removed) -> None:
@@ -218,11 +266,20 @@ class KvIndex:
         for handle in event.handles:
             if handle in cache.copies:
                 subtract(cache.copies, [handle])
-            elif (block := hashes.pop(handle, None)) is not None:
+            elif (entry := hashes.pop(handle, None)) is not None:
                 self.blocks -= 1
-                if block in cache.twins:
+                if (block := entry & _HASH) in cache.twins:
                     subtract(cache.twins, [block])
-                elif others := holders[block] & ~cache.bit:
+                elif others := holders.pop(block) ^ cache.bit:
                     holders[block] = others
-                else:
-                    del holders[block]
+                self._shift(cache, block, depth := entry >> 128, 1)
+                self._shift(cache, entry >> 64 & _HASH, depth - 1, -1)
+
+    def _shift(self, cache: WorkerCache, block: int, depth: int, more: int) -> None:
+        """Changes a block's balance. The parent of a first block is 0, and is no hole."""
+        if balance := cache.balance.pop(block, 0) + more:
+            cache.balance[block] = balance
+        if balance > 0 and block and not self._held(cache.bit, block):
+            cache.holes[block] = depth
+        elif cache.holes:
+            cache.holes.pop(block, None)

@@ -1,144 +1,226 @@
 """A prompt's chained hashes, and what a worker is expected to hold of the prompts sent to it."""
 
-from bisect import bisect_left, bisect_right
+from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from render_serve.fingerprint.blocks import block_hashes, root_hash
-from render_serve.protocol.rendered import TokenIds
+from render_serve.protocol.rendered import Segment, TokenIds
+from render_serve.router.kv.chains import Chain, Chains
 
 # Predictions are kept for marks: close together at the start of a prompt, then far apart, so
 # that short prompts are told apart and long ones are cheap to book.
 _FINE, _COARSE, _FINE_MARKS = 16, 128, 32
+_FINE_TOKENS = _FINE * _FINE_MARKS
 _Key = TypeVar("_Key")
 
 
 def marked_tokens(marks: int) -> int:
     """How many tokens the first `marks` marks of a prompt cover."""
-    fine = min(marks, _FINE_MARKS)
-    return fine * _FINE + (marks - fine) * _COARSE
+    if marks <= _FINE_MARKS:
+        return marks * _FINE
+    return _FINE_TOKENS + (marks - _FINE_MARKS) * _COARSE
 
 
-def mark_spans(marks: int) -> list[int]:
-    """How many tokens each of the first `marks` marks adds."""
-    return [_FINE] * min(marks, _FINE_MARKS) + [_COARSE] * (marks - _FINE_MARKS)
+def marks_within(tokens: int) -> int:
+    """How many marks end within a prompt's first `tokens` tokens."""
+    if tokens <= _FINE_TOKENS:
+        return tokens // _FINE
+    return _FINE_MARKS + (tokens - _FINE_TOKENS) // _COARSE
 
 
 class PromptKeys:
     """With `as_text`, the worker will make its own IDs, so the hashes match none of its events."""
 
-    def __init__(self, token_ids: TokenIds, cache_salt: str | None, as_text: bool = False) -> None:
+    def __init__(
+        self,
+        token_ids: TokenIds,
+        cache_salt: str | None,
+        as_text: bool = False,
+        segments: Sequence[Segment] = (),
+    ) -> None:
         self.length = len(token_ids)
         self.as_text = as_text
-        self._token_ids = token_ids
-        self._root = root_hash(cache_salt) ^ as_text
-        self._blocks: dict[int, list[int]] = {}
+        self._root = root = root_hash(cache_salt) ^ as_text
+        self.marks = array("Q", block_hashes(token_ids[:_FINE_TOKENS], _FINE, root))
+        long = self.length > _FINE_TOKENS
+        self._chains = Chains(token_ids, root, segments if long else ())
+        if long:
+            self.marks += self._chains.get(_COARSE, _FINE_TOKENS, self.marks[-1])
 
-    def blocks(self, block_size: int) -> list[int]:
-        if block_size not in self._blocks:
-            self._blocks[block_size] = block_hashes(self._token_ids, block_size, self._root)
-        return self._blocks[block_size]
+    def blocks(self, block_size: int, held: Callable[[int], object] | None = None) -> Chain:
+        """They may end early, somewhere after a block that is not `held`."""
+        if block_size == _FINE and self.length <= _FINE_TOKENS:
+            return self.marks
+        return self._chains.get(block_size, 0, self._root, held)
 
-    def marks_past(self, tokens: int) -> list[int]:
+    def marks_past(self, tokens: int) -> Chain:
         """The marks that end after the prompt's first `tokens` tokens."""
-        return self.marks[self.marks_within(tokens) :]
+        return self.marks[marks_within(tokens) :]
 
-    def marks_within(self, tokens: int) -> int:
-        return bisect_right(range(1, len(self.marks) + 1), tokens, key=marked_tokens)
 
-    @cached_property
-    def marks(self) -> list[int]:
-        cut = marked_tokens(_FINE_MARKS)
-        marks = block_hashes(self._token_ids[:cut], _FINE, self._root)
-        if self.length > cut:
-            marks += block_hashes(self._token_ids[cut:], _COARSE, marks[-1])
-        return marks
+@dataclass(slots=True, eq=False)
+class _Run:
+    """Marks in a row that the same prompts have. Splits and joins change only where it starts."""
+
+    parent: "_Run | None"  # None for the root, which has no marks.
+    marks: Chain
+    end: int  # How many marks a prompt has up to here.
+    children: dict[int, "_Run"]  # By their first mark.
+    running: int = 0
+    remembered: int = 0  # Like `running`, the prompts that end with it or after it.
 
 
 class Predictions:
-    """Marks are held while their request runs, and may be remembered for a time after it.
+    """Prompts are held while their request runs, and may be remembered for a time after it.
 
-    A mark never outlasts the marks before it, so a binary search finds the longest prefix.
+    They lie in a radix tree, so a prompt costs a step for each fork on its way, however long it is.
     """
 
     def __init__(self) -> None:
-        self._holds: dict[int, int] = {}  # Running requests, plus one if it is remembered.
+        self._root = _Run(None, array("Q"), 0, {})
+        self._held: dict[PromptKeys, _Run] = {}  # Where each prompt ends.
+        self._recent: OrderedDict[_Run, float] = OrderedDict()  # The same, with the time.
         self._computing: dict[int, int] = {}
-        self._recent: OrderedDict[int, tuple[float, int]] = OrderedDict()  # Time and span.
-        self.remembered_tokens = 0
+        self._marks = self._remembered_marks = self.remembered_tokens = 0
 
     def __len__(self) -> int:
-        return len(self._holds)
+        return self._marks
 
-    def overlap(self, marks: Sequence[int]) -> int:
+    def overlap(self, marks: Chain) -> int:
         """In tokens."""
-        return marked_tokens(self._held(marks))
+        return marked_tokens(self._find(marks, len(marks))[1]) if self._marks else 0
 
-    def underway(self, marks: Sequence[int]) -> int:
+    def underway(self, marks: Chain) -> int:
         """How many tokens at the end of the overlap are still being computed."""
-        end = start = self._held(marks) if self._computing else 0
+        if not self._computing:
+            return 0
+        end = start = self._find(marks, len(marks))[1]
         while start and marks[start - 1] in self._computing:
             start -= 1
         return marked_tokens(end) - marked_tokens(start)
 
-    def running(self, mark: int) -> int:
-        """How many requests hold it."""
-        return self._holds.get(mark, 0) - (mark in self._recent)
+    def running(self, marks: Chain, count: int) -> int:
+        """How many requests hold the first `count` marks."""
+        if not self._held:
+            return 0
+        run, found = self._find(marks, count)
+        return run.running if found == count else 0
 
-    def hold(self, marks: Sequence[int]) -> None:
-        _add(self._holds, marks)
+    def hold(self, keys: PromptKeys) -> None:
+        """Each request needs keys of its own."""
+        marks = keys.marks
+        run, found = self._find(marks, len(marks))
+        if found < run.end:
+            run = self._split(run, found)
+        if found < len(marks):
+            parent, run = run, _Run(run, marks[found:], len(marks), {})
+            parent.children[marks[found]] = run
+            self._marks += len(marks) - found
+        self._held[keys] = run
+        while run.parent:
+            run.running += 1
+            run = run.parent
 
-    def release(self, marks: Sequence[int]) -> None:
-        subtract(self._holds, marks)
+    def release(self, keys: PromptKeys, now: float | None = None) -> None:
+        """With `now`, the prompt is remembered from then on."""
+        run = last = self._held.pop(keys)
+        more = 1
+        while run.parent:
+            run.running -= 1
+            if now is not None:
+                # A prompt that this one begins with is now remembered as part of it.
+                more -= self._recent.pop(run, None) is not None
+                self._count(run, more)
+            run = run.parent
+        if now is not None and last.parent:
+            self._recent[last] = now
+        self._tidy(last)
 
-    def start_computing(self, marks: Sequence[int]) -> None:
-        _add(self._computing, marks)
+    def start_computing(self, marks: Iterable[int]) -> None:
+        computing = self._computing
+        for mark in marks:
+            computing[mark] = computing.get(mark, 0) + 1
 
-    def stop_computing(self, marks: Sequence[int]) -> None:
+    def stop_computing(self, marks: Iterable[int]) -> None:
         subtract(self._computing, marks)
 
-    def remember(self, marks: Sequence[int], now: float) -> None:
-        recent, holds = self._recent, self._holds
-        for mark, span in zip(reversed(marks), reversed(mark_spans(len(marks))), strict=True):
-            if mark in recent:
-                recent.move_to_end(mark)
-            else:
-                holds[mark] = holds.get(mark, 0) + 1
-                self.remembered_tokens += span
-            recent[mark] = (now, span)
-
     def forget(self, before: float, max_marks: int = 0, max_tokens: int | None = None) -> None:
-        """Forgets the oldest marks, until the rest are no older and no more than this."""
-        recent, tokens = self._recent, self.remembered_tokens
-        excess, oldest = len(recent) - max_marks, list[int]()
-        for mark, (time, span) in recent.items():
-            fits = max_tokens is None or tokens <= max_tokens
-            if time >= before and len(oldest) >= excess and fits:
-                break
-            oldest.append(mark)
-            tokens -= span
-        for mark in oldest:
-            del recent[mark]
-        self.remembered_tokens = tokens
-        subtract(self._holds, oldest)
+        """Forgets the oldest prompts, ends first, until the rest are no older and no more."""
+        recent = self._recent
+        while recent:
+            run = last = next(iter(recent))
+            marks = self._remembered_marks - max_marks
+            tokens = 0 if max_tokens is None else self.remembered_tokens - max_tokens
+            if recent[last] >= before and marks <= 0 and tokens <= 0:
+                return
+            if (time := recent.pop(last)) >= before and last.remembered == 1:
+                keep = min(last.end - marks, marks_within(marked_tokens(last.end) - tokens))
+                if keep > last.end - len(last.marks):
+                    self._split(last, keep)
+                self._count(last, -1)
+                assert last.parent
+                run = last.parent
+                if run.parent and run not in recent:  # The prompt ends here from now on.
+                    recent[run] = time
+                    recent.move_to_end(run, last=False)
+                    run = self._root
+            while run.parent:
+                self._count(run, -1)
+                run = run.parent
+            self._tidy(last)
 
-    def _held(self, marks: Sequence[int]) -> int:
-        holds = self._holds
-        if not marks or marks[0] not in holds:
-            return 0
-        return bisect_left(marks, True, key=lambda mark: mark not in holds)
+    def _count(self, run: _Run, more: int) -> None:
+        if change := (run.remembered + more > 0) - (run.remembered > 0):
+            end, marks = run.end, len(run.marks)
+            self._remembered_marks += change * marks
+            self.remembered_tokens += change * (marked_tokens(end) - marked_tokens(end - marks))
+        run.remembered += more
+
+    def _find(self, marks: Chain, count: int) -> tuple[_Run, int]:
+        """The run that has the last of the first `count` marks that are here, and their number."""
+        run, found = self._root, 0
+        while found < count and (child := run.children.get(marks[found])):
+            run, end = child, child.end
+            # A mark stands for all before it, so one comparison settles them all.
+            if end > count or marks[end - 1] != run.marks[-1]:
+                low, high, theirs = found + 1, min(end, count), run.marks
+                while low < high:
+                    middle = (low + high) // 2
+                    if marks[middle] == theirs[middle - found]:
+                        low = middle + 1
+                    else:
+                        high = middle
+                return run, low
+            found = end
+        return run, found
+
+    def _split(self, run: _Run, end: int) -> _Run:
+        """Makes a parent of its marks up to `end`."""
+        assert run.parent
+        first, rest = run.marks[: end - run.end], run.marks[end - run.end :]
+        head = _Run(run.parent, first, end, {rest[0]: run}, run.running, run.remembered)
+        run.parent.children[first[0]] = head
+        run.parent, run.marks = head, rest
+        return head
+
+    def _tidy(self, run: _Run) -> None:
+        """From here up, drops the runs that no prompt has, and joins those that the same do."""
+        while parent := run.parent:
+            if not (run.running or run.remembered):
+                del parent.children[run.marks[0]]
+                self._marks -= len(run.marks)
+            elif run.remembered == parent.remembered and run.running == parent.running:
+                assert parent.parent  # The root counts no prompts.
+                run.parent, run.marks = parent.parent, parent.marks + run.marks
+                run.parent.children[run.marks[0]] = run
+                continue
+            run = parent
 
 
-def _add(counts: dict[int, int], marks: Sequence[int]) -> None:
-    for mark in marks:
-        counts[mark] = counts.get(mark, 0) + 1
-
-
-def subtract(counts: dict[_Key, int], keys: Sequence[_Key]) -> None:
+def subtract(counts: dict[_Key, int], keys: Iterable[_Key]) -> None:
     for key in keys:
-        if counts[key] == 1:
-            del counts[key]
-        else:
-            counts[key] -= 1
+        if (count := counts.pop(key)) > 1:
+            counts[key] = count - 1

@@ -3,9 +3,11 @@
 import asyncio
 import bisect
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
+from typing import TypeAlias
 
 from render_serve.protocol.engine import TokenRequest
 from render_serve.protocol.errors import Overloaded
@@ -14,8 +16,11 @@ from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
 from render_serve.router.pool.worker import Inspected, State, Worker
 from render_serve.router.router_options import RouterOptions
-from render_serve.router.scheduling.gate import Decision, Needs, decide, refusal
+from render_serve.router.scheduling.gate import Decision, Needs, decide, fits, refusal
 from render_serve.router.scheduling.policy import COSTS, Candidate, choose
+
+_Choice: TypeAlias = tuple[Worker, Inspected, Decision]
+_KINDS = 64  # Of request, whose decisions are kept.
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +53,7 @@ class _Ticket:
     needs: Needs
     avoid: Collection[Worker]
     full: Collection[Worker]
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    changed: asyncio.Event = field(init=False)  # Once it is queued.
     lease: Lease | None = None
 
 
@@ -62,6 +67,7 @@ class Dispatcher:
         self._cost = COSTS[options.policy]
         self._turns = count(1)
         self._queue: list[_Ticket] = []
+        self._decided = lru_cache(_KINDS)(_no_choices)
 
     @property
     def queued(self) -> int:
@@ -87,6 +93,7 @@ class Dispatcher:
         if self.queued >= self._options.max_queue and needs.weights is None:
             metrics.REFUSALS.labels("queue_full").inc()
             raise Overloaded("every worker is busy and the queue is full (--max-queue)")
+        ticket.changed = asyncio.Event()
         bisect.insort(self._queue, ticket, key=_rank)
         try:
             while ticket.lease is None:
@@ -118,6 +125,7 @@ class Dispatcher:
             self._serve_queue()
 
     def pool_changed(self) -> None:
+        self._decided.cache_clear()
         self._serve_queue()
         for ticket in self._queue:
             ticket.changed.set()
@@ -135,33 +143,13 @@ class Dispatcher:
         return worker.state is State.UP and worker.requests < self._options.max_worker_requests
 
     def _place(self, ticket: _Ticket) -> Lease | None:
-        # First a worker that has not failed this request, and then token IDs before text.
-        tiers: dict[tuple[bool, bool], list[tuple[Worker, Inspected, Decision]]] = {}
-        for worker in self._workers:
-            if (known := worker.known) and self._has_room(worker) and worker not in ticket.full:
-                decision = decide(ticket.needs, known.profile, self._fallback)
-                if decision.mode is not None:
-                    tier = (worker in ticket.avoid, decision.mode == "text")
-                    tiers.setdefault(tier, []).append((worker, known, decision))
-        if not tiers:
+        if not (choices := self._choices(ticket)):
             return None
-        (_, as_text), choices = min(tiers.items(), key=lambda item: item[0])
+        request, as_text = ticket.request, choices[0][2].mode == "text"
+        keys = PromptKeys(request.token_ids, request.cache_salt, as_text, request.segments)
         workers = [worker for worker, _, _ in choices]
-        keys = PromptKeys(ticket.request.token_ids, ticket.request.cache_salt, as_text)
-        caches = [worker.cache for worker in workers]
-        overlaps = self._index.hits(keys, caches)
-        sharers = self._index.sharers(keys, caches, max(overlaps))
-        candidates = [
-            Candidate(
-                keys.length - overlap,
-                worker.prefill_tokens + worker.other_tokens,
-                worker.requests + worker.other_requests,
-                worker.cache.predictions(keys).underway(keys.marks),
-                sharers,
-            )
-            for worker, overlap in zip(workers, overlaps, strict=True)
-        ]
-        best = choose(self._cost, candidates, [worker.last_used for worker in workers])
+        overlaps = self._index.hits(keys, [worker.cache for worker in workers])
+        best = self._choose(keys, workers, overlaps) if len(workers) > 1 else 0
         lease = Lease(*choices[best], keys, overlaps[best])
         worker = lease.worker
         worker.requests += 1
@@ -170,6 +158,40 @@ class Dispatcher:
         self._index.book(worker.cache, keys)
         worker.cache.predictions(keys).start_computing(keys.marks_past(lease.overlap))
         return lease
+
+    def _choices(self, ticket: _Ticket) -> list[_Choice]:
+        """First workers that have not failed this request, and then token IDs before text."""
+        needs, avoid, full = ticket.needs, ticket.avoid, ticket.full
+        decided, room, up = self._decided(needs.kind), self._options.max_worker_requests, State.UP
+        tiers: list[list[_Choice]] = [[], [], [], []]
+        for worker in self._workers:
+            known = worker.known
+            if not known or worker.state is not up or worker.requests >= room or worker in full:
+                continue
+            if not fits(needs, known.profile):
+                continue
+            if (choice := decided.get(worker)) is None or choice[1] is not known:
+                decision = decide(needs, known.profile, self._fallback)
+                choice = decided[worker] = worker, known, decision
+            if mode := choice[2].mode:
+                tiers[2 * (worker in avoid) + (mode == "text")].append(choice)
+        return tiers[0] or tiers[1] or tiers[2] or tiers[3]
+
+    def _choose(self, keys: PromptKeys, workers: list[Worker], overlaps: list[int]) -> int:
+        # A worker without requests has none that share the prompt, or compute any of it.
+        busy = [worker.cache for worker in workers if worker.requests]
+        sharers = self._index.sharers(keys, busy, max(overlaps))
+        candidates = [
+            Candidate(
+                keys.length - overlap,
+                worker.prefill_tokens + worker.other_tokens,
+                worker.requests + worker.other_requests,
+                worker.requests and worker.cache.predictions(keys).underway(keys.marks),
+                sharers,
+            )
+            for worker, overlap in zip(workers, overlaps, strict=True)
+        ]
+        return choose(self._cost, candidates, [worker.last_used for worker in workers])
 
     def _time_left(self, ticket: _Ticket, waited_s: float) -> float:
         """How much longer the request may wait. Raises `ServeError` if that is no time."""
@@ -195,6 +217,10 @@ class Dispatcher:
         reason, error = refusal(ticket.needs, decisions, busy)
         metrics.REFUSALS.labels(reason).inc()
         raise error
+
+
+def _no_choices(kind: Hashable) -> dict[Worker, _Choice]:
+    return {}
 
 
 def _rank(ticket: _Ticket) -> tuple[bool, int]:

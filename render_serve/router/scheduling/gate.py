@@ -1,7 +1,8 @@
 """Decides what a worker may be sent for a request: token IDs, the original text, or nothing."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Literal, NamedTuple, TypeAlias
 
 from render_serve.backends.profile import Grade, Profile
@@ -50,6 +51,14 @@ class Needs:
     early_grammar: bool = False  # Its constraint applies before the reasoning has ended.
     weights: str | None = None  # Set for a mid-stream failover.
 
+    @property
+    def kind(self) -> Hashable:
+        """Requests of one kind get the same decision from any worker that they fit."""
+        return _all_but_length(self)
+
+
+_all_but_length = attrgetter(*(field.name for field in fields(Needs) if field.name != "length"))
+
 
 def needs_of(request: TokenRequest, own_digest: str | None) -> Needs:
     digest, length = request.fingerprint or own_digest, len(request.token_ids)
@@ -92,13 +101,17 @@ def capabilities_for(sampling: SamplingParams, cache_salt: str | None) -> frozen
     return frozenset(name for name, used in wanted.items() if used)
 
 
+def fits(needs: Needs, profile: Profile) -> bool:
+    return profile.max_model_len is None or needs.length < profile.max_model_len
+
+
 def decide(needs: Needs, profile: Profile, fallback: bool) -> Decision:
     """`fallback` lets a worker that does not match have the text."""
     if profile.grade is Grade.OTHER_MODEL:
         return Decision(None, "other_model")
     if needs.weights is not None and profile.weights != needs.weights:
         return Decision(None, "weights")
-    if profile.max_model_len is not None and needs.length >= profile.max_model_len:
+    if not fits(needs, profile):
         return Decision(None, "context_length", str(profile.max_model_len))
     ours = profile.ours
     media = Feature.MEDIA in needs.features

@@ -25,9 +25,9 @@ def kv_cost(candidate: Candidate) -> float:
     The weight falls towards 0.5 for a prefix in wide use, where another copy repays its cost.
     The 4 keeps the first few requests on an idle worker from multiplying its cost.
     """
-    others = max(candidate.queued_tokens - candidate.shared_tokens, 0)
-    weight = 0.5 + 12 / (6 + candidate.sharers)
-    return (others + weight * candidate.new_tokens) * (candidate.requests + 4)
+    new, queued, requests, shared, sharers = candidate
+    others = queued - shared if queued > shared else 0
+    return (others + (0.5 + 12 / (6 + sharers)) * new) * (requests + 4)
 
 
 COSTS: dict[str, Cost] = {
@@ -39,4 +39,4 @@ COSTS: dict[str, Cost] = {
 
 def choose(cost: Cost, candidates: Sequence[Candidate], last_used: Sequence[int]) -> int:
     """The position of the cheapest candidate. A tie goes to the worker that has waited longest."""
-    return min(range(len(candidates)), key=lambda n: (cost(candidates[n]), last_used[n]))
+    return min(zip(map(cost, candidates), last_used, range(len(candidates)), strict=True))[2]

@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -73,6 +74,30 @@ def test_it_agrees_with_a_plain_set_of_prefixes(seed):
         assert index.overlaps(keys(tokens, salt), caches) == expected
         hits += any(expected)
     assert hits > 100
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_long_prompts_are_matched_up_to_the_first_block_that_is_missing(seed):
+    """Most evictions take a prompt's end, so that it is bisected, and some leave a hole."""
+    rng, index = random.Random(seed), KvIndex(1 << 20, 1, lambda: 0)
+    caches, held = [index.add() for _ in range(6)], [set() for _ in range(6)]
+    prompts = [[*range(cut), *[fill] * (2400 - cut)] for cut in (100, 1000) for fill in (0, 1)]
+    names, holed = [handles(prompt, 16) for prompt in prompts], Counter()
+    for _ in range(200):
+        n, p, at = rng.randrange(6), rng.randrange(4), rng.randrange(150)
+        if (move := rng.random()) < 0.6:
+            event = stored(prompts[p][: 16 * at], block_hashes=names[p][:at])
+            held[n] |= set(names[p][:at])
+        else:
+            gone = [names[p][at]] if move < 0.7 else [name for row in names for name in row[at:]]
+            event = removed(rng.sample(gone, len(gone)))
+            held[n] -= set(gone)
+        index.apply(caches[n], decode_batch(batch(event)).events)
+        check_index(index)
+        found = ([*(name in blocks for name in names[p]), False].index(False) for blocks in held)
+        assert index.overlaps(keys(prompts[p]), caches) == [16 * blocks for blocks in found]
+        holed.update(bool(cache.holes) for cache in caches)
+    assert min(holed[True], holed[False]) > 30
 
 
 def test_a_booking_counts_at_once_and_goes_if_the_request_failed():
