@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from render_serve.api.bodies import error_response
 from render_serve.api.eager import own_task
@@ -21,10 +21,10 @@ from render_serve.protocol.errors import ServeError
 class App(FastAPI):
     """Our layers come before FastAPI's own, which the dialects' routes never enter."""
 
-    guard: Guard
+    serve_http: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self.guard if scope["type"] == "http" else self.inner)(scope, receive, send)
+        await (self.serve_http if scope["type"] == "http" else self.inner)(scope, receive, send)
 
     async def inner(self, scope: Scope, receive: Receive, send: Send) -> None:
         await own_task()
@@ -55,7 +55,8 @@ def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> App:
     )
     direct = dialect_routes(service)
     calls_out = service.engine is not None or service.render_pool is not None
-    app.guard = Guard(DirectDispatch(app.inner, direct, needs_task=calls_out), service.options)
+    dispatch = DirectDispatch(app.inner, direct, needs_task=calls_out)
+    app.serve_http = Guard(dispatch.handle, service.options).handle
 
     @app.exception_handler(Exception)
     async def leave_to_guard(_: Request, cause: Exception) -> Response:

@@ -137,9 +137,10 @@ class Connection(asyncio.Protocol):
             exchange.feed(body, not reader.reading)
         elif (head := reader.head) is not None:
             site, self._is_new = self._site, False
-            exchange = Exchange(self._transport, head, site.options.max_body_size, self._settle)
-            exchange.feed(body, not reader.reading)
-            self._exchange = exchange
+            limit = site.options.max_body_size
+            self._exchange = exchange = Exchange(
+                self._transport, head, body, not reader.reading, limit, self._settle
+            )
             if self._draining:
                 self._settle()
             scope = {**head.scope, "headers": reader.headers}
@@ -192,7 +193,7 @@ class Connection(asyncio.Protocol):
             if self._reader.reading:
                 why = f"the request took over {self._timeout_s:g} s (--client-timeout)"
                 self._refuse(BadFraming(408, why))
-            elif self._exchange is None and not (self._unread and self._write_timer):
+            elif self._exchange is None and not self._unread:
                 self._close()
         self._arm_timer()
 

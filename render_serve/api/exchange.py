@@ -32,7 +32,7 @@ def opening(status: int, second: int) -> bytes:
 
 class Exchange:
     status = 0  # Until the reply begins.
-    request_id = b""  # If set, it replaces the application's X-Request-Id.
+    request_id = b""  # It replaces the application's X-Request-Id.
     done = False  # The reply has ended, or the client has left.
     on_disconnect: Callable[[], None] | None = None
 
@@ -49,18 +49,18 @@ class Exchange:
         self,
         transport: asyncio.Transport,
         head: Head,
+        body: bytes,
+        is_whole: bool,
         gather_bytes: int,
         on_change: Callable[[], None],
     ) -> None:
-        """`receive` gives a body in one piece, unless it is longer than `gather_bytes`.
+        """`body` came with the head. `receive` gives all of it at once, up to `gather_bytes`.
 
         `on_change` is called when the reply ends, and when `is_full` may have become false.
         """
         self._transport, self._gather_bytes, self._on_change = transport, gather_bytes, on_change
         self._scope, self.keep_alive, self._owes_continue = head
-        self._parts: list[bytes] = []
-        self._size = 0
-        self._is_whole = False
+        self._parts, self._size, self._is_whole = [body], len(body), is_whole
 
     @staticmethod
     def of(receive: Receive) -> "Exchange | None":
@@ -78,7 +78,10 @@ class Exchange:
 
     def is_full(self) -> bool:
         """Whether the rest of the body should wait until the application asks for it."""
-        return self._size > READ_AHEAD_BYTES and not (self._receivers or self._is_whole)
+        if self._receivers or self._is_whole:
+            return False
+        # After one read it has hardly had the time, and a pause takes two system calls.
+        return self._size > READ_AHEAD_BYTES and len(self._parts) > 1
 
     async def receive(self) -> Message:
         if self._owes_continue and not (self.status or self.done):
@@ -155,7 +158,7 @@ class Exchange:
             name = name.lower()
             if name == b"content-length":
                 self._length_left = int(value)
-            elif name == b"x-request-id" and self.request_id:
+            elif name == b"x-request-id":
                 continue
             lines.append(b"%b: %b\r\n" % (name, value))
             if not _HEADER.fullmatch(lines[-1]):
@@ -171,10 +174,9 @@ class Exchange:
 
     def _head(self, status: int, lines: bytes) -> bytes:
         self.status = status
-        if self.request_id:
-            lines += b"x-request-id: %b\r\n" % self.request_id
-        end = b"\r\n" if self.keep_alive else b"connection: close\r\n\r\n"
-        return opening(status, int(time.time())) + lines + end
+        start = opening(status, int(time.time()))
+        closing = b"" if self.keep_alive else b"connection: close\r\n"
+        return b"%b%bx-request-id: %b\r\n%b\r\n" % (start, lines, self.request_id, closing)
 
     def _write_framed(self, data: bytes, is_last: bool) -> None:
         if self.done:

@@ -1,6 +1,5 @@
 """Cuts a connection's bytes into requests. No I/O."""
 
-import hmac
 import re
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -14,9 +13,11 @@ from render_serve.protocol.errors import RenderError
 MAX_HEADER_BYTES = 64 << 10
 
 _PIECE_BYTES = 4096
+_MAX_DIGITS = 18
 _STEPS_PER_READ = 500  # Pieces and chunks, which take a microsecond or two each.
 _LENGTH = re.compile(rb"\r\ncontent-length: ([0-9]+)\r\n", re.IGNORECASE)
-_DIGITS = re.compile(rb"[0-9]{1,18}")
+# Some releases of llhttp accept it, and a piece would then run past the end of a head.
+_BARE_LINE_END = "a line ends without CR"
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
@@ -32,15 +33,6 @@ class Head(NamedTuple):
     scope: Scope  # Shared by the requests that repeat this head, so it is copied before use.
     keep_alive: bool
     expects_continue: bool
-
-
-class _Known(NamedTuple):
-    """A head that was parsed, without the digits of its Content-Length."""
-
-    head: Head
-    text: bytes
-    digits_at: int
-    header_at: int
 
 
 class RequestReader:
@@ -60,7 +52,10 @@ class RequestReader:
         self.head: Head | None = None  # Of the latest request, once it is whole.
         self.headers: list[tuple[bytes, bytes]] = []
         self._parser: httptools.HttpRequestParser | None = None
-        self._known: _Known | None = None
+        # The last head that was parsed, by its text without the digits of its Content-Length.
+        # A dict compares keyed hashes first, so its timing tells nothing of another caller's key.
+        self._known: dict[bytes, Head] = {}
+        self._known_bytes = self._digits_at = self._header_at = 0
         self._url = b""
         self._chunks: list[bytes] = []
         self._header_bytes = 0
@@ -91,18 +86,14 @@ class RequestReader:
 
     def _repeated_head(self, data: bytes) -> int:
         """Where the body starts, or 0 if the head has to be parsed."""
-        if self._known is None or self._header_bytes:
-            return 0
-        head, text, digits_at, header_at = self._known
-        if (digits := _DIGITS.match(data, digits_at)) is None:
-            return 0
-        length = digits[0]
-        end = len(text) + len(length)
-        # In constant time: behind a proxy, the known head may hold another caller's key.
-        if not hmac.compare_digest(data[:digits_at] + data[digits.end() : end], text):
+        at = self._digits_at
+        length = data[at : at + _MAX_DIGITS].partition(b"\r")[0]
+        end = self._known_bytes + len(length)
+        head = self._known.get(data[:at] + data[at + len(length) : end])
+        if head is None or not length.isdigit() or self._header_bytes:
             return 0
         self.head, self.headers = head, head.scope["headers"].copy()
-        self.headers[header_at] = (b"content-length", length)
+        self.headers[self._header_at] = (b"content-length", length)
         self._body_left = int(length)
         return end
 
@@ -143,10 +134,13 @@ class RequestReader:
     def _remember(self, text: bytes) -> None:
         if self.head and (line := _LENGTH.search(text)):
             start, end = line.span(1)
-            header_at = self.headers.index((b"content-length", line[1]))
-            self._known = _Known(self.head, text[:start] + text[end:], start, header_at)
+            self._known = {text[:start] + text[end:]: self.head}
+            self._known_bytes, self._digits_at = len(text) - len(line[1]), start
+            self._header_at = self.headers.index((b"content-length", line[1]))
 
     def on_message_begin(self) -> None:
+        if self.head is not None:
+            raise ValueError(_BARE_LINE_END)
         self.reading, self._url, self.headers = True, b"", []
 
     def on_url(self, url: bytes) -> None:
@@ -176,6 +170,8 @@ class RequestReader:
         self._header_bytes, self._body_left = 0, int(named.get(b"content-length", 0))
 
     def on_body(self, chunk: bytes) -> None:
+        if self._body_left:
+            raise ValueError(_BARE_LINE_END)
         self._header_bytes = 0
         self._chunks.append(chunk)
 

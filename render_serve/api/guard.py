@@ -140,7 +140,7 @@ class Guard:
         self._keys = None if is_open else Keys(options.api_key, options.admin_key)
         self._in_flight = 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, path, headers = time.perf_counter(), scope["path"], dict(scope["headers"])
         trace = read_trace(headers)
         trace_headers.set(trace)

@@ -3,7 +3,7 @@
 import datetime
 import json
 import logging
-import random
+import os
 import re
 import sys
 import traceback
@@ -17,9 +17,14 @@ from render_serve.fingerprint.differences import printable
 _REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(rb"[ -~]{1,512}")
-_ids = random.Random()  # Its own generator: a library that seeds the shared one would repeat IDs.
+_spare_ids: list[str] = []
 
 trace_headers: ContextVar[dict[str, str]] = ContextVar("trace_headers")
+
+
+def _make_ids() -> list[str]:
+    _spare_ids.extend(os.urandom(16 * 64).hex(" ", 16).split())
+    return _spare_ids
 
 
 def read_trace(headers: Mapping[bytes, bytes]) -> dict[str, str]:
@@ -28,7 +33,7 @@ def read_trace(headers: Mapping[bytes, bytes]) -> dict[str, str]:
     if given is not None and _REQUEST_ID.fullmatch(given):
         trace = {"x-request-id": given.decode()}
     else:
-        trace = {"x-request-id": _ids.getrandbits(128).to_bytes(16).hex()}
+        trace = {"x-request-id": (_spare_ids or _make_ids()).pop()}
     if (parent := headers.get(b"traceparent")) and _TRACEPARENT.fullmatch(parent):
         trace["traceparent"] = parent.decode()
         if (state := headers.get(b"tracestate")) and _TRACESTATE.fullmatch(state):

@@ -28,7 +28,7 @@ class _Noted:
     def __init__(self, record: Callable[[float], None], keep: int | None = None) -> None:
         self._record = record
         self._values: deque[float] = deque(maxlen=keep)
-        self.observe = self._values.append
+        self.observe: Callable[[float], None] = record if _IS_SHARED else self._values.append
         _noted.append(self)
 
     def hand_over(self) -> None:
@@ -49,7 +49,7 @@ _REQUEST_SECONDS = Histogram(
 _IN_FLIGHT = Gauge(
     "render_serve_requests_in_flight", "Requests being served.", multiprocess_mode="livesum"
 )
-set_in_flight = _IN_FLIGHT.set if _IS_SHARED else _Noted(_IN_FLIGHT.set, keep=1).observe
+set_in_flight = _Noted(_IN_FLIGHT.set, keep=1).observe
 _STAGE_SECONDS = Histogram(
     "render_serve_render_stage_seconds", "Time in each stage of a render.", ["stage"], buckets=_FAST
 )

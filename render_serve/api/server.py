@@ -64,7 +64,7 @@ def serve(
 ) -> None:
     """Starts the engine, serves until SIGTERM or SIGINT, drains, and stops the engine."""
     app = create_app(service, extra_routes)
-    server = Server(app.guard, listener, service.options)
+    server = Server(app.serve_http, listener, service.options)
     _tune_process()
 
     def stop(number: int, _: object) -> None:

@@ -65,3 +65,24 @@ async def test_tiny_chunks_leave_the_loop_to_others_and_are_not_read_ahead(conne
         await asyncio.sleep(0)
     assert connection.bodies == [b"a" * 40_000]
     connection.transport.resume_reading.assert_called()
+
+
+async def test_a_body_that_nobody_asks_for_is_not_read_far_ahead():
+    asks = asyncio.Event()
+
+    async def late(scope, receive, send):
+        await asks.wait()
+        await receive()
+
+    connection = Connection(Site(late, ServerOptions()))
+    transport = Mock(is_closing=lambda: False, get_extra_info=lambda *_: None)
+    connection.connection_made(transport)
+    connection.data_received(b"POST / HTTP/1.1\r\ncontent-length: 9000000\r\n\r\n")
+    connection.data_received(b"a" * 70_000)
+    transport.pause_reading.assert_called_once()
+    asks.set()
+    while not transport.resume_reading.called:
+        await asyncio.sleep(0)
+    connection.data_received(b"a" * 700_000)
+    transport.pause_reading.assert_called_once()
+    connection.connection_lost(None)

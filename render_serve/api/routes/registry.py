@@ -47,7 +47,7 @@ class DirectDispatch:
             route.path: route for route in routes.routes if isinstance(route, DirectRoute)
         }
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = self._routes.get(scope["path"]) if scope["method"] == "POST" else None
         if route is None:
             await self._app(scope, receive, send)
