@@ -16,7 +16,8 @@ from render_serve.api.framing import Head
 READ_AHEAD_BYTES = 64 << 10
 JSON_HEADERS = b"content-type: application/json\r\ncontent-length: %d\r\n"
 
-_JOIN_BYTES = 16 << 10  # Up to here, a copy costs less than a list of buffers.
+# A list of buffers, and each buffer in it, costs about as much as a copy of this many bytes.
+_LIST_BYTES, _BUFFER_BYTES = 16 << 10, 1 << 10
 _HEADER = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-z]+: [^\x00-\x08\x0a-\x1f\x7f]*\r\n")
 _CHUNK, _LAST_CHUNK = b"%x\r\n%b\r\n", b"0\r\n\r\n"
 
@@ -197,7 +198,7 @@ class Exchange:
         self._write_all(parts, len(data))
 
     def _write_all(self, parts: Sequence[Bytes], size: int) -> None:
-        if size > _JOIN_BYTES:
+        if size > _LIST_BYTES + _BUFFER_BYTES * len(parts):
             self._transport.writelines(parts)
         else:
             self._transport.write(b"".join(parts))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import email.utils
 import functools
+import random
 import shutil
 import socket
 import time
@@ -64,7 +65,7 @@ async def talking_to(app, **options):
 
 async def echo(scope, receive, send):
     body = memoryview(await Request(scope, receive).body())
-    await JsonReply(*(body[i : i + 100] for i in range(0, len(body), 100)))(scope, receive, send)
+    await JsonReply(*(body[i : i + 2000] for i in range(0, len(body), 2000)))(scope, receive, send)
 
 
 async def stream(scope, receive, send):
@@ -74,10 +75,10 @@ async def stream(scope, receive, send):
     await send(END)
 
 
-@pytest.mark.parametrize("size", [0, 150, 700_000])
+@pytest.mark.parametrize("size", [0, 5000, 3_000_000])
 @on_uvloop
 async def test_parts_make_the_same_reply_for_every_client(size):
-    body = bytes(i % 251 for i in range(size))
+    body = random.Random(0).randbytes(size)
 
     async def in_chunks():
         yield body[:7]
