@@ -17,14 +17,14 @@ from render_serve.router.kv.subscriber import EventSubscriber
 from render_serve.router.router_options import RouterOptions
 from tests.support.kv_events import batch
 
-WORKERS, STEPS_PER_S, SECONDS = 64, 50, 8
+WORKERS, SECONDS, STEPS_PER_PROMPT = 64, 8, 50
 BLOCK, SEQUENCES, PROMPT_BLOCKS, CACHE_BLOCKS = 16, 32, 128, 8192
 
 
 class Engine:
     """Events as vLLM writes them, with one for each block that it evicts.
 
-    Each step fills two blocks of its 32 sequences, and each second brings a new prompt.
+    Each step fills two blocks of its 32 sequences, and every 50th brings a new prompt.
     """
 
     def __init__(self, seed: int) -> None:
@@ -72,7 +72,7 @@ class Engine:
         }
 
 
-def publish(pipe: Connection) -> None:
+def publish(pipe: Connection, rate: int) -> None:
     """The workers' steps are spread evenly over time, and each batch is sent by itself."""
     context, engines = zmq.Context(), [Engine(n) for n in range(WORKERS)]
     sockets = [context.socket(zmq.XPUB) for _ in engines]
@@ -81,25 +81,25 @@ def publish(pipe: Connection) -> None:
         socket.recv()
         socket.send_multipart([b"", bytes(8), engine.fill()])
     messages = [
-        (sockets[n], [b"", step.to_bytes(8), engine.step((step + n) % STEPS_PER_S == 0)])
-        for step in range(1, STEPS_PER_S * SECONDS + 1)
+        (sockets[n], [b"", step.to_bytes(8), engine.step((step + n) % STEPS_PER_PROMPT == 0)])
+        for step in range(1, rate * SECONDS + 1)
         for n, engine in enumerate(engines)
     ]
     pipe.send(None)
     pipe.recv()
     start = time.monotonic()
     for at, (socket, frames) in enumerate(messages):
-        time.sleep(max(0, start + at / (WORKERS * STEPS_PER_S) - time.monotonic()))
+        time.sleep(max(0, start + at / (WORKERS * rate) - time.monotonic()))
         socket.send_multipart(frames)
     pipe.send(None)
     pipe.recv()
 
 
 async def events(args: argparse.Namespace) -> None:
-    """64 workers, each of which publishes 50 batches a second. ZMQ's own thread is counted."""
+    """64 workers, each of which publishes --batches a second. ZMQ's own thread is counted."""
     spawn, options = multiprocessing.get_context("spawn"), RouterOptions()
-    pipe, theirs = spawn.Pipe()
-    spawn.Process(target=publish, args=(theirs,), daemon=True).start()
+    (pipe, theirs), rate = spawn.Pipe(), args.batches
+    spawn.Process(target=publish, args=(theirs, rate), daemon=True).start()
     index = KvIndex(options.max_index_blocks, options.prediction_ttl, time.monotonic)
     context, ports = zmq.asyncio.Context(), pipe.recv()
     sources = [EventSource(f"tcp://127.0.0.1:{port}", None, "", False) for port in ports]
@@ -115,13 +115,13 @@ async def events(args: argparse.Namespace) -> None:
     pipe.send(None)
     start = time.process_time()
     await asyncio.to_thread(pipe.recv)
-    while any(feed._next <= STEPS_PER_S * SECONDS for feed in feeds):
+    while any(feed._next <= rate * SECONDS for feed in feeds):
         await asyncio.sleep(0.01)
     cpu = time.process_time() - start
     pipe.send(None)
     assert index.blocks == WORKERS * CACHE_BLOCKS
     assert all(map(index.is_precise, caches))
-    each = cpu / (WORKERS * STEPS_PER_S * SECONDS) * 1e6
+    each = cpu / (WORKERS * rate * SECONDS) * 1e6
     print(f"{cpu / SECONDS:.3f} of a core, {each:.0f} us for each batch")
     for task in tasks:
         task.cancel()

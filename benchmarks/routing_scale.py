@@ -173,6 +173,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--smg", help="the smg program, to compare latency with")
+    parser.add_argument("--batches", type=int, default=20, help="a second, from each worker")
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument(

@@ -1,7 +1,7 @@
 """Decodes KV cache events: ours, vLLM's and SGLang's, as maps or as the older arrays."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -50,6 +50,38 @@ class BadEvents(ValueError):
     """The payload is in no known form, so the publisher's cache is no longer known."""
 
 
+class _Wire(msgspec.Struct, gc=False):
+    """The fields are checked only once it is known that the event matters."""
+
+    type: str
+    block_hashes: Any = None
+    parent_block_hash: Any = None
+    token_ids: Any = None
+    block_size: Any = None
+    lora_id: Any = None
+    medium: Any = None
+    lora_name: Any = None
+    extra_keys: Any = None
+    group_idx: Any = msgspec.UNSET
+    kv_cache_spec_kind: Any = None
+    cache_salt: Any = None
+    ownership: Any = None
+    locality: Any = None
+
+
+_Items: TypeAlias = list[_Wire | list[Any]]
+
+
+class _Batch(msgspec.Struct, array_like=True, gc=False):
+    timestamp: Any
+    events: _Items
+    rank: Any = None
+    boot_id: Any = None
+
+
+_decode_batch = msgspec.msgpack.Decoder(_Batch).decode
+_UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)
+_HANDLE_TYPES = frozenset({int, bytes})
 _STORED = ("block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium")
 _ARRAY_FIELDS = {
     "BlockStored": (*_STORED, "lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind"),
@@ -63,76 +95,86 @@ _FOREIGN = 2**32 - 1
 def unpack(payload: bytes) -> Any:
     try:
         return msgspec.msgpack.decode(payload)
-    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+    except _UNREADABLE as error:
         raise BadEvents(f"not msgpack: {error}") from error
 
 
 def decode_batch(payload: bytes) -> EventBatch:
-    """Reads `[timestamp, events, rank, boot ID]`, of which the last two may be absent."""
-    match unpack(payload):
-        case [_, events, _, str(boot_id), *_]:
-            return EventBatch(decode_events(events), boot_id)
-        case [_, events, *_]:
-            return EventBatch(decode_events(events))
-    raise BadEvents("a batch must be an array of a timestamp and events")
+    try:
+        batch = _decode_batch(payload)
+    except _UNREADABLE as error:
+        raise BadEvents(f"not a msgpack array of a timestamp and events: {error}") from error
+    boot_id = batch.boot_id
+    return EventBatch(_events(batch.events), boot_id if isinstance(boot_id, str) else None)
 
 
 def decode_events(items: object) -> list[Event]:
-    """Leaves out unknown event types."""
-    if not isinstance(items, list):
-        raise BadEvents("events must be an array")
-    return [event for item in items if (event := _event(_as_map(item))) is not None]
+    try:
+        wire = msgspec.convert(items, _Items)
+    except msgspec.ValidationError as error:
+        raise BadEvents(f"not an array of events: {error}") from error
+    return _events(wire)
 
 
-def _as_map(item: object) -> Mapping[str, Any]:
+def _events(items: _Items) -> list[Event]:
+    """Leaves out unknown event types, and joins removals: vLLM writes one for each block."""
+    events: list[Event] = []
+    removed, removed_group = list[Handle](), None
+    for item in items:
+        if isinstance(item, list):
+            item = _from_array(item)
+        if (kind := item.type) not in _ARRAY_FIELDS:
+            if kind == "AllBlocksCleared":
+                events.append(Cleared())
+                removed_group = None
+            continue
+        if (
+            item.medium not in (None, "GPU")
+            or item.kv_cache_spec_kind not in _WHOLE_PREFIX_KINDS
+            or item.ownership is not None
+            or item.locality == "REMOTE"
+        ):
+            if kind == "BlockStored":
+                events.append(Unusable(item.kv_cache_spec_kind == "mamba"))
+            continue
+        handles, group = item.block_hashes, item.group_idx or 0
+        if not isinstance(handles, list) or not _HANDLE_TYPES.issuperset(map(type, handles)):
+            raise BadEvents("block_hashes must be an array of integers or byte strings")
+        if not isinstance(group, int):
+            raise BadEvents("group_idx must be an integer")
+        if kind == "BlockStored":
+            if handles:
+                events.append(_stored(item, handles, group))
+                removed_group = None
+        elif group == removed_group:
+            removed += handles
+        else:
+            removed, removed_group = handles, group
+            events.append(Removed(removed, group))
+    return events
+
+
+def _from_array(item: list[Any]) -> _Wire:
     match item:
-        case {"type": str()} if isinstance(item, dict):
-            return item
         case [str(kind), *values]:
-            return dict(zip(_ARRAY_FIELDS.get(kind, ()), values, strict=False), type=kind)
+            return _Wire(kind, **dict(zip(_ARRAY_FIELDS.get(kind, ()), values, strict=False)))
     raise BadEvents("an event must be a map with a type, or an array that starts with one")
 
 
-def _event(item: Mapping[str, Any]) -> Event | None:
-    if item["type"] == "AllBlocksCleared":
-        return Cleared()
-    if item["type"] not in _ARRAY_FIELDS:
-        return None
-    if not _serves_prefixes(item):
-        recurrent = item.get("kv_cache_spec_kind") == "mamba"
-        return Unusable(recurrent) if item["type"] == "BlockStored" else None
-    handles, group = item.get("block_hashes"), item.get("group_idx") or 0
-    if not isinstance(handles, list) or not set(map(type, handles)) <= {int, bytes}:
-        raise BadEvents("block_hashes must be an array of integers or byte strings")
-    if not isinstance(group, int):
-        raise BadEvents("group_idx must be an integer")
-    if item["type"] == "BlockRemoved":
-        return Removed(handles, group)
-    return _stored(item, handles, group) if handles else None
-
-
-def _serves_prefixes(item: Mapping[str, Any]) -> bool:
-    return (
-        item.get("medium") in (None, "GPU")
-        and item.get("kv_cache_spec_kind") in _WHOLE_PREFIX_KINDS
-        and item.get("ownership") is None
-        and item.get("locality") != "REMOTE"
-    )
-
-
-def _stored(item: Mapping[str, Any], handles: list[Handle], group: int) -> Stored:
-    parent, size = item.get("parent_block_hash"), item.get("block_size")
-    if not isinstance(parent, int | bytes | None):
+def _stored(item: _Wire, handles: list[Handle], group: int) -> Stored:
+    parent, size = item.parent_block_hash, item.block_size
+    if parent is not None and not isinstance(parent, (int, bytes)):
         raise BadEvents("parent_block_hash must be an integer, a byte string or nil")
-    token_ids = _token_ids(item.get("token_ids"))
+    token_ids = _token_ids(item.token_ids)
     if not isinstance(size, int) or size < 1 or len(token_ids) != size * len(handles):
         raise BadEvents("token_ids must hold block_size tokens for each block")
-    salt, extra_keys = item.get("cache_salt"), item.get("extra_keys") or []
-    if not isinstance(salt, str | None) or not isinstance(extra_keys, list):
+    salt, extra_keys = item.cache_salt, item.extra_keys or []
+    if not (salt is None or isinstance(salt, str)) or not isinstance(extra_keys, list):
         raise BadEvents("cache_salt must be a string, and extra_keys an array")
-    if item.get("lora_id") is not None or item.get("lora_name") is not None:
+    if item.lora_id is not None or item.lora_name is not None:
         token_ids[0] = _FOREIGN
-    for position, keys in enumerate(extra_keys[: len(handles)]):
+    has_keys = extra_keys.count(None) < len(extra_keys)
+    for position, keys in enumerate(extra_keys[: len(handles)]) if has_keys else ():
         match keys:
             case None | []:
                 pass
@@ -144,13 +186,17 @@ def _stored(item: Mapping[str, Any], handles: list[Handle], group: int) -> Store
     # vLLM, which alone names a group, may hold a block several times and reports each removal. Its
     # reports of reuse look like stores from a prompt's start, so those cannot count: a copy too few
     # is mended by the next report, and one too many would stay for good.
-    copies = parent is not None and "group_idx" in item
+    copies = parent is not None and item.group_idx is not msgspec.UNSET
     return Stored(handles, parent, token_ids, size, salt, group, copies)
 
 
 def _token_ids(values: object) -> TokenIds:
     if not isinstance(values, list):
         raise BadEvents("token_ids must be an array")
+    try:
+        return np.frombuffer(array("I", values), np.uint32)
+    except (TypeError, OverflowError):
+        pass
     try:
         if values and isinstance(values[0], list):  # With EAGLE: each token and the next.
             values = [first for first, _ in values]

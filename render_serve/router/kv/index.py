@@ -263,6 +263,8 @@ class KvIndex:
             event = pages.remove(event)
             self.blocks += len(pages)
         hashes, holders = cache.hashes, self._holders
+        parent = depth = 0  # Of the block that went last. The parent's balance is yet to fall.
+        due = False
         for handle in event.handles:
             if handle in cache.copies:
                 subtract(cache.copies, [handle])
@@ -272,8 +274,14 @@ class KvIndex:
                     subtract(cache.twins, [block])
                 elif others := holders.pop(block) ^ cache.bit:
                     holders[block] = others
-                self._shift(cache, block, depth := entry >> 128, 1)
-                self._shift(cache, entry >> 64 & _HASH, depth - 1, -1)
+                # A prompt goes from its end, and then the two changes cancel.
+                if not due or block != parent or block in cache.balance:
+                    if due:
+                        self._shift(cache, parent, depth - 1, -1)
+                    self._shift(cache, block, entry >> 128, 1)
+                parent, depth, due = entry >> 64 & _HASH, entry >> 128, True
+        if due:
+            self._shift(cache, parent, depth - 1, -1)
 
     def _shift(self, cache: WorkerCache, block: int, depth: int, more: int) -> None:
         """Changes a block's balance. The parent of a first block is 0, and is no hole."""

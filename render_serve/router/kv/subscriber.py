@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import zmq
@@ -19,8 +21,14 @@ from render_serve.router.kv.index import KvIndex, WorkerCache
 log = logging.getLogger(__name__)
 
 _REPLAY_TIMEOUT_S = 2.0
-_QUIET_MS = 500
+# To wake for each batch would cost more than the batch, so they are read in rounds. Predictions
+# cover the delay, which is far less than `EVENT_LAG_S`.
+_ROUND_S = 0.1
+_QUIET_ROUNDS = 5  # After these, a batch that the worker has counted is taken for lost.
+_TURN_S = 0.0005
 _MAX_MESSAGE = 1 << 28
+_NOBLOCK = int(zmq.NOBLOCK)
+_Socket = TypeVar("_Socket", bound="zmq.Socket[Any]")
 
 
 def reachable(endpoint: str, worker_url: str) -> str | None:
@@ -39,6 +47,31 @@ def _is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or host.startswith("127.")
 
 
+def _connected(socket: _Socket, endpoint: str) -> _Socket:
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.IPV6, "[" in endpoint)
+    socket.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE)
+    socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
+    try:
+        socket.connect(endpoint)
+    except zmq.ZMQError:
+        socket.close()
+        raise
+    return socket
+
+
+def _waiting_message(socket: "zmq.Socket[bytes]") -> list[bytes]:
+    try:
+        frame = socket.recv(_NOBLOCK, copy=False)
+    except zmq.Again:
+        return []
+    frames = [frame.bytes]
+    while frame.more:
+        frame = socket.recv(_NOBLOCK, copy=False)
+        frames.append(frame.bytes)
+    return frames
+
+
 @dataclass(eq=False)
 class EventSubscriber:
     _context: zmq.asyncio.Context
@@ -53,21 +86,36 @@ class EventSubscriber:
     async def run(self) -> None:
         """Until cancelled."""
         try:
-            with self._socket(zmq.SUB, self._source.endpoint) as socket:
+            context = cast("zmq.Context[zmq.Socket[bytes]]", self._context)
+            plain = context.socket(zmq.SUB, socket_class=zmq.Socket)  # It is never awaited.
+            with _connected(plain, self._source.endpoint) as socket:
                 socket.subscribe(self._source.topic)
                 if not await self._load_snapshot():
                     await self._replay()
                 while True:
                     published = self.published
-                    if await socket.poll(_QUIET_MS):
-                        await self._receive(await socket.recv_multipart())
-                        await asyncio.sleep(0)  # A backlog must not starve requests.
-                    elif self._next < published:
-                        await self._fill_gap(published)
+                    for _ in range(_QUIET_ROUNDS):
+                        await asyncio.sleep(_ROUND_S)
+                        if await self._read_waiting(socket):
+                            break
+                    else:
+                        if self._next < published:
+                            await self._fill_gap(published)
         except zmq.ZMQError as error:
             log.warning("cannot read KV events at %s: %s", self._source.endpoint, error)
         finally:
             self._cache.following = False
+
+    async def _read_waiting(self, socket: "zmq.Socket[bytes]") -> bool:
+        """False if no message was waiting."""
+        heard, since = False, time.monotonic()
+        while frames := _waiting_message(socket):
+            heard = True
+            await self._receive(frames)
+            if time.monotonic() - since > _TURN_S:  # A backlog must not starve requests.
+                await asyncio.sleep(0)
+                since = time.monotonic()
+        return heard
 
     async def _receive(self, frames: Sequence[bytes]) -> None:
         if len(frames) != 3 or len(frames[1]) != 8:
@@ -101,7 +149,7 @@ class EventSubscriber:
     async def _replay(self) -> bool:
         if self._source.replay_endpoint is None:
             return False
-        with self._socket(zmq.DEALER, self._source.replay_endpoint) as socket:
+        with _connected(self._context.socket(zmq.DEALER), self._source.replay_endpoint) as socket:
             await socket.send_multipart([b"", self._next.to_bytes(8)])
             while await socket.poll(int(_REPLAY_TIMEOUT_S * 1000)):
                 # Older releases put no topic before these two frames.
@@ -158,16 +206,3 @@ class EventSubscriber:
         if not self._complained:
             self._complained = True
             log.warning("unreadable KV events at %s, so predicting: %s", self._source[0], cause)
-
-    def _socket(self, kind: int, endpoint: str) -> zmq.asyncio.Socket:
-        socket = self._context.socket(kind)
-        socket.setsockopt(zmq.LINGER, 0)
-        socket.setsockopt(zmq.IPV6, "[" in endpoint)
-        socket.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE)
-        socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
-        try:
-            socket.connect(endpoint)
-        except zmq.ZMQError:
-            socket.close()
-            raise
-        return socket

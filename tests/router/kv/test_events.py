@@ -33,7 +33,14 @@ def test_stored_blocks_in_each_form(event, salt):
 def test_other_events_and_the_boot_id():
     events = removed([b"ab"]), ["BlockRemoved", [1]], CLEARED, ["AllBlocksCleared"]
     read = decode_batch(batch(*events, boot_id="b"))
-    assert read == ([Removed([b"ab"]), Removed([1]), Cleared(), Cleared()], "b")
+    assert read == ([Removed([b"ab", 1]), Cleared(), Cleared()], "b")
+
+
+def test_removals_are_joined_only_within_a_group_and_never_past_another_change():
+    one, other = removed([1]), removed([2], group_idx=1)
+    read = decode_batch(batch(one, other, other, one, stored(TOKENS, 2), one, CLEARED, one))
+    named = [getattr(event, "handles", None) for event in read.events]
+    assert named == [[1], [2, 2], [1], NAMES, [1], None, [1]]
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,19 @@ async def test_a_snapshot_starts_the_index_and_mends_what_replay_cannot(rig):
     assert rig.index.is_precise(rig.cache)
 
 
+async def test_a_backlog_is_read_in_turns_with_other_work(rig):
+    source, seen = rig.publisher(), set()
+    await rig.follow(replay=False)
+    for n in range(900):
+        await source.publish(stored([n] * 16))
+    async with asyncio.timeout(10):
+        while rig.index.blocks < 900:
+            seen.add(rig.index.blocks)
+            await asyncio.sleep(0)
+    assert len(seen) > 3
+    assert rig.index.is_precise(rig.cache)
+
+
 async def test_a_lost_last_batch_is_noticed_from_the_workers_count(rig):
     source = rig.publisher()
     await rig.follow()
