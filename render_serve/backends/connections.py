@@ -5,7 +5,7 @@ import contextvars
 import functools
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
@@ -14,7 +14,6 @@ import httptools
 
 from render_serve.backends.client import IDLE_S, Transport, WorkerFault, unreachable
 from render_serve.backends.pacing import Pacer
-from render_serve.backends.waker import Waker
 
 _MOST_UNREAD = 1 << 17  # What a stream may pile up before its worker has to wait.
 _MOST_FRAMING = 1 << 17  # Bytes in a row that are not the body's: headers, say.
@@ -46,10 +45,28 @@ class Response:
         self.unread = bytearray()
         self.ended = False  # Nothing more will come.
         self.fault: WorkerFault | None = None  # Why not, unless the reply is whole.
-        self.changed = Waker()
+        self.copes: Callable[[], bool] = bool  # Which gives False.
         self.keeps_alive = self.ends_with_connection = False
         self.on_body = self.unread.extend
         self._connection = connection
+        self._woken: asyncio.Future[None] | None = None
+
+    async def wait(self, copes: Callable[[], bool] = bool) -> None:
+        """Until something changes, and `copes`, which is called then, has not dealt with it."""
+        self._woken = asyncio.get_running_loop().create_future()
+        self.copes = functools.partial(contextvars.copy_context().run, copes)
+        try:
+            await self._woken
+        finally:
+            self.copes = bool
+
+    def wake(self, error: Exception | None = None) -> None:
+        self.copes = bool
+        if self._woken is not None and not self._woken.done():
+            if error is None:
+                self._woken.set_result(None)
+            else:
+                self._woken.set_exception(error)
 
     def take(self, most: int) -> bytes:
         """Raises the fault once all that came before it has been taken."""
@@ -71,7 +88,7 @@ class Response:
         if not self.ended:
             self.unread.clear()
             self._connection.end(fault)
-            self.changed.wake_soon()
+            self.wake()
 
     def on_message_begin(self) -> None:
         if self.ended:
@@ -163,7 +180,11 @@ class Connection(asyncio.Protocol):
         elif len(unread) > _MOST_UNREAD and not self.is_paused:
             self.is_paused = True
             self._transport.pause_reading()
-        response.changed.wake()
+        try:
+            if not response.copes():
+                response.wake()
+        except Exception as error:  # noqa: BLE001
+            response.wake(error)
 
     def eof_received(self) -> None:
         self.connection_lost(None)  # Now, though a request may be left to write.
@@ -173,7 +194,7 @@ class Connection(asyncio.Protocol):
         if (response := self._response) is not None:
             is_whole = error is None and response.ends_with_connection
             self.end(None if is_whole else _broke(type(error).__name__ if error else "closed"))
-            response.changed.wake_soon()
+            response.wake()
 
 
 def _broke(how: str) -> WorkerFault:

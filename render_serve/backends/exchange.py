@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from render_serve.backends.client import MAX_REPLY, WorkerFault, error_of, loose_json, silence
 from render_serve.backends.connections import (
@@ -44,7 +44,7 @@ class Exchange:
             connection = pool.take_idle(server) or await self._connect(server)
             response = self._response = connection.send(head.encode(), body, reuse)
             while not (response.status or response.ended):
-                await response.changed
+                await response.wait()
         finally:
             self.waiting_since = None
         if response.fault is not None and not response.status:
@@ -68,14 +68,39 @@ class Exchange:
             self.waiting_since = time.monotonic()
             try:
                 while not (response.unread or response.ended):
-                    await response.changed
+                    await response.wait()
             finally:
                 self.waiting_since = None
         if response.unread:
             self.heard_at = time.monotonic()
-            if paced and not self._pacer.has_time():
+            if paced and not self._pacer.has_time(self.heard_at):
                 await self._pacer.wait()
         return response.take(_BYTES_PER_TURN if paced else MAX_REPLY)
+
+    async def pour(self, take: Callable[[bytes], bool]) -> None:
+        """Gives `take` what `read` would, but in the socket's callback, until it returns False.
+
+        It also returns, and leaves the rest to `read`, at a backlog and at the end.
+        """
+        response, has_time = self._response, self._pacer.has_time
+        assert response is not None
+        unread = response.unread
+
+        def copes() -> bool:
+            now = time.monotonic()
+            if response.ended or not 0 < len(unread) <= _BYTES_PER_TURN or not has_time(now):
+                return False
+            self.waiting_since = self.heard_at = now
+            data = bytes(unread)
+            unread.clear()
+            return take(data)
+
+        if not (unread or response.ended):
+            self.waiting_since = time.monotonic()
+            try:
+                await response.wait(copes)
+            finally:
+                self.waiting_since = None
 
     async def read_all(self) -> bytes:
         data = bytearray()

@@ -8,7 +8,7 @@ from collections import deque
 _SLICE_S = 0.01
 
 _LONGEST_SLICE_S = 0.025  # When other work takes long, streams get as long, up to this.
-_UNTIMED_READS = 7  # Timing a slice takes a turn of the loop, which a lone token is spared.
+_UNTIMED_READS = 15  # Timing a slice takes a turn of the loop, which a lone token is spared.
 
 
 class Pacer:
@@ -24,7 +24,8 @@ class Pacer:
         self._serving: asyncio.Task[None] | None = None
         self._batch = 16  # How many streams fit in a slice, as last measured.
 
-    def has_time(self) -> bool:
+    def has_time(self, now: float) -> bool:
+        """`now` is `time.monotonic()`."""
         if self._serving is not None:
             return False
         if self._slice_began is None:
@@ -35,7 +36,7 @@ class Pacer:
             self._begin_slice()
             asyncio.get_running_loop().call_soon(self._end_slice)
             return True
-        return time.perf_counter() - self._slice_began < _SLICE_S
+        return now - self._slice_began < _SLICE_S
 
     async def wait(self) -> None:
         self._queue.append(turn := asyncio.get_running_loop().create_future())
@@ -51,16 +52,16 @@ class Pacer:
             for _ in range(count):
                 if not (turn := self._queue.popleft()).cancelled():
                     turn.set_result(None)
-            yielded_at = time.perf_counter()
+            yielded_at = time.monotonic()
             await asyncio.sleep(0)
             assert self._slice_began is not None
             slice_s = max(_SLICE_S, min(self._slice_began - yielded_at, _LONGEST_SLICE_S))
-            fit = int(count * slice_s / max(time.perf_counter() - self._slice_began, 1e-6))
+            fit = int(count * slice_s / max(time.monotonic() - self._slice_began, 1e-6))
             self._batch = max(1, min(fit, 4 * self._batch))
         self._serving = self._slice_began = None
 
     def _begin_slice(self) -> None:
-        self._slice_began = time.perf_counter()
+        self._slice_began = time.monotonic()
 
     def _end_slice(self) -> None:
         self._slice_began = None

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
@@ -151,11 +151,28 @@ class ChunkDecoder(EventDecoder[_Chunk]):
     The delta that finishes the sequence is given out at `[DONE]`, since usage comes after it.
     """
 
+    skims = True  # False: what `read` makes of an event depends on which token it holds.
+
     def __init__(self, sampling: SamplingParams, prompt: Sequence[int] = ()) -> None:
         super().__init__(_Chunk)
         self._sampling, self._prompt = sampling, prompt
         self._last: TokenDelta | None = None
         self._cached: int | None = None  # Reported, and not yet passed on.
+        self._mould: tuple[bytes, bytes] | None = None  # Around the ID, if one is all that came.
+
+    def feed(self, data: bytes) -> list[TokenDelta]:
+        """An event that differs from the one before only in its token needs no parsing."""
+        head, _, rest = data.partition(b'"token_ids":[')
+        digits, _, tail = rest.partition(b"]")
+        is_one_id = digits.isdigit() and digits >= b"1" and len(digits) < 10
+        if is_one_id and (head, tail) == self._mould:
+            return [TokenDelta([int(digits)])]
+        is_whole = not self._pending and data.endswith(b"\n")
+        self._mould, deltas = None, super().feed(data)
+        is_plain = is_one_id and is_whole and deltas == [TokenDelta([int(digits)])]
+        if is_plain and self.skims and data.count(b'"token_ids"') == 1:
+            self._mould = head, tail
+        return deltas
 
     def read(self, event: _Chunk | None) -> TokenDelta | None:
         if event is None:
@@ -199,12 +216,31 @@ class ChunkDecoder(EventDecoder[_Chunk]):
         )
 
 
-async def next_delta(exchange: Exchange, decoder: EventDecoder[Any]) -> TokenDelta:
+async def next_delta(
+    exchange: Exchange, decoder: EventDecoder[Any], tap: Callable[[TokenDelta], bool] | None = None
+) -> TokenDelta:
     """Raises `WorkerFault`, or `RenderError` if the worker blames the request.
 
     Events that arrive together become one delta, so a router that falls behind does less work.
+    `tap` is as in `Tappable`.
     """
     deltas: Sequence[TokenDelta] = ()
+    if tap is not None and decoder.streams:
+
+        def take(data: bytes) -> bool:
+            nonlocal deltas
+            if not (deltas := decoder.feed(data)):
+                return False
+            delta = deltas[0] if len(deltas) == 1 else TokenDelta.join(deltas)
+            if delta.finish_reason or delta.logprobs or delta.prompt_logprobs is not None:
+                return False
+            deltas = ()
+            if tap(delta):
+                return True
+            deltas = (TokenDelta([]),)
+            return False
+
+        await exchange.pour(take)
     received = 0
     while not deltas:
         if not (data := await (exchange.read() if decoder.streams else _as_events(exchange))):

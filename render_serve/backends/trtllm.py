@@ -135,6 +135,8 @@ def _format(shape: StructuredOutputs) -> Json:
 
 
 class _Decoder(ChunkDecoder):
+    skims = False
+
     def __init__(self, sampling: SamplingParams, eos_token_ids: Sequence[int]) -> None:
         super().__init__(sampling)
         self._eos_token_ids = eos_token_ids

@@ -1,20 +1,37 @@
 """The loop that drives a `TokenEngine`: it runs a request's sequences, and reads their steps."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from render_serve.dialects.writing import Writer
-from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenRequest, TokenStream
+from render_serve.protocol.engine import (
+    RelayedReply,
+    TokenDelta,
+    TokenEngine,
+    TokenRequest,
+    TokenStream,
+)
 from render_serve.protocol.errors import Unavailable
 from render_serve.protocol.reply import Step
 from render_serve.render import budget
 from render_serve.reply.sequence import SequenceReader
 
-# Most steps need no wait, and so no coroutine. For any other, this gives what to await.
-Emit: TypeAlias = Callable[[Step], Awaitable[None] | None]
+# Most steps need no wait, and so no coroutine. For any other, this is what is left to await.
+Rest: TypeAlias = Coroutine[Any, Any, None] | None
+Emit: TypeAlias = Callable[[Step], Rest]
 Run: TypeAlias = tuple[TokenRequest, SequenceReader]
+
+
+class Tappable:
+    """A `TokenStream` that can pass tokens on without waking the task that reads it.
+
+    While that task waits for a delta, the stream may give `tap` the delta instead, if it has no
+    finish reason and no logprobs. When `tap` returns False, the task gets an empty delta next.
+    """
+
+    tap: Callable[[TokenDelta], bool] | None = None
 
 
 @dataclass
@@ -65,10 +82,30 @@ class Generation:
             raise Unavailable("the engine aborted the request")
 
     async def _all_but_last(self, stream: TokenStream, reader: SequenceReader, emit: Emit) -> Step:
-        async for delta in stream:
-            for step in reader.steps(delta):
-                if step.finish_reason is not None:
-                    return step
-                if rest := emit(step):
-                    await rest
+        left: Step | Rest = None  # By the tap, for this task: the last step, or a wait.
+
+        def tap(delta: TokenDelta) -> bool:
+            nonlocal left
+            step = reader.read(delta)
+            left = emit(step) if step.finish_reason is None else step
+            return left is None
+
+        if isinstance(stream, Tappable) and len(self.sequences) == 1:  # Several take turns.
+            stream.tap = tap
+        try:
+            async for delta in stream:
+                if isinstance(left, Step):
+                    return left
+                if left is not None:
+                    await left
+                    left = None
+                    continue
+                for step in reader.steps(delta):
+                    if step.finish_reason is not None:
+                        return step
+                    if rest := emit(step):
+                        await rest
+        finally:
+            if not isinstance(left, Step | None):
+                left.close()  # Cancelled before it began.
         raise Unavailable("the engine's stream ended before the sequence did")

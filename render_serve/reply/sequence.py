@@ -60,7 +60,10 @@ class SequenceReader:
             before = reader.tokens_read
             stopped = finish == "stop" if stopped is None else stopped
             hides_last = stopped and not self.options.include_stop_str_in_output
-            events = self._feed(reader, ids, hides_last)
+            if self._before_answer or len(ids) != 1:
+                events = self._feed(reader, ids, hides_last)
+            else:
+                events = reader.feed(ids, stopped=hides_last)
             if finish is not None or reader.stop_string is not None:
                 events += reader.finish()
             if reader.stop_string is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from fastapi import Request
@@ -20,7 +20,7 @@ from render_serve.dialects.registry import Dialect, error_body
 from render_serve.dialects.streams import ItemWriter
 from render_serve.dialects.writing import add_step
 from render_serve.pipeline.field_paths import locate_refusal
-from render_serve.pipeline.generation import Generation
+from render_serve.pipeline.generation import Generation, Rest
 from render_serve.pipeline.sequences import generation_for, generation_from_ids
 from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenStream
 from render_serve.protocol.errors import RenderError, ServeError
@@ -76,7 +76,7 @@ class _EventStream:
         self.begun = False
         self.ending = False
 
-    def put(self, data: bytes) -> Awaitable[None] | None:
+    def put(self, data: bytes) -> Rest:
         """As `write`, but with nothing to await while our own server's client keeps up."""
         if self._exchange is None or not self.begun:
             return self.write(data)
@@ -164,7 +164,7 @@ class _Generated(Response):
         async def write_slowly(step: Step) -> None:
             await events.write(await in_thread(lambda: writer.step(step)))
 
-        def write(step: Step) -> Awaitable[None] | None:
+        def write(step: Step) -> Rest:
             if self._started is not None and step.token_ids:
                 self._heard_token()
             if holds:

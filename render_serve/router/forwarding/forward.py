@@ -8,6 +8,7 @@ from typing import Any
 from render_serve.backends.client import WorkerFault
 from render_serve.backends.connections import Connections
 from render_serve.backends.streams import EventDecoder, next_delta
+from render_serve.pipeline.generation import Tappable
 from render_serve.protocol.engine import (
     Origin,
     RelayedReply,
@@ -141,7 +142,7 @@ class _Retries:
 
 
 @dataclasses.dataclass(eq=False)
-class _Stream:
+class _Stream(Tappable):
     _forwarder: Forwarder
     _request: TokenRequest
     _needs: Needs
@@ -149,6 +150,7 @@ class _Stream:
     _attempt: Attempt
     _decoder: EventDecoder[Any]
     _resumed = _closed = _counted = _past_first_leg = False
+    _flows = False  # This attempt has given a token, so a later one changes only the output.
 
     def __post_init__(self) -> None:
         self.headers = self._attempt.headers
@@ -164,7 +166,8 @@ class _Stream:
                     self._decoder = await self._forwarder.send(attempt, leg)
                     if self._closed:
                         attempt.close()
-                delta = await next_delta(attempt.exchange, self._decoder)
+                tap = self._pass_on if self.tap and self._flows else None
+                delta = await next_delta(attempt.exchange, self._decoder, tap)
             except WorkerFault as fault:
                 if self._closed:
                     return
@@ -195,12 +198,20 @@ class _Stream:
         self._closed = True
         self._attempt.close()
 
+    def _pass_on(self, delta: TokenDelta) -> bool:
+        assert self.tap is not None
+        if delta.cached_tokens is not None:
+            return self.tap(self._record(delta))
+        self._output += delta.token_ids
+        return self.tap(delta)
+
     def _record(self, delta: TokenDelta) -> TokenDelta:
         request, attempt = self._request, self._attempt
         attempt.lease.first_output()
         if delta.token_ids:
             self._output += delta.token_ids
             self._tries.made_progress()
+            self._flows = True
         if request.sampling.prompt_logprobs is not None:  # They are on the first delta, if on any.
             sampling = dataclasses.replace(request.sampling, prompt_logprobs=None)
             self._request = dataclasses.replace(request, sampling=sampling)
@@ -253,7 +264,7 @@ class _Stream:
             raise Unavailable(f"the worker failed ({fault}), and {why}") from error
         assert not isinstance(started, RelayedReply)
         self._attempt, self._decoder = started
-        self._resumed = bool(self._output)
+        self._resumed, self._flows = bool(self._output), False
         metrics.FAILOVERS.inc()
         if self._closed:
             self._attempt.close()
