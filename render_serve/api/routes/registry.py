@@ -64,8 +64,7 @@ def dialect_routes(service: Service) -> APIRouter:
 
     def add(path: str, summary: str, body: Any, *handler: Any, reply: Any = None) -> None:
         """`handler` is a function, and the arguments that it takes between service and request."""
-        handle: Callable[[Request], Awaitable[Response]]
-        handle = partial(handler[0], service, *handler[1:])
+        handle: partial[Awaitable[Response]] = partial(handler[0], service, *handler[1:])
 
         def endpoint(request: Request) -> Awaitable[Response]:
             return handle(request)
