@@ -13,18 +13,20 @@ from render_serve.backends.prediction import Imitation
 from render_serve.backends.profile import LoadReport, Profile
 from render_serve.backends.streams import EventDecoder
 from render_serve.dialects.registry import CHAT, COMPLETIONS
-from render_serve.dialects.tokens.writer import DATE_HEADER
+from render_serve.dialects.tokens.writer import DATE_HEADER, json_with_ids
 from render_serve.fingerprint.manifest import Manifest
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import TokenRequest
 from render_serve.protocol.errors import refuse
+from render_serve.protocol.rendered import Segment
 from render_serve.reply.bounds.fields import check_relayed
 
 # vLLM answers 403 on its render routes unless it was started with --enable-scale-out.
 _NO_ROUTE = (403, 404, 405, 501)
 _REPLY_ROOM = 17  # A stock engine may keep room for the reply, which is 16 tokens by default.
+_FEW_TOKENS = 2048  # Printing these again takes less than gathering their segments.
 
 
 class Unprobeable(ProbeError):
@@ -224,3 +226,15 @@ def positive(value: Any) -> int | None:
 
 def dumps(body: Json) -> bytes:
     return orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def dumps_with_prompt(body: Json, request: TokenRequest) -> bytes:
+    """`body` holds `request.token_ids`. Those of an earlier turn are not printed again."""
+    ids, segments = request.token_ids, request.segments
+    if len(ids) < _FEW_TOKENS or len(segments) < 2:
+        return dumps(body)
+    key = next(key for key, value in body.items() if value is ids)
+    rest = Segment(ids[sum([len(segment.ids) for segment in segments]) :])
+    opening, *parts = json_with_ids({key: ids}, key, [*segments, rest])
+    others = dumps({name: value for name, value in body.items() if name != key})
+    return b"".join((others[:-1], b",", opening[1:], *parts))

@@ -15,7 +15,7 @@ from render_serve.backends.backend import (
     Backend,
     TokenCall,
     Unaskable,
-    dumps,
+    dumps_with_prompt,
     positive,
     require_openai,
 )
@@ -140,7 +140,7 @@ class LlamaCpp(Backend):
                 body["json_schema"] = gbnf.readable_schema(shape.schema)
         ends = () if sampling.ignore_eos else self._renderer.eos_token_ids
         decoder = _Decoder(sampling.stop_token_ids, ends, self._spell)
-        return TokenCall("/completion", dumps(body), decoder)
+        return TokenCall("/completion", dumps_with_prompt(body, request), decoder)
 
     def _spell(self, text: str) -> list[int]:
         """IDs for text in the middle of a sequence, where no leading space may be added."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from render_serve.backends.backend import Backend, TokenCall, dumps, positive
+from render_serve.backends.backend import Backend, TokenCall, dumps, dumps_with_prompt, positive
 from render_serve.backends.client import WorkerFault
 from render_serve.backends.prediction import Imitation
 from render_serve.backends.profile import EventSource, LoadReport, Profile
@@ -111,7 +111,9 @@ class Sglang(Backend):
             low_first = info.get("schedule_low_priority_values_first")
             body["priority"] = request.priority if low_first else -request.priority
         cumulative = info.get("incremental_streaming_output") is False
-        return TokenCall("/generate", dumps(body), Decoder(sampling, cumulative))
+        return TokenCall(
+            "/generate", dumps_with_prompt(body, request), Decoder(sampling, cumulative)
+        )
 
 
 def _capabilities(info: Json) -> frozenset[str]:

@@ -5,7 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from render_serve.backends.backend import Backend, TokenCall, Unaskable, dumps, require_openai
+from render_serve.backends.backend import (
+    Backend,
+    TokenCall,
+    Unaskable,
+    dumps_with_prompt,
+    require_openai,
+)
 from render_serve.backends.client import JsonReply, ProbeError, WorkerFault
 from render_serve.backends.prediction import Imitation, joined_text
 from render_serve.backends.profile import LoadReport, Profile
@@ -123,7 +129,11 @@ class Trtllm(Backend):
         }
         if sampling.structured_outputs is not None:
             body["response_format"] = _format(sampling.structured_outputs)
-        return TokenCall(COMPLETIONS.path, dumps(body), _Decoder(sampling, self._eos_token_ids))
+        return TokenCall(
+            COMPLETIONS.path,
+            dumps_with_prompt(body, request),
+            _Decoder(sampling, self._eos_token_ids),
+        )
 
 
 def _format(shape: StructuredOutputs) -> Json:

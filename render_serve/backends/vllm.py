@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from render_serve.backends.backend import Backend, TokenCall, dumps, positive
+from render_serve.backends.backend import Backend, TokenCall, dumps, dumps_with_prompt, positive
 from render_serve.backends.client import JsonReply, ProbeError
 from render_serve.backends.profile import EventSource, Profile
 from render_serve.backends.sampling import logit_bias, regex, shared_sampling
@@ -131,7 +131,7 @@ class Vllm(Backend):
         path, body = self._request(request, reports_reuse=self._publishes and not whole_cache)
         if decoder.streams:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        return TokenCall(path, dumps(body), decoder)
+        return TokenCall(path, dumps_with_prompt(body, request), decoder)
 
     def _request(self, request: TokenRequest, reports_reuse: bool = False) -> tuple[str, Json]:
         sampling, limit = request.sampling, self.max_tokens(request)
