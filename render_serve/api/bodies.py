@@ -13,20 +13,21 @@ from render_serve.api.server_options import ServerOptions
 from render_serve.dialects.registry import error_body
 from render_serve.dialects.writing import json_bytes
 from render_serve.pipeline.body import LARGE_BYTES, Body, parse_body
+from render_serve.pipeline.known_bodies import Recall
 from render_serve.protocol.errors import LimitError, RenderError, ServeError, Unavailable
 from render_serve.render import budget
 
 
-async def read_body(request: Request, options: ServerOptions) -> Body:
+async def read_body(request: Request, options: ServerOptions, recall: Recall | None = None) -> Body:
     """The JSON object that was sent, whatever the content type says. Opens the request's budget."""
     raw = await _receive(request, options.max_body_size)
     budget.current.set(budget.RequestBudget(options.request_memory, len(raw)))
     client.set(request.receive)
     started = time.perf_counter()
     if len(raw) > LARGE_BYTES:
-        body = await offload(lambda: parse_body(raw, options.max_json_depth), is_slow=True)
+        body = await offload(lambda: parse_body(raw, options.max_json_depth, recall), is_slow=True)
     else:
-        body = parse_body(raw, options.max_json_depth)
+        body = parse_body(raw, options.max_json_depth, recall)
     PARSE_SECONDS.observe(time.perf_counter() - started)
     return body
 

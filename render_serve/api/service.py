@@ -1,12 +1,11 @@
 """What one process serves, and the first steps of every route that renders."""
 
-import asyncio
 import datetime
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, Protocol
+from typing import Literal, Protocol, cast
 
 from fastapi import Request
 
@@ -18,6 +17,7 @@ from render_serve.dialects.fields import Rules, quoted
 from render_serve.dialects.registry import FREE_CACHE_PATH
 from render_serve.dialects.tokens.writer import DATE_HEADER
 from render_serve.pipeline.body import LARGE_BYTES, Body
+from render_serve.pipeline.known_bodies import Recall
 from render_serve.pipeline.model import ModelIdentity, ServedModel
 from render_serve.pipeline.prepare import (
     Prepared,
@@ -26,6 +26,7 @@ from render_serve.pipeline.prepare import (
     prepare,
     prepare_call,
     read_request,
+    recall_for,
 )
 from render_serve.protocol.call import Call
 from render_serve.protocol.engine import TokenEngine
@@ -69,8 +70,10 @@ class Service:
             raise NotFound(why, param="model")
         return self.models[0]
 
-    async def read(self, request: Request, *, strict: bool = False) -> tuple[ServedModel, Body]:
-        body = await read_body(request, self.options)
+    async def read(
+        self, request: Request, *, strict: bool = False, recall: Recall | None = None
+    ) -> tuple[ServedModel, Body]:
+        body = await read_body(request, self.options, recall)
         model = self.find(body.json.get("model"), strict=strict)
         assert isinstance(model, ServedModel), "only a process with a tokenizer has such routes"
         return model, body
@@ -78,9 +81,10 @@ class Service:
     async def prepare(
         self, request: Request, path: str, purpose: Purpose, *, omit_media: bool = False
     ) -> Prepared:
-        model, body = await self.read(
-            request, strict=purpose == "generate" or path == FREE_CACHE_PATH
-        )
+        strict = purpose == "generate" or path == FREE_CACHE_PATH
+        # The body names its model, so the first one's cache holds the bodies of all.
+        recall = recall_for(cast("ServedModel", self.models[0]), path)
+        model, body = await self.read(request, strict=strict, recall=recall)
         options = PrepareOptions(purpose, self.limits, _date(request), omit_media)
         if self.render_pool is None:
             work = partial(prepare, model, path, body, options)
@@ -89,14 +93,9 @@ class Service:
             given = await self.render_pool.render(model, path, body, call, options)
             work = partial(prepare_call, model, body, call, options, given)
         prepared = await offload(work, is_slow=len(body.raw) >= LARGE_BYTES)
-        # Counting, and freeing a long history, can wait until the reply is on its way.
-        asyncio.get_running_loop().call_soon(_observe, prepared)
+        for rendered in prepared.rendered:
+            observe_render(rendered)
         return prepared
-
-
-def _observe(prepared: Prepared) -> None:
-    for rendered in prepared.rendered:
-        observe_render(rendered)
 
 
 def header(request: Request, name: bytes) -> str | None:

@@ -35,6 +35,7 @@ class Dialect(NamedTuple):
     writer: Callable[[Reply], Writer]
     schema: type[BaseModel]
     recognises: Callable[[Json], bool]  # For a file of requests, which have no path.
+    history_key: str | None = None  # The array that grows from turn to turn.
     write_error: Callable[[ServeError], Json] = write_error
 
 
@@ -46,6 +47,7 @@ CHAT = Dialect(
     ChatWriter,
     ChatRequest,
     lambda body: "messages" in body,
+    "messages",
 )
 COMPLETIONS = Dialect(
     "completions",
@@ -64,6 +66,7 @@ RESPONSES = Dialect(
     ResponsesWriter,
     ResponsesRequest,
     lambda body: "input" in body,
+    "input",
 )
 MESSAGES = Dialect(
     "messages",
@@ -73,6 +76,7 @@ MESSAGES = Dialect(
     MessagesWriter,
     MessagesRequest,
     is_anthropic,
+    "messages",
     write_anthropic_error,
 )
 # A body with no path goes to the first that recognises it.
@@ -80,6 +84,7 @@ DIALECTS = {dialect.path: dialect for dialect in (MESSAGES, CHAT, RESPONSES, COM
 TOKENIZE_PATH, FREE_CACHE_PATH = "/tokenize", "/_resource_governor/truncate"
 READERS: dict[str, Reader] = {path: dialect.read for path, dialect in DIALECTS.items()}
 READERS |= {TOKENIZE_PATH: read_tokenize, FREE_CACHE_PATH: read_truncate}
+HISTORY_KEYS = {path: d.history_key for path, d in DIALECTS.items()} | {TOKENIZE_PATH: "messages"}
 
 
 def find_dialect(path: str) -> Dialect:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import orjson
 
+from render_serve.pipeline.known_bodies import Recall
 from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.render import budget
@@ -26,16 +27,18 @@ class Body(NamedTuple):
     raw: bytes  # Clean UTF-8 JSON, fit to pass on. The library's may be empty.
     json: Json
     warnings: tuple[Notice, ...] = ()
+    recall: Recall | None = None
 
 
-def parse_body(raw: bytes, max_depth: int) -> Body:
+def parse_body(raw: bytes, max_depth: int, recall: Recall | None = None) -> Body:
+    """With `recall`, the values may be those of an earlier body."""
     warnings: tuple[Notice, ...] = ()
     try:
         try:
-            value, cost = _parse(raw)
+            value, cost, is_rest = _parse(raw, recall)
         except (msgspec.DecodeError, UnicodeError):
             raw, warnings = _repair(raw)
-            value, cost = _parse(raw)
+            value, cost, is_rest = _parse(raw, recall)
     except (msgspec.DecodeError, UnicodeError) as error:
         cause = f"is not valid JSON: {error}" if raw.strip() else "is empty: send a JSON object"
         raise RenderError(f"the body {cause}") from error
@@ -44,16 +47,19 @@ def parse_body(raw: bytes, max_depth: int) -> Body:
     if not isinstance(value, dict):
         raise RenderError(_NO_OBJECT)
     values = _check_depth(value, max_depth)
+    if recall and is_rest:
+        values += recall.restore(value)
     budget.spend(cost or 2 * len(raw) + values * _ANY_VALUE_BYTES, _BODY)
-    return Body(raw, value, warnings)
+    return Body(raw, value, warnings, recall)
 
 
-def _parse(raw: bytes) -> tuple[Any, int | None]:
-    """The value, and what it takes if that had to be known first."""
+def _parse(raw: bytes, recall: Recall | None) -> tuple[Any, int | None, bool]:
+    """The value, what it takes if that had to be known first, and whether it has stand-ins."""
     cost = None
     if len(raw) > LARGE_BYTES:
         budget.require(cost := len(raw) + budget.json_cost(raw), _BODY)
-    return _decode(raw), cost
+    rest = recall.parse_rest(raw) if recall else None
+    return rest or _decode(raw), cost, rest is not None
 
 
 def _repair(raw: bytes) -> tuple[bytes, tuple[Notice, ...]]:

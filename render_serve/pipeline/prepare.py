@@ -11,17 +11,18 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from render_serve.dialects.fields import DEFAULT_RULES, Rules, check_count
-from render_serve.dialects.registry import READERS
+from render_serve.dialects.registry import HISTORY_KEYS, READERS
 from render_serve.dialects.sampling import refuse_foreign_sampling
 from render_serve.pipeline.body import Body
 from render_serve.pipeline.field_paths import locate_error, locate_notice
+from render_serve.pipeline.known_bodies import Recall
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.call import Call, Sources
 from render_serve.protocol.conversation import Conversation, Notice, Prompt
 from render_serve.protocol.engine import SamplingParams
 from render_serve.protocol.errors import RenderError, refuse
 from render_serve.protocol.rendered import Rendered, TokenIds
-from render_serve.render import budget
+from render_serve.render import budget, turns
 from render_serve.render.lengths import check_fits
 
 # Each checks less than the one before it.
@@ -65,9 +66,25 @@ class Prepared:
         return list(dict.fromkeys([*self.body.warnings, *self.call.warnings, *own]))
 
 
+def recall_for(model: ServedModel, path: str) -> Recall | None:
+    """For `parse_body`, so that `prepare` can go on from the conversation's previous turn."""
+    store, key = model.renderer.beginnings, HISTORY_KEYS.get(path)
+    return Recall(store, key) if store and key else None
+
+
 def prepare(model: ServedModel, path: str, body: Body, options: PrepareOptions) -> Prepared:
     """`path` is one of `READERS`. Raises `RenderError`."""
-    return prepare_call(model, body, read_request(model, path, body, options), options)
+    # A router's re-check renders the same body again, with a twin that keeps nothing.
+    turn = body.recall.turn() if body.recall and model.renderer.beginnings else None
+    token = turns.current.set(turn)
+    try:
+        prepared = prepare_call(model, body, read_request(model, path, body, options), options)
+    finally:
+        turns.current.reset(token)
+    if body.recall and turn:
+        rendered = prepared.rendered[0]
+        body.recall.keep(body.json, turn, 2 * rendered.stats.cached_tokens > len(rendered.ids))
+    return prepared
 
 
 def read_request(model: ServedModel, path: str, body: Body, options: PrepareOptions) -> Call:

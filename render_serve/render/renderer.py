@@ -20,6 +20,7 @@ from render_serve.render.adapt.vllm_habits import learn_habits
 from render_serve.render.encoding.added_tokens import Gap
 from render_serve.render.encoding.encoder import Encoder, make_encoder
 from render_serve.render.encoding.stages import Encoded, Ranges, clip
+from render_serve.render.encoding.tuned import TunedEncoder
 from render_serve.render.formats.extension import SEAM
 from render_serve.render.formats.registry import find_extension
 from render_serve.render.lengths import LengthCheck, check_fits, checked_ids, truncate
@@ -82,6 +83,8 @@ class PromptRenderer:
         self.encoder: Encoder = (
             pipeline if isinstance(pipeline, HostedTokenizer) else make_encoder(pipeline, options)
         )
+        tuned = self.encoder if isinstance(self.encoder, TunedEncoder) else None
+        self.beginnings = tuned.beginnings if tuned and options.cache else None
         self._writer = PromptWriter(self._sources, tokenizer, self.extension, options)
         self.templates = self._writer.templates
         self.control_tokens = self._writer.control_tokens

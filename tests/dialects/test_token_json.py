@@ -26,7 +26,7 @@ def test_replies_are_the_same_whatever_is_reused(smol, monkeypatch):
             read_call(CHAT, {"messages": messages}).prompts[0], check_length=False
         )
         reply = {"big": 2**70, "token_ids": rendered.ids, "cache_salt": None}
-        data = writer.json_with_ids(reply, "token_ids", rendered)
+        data = b"".join(writer.json_with_ids(reply, "token_ids", rendered.segments))
         assert json.loads(data) == {**reply, "token_ids": rendered.token_ids}
         total += len(rendered.ids)
     assert sum(written) < total / 4
@@ -39,6 +39,6 @@ def test_many_ids_are_written_in_steps_that_can_be_given_up(count, monkeypatch):
     )
     steps = []
     monkeypatch.setattr(deadline, "expect", steps.append)
-    data = writer.json_with_ids({"ids": rendered.ids, "a": []}, "ids", rendered)
+    data = b"".join(writer.json_with_ids({"ids": rendered.ids, "a": []}, "ids", rendered.segments))
     assert json.loads(data) == {"ids": list(range(count)), "a": []}
     assert len(steps) == -(-count // 65_536)

@@ -6,6 +6,7 @@ import numpy as np
 from fastapi import Request, Response
 
 from render_serve.api.bodies import json_response
+from render_serve.api.exchange import JsonReply
 from render_serve.api.offload import offload
 from render_serve.api.service import Service, header
 from render_serve.dialects.fields import Fields, quoted
@@ -54,7 +55,7 @@ async def render(service: Service, dialect: Dialect, request: Request) -> Respon
             reply["kv_transfer_params"] = transfer
         return reply
 
-    def batch() -> bytes:
+    def batch() -> list[bytes]:
         if len(results) > 1:
             own = dict.fromkeys(("token_ids", "token_ids_b64", "prompt_text"))
             size = len(results) * len(json_bytes(reply_to(0) | own)) * _REPLY_COPIES
@@ -64,16 +65,15 @@ async def render(service: Service, dialect: Dialect, request: Request) -> Respon
         for i, rendered in enumerate(results):
             deadline.expect(0)
             data += b"," if i else b"["
-            data += json_with_ids(reply_to(i), "token_ids", rendered)
+            data += b"".join(json_with_ids(reply_to(i), "token_ids", rendered.segments))
         data += b"]"
-        return bytes(data)
+        return [bytes(data)]
 
-    def single() -> bytes:
-        return json_with_ids(reply_to(0), "token_ids", results[0])
+    def single() -> list[bytes]:
+        return json_with_ids(reply_to(0), "token_ids", results[0].segments)
 
     write = batch if dialect is COMPLETIONS else single
-    data = await offload(write) if len(results) > 1 or budget.is_large() else write()
-    return Response(data, media_type="application/json")
+    return JsonReply(*await offload(write) if len(results) > 1 or budget.is_large() else write())
 
 
 async def count_tokens(service: Service, request: Request) -> Response:
@@ -92,7 +92,7 @@ async def tokenize(service: Service, request: Request) -> Response:
         size = len(rendered.ids) * budget.VALUE_BYTES
         budget.spend(size, "the text of each token", "return_token_strs")
 
-    def write() -> bytes:
+    def write() -> list[bytes]:
         reply = {
             "count": len(rendered.ids),
             "max_model_len": renderer.max_model_len,
@@ -101,9 +101,9 @@ async def tokenize(service: Service, request: Request) -> Response:
             "fingerprint": rendered.fingerprint,
             "warnings": write_warnings(prepared.warnings(rendered)),
         }
-        return json_with_ids(reply, "tokens", rendered)
+        return json_with_ids(reply, "tokens", rendered.segments)
 
-    return Response(await offload(write), media_type="application/json")
+    return JsonReply(*await offload(write))
 
 
 async def detokenize(service: Service, request: Request) -> Response:

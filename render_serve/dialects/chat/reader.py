@@ -30,7 +30,7 @@ from render_serve.protocol.conversation import (
     ToolChoice,
 )
 from render_serve.protocol.errors import refuse
-from render_serve.render import budget
+from render_serve.render import budget, turns
 
 CHOICE_MODES: tuple[Literal["auto", "none", "required"], ...] = ("auto", "none", "required")
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -158,8 +158,14 @@ def _logprobs(body: Fields) -> int | None:
 
 
 def read_messages(items: list[Any], path: str) -> list[Message]:
+    return turns.fold("chat", items, path, None, partial(_read_stretch, items, path))[0]
+
+
+def _read_stretch(
+    items: list[Any], path: str, start: int, stop: int, _: None
+) -> tuple[list[Message], None]:
     messages = []
-    for i, item in enumerate(items):
+    for i, item in enumerate(items[start:stop], start):
         if type(item) is dict:
             role, content = item.get("role"), item.get("content")
             if type(role) is str and role and type(content) is str:
@@ -170,7 +176,7 @@ def read_messages(items: list[Any], path: str) -> list[Message]:
                     messages.append(_new_message((role, content, (), None, call_id, None, None)))
                     continue
         messages.append(read_message(Fields(item, f"{path}[{i}]")))
-    return messages
+    return messages, None
 
 
 def read_message(message: Fields) -> Message:

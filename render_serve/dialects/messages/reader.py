@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from render_serve.dialects.chat.reader import CHAT_ONLY, unread_by_vllm
 from render_serve.dialects.common_fields import (
@@ -21,6 +21,7 @@ from render_serve.dialects.fields import (
     skipped,
     wrong_type,
 )
+from render_serve.dialects.history import History
 from render_serve.protocol.call import Call, Sources
 from render_serve.protocol.conversation import (
     Json,
@@ -32,6 +33,7 @@ from render_serve.protocol.conversation import (
     ToolChoice,
 )
 from render_serve.protocol.errors import refuse
+from render_serve.render import turns
 from render_serve.render.adapt.vllm_profile import ToolReference
 
 # Claude Code puts a hash of the request here, which would defeat every prefix cache.
@@ -60,10 +62,7 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     history = _VllmHistory(rules.vllm_habits.hoists_system) if rules.match_vllm else _History()
     if json.get("system") is not None:
         history.add_system(body, "system")
-    messages = body.children("messages")
-    last_user = max((i for i, m in enumerate(messages) if m.json.get("role") == "user"), default=0)
-    for i, message in enumerate(messages):
-        history.add(message, superseded=i < last_user)
+    history = history.after(items)
     history.close()
     check_count("messages", len(history.messages), rules.max_messages, "--max-messages")
     if not history.messages:
@@ -73,7 +72,11 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     if rules.match_vllm:
         body = unread_by_vllm(body, (*CHAT_ONLY, "enable_thinking"), warnings)
     choice = body.child("tool_choice")
-    tools = read_tools(body, history.tool_changes, rules, warnings)
+    context = json.get("tools"), [(c.json, c.path) for c in history.tool_changes], rules
+    tools, unusable = turns.once(
+        read_tools, context, lambda: read_tools(body, history.tool_changes, rules)
+    )
+    warnings += unusable
     conversation = read_conversation(body, history.messages, [*tools.values()], _choice(choice))
     last = history.messages[-1]
     if last.role == "assistant" and last.content and not last.tool_calls and not rules.match_vllm:
@@ -127,14 +130,29 @@ def is_anthropic(body: Json) -> bool:
     )
 
 
-class _History:
+class _History(History):
     def __init__(self) -> None:
-        self.messages: list[Message] = []
-        self.paths: list[str] = []
+        super().__init__()
         self.effort: str | None = None  # The last that a system message set.
         self.tool_changes: list[Fields] = []
-        self.skipped: list[str] = []
         self.notices = Notices()
+
+    def after(self, items: list[Any]) -> Self:
+        """A copy that has also read the body's messages."""
+        if set(map(type, items)) != {dict}:
+            Fields({"messages": items}).children("messages")
+        users = (i for i in reversed(range(len(items))) if items[i].get("role") == "user")
+        last_user = next(users, 0)
+
+        def read(start: int, stop: int, before: Self) -> tuple[list[None], Self]:
+            history = before.copy()
+            for i in range(start, stop):
+                history.add(Fields(items[i], f"messages[{i}]"), superseded=i < last_user)
+            return [], history
+
+        # What a message means may depend on whether a user speaks after it.
+        settled = turns.fold("messages", items[:last_user], vars(self), self, read)[1]
+        return read(last_user, len(items), settled)[1]
 
     def add_system(self, owner: Fields, key: str) -> None:
         parts = []
@@ -144,7 +162,7 @@ class _History:
             if part:
                 parts.append(part)
         if parts:
-            self._append(Message("system", collapse(parts)), owner.path or key)
+            self.append(Message("system", collapse(parts)), owner.path or key)
 
     def _is_billing(self, part: str | Media, param: str) -> bool:
         if found := isinstance(part, str) and part.startswith(_BILLING):
@@ -159,7 +177,7 @@ class _History:
         elif role not in ("user", "assistant"):
             refuse(message.param("role"), "must be 'user', 'assistant' or 'system'")
         elif isinstance(content, str):
-            self._append(Message(role, content), message.path)
+            self.append(Message(role, content), message.path)
         elif isinstance(content, list):
             self._add_blocks(role, message)
         else:
@@ -180,10 +198,6 @@ class _History:
         else:
             self.add_system(message, "content")
 
-    def _append(self, message: Message, path: str) -> None:
-        self.messages.append(message)
-        self.paths.append(path)
-
     def _add_blocks(self, role: str, message: Fields) -> None:
         parts: list[str | Media] = []
         calls, thoughts, has_results = [], [], False
@@ -199,7 +213,7 @@ class _History:
             elif kind == "tool_result":
                 if role != "user":
                     refuse(block.param("type"), "cannot be 'tool_result' in an assistant message")
-                self._append(self._result(block), block.path)
+                self.append(self._result(block), block.path)
                 has_results = True
             else:
                 parts += self._block(block, kind)
@@ -211,7 +225,7 @@ class _History:
 
     def _add_turn(self, turn: Message, path: str) -> None:
         content = turn.content or (None if turn.tool_calls else "")
-        self._append(turn._replace(content=content, reasoning=turn.reasoning or None), path)
+        self.append(turn._replace(content=content, reasoning=turn.reasoning or None), path)
 
     def _result(self, block: Fields) -> Message:
         parts = [] if block.json.get("content") is None else self._parts(block, "content")
@@ -280,7 +294,7 @@ class _VllmHistory(_History):
         if not text:
             return
         if not self._hoists_system:
-            self._append(Message("system", text), owner.path or key)
+            self.append(Message("system", text), owner.path or key)
             return
         if self._hoisted or self.messages:
             self.notices.add("system_merged", "all system text was joined at the top", owner.path)
@@ -299,7 +313,7 @@ class _VllmHistory(_History):
 
     def _add_turn(self, turn: Message, path: str) -> None:
         if turn.content or turn.role != "user":
-            self._append(turn, path)
+            self.append(turn, path)
 
     def _result(self, block: Fields) -> Message:
         if block.flag("is_error"):
@@ -343,8 +357,8 @@ def _format(owner: Fields, key: str) -> Json | None:
 
 
 def read_tools(
-    body: Fields, changes: Sequence[Fields], rules: Rules, warnings: list[Notice]
-) -> dict[str, Json]:
+    body: Fields, changes: Sequence[Fields], rules: Rules
+) -> tuple[dict[str, Json], list[Notice]]:
     """In chat form, by path. Templates show one list, so a change holds for the whole prompt."""
     declared = body.children("tools")
     check_count("tools", len(declared), rules.max_tools, "--max-tools")
@@ -383,8 +397,8 @@ def read_tools(
             made["function"].pop("defer_loading", None)
         if tool.json.get("input_examples"):
             with_examples.append(tool.name("name"))
-    warnings += skipped(
+    warnings = skipped(
         "tools_skipped", "tools that only Anthropic's servers know", unusable, "tools"
     )
     warnings += skipped("tool_examples_skipped", "the input_examples of", with_examples, "tools")
-    return tools
+    return tools, warnings

@@ -1,7 +1,7 @@
 """Reads OpenAI Responses requests. Nothing is stored, so each one holds its whole history."""
 
 from collections.abc import Collection, Sequence
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 from render_serve.dialects.chat.reader import CHAT_ONLY, CHOICE_MODES, read_parts, unread_by_vllm
 from render_serve.dialects.common_fields import (
@@ -19,6 +19,7 @@ from render_serve.dialects.fields import (
     skipped,
     wrong_type,
 )
+from render_serve.dialects.history import History
 from render_serve.dialects.responses.tools import (
     CUSTOM_ARGUMENT,
     SEARCH_TOOL,
@@ -38,6 +39,7 @@ from render_serve.protocol.conversation import (
     Truncation,
 )
 from render_serve.protocol.errors import refuse
+from render_serve.render import turns
 from render_serve.render.adapt.tool_calls import to_json
 from render_serve.render.adapt.vllm_profile import ResponsesCall, ToolReference
 
@@ -53,8 +55,7 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     body.integer("n", 1, 1)
     flat = flatten_tools(body, rules.match_vllm)
     known = flat.origins if rules.vllm_habits.shows_references else ()
-    history = _VllmHistory(known) if rules.match_vllm else _History()
-    _read_history(body, rules, history)
+    history = _read_history(body, rules, _VllmHistory(known) if rules.match_vllm else _History())
     check_count("tools", len(flat.tools), rules.max_tools, "--max-tools")
     warnings = [
         *skipped("items_skipped", "input items of type", history.skipped, "input"),
@@ -97,13 +98,11 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     return call
 
 
-class _History:
+class _History(History):
     """A turn of the assistant arrives as several items: reasoning, then text, then calls."""
 
     def __init__(self) -> None:
-        self.messages: list[Message] = []
-        self.paths: list[str] = []
-        self.skipped: list[str] = []
+        super().__init__()
         self.unfinished = False  # The last item is an answer that a limit cut short.
         self._reasoning: list[str] = []
         self._content: str | tuple[str | Media, ...] | None = None
@@ -111,9 +110,20 @@ class _History:
         self._calls: list[ToolCall] = []
         self._turn_path = ""  # Of the first item of the assistant's open turn.
 
-    def append(self, message: Message, path: str) -> None:
-        self.messages.append(message)
-        self.paths.append(path)
+    def after(self, body: Fields, items: list[Any]) -> Self:
+        """A copy that has also read the body's items."""
+        if set(map(type, items)) != {dict}:
+            body.children("input")
+
+        def read(start: int, stop: int, before: Self) -> tuple[list[None], Self]:
+            history = before.copy()
+            for i in range(start, stop):
+                history.add(Fields(items[i], f"input[{i}]"))
+            return [], history
+
+        history = turns.fold("input", items, vars(self), self, read)[1].copy()
+        history.end_turn()
+        return history
 
     def add(self, item: Fields) -> None:
         kind = item.optional("type", str) or "message"
@@ -253,7 +263,7 @@ def _from_agent(item: Fields) -> str | tuple[str | Media, ...]:
     return collapse(["".join(texts), *images]) or ""
 
 
-def _read_history(body: Fields, rules: Rules, history: _History) -> None:
+def _read_history(body: Fields, rules: Rules, history: _History) -> _History:
     if instructions := body.optional("instructions", str):
         history.append(Message("system", instructions), "instructions")
     items = body.json.get("input")
@@ -261,13 +271,12 @@ def _read_history(body: Fields, rules: Rules, history: _History) -> None:
         history.append(Message("user", items), "input")
     elif isinstance(items, list):
         check_count("input", len(items), rules.max_messages, "--max-messages")
-        for item in body.children("input"):
-            history.add(item)
-        history.end_turn()
+        history = history.after(body, items)
     elif items is not None or not instructions:
         wrong_type("input", "a string or an array of items", items)
     if not history.messages:
         refuse("input", "holds nothing that can be rendered")
+    return history
 
 
 def _as_parts(content: str | tuple[str | Media, ...]) -> tuple[str | Media, ...]:

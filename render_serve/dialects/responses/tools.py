@@ -7,7 +7,7 @@ from render_serve.dialects.common_fields import function_tool
 from render_serve.dialects.fields import Fields, quoted
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import refuse
-from render_serve.render import budget
+from render_serve.render import budget, turns
 
 # A custom tool takes free text. The model passes it as the one argument of a function.
 CUSTOM_ARGUMENT = "input"
@@ -43,11 +43,21 @@ def flat_name(owner: Fields) -> str:
 
 def flatten_tools(body: Fields, match_vllm: bool = False) -> FlatTools:
     """vLLM shows the model a client's tool search too, and no namespace's description."""
-    later = []
-    if isinstance(items := body.json.get("input"), list):
-        for i, item in enumerate(items):
+    items = found if isinstance(found := body.json.get("input"), list) else []
+
+    def declared(start: int, stop: int, _: None) -> tuple[list[Fields], None]:
+        tools = []
+        for i, item in enumerate(items[start:stop], start):
             if isinstance(item, dict) and item.get("type") == TOOLS_ITEM:
-                later += Fields(item, f"input[{i}]").children("tools")
+                tools += Fields(item, f"input[{i}]").children("tools")
+        return tools, None
+
+    later = turns.fold(TOOLS_ITEM, items, None, None, declared)[0]
+    shown = body.json.get("tools"), body.path, [(tool.json, tool.path) for tool in later]
+    return turns.once(_flatten, (shown, match_vllm), lambda: _flatten(body, later, match_vllm))
+
+
+def _flatten(body: Fields, later: list[Fields], match_vllm: bool) -> FlatTools:
     declared = _members([*body.children("tools"), *later])
     flat = FlatTools([], [], {}, [], [])
     for tool, space in _latest(declared) if match_vllm and later else declared:

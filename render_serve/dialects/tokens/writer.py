@@ -26,7 +26,6 @@ from render_serve.render import deadline
 # Request headers, so that a gateway can set them and still pass the caller's bytes on untouched.
 DATE_HEADER = "x-render-date"
 IDS_HEADER = "x-render-ids"  # "base64" asks for `token_ids_b64` in place of `token_ids`.
-_WORTHWHILE_TOKENS = 2048
 _STEP_TOKENS = 1 << 16  # About a millisecond, after which other threads get their turn.
 
 
@@ -178,17 +177,14 @@ def _parse_context(call: Call, conversation: Conversation) -> Json:
     }
 
 
-def json_with_ids(reply: Json, key: str, rendered: Rendered) -> bytes:
-    """`reply` as JSON. If it has `key`, that holds the IDs of `rendered`, which may be millions."""
+def json_with_ids(reply: Json, key: str, segments: Sequence[Segment]) -> list[bytes]:
+    """`reply` as JSON, in parts. If it has `key`, that holds the IDs of `segments`."""
     # A prompt of one segment has no part that was written before, or that will be kept.
-    at_once = _STEP_TOKENS if len(rendered.segments) == 1 else _WORTHWHILE_TOKENS
-    if len(rendered.ids) < at_once or key not in reply:
-        return json_bytes(reply)
+    if key not in reply or (len(segments) == 1 and len(segments[0].ids) < _STEP_TOKENS):
+        return [json_bytes(reply)]
     head = json_bytes({**{k: value for k, value in reply.items() if k != key}, key: []})
-    pieces = [
-        p for segment in rendered.segments if len(segment.ids) for p in (b",", _json(segment))
-    ]
-    return b"".join((head.removesuffix(b"]}"), *pieces[1:], b"]}"))
+    pieces = [p for segment in segments if len(segment.ids) for p in (b",", _json(segment))]
+    return [head.removesuffix(b"]}"), *pieces[1:], b"]}"]
 
 
 def _json(segment: Segment) -> bytes:

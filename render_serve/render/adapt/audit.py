@@ -6,15 +6,17 @@ its conversation. Texts mostly come in order and close together, which makes thi
 """
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
-from render_serve.protocol.conversation import Conversation, Json, Message, Notices
-from render_serve.render import deadline
+from render_serve.protocol.conversation import Conversation, Json, Message, Notice, Notices
+from render_serve.render import deadline, turns
 from render_serve.render.adapt.tool_calls import parse_object, to_json
 from render_serve.render.adapt.traits import STANDARD_ROLES, TemplateTraits, texts_of
 from render_serve.render.patterns import matches
@@ -26,41 +28,72 @@ _LONGEST_TAG = 42
 _FAR_PASSES = 64  # How often a prompt may be read through for texts that are far out of order.
 
 
+class _Basis(NamedTuple):
+    """What the findings so far rest on. They hold for any prompt of which this is true too."""
+
+    reach: float = 0  # The prompt up to here,
+    absent: tuple[tuple[str, int], ...] = ()  # and that it lacks these texts from these places on.
+    widenings: int = 0  # Of searches that found nothing close by.
+
+
+class _Progress(NamedTuple):
+    basis: _Basis = _Basis()
+    losses: tuple[Notice, ...] = ()
+    end: int = 0  # Of the last text that was found.
+    quoted: frozenset[str] = frozenset()  # Roles whose text was last seen as JSON.
+
+
+_START = _Progress()
+
+
 def audit(conversation: Conversation, text: str, traits: TemplateTraits, notes: Notices) -> None:
     """Notices the first loss of each kind. Stopping there keeps the cost linear."""
-    _audit_messages(conversation.messages, text, notes)
-    if not traits.whole_calls:
-        _audit_arguments(conversation.messages, text, notes)
-    documents = conversation.documents
-    if documents and not (traits.documents and _first_missing([_values(documents)], text) is None):
-        notes.add(
-            "documents_dropped", "The template does not show all of the documents.", "documents"
+    unchanged = turns.unchanged_chars("audit", text)
+
+    def holds(progress: _Progress) -> bool:
+        reach, absent, _ = progress.basis
+        return reach <= unchanged and all(
+            text.find(piece, max(start, unchanged - len(piece))) < 0 for piece, start in absent
         )
-    if conversation.tools:
-        _audit_tools(conversation.tools, text, traits, notes)
+
+    messages = conversation.messages
+    found: list[_Progress] = []
+    for check in (_audit_messages,) if traits.whole_calls else (_audit_messages, _audit_arguments):
+        step = partial(check, messages, _Search(text))
+        found.append(turns.fold(check, messages, None, _START, step, holds=holds)[1])
+    if conversation.documents or conversation.tools:
+        context = conversation.documents, conversation.tools, traits
+        work = partial(_audit_data, conversation, text, traits)
+        found.append(turns.once(_audit_data, context, work, holds))
+    for progress in found:
+        for notice in progress.losses:
+            notes.setdefault(notice.code, notice)
 
 
 def shows(text: str, piece: str) -> bool:
-    return _Search(text).locate(piece, max(text.find(piece.lstrip()[:_EDGE]), 0)) >= 0
+    return _Search(text).shows(piece)
 
 
-def _dropped(notes: Notices, code: str, param: str) -> None:
-    notes.add(code, f"The template does not show all of {param}.", param)
+def _dropped(code: str, param: str) -> Notice:
+    return Notice(code, f"The template does not show all of {param}.", param)
 
 
-def _audit_messages(messages: Sequence[Message], text: str, notes: Notices) -> None:
-    end = 0  # Of the last text that was found.
-    quoted: set[str] = set()  # Roles whose text was last seen as JSON.
+def _audit_messages(
+    messages: Sequence[Message], search: "_Search", first: int, last: int, before: _Progress
+) -> tuple[list[None], _Progress]:
+    (search.reach, search.absent, search.widenings), losses, end, quoted = before
+    notes = Notices({notice.code: notice for notice in losses})
+    text = search.text
     find, endswith = text.find, text.endswith
-    search = _Search(text)
 
     def check(piece: str, code: str, field: str) -> int:
         found = end if code in notes else search.locate(piece, end)
         if found < 0:
-            _dropped(notes, code, f"messages[{index}].{field}")
+            notes[code] = _dropped(code, f"messages[{index}].{field}")
         return end if found < 0 else found
 
-    for index, (role, content, calls, reasoning, _, name, extra) in enumerate(messages):
+    for index, message in enumerate(messages[first:last], first):
+        role, content, calls, reasoning, _, name, extra = message
         if role not in STANDARD_ROLES:
             param = f"messages[{index}].role"
             why = f"{param} is not a standard role, and was passed on as it is."
@@ -78,13 +111,14 @@ def _audit_messages(messages: Sequence[Message], text: str, notes: Notices) -> N
             at = find(piece[:_EDGE], end, end + _NEAR)
             if at >= 0 and endswith(piece[-_EDGE:], at, stop := at + len(piece)):
                 end = stop
-            elif role not in quoted and (stop := _close_by(text, _quoted(piece), end)) >= 0:
-                quoted.add(role)
-                end = stop
             else:
-                end = check(content, "text_dropped", "content")
+                search.note(end + _NEAR + len(piece))
+                if role not in quoted and (stop := search.close_by(_quoted(piece), end)) >= 0:
+                    quoted, end = quoted | {role}, stop
+                else:
+                    end = check(content, "text_dropped", "content")
         elif content:
-            for part in texts_of(messages[index]):
+            for part in texts_of(message):
                 end = check(part, "text_dropped", "content")
         elif extra and not calls:  # Its text may be under another API's key, such as `parts`.
             for key, value in extra.items():
@@ -93,38 +127,86 @@ def _audit_messages(messages: Sequence[Message], text: str, notes: Notices) -> N
         if calls:
             for call in calls:
                 at = find(call.name, end, end + _NEAR)
+                search.note(at + len(call.name) if at >= 0 else end + _NEAR)
                 end = at if at >= 0 else check(call.name, "tool_call_dropped", "tool_calls")
+    search.note(end)
+    return [], _Progress(search.basis, tuple(notes.values()), end, quoted)
 
 
 class _Search:
     """A text that is not found within a bounded effort counts as missing."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
+        self.text = text
+        self.reach, self.absent, self.widenings = _Basis()
         self._far_chars = _FAR_PASSES * max(len(text), 1 << 22)
+
+    @property
+    def basis(self) -> _Basis:
+        return _Basis(self.reach, self.absent, self.widenings)
+
+    def note(self, reach: float) -> None:
+        if reach > self.reach:
+            self.reach = reach
+
+    def shows(self, piece: str) -> bool:
+        at = self.text.find(edge := piece.lstrip()[:_EDGE])
+        self.note(at + len(edge) if at >= 0 else math.inf)
+        return self.locate(piece, max(at, 0)) >= 0
+
+    def close_by(self, piece: str, near: int) -> int:
+        at = self.text.find(piece[:_EDGE], near, near + _NEAR)
+        stop = at + len(piece)
+        self.note(stop if at >= 0 else near + _NEAR)
+        return stop if at >= 0 and self.text.endswith(piece[-_EDGE:], at, stop) else -1
 
     def locate(self, piece: str, near: int) -> int:
         """Where `piece` ends in the text, or -1. It may be trimmed, quoted or cut at tags there."""
-        text, piece = self._text, piece.strip()
-        if (end := _close_by(text, piece, near)) >= 0:
+        text, piece = self.text, piece.strip()
+        if (end := self.close_by(piece, near)) >= 0:
             return end
         quoted = _quoted(piece)
-        if (end := _close_by(text, quoted, near)) >= 0:
+        if (end := self.close_by(quoted, near)) >= 0:
             return end
-        reach = 16 * _NEAR
+        reach, before = 16 * _NEAR, self.basis
         while True:
             deadline.expect(0)
             start, stop = max(near - reach, 0), near + reach + 6 * len(piece)
-            for form in (piece, quoted):
-                if (at := text.find(form, start, stop)) >= 0:
-                    return at + len(form)
-            for pieces in ([json.dumps(piece)[1:-1]], [repr(piece)[1:-1]], _between_tags(piece)):
-                if (end := _in_order(text, pieces, start, stop)) >= 0:
+            absent = []
+            for pieces in _spellings(piece, quoted):
+                end, lacking = _in_order(text, pieces, start, stop)
+                if lacking is None:
+                    self.note(stop if absent else end)
                     return end
-            reach *= 16
-            self._far_chars -= min(2 * reach, len(text))
-            if (start == 0 and stop >= len(text)) or self._far_chars < 0:
+                absent.append((lacking, end))
+            if start == 0 and stop >= len(text):  # So the narrower searches had no say.
+                self.reach = max(before.reach, *(start for _, start in absent))
+                self.absent, self.widenings = (*self.absent, *absent), before.widenings
                 return -1
+            self.note(stop)
+            reach, self.widenings = 16 * reach, self.widenings + 1
+            if self.widenings > _FAR_PASSES:  # From here on, the text's length has a say.
+                self.reach, self._far_chars = math.inf, self._far_chars - min(2 * reach, len(text))
+                before = before._replace(reach=math.inf)
+                if self._far_chars < 0:
+                    return -1
+
+    def first_missing(self, groups: Iterable[Iterable[str]], near: int = 0) -> tuple[int, int]:
+        """The index of the first group that lacks a piece, or -1, and where it stopped."""
+        for index, pieces in enumerate(groups):
+            for piece in pieces:
+                if (near := self.locate(piece, near)) < 0:
+                    return index, 0
+        return -1, near
+
+
+def _spellings(piece: str, quoted: str) -> Iterator[Iterable[str]]:
+    """The ways in which a template may write `piece`, each as the texts to find in order."""
+    yield [piece]
+    for form in dict.fromkeys((quoted, json.dumps(piece)[1:-1], repr(piece)[1:-1])):
+        if form != piece:
+            yield [form]
+    yield _between_tags(piece)
 
 
 def _between_tags(piece: str) -> Iterator[str]:
@@ -138,12 +220,6 @@ def _between_tags(piece: str) -> Iterator[str]:
     yield piece[done:].strip() or ("" if has_words else piece)
 
 
-def _close_by(text: str, piece: str, near: int) -> int:
-    at = text.find(piece[:_EDGE], near, near + _NEAR)
-    stop = at + len(piece)
-    return stop if at >= 0 and text.endswith(piece[-_EDGE:], at, stop) else -1
-
-
 def _quoted(piece: str) -> str:
     try:
         return orjson.dumps(piece).decode()[1:-1]
@@ -151,21 +227,28 @@ def _quoted(piece: str) -> str:
         return to_json(piece)[1:-1]
 
 
-def _in_order(text: str, segments: Iterable[str], start: int, stop: int) -> int:
-    for segment in segments:
-        start = text.find(segment, start, stop)
-        if start < 0:
-            break
-        start += len(segment)
-    return start
+def _in_order(text: str, pieces: Iterable[str], start: int, stop: int) -> tuple[int, str | None]:
+    """Where the last piece that was found ends, and the first that was not."""
+    for piece in pieces:
+        if (at := text.find(piece, start, stop)) < 0:
+            return start, piece
+        start = at + len(piece)
+    return start, None
 
 
-def _audit_arguments(messages: Sequence[Message], text: str, notes: Notices) -> None:
+def _audit_arguments(
+    messages: Sequence[Message], search: _Search, first: int, last: int, before: _Progress
+) -> tuple[list[None], _Progress]:
+    if before.losses:
+        return [], before
     sent = (
-        _values([_parsed(call.arguments) for call in m.tool_calls], keys=True) for m in messages
+        _values([_parsed(call.arguments) for call in m.tool_calls], keys=True)
+        for m in messages[first:last]
     )
-    if (index := _first_missing(sent, text)) is not None:
-        _dropped(notes, "tool_call_dropped", f"messages[{index}].tool_calls")
+    search.reach, search.absent, search.widenings = before.basis
+    index, end = search.first_missing(sent, before.end)
+    lost = _dropped("tool_call_dropped", f"messages[{first + index}].tool_calls")
+    return [], _Progress(search.basis, () if index < 0 else (lost,), end)
 
 
 def _parsed(arguments: Any) -> Any:
@@ -173,29 +256,26 @@ def _parsed(arguments: Any) -> Any:
     return arguments if parsed is None else parsed
 
 
-def _audit_tools(tools: Sequence[Json], text: str, traits: TemplateTraits, notes: Notices) -> None:
-    if traits.whole_schemas:
+def _audit_data(conversation: Conversation, text: str, traits: TemplateTraits) -> _Progress:
+    search, notes = _Search(text), Notices()
+    documents, tools = conversation.documents, conversation.tools
+    if documents and not (traits.documents and search.first_missing([_values(documents)])[0] < 0):
+        why = "The template does not show all of the documents."
+        notes.add("documents_dropped", why, "documents")
+    if tools and traits.whole_schemas:
         # All may be missing, or the last few. Names alone would not tell: calls repeat them.
         first = max(islice(_wording(tools), 1, 5), key=len, default="")
-        if not (shows(text, first) and shows(text, next(_wording(tools[-1]), ""))):
+        if not (search.shows(first) and search.shows(next(_wording(tools[-1]), ""))):
             notes.add("tool_text_dropped", "The template does not show all of the tools.", "tools")
-    elif (index := first_lossy_tool(tools, text)) is not None:
-        _dropped(notes, "tool_text_dropped", f"tools[{index}]")
+    elif (index := search.first_missing(map(_wording, tools))[0]) >= 0:
+        notes.add(*_dropped("tool_text_dropped", param := f"tools[{index}]"), param)
+    return _Progress(search.basis, tuple(notes.values()))
 
 
 def first_lossy_tool(tools: Sequence[Json], text: str) -> int | None:
     """The index of the first tool with a name, description or choice that `text` lacks."""
-    return _first_missing(map(_wording, tools), text)
-
-
-def _first_missing(groups: Iterable[Iterable[str]], text: str) -> int | None:
-    """The index of the first group with a piece that `text` lacks."""
-    near, search = 0, _Search(text)
-    for index, pieces in enumerate(groups):
-        for piece in pieces:
-            if (near := search.locate(piece, near)) < 0:
-                return index
-    return None
+    index = _Search(text).first_missing(map(_wording, tools))[0]
+    return None if index < 0 else index
 
 
 def _values(value: Any, keys: bool = False) -> Iterator[str]:

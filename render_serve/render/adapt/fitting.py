@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 
 from render_serve.protocol.conversation import Conversation, Json, Message, Notices, ToolCall
 from render_serve.protocol.rendered import Feature
+from render_serve.render.adapt.stretches import by_stretch
 from render_serve.render.adapt.tool_calls import (
     complete_tool,
     fit_arguments,
@@ -45,6 +46,7 @@ def fit(
     }
 
 
+@by_stretch
 def _as_dicts(messages: Sequence[Message], traits: TemplateTraits, notes: Notices) -> list[Json]:
     strings = traits.empty_turns and not (traits.wrapped_roles or traits.reasoning_part)
     dicts = []
@@ -102,7 +104,7 @@ def place_instructions(
     count = next(
         (i for i, m in enumerate(messages) if m.role not in INSTRUCTION_ROLES), len(messages)
     )
-    rest = [_late(m, traits, notes) if m.role in INSTRUCTION_ROLES else m for m in messages[count:]]
+    rest = _late_instructions(messages[count:], traits, notes)
     leading = _leading(messages[:count], traits, notes)
     if traits.system or not leading:
         return [*leading, *rest]
@@ -129,6 +131,13 @@ def _leading(run: Sequence[Message], traits: TemplateTraits, notes: Notices) -> 
     return [_merge(run, notes)._replace(role="system")]
 
 
+@by_stretch
+def _late_instructions(
+    messages: Sequence[Message], traits: TemplateTraits, notes: Notices
+) -> list[Message]:
+    return [_late(m, traits, notes) if m.role in INSTRUCTION_ROLES else m for m in messages]
+
+
 def _late(message: Message, traits: TemplateTraits, notes: Notices) -> Message:
     if message.role == "developer":
         if traits.late_developer:
@@ -148,7 +157,7 @@ def alternate(
 ) -> Sequence[Message]:
     """For templates that insist on user, assistant, user."""
     if not traits.repeats:
-        messages = _merge_repeats(messages, notes)
+        messages = _merge_repeats(messages, traits, notes)
     if not (traits.assistant_first and traits.call_first):
         first = next((i for i, m in enumerate(messages) if m.role not in INSTRUCTION_ROLES), None)
         if first is not None and _cannot_open(messages[first], traits):
@@ -162,7 +171,8 @@ def _cannot_open(first: Message, traits: TemplateTraits) -> bool:
     return first.role == "assistant" and not fits
 
 
-def _merge_repeats(messages: Sequence[Message], notes: Notices) -> list[Message]:
+@by_stretch
+def _merge_repeats(messages: Sequence[Message], _: TemplateTraits, notes: Notices) -> list[Message]:
     runs: list[list[Message]] = []
     for message in messages:
         last = runs[-1][-1] if runs else None
@@ -175,6 +185,7 @@ def _merge_repeats(messages: Sequence[Message], notes: Notices) -> list[Message]
     return [run[0] if len(run) == 1 else _merge(run, notes) for run in runs]
 
 
+@by_stretch
 def _bridge(messages: Sequence[Message], text: str, notes: Notices) -> list[Message]:
     bridged: list[Message] = []
     for message in messages:

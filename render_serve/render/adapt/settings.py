@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from render_serve.protocol.conversation import Conversation, Json, Media, Message, Notices
 from render_serve.protocol.errors import RenderError, refuse
 from render_serve.protocol.rendered import Feature
+from render_serve.render import turns
 
+_CHAT: Set[Feature] = frozenset({Feature.TEXT, Feature.CHAT})
 THINKING = ("enable_thinking", "thinking")
 
 # Fields of the request that transformers' users are used to giving as kwargs, and their types.
@@ -26,30 +29,36 @@ def survey(conversation: Conversation) -> set[Feature]:
     messages = conversation.messages
     if not messages:
         refuse("messages", "must not be empty")
-    roles, contents, calls, reasonings, *_ = zip(*messages, strict=False)
-    found = {Feature.TEXT, Feature.CHAT}
-    if tuple in map(type, contents):
-        found.add(Feature.PARTS)
-        if Media in [type(part) for parts in contents if type(parts) is tuple for part in parts]:
-            found.add(Feature.MEDIA)
-    later = set(roles[1:])
-    if "developer" in later or roles[0] == "developer":
-        found.add(Feature.DEVELOPER)
-    if "system" in later:
-        found.add(Feature.LATE_SYSTEM)
-    if "tool" in later or roles[0] == "tool" or any(calls):
-        found.add(Feature.TOOL_HISTORY)
-    if any(reasonings):
-        found.add(Feature.REASONING)
+    found = {*turns.fold("survey", messages, None, _CHAT, partial(_survey_messages, messages))[1]}
     if conversation.tools:
         found.add(Feature.TOOLS)
     if conversation.documents:
         found.add(Feature.DOCUMENTS)
-    if not conversation.opens_reply or roles[-1] == "assistant":
+    if not conversation.opens_reply or messages[-1].role == "assistant":
         found.add(Feature.PREFILL)
     if conversation.add_special_tokens:
         found.add(Feature.TEMPLATE_KWARGS)
     return found
+
+
+def _survey_messages(
+    messages: Sequence[Message], start: int, stop: int, before: Set[Feature]
+) -> tuple[list[None], Set[Feature]]:
+    roles, contents, calls, reasonings, *_ = zip(*messages[start:stop], strict=False)
+    found = {*before}
+    if tuple in map(type, contents):
+        found.add(Feature.PARTS)
+        if Media in [type(part) for parts in contents if type(parts) is tuple for part in parts]:
+            found.add(Feature.MEDIA)
+    if "developer" in roles:
+        found.add(Feature.DEVELOPER)
+    if "system" in roles[start == 0 :]:
+        found.add(Feature.LATE_SYSTEM)
+    if "tool" in roles or any(calls):
+        found.add(Feature.TOOL_HISTORY)
+    if any(reasonings):
+        found.add(Feature.REASONING)
+    return [], found
 
 
 def without_media(conversation: Conversation, allowed: bool, notes: Notices) -> Conversation:

@@ -7,12 +7,13 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from itertools import groupby
 from json.encoder import encode_basestring as _quote
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from render_serve.protocol.conversation import Json, Message, Notices, ToolCall
-from render_serve.render import budget
+from render_serve.render import budget, turns
+from render_serve.render.adapt.stretches import by_stretch
 from render_serve.render.adapt.traits import (
     INSTRUCTION_ROLES,
     TemplateTraits,
@@ -43,11 +44,18 @@ def parse_object(arguments: Any) -> Json | None:
     return arguments if isinstance(arguments, dict) else None
 
 
+def parsed_size(text: str) -> int:
+    """At least what the values of JSON text take in memory, apart from their characters."""
+    return (text.count(",") + text.count("[") + 2 * text.count("{")) * budget.VALUE_BYTES
+
+
 def fit_arguments(call: ToolCall, traits: TemplateTraits, notes: Notices) -> Json | str:
     sent = call.arguments
     parsed = parse_object(sent)
     if parsed is not None:
         if traits.arguments == "object":
+            if parsed is not sent:
+                turns.hold(parsed_size(sent))
             return parsed
         if isinstance(sent, str):
             return sent  # As the model wrote it, so that its cached tokens match.
@@ -80,13 +88,13 @@ def fit_history(
     if traits.call_ids != "any" or traits.named_results:
         messages = _link(messages, traits, notes)
     if not traits.calls:
-        messages = [_calls_as_text(m, traits, notes) if m.tool_calls else m for m in messages]
+        messages = _calls_as_text(messages, traits, notes)
     else:
         if not (traits.text_with_calls and traits.text_with_reasoned_calls):
             messages = _split_text(messages, traits, notes)
-        if not traits.parallel_calls and any(len(m.tool_calls) > 1 for m in messages):
-            messages = _split_calls(messages, notes)
-    return messages if traits.results else _results_as_user(messages, notes)
+        if not traits.parallel_calls:
+            messages = _split_calls(messages, traits, notes)
+    return messages if traits.results else _results_as_user(messages, traits, notes)
 
 
 def call_text(calls: Sequence[str], marker: str | None) -> str:
@@ -96,7 +104,14 @@ def call_text(calls: Sequence[str], marker: str | None) -> str:
     return "\n".join([f"<tool_call>\n{call}\n</tool_call>" for call in calls])
 
 
-def _calls_as_text(message: Message, traits: TemplateTraits, notes: Notices) -> Message:
+@by_stretch
+def _calls_as_text(
+    messages: Sequence[Message], traits: TemplateTraits, notes: Notices
+) -> list[Message]:
+    return [_with_calls_as_text(m, traits, notes) if m.tool_calls else m for m in messages]
+
+
+def _with_calls_as_text(message: Message, traits: TemplateTraits, notes: Notices) -> Message:
     notes.add(
         "tool_calls_as_text",
         "The template cannot show tool_calls, so they were written into the turn's text.",
@@ -111,7 +126,10 @@ def _calls_as_text(message: Message, traits: TemplateTraits, notes: Notices) -> 
     return Message._make((message.role, written, (), *message[3:]))
 
 
-def _results_as_user(messages: Sequence[Message], notes: Notices) -> list[Message]:
+@by_stretch
+def _results_as_user(
+    messages: Sequence[Message], _: TemplateTraits, notes: Notices
+) -> list[Message]:
     fitted: list[Message] = []
     for role, run in groupby(messages, lambda m: m.role):
         if role != "tool":
@@ -125,6 +143,7 @@ def _results_as_user(messages: Sequence[Message], notes: Notices) -> list[Messag
     return fitted
 
 
+@by_stretch
 def _split_text(
     messages: Sequence[Message], traits: TemplateTraits, notes: Notices
 ) -> list[Message]:
@@ -143,11 +162,8 @@ def _split_text(
     return fitted
 
 
-def _split_calls(messages: Sequence[Message], notes: Notices) -> list[Message]:
-    notes.add(
-        "parallel_calls_split",
-        "The template allows one call a turn, so calls were split into call and result pairs.",
-    )
+@by_stretch
+def _split_calls(messages: Sequence[Message], _: TemplateTraits, notes: Notices) -> list[Message]:
     fitted = []
     queue = deque(messages)
     while queue:
@@ -155,6 +171,10 @@ def _split_calls(messages: Sequence[Message], notes: Notices) -> list[Message]:
         if len(message.tool_calls) < 2:
             fitted.append(message)
             continue
+        notes.add(
+            "parallel_calls_split",
+            "The template allows one call a turn, so calls were split into call and result pairs.",
+        )
         keys = len(message.tool_calls) * len(message.extra or ())  # Each new turn has them all.
         budget.spend(keys * budget.VALUE_BYTES, "a message's fields, repeated for each call")
         results = []
@@ -185,32 +205,44 @@ def _pair(
     return [answer or (strays.popleft() if strays else None) for answer in answers], strays
 
 
+class _Links(NamedTuple):
+    # The names of unanswered calls, by ID. A dict gets slow to start on as its first keys go.
+    waiting: OrderedDict[str | None, str]
+    changed_ids: bool
+
+
 def _link(messages: Sequence[Message], traits: TemplateTraits, notes: Notices) -> list[Message]:
     """Gives calls IDs of the required form, and results the ID and the name of their call."""
 
     def fit(sent: str | None, place: str) -> str:
         if sent and (traits.call_ids != "nine" or (len(sent) == 9 and sent.isalnum())):
             return sent
-        notes.add("call_ids_changed", "Tool call IDs were put in the template's form.")
+        changed.append(place)
         return plain_id(sent or place)
 
-    fitted = []
-    # The names of unanswered calls, by ID. A dict gets slow to start on as its first keys go.
-    waiting: OrderedDict[str | None, str] = OrderedDict()
-    for index, message in enumerate(messages):
-        if message.tool_calls:
-            calls = tuple(
-                ToolCall(fit(call.id, f"{index}.{n}"), call.name, call.arguments)
-                for n, call in enumerate(message.tool_calls)
-            )
-            waiting = OrderedDict([(call.id, call.name) for call in calls])
-            message = message._replace(tool_calls=calls)
-        elif message.role == "tool":
-            call_id = fit(message.tool_call_id or next(iter(waiting), None), str(index))
-            called = waiting.pop(call_id, "")
-            name = message.name or called if traits.named_results else message.name
-            message = message._replace(tool_call_id=call_id, name=name)
-        fitted.append(message)
+    def link(start: int, stop: int, before: _Links) -> tuple[list[Message], _Links]:
+        fitted, waiting = [], before.waiting.copy()
+        for index, message in enumerate(messages[start:stop], start):
+            if message.tool_calls:
+                calls = tuple(
+                    ToolCall(fit(call.id, f"{index}.{n}"), call.name, call.arguments)
+                    for n, call in enumerate(message.tool_calls)
+                )
+                waiting = OrderedDict([(call.id, call.name) for call in calls])
+                message = message._replace(tool_calls=calls)
+            elif message.role == "tool":
+                call_id = fit(message.tool_call_id or next(iter(waiting), None), str(index))
+                called = waiting.pop(call_id, "")
+                name = message.name or called if traits.named_results else message.name
+                message = message._replace(tool_call_id=call_id, name=name)
+            fitted.append(message)
+        turns.hold(len(waiting) * budget.VALUE_BYTES)
+        return fitted, _Links(waiting, before.changed_ids or bool(changed))
+
+    changed: list[str] = []
+    fitted, links = turns.fold("link", messages, traits, _Links(OrderedDict(), False), link)
+    if links.changed_ids:
+        notes.add("call_ids_changed", "Tool call IDs were put in the template's form.")
     return fitted
 
 
@@ -222,7 +254,8 @@ def tools_as_text(
         "The template cannot show tools, so they were written into the first turn.",
         "tools",
     )
-    lines = ["You can call these tools:", *map(to_json, tools)]
+    shown = turns.once("tools as text", tools, lambda: "\n".join(map(to_json, tools)))
+    lines = ["You can call these tools:", shown]
     if not traits.calls:
         lines += ["To call one, write:", call_text([_EXAMPLE], traits.call_marker)]
     listing = "\n".join(lines)

@@ -1,13 +1,15 @@
 """`--match vllm`: gives a template what vLLM's Python server would give it, losses included."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from jinja2 import nodes
 
 from render_serve.protocol.conversation import Conversation, Json, Message, Notices, ToolCall
-from render_serve.render.adapt.tool_calls import parse_object
+from render_serve.render import turns
+from render_serve.render.adapt.stretches import by_stretch
+from render_serve.render.adapt.tool_calls import parse_object, parsed_size
 from render_serve.render.adapt.traits import paragraphs, texts_of
 from render_serve.render.templates.template import ChatTemplate
 
@@ -32,13 +34,13 @@ class VllmProfile:
         self._developer = names_developer(template)
 
     def fit(self, conversation: Conversation, notes: Notices) -> Json:
-        messages = [self._message(message, notes) for message in conversation.messages]
+        messages = _as_dicts(conversation.messages, self, notes)
         if not self._developer and any(m["role"] == "developer" for m in messages):
             notes.add("developer_as_system", "Developer turns became part of the system turn.")
             messages = _one_system_turn(messages)
         return {"messages": messages, "tools": [vllm_tool(t) for t in conversation.tools] or None}
 
-    def _message(self, message: Message, notes: Notices) -> Json:
+    def as_dict(self, message: Message, notes: Notices) -> Json:
         role, extra = message.role, message.extra or {}
         texts = list(texts_of(message))
         if role == "system":
@@ -65,6 +67,11 @@ class VllmProfile:
         if role == "developer":
             item["tools"] = extra.get("tools")
         return item
+
+
+@by_stretch
+def _as_dicts(messages: Sequence[Message], profile: VllmProfile, notes: Notices) -> list[Json]:
+    return [profile.as_dict(message, notes) for message in messages]
 
 
 def names_developer(template: ChatTemplate) -> bool:
@@ -108,6 +115,8 @@ def _without_billing(texts: list[str]) -> Iterator[str]:
 
 def _call(call: ToolCall, notes: Notices) -> Json:
     arguments = parse_object(call.arguments)
+    if isinstance(call.arguments, str):
+        turns.hold(parsed_size(call.arguments))
     if arguments is None and call.arguments:
         notes.add(
             "arguments_not_object",

@@ -1,8 +1,8 @@
 """The IDs of pieces of text, and of the beginnings of prompts, that were encoded before."""
 
+import itertools
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,11 +12,9 @@ from render_serve.protocol.rendered import Segment
 _ENTRY_OVERHEAD = 144
 _SCOPE_OVERHEAD = 512
 _NOTHING: dict[str, bytes] = {}
-_PROBES = 64
-_SAMPLE = 64
 _PREFIX_OVERHEAD = 1024
-_SEGMENT_OVERHEAD = 384
-_ID_BYTES = 4 + 7  # Packed, and as JSON.
+_SEGMENT_OVERHEAD = 1280
+_ID_BYTES = 4 + 7 + 1  # Packed, as JSON, and in block hashes.
 
 
 class PieceCache:
@@ -79,51 +77,24 @@ class Prefix(NamedTuple):
             at += len(piece)
         return [span for span in literal if span[0] < at] == self.literal
 
+    def before(self, end: int, text: str, literal: Sequence[tuple[int, int]]) -> "Prefix | None":
+        """As much of it as holds for `text`, which has the same characters up to `end`."""
+        for old, new in itertools.zip_longest(self.literal, literal, fillvalue=(end, end)):
+            if old != new:
+                end = min(end, old[0], new[0])
+                break
+        count, chars, margin = len(self.segments), self.chars, len(self.following)
+        while count and chars + margin > end:
+            count -= 1
+            chars -= len(self.segments[count].text or "")
+        if not count:
+            return None
+        earlier = [span for span in self.literal if span[0] < chars]
+        return Prefix(self.segments[:count], chars, text[chars : chars + margin], earlier)
 
-class PrefixCache:
-    """An LRU cache in which a growing conversation has one entry, which is replaced as it grows.
-
-    An entry is filed under a short sample from near its end, taken at a multiple of `step`. So a
-    look-up hashes only a few samples, and confirms a find by comparing the whole prefix.
-    """
-
-    def __init__(self, max_bytes: int, step: int) -> None:
-        self._step = step
-        self._max_bytes = max_bytes
-        self._entries: OrderedDict[object, tuple[Prefix, int]] = OrderedDict()
-        self._used = 0
-        self._lock = threading.Lock()
-
-    def find(
-        self, salt: str | None, text: str, literal: Sequence[tuple[int, int]]
-    ) -> Prefix | None:
-        """A known prefix that ends near the end of `text`."""
-        ends = range(len(text), 0, -self._step) if self._entries else range(0)
-        for end in ends[:_PROBES]:
-            entry = self._entries.get(key := self._key(salt, text, end))
-            if entry is not None and entry[0].begins(text, literal):
-                with self._lock:
-                    if key in self._entries:
-                        self._entries.move_to_end(key)
-                return entry[0]
-        return None
-
-    def put(self, salt: str | None, text: str, prefix: Prefix, replaces: Prefix | None) -> None:
-        """Both prefixes are those of `text`."""
-        size = _PREFIX_OVERHEAD + sys.getsizeof(salt) + len(prefix.literal) * _ENTRY_OVERHEAD
-        for segment in prefix.segments:
+    @property
+    def size(self) -> int:
+        size = _PREFIX_OVERHEAD + len(self.literal) * _ENTRY_OVERHEAD
+        for segment in self.segments:
             size += _SEGMENT_OVERHEAD + sys.getsizeof(segment.text) + len(segment.ids) * _ID_BYTES
-        if size > self._max_bytes // 2:
-            return
-        key = self._key(salt, text, prefix.chars)
-        with self._lock:
-            for stale in (key, replaces and self._key(salt, text, replaces.chars)):
-                self._used -= self._entries.pop(stale, (None, 0))[1]
-            self._entries[key] = prefix, size
-            self._used += size
-            while self._used > self._max_bytes:
-                self._used -= self._entries.popitem(last=False)[1][1]
-
-    def _key(self, salt: str | None, text: str, end: int) -> object:
-        end -= end % self._step
-        return salt, end, text[max(0, end - _SAMPLE) : end]
+        return size

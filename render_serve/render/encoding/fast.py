@@ -1,14 +1,18 @@
 """fastokens, for the tokenizers and the texts on which it agrees with `tokenizers`."""
 
+import functools
 import itertools
 import logging
 import os
 import random
 import re
+import string
 from concurrent.futures import ThreadPoolExecutor
 
 import fastokens._native
+from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel, Digits
 
 from render_serve.render import budget, deadline
 from render_serve.render.encoding.byte_level import CHAR_OF_BYTE
@@ -31,6 +35,7 @@ _RISKY_SYNTAX = re.compile(r"\\[wWbB]|\[:|\(\?[=!](?!\\?.\))")
 _FALSE_SPACE = "\u180e"
 
 _UTF8_BYTES = (*range(0xC0), *range(0xC2, 0xF5))
+_split_numerals = Digits(individual_digits=True).pre_tokenize_str
 
 # What pre-tokenizers tell apart: contractions, case, digits, line ends and runs of spaces.
 _ASCII_PARTS = (
@@ -49,11 +54,46 @@ _RECENT = (
 )
 
 
+def _with_digits_as_tokens(stages: Stages) -> str | None:
+    """For a tokenizer that splits off each numeral, one that is the same if they are all ASCII.
+
+    fastokens has a quick scanner for ByteLevel only when that is the sole pre-tokenizer. An added
+    token cuts the text just as `Digits` does, and leaves it so.
+    """
+    match stages.pre_tokenizers:
+        case [
+            {"type": "Digits", "individual_digits": True},
+            {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True},
+        ] if not stages.normalizers:
+            model, digits = stages.backend.model, list(string.digits)
+            if stages.encode_bare(digits, first=True) == [[model.token_to_id(d)] for d in digits]:
+                tokenizer = Tokenizer(model)
+                tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
+                tokenizer.add_tokens([AddedToken(digit, normalized=False) for digit in digits])
+                return str(tokenizer.to_str())
+    return None
+
+
+@functools.cache
+def _possible_numerals() -> re.Pattern[str]:
+    """`tokenizers` is asked, because Python may have other Unicode tables."""
+    plane = "".join(map(chr, (*range(0x80, 0xD800), *range(0xE000, 0x10000))))
+    alone = "".join(piece for piece, _ in _split_numerals(plane) if len(piece) == 1)
+    return re.compile(f"[{alone}\U00010000-\U0010ffff]")
+
+
+def _has_wide_numeral(text: str) -> bool:
+    found = {match[0] for match in _possible_numerals().finditer(text)}
+    return bool(found) and len(_split_numerals("a" + "".join(found))) > 1
+
+
 class FastPieces:
     def __init__(self, stages: Stages) -> None:
         # Its own pool would give every core a word cache of tens of megabytes, and spin.
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
-        self._tokenizer = fastokens._native.Tokenizer.from_json_str(stages.bare_json())
+        rebuilt = _with_digits_as_tokens(stages)
+        self._tokenizer = fastokens._native.Tokenizer.from_json_str(rebuilt or stages.bare_json())
+        self._ascii_numerals_only = rebuilt is not None
         self.ascii_only = False
         byte_level = any(step["type"] == "ByteLevel" for step in stages.pre_tokenizers)
         names = CHAR_OF_BYTE if byte_level else {b: f"<0x{b:02X}>" for b in range(256)}
@@ -66,7 +106,11 @@ class FastPieces:
         if text.isascii():
             if not self._misses_ascii:
                 return True
-        elif self.ascii_only or _FALSE_SPACE in text:
+        elif (
+            self.ascii_only
+            or _FALSE_SPACE in text
+            or (self._ascii_numerals_only and _has_wide_numeral(text))
+        ):
             return False
         if not self._missing:
             return True

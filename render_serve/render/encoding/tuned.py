@@ -9,9 +9,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from render_serve.protocol.rendered import Segment
-from render_serve.render import deadline
+from render_serve.render import deadline, turns
+from render_serve.render.beginnings import Beginnings, Place
 from render_serve.render.encoding.added_tokens import Gap
-from render_serve.render.encoding.caches import PieceCache, Prefix, PrefixCache
+from render_serve.render.encoding.caches import PieceCache, Prefix
 from render_serve.render.encoding.cuts import Cutter
 from render_serve.render.encoding.fast import FastPieces
 from render_serve.render.encoding.stages import Encoded, Ranges, Stages, clip, overlaps, pack
@@ -24,8 +25,9 @@ _CUTTING_SECONDS_PER_CHAR = 3e-9
 _SECONDS_PER_RANGE = 2e-5
 _pack_one = struct.Struct("=I").pack
 
-# Of `--cache-size`, for known beginnings. They may fill half: the rest is holes in the heap.
-_PREFIX_SHARE = 3 / 8
+# Of `--cache-size`, for known beginnings. They may fill 3/4 of it: the rest is holes in the heap.
+_BEGINNINGS_SHARE = 1 / 2
+_PROBES = 4  # Known beginnings that are compared with one text.
 
 # A text's gaps, where each one stops, and the packed tokens between them.
 _Split: TypeAlias = tuple[list[str], list[int], list[bytes]]
@@ -71,8 +73,8 @@ class TunedEncoder:
     ) -> None:
         self.fast = fast
         self._stages = stages
-        self._cache = PieceCache(int(cache_bytes * (1 - _PREFIX_SHARE)))
-        self._prefixes = PrefixCache(int(cache_bytes * _PREFIX_SHARE / 2), (chunk_chars + 1) // 2)
+        self._cache = PieceCache(int(cache_bytes * (1 - _BEGINNINGS_SHARE)))
+        self.beginnings = Beginnings(int(cache_bytes * _BEGINNINGS_SHARE * 3 / 4), chunk_chars)
         self._worthwhile = 4 * chunk_chars
         # The end of a prompt may be written differently once it is history.
         self._unsettled = chunk_chars // 8
@@ -110,39 +112,73 @@ class TunedEncoder:
         self, text: str, literal: Ranges, salt: str | None, tally: _Tally
     ) -> list[Segment]:
         """A known beginning is not even cut into pieces."""
-        known = self._prefixes.find(salt, text, literal) if len(text) > self._worthwhile else None
+        if len(text) <= self._worthwhile:
+            parts = self._parts(self._split(text, literal), literal, salt, tally)
+            return [_segment(b"".join(parts), text)]
+        if (turn := turns.current.get()) and (slot := turn.claim("segments")):
+            old, known = turn.earlier.get(slot) or ("", None)
+            known = known and known.before(turn.shared_chars(old, text), text, literal)
+            prefix, last = self._extend(known, text, literal, salt, tally)
+            turn.kept[slot] = text, prefix
+            turn.held += prefix.size if prefix else 0
+        else:
+            place, known = self._find(text, literal, salt)
+            prefix, last = self._extend(known, text, literal, salt, tally)
+            if prefix and prefix is not known and (known or self.beginnings.admits()):
+                new_place = self.beginnings.place(salt, text, prefix.chars)
+                self.beginnings.put(new_place, prefix, prefix.size, place)
+        return [*prefix.segments, last] if prefix else [last]
+
+    def _find(
+        self, text: str, literal: Ranges, salt: str | None
+    ) -> tuple[Place, Prefix] | tuple[None, None]:
+        found = itertools.islice(self.beginnings.find(salt, text), _PROBES)
+        return next((each for each in found if each[1].begins(text, literal)), (None, None))
+
+    def _extend(
+        self, known: Prefix | None, text: str, literal: Ranges, salt: str | None, tally: _Tally
+    ) -> tuple[Prefix | None, Segment]:
+        """The beginning to keep, and the rest of the text."""
         head, start = (known.segments, known.chars) if known else ((), 0)
         tally.cached_bytes = size = sum([segment.ids.nbytes for segment in head])
         rest, ranges = text[start:], literal and clip(literal, Gap(start, len(text)))
         split = self._split(rest, ranges)
         parts = self._parts(split, ranges, salt, tally)
         # Only a prompt that has come back once is kept whole: most never do.
-        keeps = (
-            len(rest) > self._worthwhile and tally.cached_bytes > (size + sum(map(len, parts))) // 2
-        )
-        if not keeps or (at := self._last_settled(rest, split, ranges)) is None:
-            return [*head, _segment(b"".join(parts), rest)]
-        cut = split[1][at]
-        head = (*head, _segment(b"".join(parts[: 2 * at + 1]), rest[:cut]))
-        earlier = [span for span in literal if span[0] < start + cut]
-        following = rest[cut : cut + self._margin]
-        self._prefixes.put(salt, text, Prefix(head, start + cut, following, earlier), known)
-        return [*head, _segment(b"".join(parts[2 * at + 1 :]), rest[cut:])]
+        if len(rest) <= self._worthwhile or not (
+            known or tally.cached_bytes > (size + sum(map(len, parts))) // 2
+        ):
+            return known, _segment(b"".join(parts), rest)
+        done = cut = 0
+        for at in self._cuts(rest, split, ranges):
+            stop = split[1][at]
+            head = (*head, _segment(b"".join(parts[done : 2 * at + 1]), rest[cut:stop]))
+            done, cut = 2 * at + 1, stop
+        if cut:
+            earlier = [span for span in literal if span[0] < start + cut]
+            known = Prefix(head, start + cut, rest[cut : cut + self._margin], earlier)
+        return known, _segment(b"".join(parts[done:]), rest[cut:])
 
-    def _last_settled(self, text: str, split: _Split, literal: Ranges) -> int | None:
-        """The last gap after which a token starts that would be one at the start of a text too."""
+    def _cuts(self, text: str, split: _Split, literal: Ranges) -> list[int]:
+        """Gaps after which a token starts that would be one at the start of a text too.
+
+        They lie ever further apart from the end on, since a template may rewrite the last turns.
+        """
         (gaps, stops, tokens), added = split, self._stages.raw_tokens
-        for at in reversed(range(len(tokens))):
-            cut, end = stops[at], stops[at] + self._margin
-            if gaps[at] and end + self._unsettled <= len(text) and not overlaps(literal, cut, end):
+        cuts, distance = [], self._unsettled
+        at = len(tokens)
+        while (at := bisect.bisect(stops, len(text) - self._margin - distance, 0, at) - 1) >= 0:
+            cut = stops[at]
+            if gaps[at] and not overlaps(literal, cut, cut + self._margin):
                 match = added.pattern.match(text, cut)
                 if (
                     match
                     and self._packed[match[0]] == tokens[at]
                     and not added.rules[match[0]].single_word
                 ):
-                    return at
-        return None
+                    cuts.append(at)
+                    distance = max(4 * (len(text) - cut), 2 * self._worthwhile)
+        return cuts[::-1]
 
     def _split(self, text: str, literal: Ranges) -> _Split:
         if not (literal or self._has_flags):  # Every match is a token.

@@ -19,8 +19,8 @@ from typing import Any
 
 import orjson
 
-from render_serve.protocol.conversation import Conversation, Message, Notices, ToolCall
-from render_serve.render import deadline
+from render_serve.protocol.conversation import Conversation, Json, Message, Notices, ToolCall
+from render_serve.render import deadline, turns
 from render_serve.render.adapt.tool_calls import plain_id
 from render_serve.render.adapt.traits import STANDARD_ROLES
 from render_serve.render.escaping.token_finder import (
@@ -39,7 +39,6 @@ MARK = f"0{secrets.randbelow(10**30):030}"
 _TRUSTED = frozenset({"system", "developer", "assistant"})
 _UNTRUSTED_KEYS = ("tools", "documents", "tool_responses")  # Even on a trusted message.
 _REMEMBERED = 4096
-_STRETCH = 8  # Messages that are checked together.
 _NO_EDITS = TextEdits()
 _SECONDS_A_CHARACTER = 2e-7  # At worst, in a text that is all control tokens.
 
@@ -64,11 +63,24 @@ class ControlText:
 
     def suspects(self, conversation: Conversation) -> bool:
         """Whether `mark` would change anything. This runs for every request."""
+        messages, salt = conversation.messages, conversation.cache_salt
+
+        def check(start: int, stop: int, found: bool) -> tuple[list[None], bool]:
+            return [], found or self._suspects_messages(messages[start:stop], salt)
+
+        if turns.fold("suspects", messages, self, False, check)[1]:
+            return True
+        data: list[Any] = [conversation.tools, conversation.documents]
+        return any(data) and turns.once(
+            "suspects tools", (self, data), lambda: self._suspects_data(data, salt)
+        )
+
+    def _suspects_messages(self, messages: Sequence[Message], salt: str | None) -> bool:
         texts: list[Any] = []
         data: list[Any] = []
-        arguments: list[Any] = []
+        arguments: list[str] = []
         trusted = self._trusted
-        for role, content, calls, reasoning, call_id, name, extra in conversation.messages:
+        for role, content, calls, reasoning, call_id, name, extra in messages:
             if role not in trusted:
                 if type(content) is str:
                     texts.append(content)
@@ -83,45 +95,54 @@ class ControlText:
                 if calls or reasoning:
                     texts += _strings_in([reasoning, [call.name for call in calls]])
             if calls:
-                for call in calls:
-                    arguments.append(call[2])
+                for _, _, sent in calls:
+                    arguments += (sent,) if isinstance(sent, str) else _as_texts(sent)
             if extra:
                 data.append(self._untrusted(role, extra))
         if arguments:
-            texts.append(joined := _joined(arguments))
-            if "\\" in joined:
-                texts += stages(joined, [self._unescape])
+            texts += arguments
+            if self._unescape.changes("".join(arguments)):
+                texts += map(self._unescape.apply, arguments)
         if self._finder.in_any(texts):
             return True
         if (self._rewrites or self._folding) and self._hides_token(texts):
             return True
-        if data or conversation.tools or conversation.documents:
-            data += (conversation.tools, conversation.documents)
-            return self._suspects_data(data, conversation.cache_salt)
-        return False
+        return bool(data) and self._suspects_data(data, salt)
 
     def mark(self, conversation: Conversation, notes: Notices) -> tuple[Conversation, str]:
         """A marked copy, and the first field that got a mark."""
-        salt = conversation.cache_salt
-        sent = (m.tool_call_id for m in conversation.messages if m.role not in self._trusted)
-        ids = {i: plain_id(i) for i in sent if i and self._finder.places(i)}
+        salt, sent = conversation.cache_salt, conversation.messages
+
+        def unsafe_ids(start: int, stop: int, _: None) -> tuple[list[str], None]:
+            found = (m.tool_call_id for m in sent[start:stop] if m.role not in self._trusted)
+            return [i for i in found if i and self._finder.places(i)], None
+
+        ids = {i: plain_id(i) for i in turns.fold("call IDs", sent, self, None, unsafe_ids)[0]}
         if ids:  # Templates compare and slice IDs, which a mark would upset.
             notes.add("call_ids_changed", "Call IDs with control-token text were replaced.")
-        # One such text stays in an agent's history for good, so clean stretches are passed over.
-        messages: list[Message] = []
-        for start in range(0, len(conversation.messages), _STRETCH):
-            stretch = conversation.messages[start : start + _STRETCH]
-            if ids or self.suspects(Conversation(messages=stretch, cache_salt=salt)):
-                stretch = [self._mark_message(message, ids) for message in stretch]
-            messages += stretch
-        tools = [
-            self._mark(tool, words=True) if self._suspects_data([tool], salt) else tool
-            for tool in conversation.tools
-        ]
-        documents = self._mark(conversation.documents, words=True)
-        pairs = enumerate(zip(messages, conversation.messages, strict=True))
-        where = next((f"messages[{i}]" for i, (new, old) in pairs if new != old), None)
-        where = where or ("tools" if tools != list(conversation.tools) else "documents")
+
+        def mark(start: int, stop: int, first: int | None) -> tuple[list[Message], int | None]:
+            marked = list(sent[start:stop])
+            for at, message in enumerate(marked):
+                if ids or self._suspects_messages([message], salt):
+                    marked[at] = self._mark_message(message, ids)
+                    if first is None and marked[at] != message:
+                        first = start + at
+            return marked, first
+
+        messages, first = turns.fold("mark", sent, (self, ids), None, mark)
+
+        def mark_data() -> tuple[list[Json], Any]:
+            tools = [
+                self._mark(tool, words=True) if self._suspects_data([tool], salt) else tool
+                for tool in conversation.tools
+            ]
+            return tools, self._mark(conversation.documents, words=True)
+
+        context = self, conversation.tools, conversation.documents
+        tools, documents = turns.once("mark tools", context, mark_data)
+        where = "tools" if tools != list(conversation.tools) else "documents"
+        where = where if first is None else f"messages[{first}]"
         return replace(conversation, messages=messages, tools=tools, documents=documents), where
 
     def unmark(self, marked: str) -> tuple[str, list[tuple[int, int]]]:
@@ -215,17 +236,12 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
-def _joined(arguments: list[Any]) -> str:
-    """All the arguments of a history as one text, which is much quicker to search."""
+def _as_texts(arguments: Any) -> Collection[str]:
+    """An object becomes one text, which is much quicker to search. No token begins at its end."""
     try:
-        return "\0".join(arguments)
-    except TypeError:  # Some are objects.
-        texts = [value for value in arguments if isinstance(value, str)]
-        values = [value for value in arguments if not isinstance(value, str)]
-    try:
-        return "\0".join([*texts, orjson.dumps(values).decode(), ""])
+        return (orjson.dumps(arguments).decode() + "\0",)
     except orjson.JSONEncodeError:
-        return "\0".join([*texts, *_strings_in(values)])
+        return _strings_in(arguments)
 
 
 def _strings_in(value: Any) -> set[str]:

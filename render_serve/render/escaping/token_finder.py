@@ -125,6 +125,9 @@ class Rewrite:
         self._table = table
         self._pattern = pattern or any_of(table)
 
+    def changes(self, text: str) -> bool:
+        return self._pattern.search(text) is not None
+
     def apply(self, text: str) -> str:
         return self._pattern.sub(self._new, text)
 

@@ -11,6 +11,7 @@ from jinja2.compiler import CodeGenerator, Frame, operators
 from jinja2.idtracking import VAR_LOAD_RESOLVE
 
 from render_serve.render.templates.environment import LOOP_ATTRIBUTES, MUTATORS, mutates
+from render_serve.render.templates.loop_plans import LoopPlan, Watch, plan_loops
 from render_serve.render.templates.sandbox import Sandbox
 
 _PRELUDE = """\
@@ -20,6 +21,8 @@ from render_serve.render.templates.environment import Namespace, check_name as _
 from render_serve.render.templates.environment import ListLoop as _ListLoop
 from render_serve.render.templates.environment import start_loop as _start_loop
 _absent = Undefined()"""
+RUN_KEY = "the run"  # Among a template's variables, where it cannot name it.
+_FEW_ITEMS = 4  # A loop over no more is quicker to repeat than to resume.
 
 # Methods that change nothing, and build nothing much larger than their owner.
 _METHODS = {
@@ -55,6 +58,9 @@ class Compiler(CodeGenerator):
         # What stands for an absent key in expressions that are only tested. No error can name it.
         self._if_absent: dict[int, str] = {}
         self._has_blocks = tree.find(nodes.Block) is not None
+        self._planned = plan_loops(tree) if self._plain_loops else {}
+        self.plans: list[LoopPlan] = []
+        self._watches: dict[int, Watch] = {}
         for loop in tree.find_all(nodes.For):
             if loop.test is not None:
                 loop.test = nodes.And(nodes.EnvironmentAttribute("in_time"), loop.test)
@@ -125,6 +131,32 @@ class Compiler(CodeGenerator):
             else:
                 self._shortcut("_v", "str", "_budget.text(_v)", child, frame)
             self.end_write(frame)
+
+    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
+        if (watch := self._watches.get(id(node))) is None:
+            return super().visit(node, *args, **kwargs)
+        self.write("_watch(")
+        super().visit(node, *args, **kwargs)
+        return self.write(f", {list(self.plans[-1].uses).index(watch.input)}, {watch.offset})")
+
+    def visit_For(self, node: nodes.For, frame: Frame) -> None:
+        if (plan := self._planned.get(id(node))) is not None:
+            items = self.temporary_identifier()
+            self.writeline(f"_run, _watch = context.parent[{RUN_KEY!r}], lambda v, *_: v", node)
+            self.writeline(f"{items} = ")
+            self.visit(node.iter, frame)
+            refs = (frame.symbols.find_ref(n) or f"context.parent.get({n!r})" for n in plan.names)
+            self.writeline(f"if _run and type({items}) is list and len({items}) > {_FEW_ITEMS}:")
+            self.indent()
+            self.writeline(f"{items} = _run.loop({len(self.plans)}, {items}, [{', '.join(refs)}])")
+            self.writeline(f"_watch = {items}.watch")
+            self.writeline(f"yield {items}.text")
+            self.outdent()
+            self.plans.append(plan)
+            self._watches = plan.watches
+            node.iter = object.__new__(nodes.InternalName)  # As Jinja's parser makes one.
+            nodes.Node.__init__(node.iter, items)
+        super().visit_For(node, frame)
 
     def visit_If(self, node: nodes.If, frame: Frame) -> None:
         for branch in (node, *node.elif_):

@@ -104,14 +104,21 @@ def check_name(name: object) -> None:
         raise SecurityError(f"a namespace cannot hold {name!r}: it starts with an underscore")
 
 
+class ResumedItems(list[Any]):
+    """A list whose iteration may leave out the items before `start`."""
+
+    start = 0
+
+
 class ListLoop(LoopContext):
     """`loop` over a list that does not change, where no item has to be read ahead."""
 
     last = False  # Not a property, because templates read it at every step.
 
     def __iter__(self) -> Iterator[tuple[Any, LoopContext]]:  # type: ignore[override]
-        final = len(self._items) - 1
-        for index, item in enumerate(self._items):
+        items = self._items
+        final = len(items) - 1
+        for index, item in enumerate(items, items.start if isinstance(items, ResumedItems) else 0):
             self.index0, self.last = index, index == final
             yield item, self
 
@@ -131,4 +138,5 @@ class ListLoop(LoopContext):
 
 
 def start_loop(iterable: Any, *args: Any) -> LoopContext:
-    return (ListLoop if type(iterable) is list else LoopContext)(iterable, *args)
+    is_list = type(iterable) is list or isinstance(iterable, ResumedItems)
+    return (ListLoop if is_list else LoopContext)(iterable, *args)

@@ -41,6 +41,7 @@ class Budget:
         self._deadline = time.monotonic() + timeout_s
         self.next_check = min(self._deadline, deadline.next_check())
         self._room = _KEPT_PER_OUTPUT * max_chars
+        self.stored = 0
         # Set once a small list may stand for a huge text, by holding one value many times.
         self.has_repeats = False
 
@@ -84,10 +85,13 @@ class Budget:
 
     def keep(self, value: T) -> T:
         """Counts a value that goes into a buffer or a container."""
-        self._room -= ITEM_SIZE + (len(value) if isinstance(value, str) else weigh(value))
-        if self._room < 0:
+        self.stored += ITEM_SIZE + (len(value) if isinstance(value, str) else weigh(value))
+        if self.stored > self._room:
             self.refuse()
         return value
+
+    def has_room(self, size: int) -> bool:
+        return self.stored + size <= self._room
 
     def printable(self, value: T) -> T:
         """Checks a value that may be turned into text."""

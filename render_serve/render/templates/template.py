@@ -12,9 +12,11 @@ import jinja2
 from jinja2.utils import missing
 
 from render_serve.protocol.errors import LimitError, RenderError
-from render_serve.render.templates.compiler import Compiler
+from render_serve.render import turns
+from render_serve.render.templates.compiler import RUN_KEY, Compiler
 from render_serve.render.templates.environment import copy_data, mutates
 from render_serve.render.templates.limits import Budget, current
+from render_serve.render.templates.resuming import Run
 from render_serve.render.templates.sandbox import Sandbox
 
 _sandbox = functools.cache(Sandbox)
@@ -47,6 +49,7 @@ class ChatTemplate:
             raise RenderError(f"the chat template does not compile: {error}") from error
         self.variables = frozenset(compiler.variables)
         self._defaults = {**dict.fromkeys(self.variables, missing), **sandbox.globals}
+        self._plans = compiler.plans
         self._mutates = mutates(self.tree)
         self._template = jinja2.Template.from_code(sandbox, code, sandbox.globals)
 
@@ -57,14 +60,21 @@ class ChatTemplate:
         try:
             names = {**self._defaults, "strftime_now": lambda format: _strftime(date, format)}
             names.update(copy_data(dict(variables)) if self._mutates else variables)
-            chunks, room = [], budget.max_chars
+            chunks, room = list[str](), budget.max_chars
+            turn, run = turns.current.get(), None
+            if turn is not None and (slot := turn.claim("template")):
+                run = Run(self._plans, turn.earlier.get(slot), chunks, budget)
+            names[RUN_KEY] = run
             context = self._template.new_context(names, shared=True)
             for chunk in self._template.root_render_func(context):
                 if chunk:
                     chunks.append(chunk)
                     if (room := room - len(chunk)) < 0:
                         budget.refuse()
-            return "".join(chunks)
+            text = "".join(chunks)
+            if turn and slot and run:
+                turn.kept[slot] = run.kept(turn, text)
+            return text
         except LimitError:
             raise
         except RecursionError as error:

@@ -15,8 +15,9 @@ from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import Segment
 from render_serve.render import deadline, patterns
+from render_serve.render.beginnings import Beginnings
 from render_serve.render.encoding import fast
-from render_serve.render.encoding.caches import PieceCache, Prefix, PrefixCache
+from render_serve.render.encoding.caches import PieceCache, Prefix
 from render_serve.render.encoding.cuts import Cutter, SplitPattern, Unsupported
 from render_serve.render.encoding.encoder import PlainEncoder, make_encoder
 from render_serve.render.encoding.stages import Stages
@@ -58,21 +59,26 @@ def test_a_longer_token_can_begin_inside_a_known_beginning():
 
 
 def test_the_prefix_cache_keeps_to_its_size_and_confirms_what_it_finds():
-    def put(text, replaces=None, literal=()):
-        segments = (Segment(np.zeros(1, np.uint32), text),)
-        cache.put(None, text, Prefix(segments, len(text), "", list(literal)), replaces)
+    def put(text, replaces=None):
+        prefix = Prefix((Segment(np.zeros(1, np.uint32), text),), len(text), "", [])
+        cache.put(cache.place(None, text, len(text)), prefix, prefix.size, replaces)
 
-    cache = PrefixCache(50_000, step=100)
+    def find(text, literal=()):
+        return next(
+            (at for at, found in cache.find(None, text) if found.begins(text, literal)), None
+        )
+
+    cache = Beginnings(50_000, step=100)
     texts = [f"{i:03}" + "x" * (5000 + 100 * i) for i in range(30)]
     for text in texts:
         put(text)
-    kept = [text for text in texts if cache.find(None, text + "more", ())]
+    kept = [text for text in texts if find(text + "more")]
     assert kept == texts[-len(kept) :]
     assert 25_000 < sum(map(len, kept)) < 50_000
-    assert cache.find(None, "?" + texts[-1][1:], ()) is None
-    assert cache.find(None, texts[-1], [(5, 9)]) is None
-    put(texts[-1] + "y" * 200, replaces=cache.find(None, texts[-1], ()))
-    assert cache.find(None, texts[-1], ()) is None
+    assert find("?" + texts[-1][1:]) is None
+    assert find(texts[-1], [(5, 9)]) is None
+    put(texts[-1] + "y" * 200, replaces=find(texts[-1]))
+    assert find(texts[-1]) is None
 
 
 @pytest.mark.parametrize("flag", [None, "lstrip", "rstrip", "single_word"])

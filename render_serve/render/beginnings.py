@@ -1,0 +1,85 @@
+"""What is kept for texts and bodies that are likely to come back longer."""
+
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+_SAMPLE = 64
+_ENTRY_OVERHEAD = 1024
+# With more conversations than fit, each would be dropped just before its next turn.
+_PASSED_OVER = 7
+
+
+class Place(NamedTuple):
+    salt: str | None
+    offset: int
+    sample: Hashable
+
+
+@dataclass(slots=True)
+class _Entry:
+    value: Any
+    size: int
+    came_back: bool
+
+
+class Beginnings:
+    """An LRU cache in which a growing conversation has one entry, which is replaced as it grows.
+
+    An entry is filed under a short sample from near its end, taken at a multiple of `step`. So a
+    look-up hashes only a few samples, and the caller confirms a find by comparing the whole.
+    """
+
+    def __init__(self, max_bytes: int, step: int) -> None:
+        self.max_entry_bytes = max_bytes // 2
+        self.has_salts = False
+        self._step = step
+        self._max_bytes = max_bytes
+        self._entries: OrderedDict[tuple[Any, ...], _Entry] = OrderedDict()
+        self._used = 0
+        self._to_pass_over = 0
+        self._lock = threading.Lock()
+
+    def place(self, salt: str | None, data: str | bytes, end: int, start: int = 0) -> Place:
+        """Where to file what is known of `data[start:end]`."""
+        end -= (end - start) % self._step
+        return Place(salt, end - start, data[max(start, end - _SAMPLE) : end])
+
+    def find(
+        self, salt: str | None, data: str | bytes, start: int = 0
+    ) -> Iterator[tuple[Place, Any]]:
+        """What may be known of a beginning of `data[start:]`, longest first."""
+        entries, step = self._entries, self._step
+        for offset in range((len(data) - start) // step * step, 0, -step) if entries else ():
+            end = start + offset
+            key = salt, offset, data[end - _SAMPLE if offset > _SAMPLE else start : end]
+            if (entry := entries.get(key)) is not None:
+                with self._lock:
+                    entry.came_back = True
+                    if key in entries:
+                        entries.move_to_end(key)
+                yield Place(*key), entry.value
+
+    def admits(self) -> bool:
+        """Whether to keep a newcomer. Few are, while entries are dropped that were never used."""
+        self._to_pass_over -= 1
+        return self._to_pass_over < 0
+
+    def put(self, place: Place, value: Any, size: int, replaces: Place | None = None) -> None:
+        size += _ENTRY_OVERHEAD + sys.getsizeof(place.salt)
+        with self._lock:
+            for stale in (place, replaces):
+                if stale is not None and (entry := self._entries.pop(stale, None)):
+                    self._used -= entry.size
+            if size > self.max_entry_bytes:
+                return
+            self.has_salts |= place.salt is not None
+            self._entries[place] = _Entry(value, size, replaces is not None)
+            self._used += size
+            while self._used > self._max_bytes:
+                dropped = self._entries.popitem(last=False)[1]
+                self._used -= dropped.size
+                self._to_pass_over = 0 if dropped.came_back else _PASSED_OVER

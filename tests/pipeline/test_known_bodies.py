@@ -1,0 +1,206 @@
+"""A turn that reuses the one before it gives what it would give alone, for far less work."""
+
+import datetime
+import gc
+import json
+import sys
+import tracemalloc
+
+import pytest
+
+from render_serve.bench.render_workloads import Workloads
+from render_serve.protocol.errors import LimitError
+from render_serve.render import budget
+from tests.support.chat_templates import TEMPLATES
+from tests.support.chats import load, say, write_model
+from tests.support.conversations import CHAT, PATHS, Talk, outcome, serve
+from tests.support.data import GRANITE, model_folder, shared
+
+# It reads the date and a kwarg at each step, and shows reasoning only since the last question.
+REWRITING = """
+{%- set today, ns = strftime_now('%d %b'), namespace(last=-1) %}{{ tools | tojson }}
+{%- for m in messages %}{% if m.role == 'user' %}{% set ns.last = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- for m in messages %}<|open|>{{ m.role }} {{ today }}{{ mood }}
+{% if loop.index0 > ns.last %}{{ m.reasoning_content }}{% endif %}{{ m.content }}
+{%- for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor -%}
+<|close|>{% endfor %}{% if add_generation_prompt %}<|open|>assistant{% endif %}"""
+OWN = {**TEMPLATES, "rewriting": REWRITING}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny"))
+
+
+def is_reused(prepared, earlier):
+    """Whether the two bodies share the objects of their history."""
+    if isinstance(prepared, Exception) or isinstance(earlier, Exception | None):
+        return False
+    first, second = (
+        p.body.json.get("messages") or p.body.json["input"] for p in (prepared, earlier)
+    )
+    return first[0] is second[0]
+
+
+def compare(folder, template, seeds, steps=12, **options):
+    """Returns the share of requests that found their previous turn."""
+    ours = load(folder, template, date=None, **options)
+    plain = load(folder, template, date=None, cache=False, **options)
+    reused = []
+    for seed in seeds:
+        for path in PATHS:
+            talk, earlier = Talk(seed, path), None
+            for step in range(steps):
+                raw, date = talk.step(), datetime.date(2030, 1, 1 + step // 8)
+                got = serve(ours, path, raw, date)
+                assert outcome(got) == outcome(serve(plain, path, raw, date)), (seed, path, step)
+                reused.append(is_reused(got, earlier))
+                earlier = got
+    return sum(reused) / len(reused)
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_conversations_that_grow_fork_change_and_cross_midnight(folder, name):
+    assert compare(folder, OWN[name], [f"{name}{i}" for i in range(2)]) > 0.25
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"match": "vllm"},
+        {"control_tokens": "reject"},
+        {"max_model_len": 9000},
+        {"cache_size": 1 << 20},
+    ],
+)
+def test_under_other_flags(folder, options):
+    compare(folder, REWRITING, range(3), **options)
+
+
+@pytest.mark.slow
+def test_other_peoples_templates(folder):
+    paths = sorted(shared("templates").glob("*.jinja"))
+    shares = [compare(folder, path.read_text(), [path.name, 0], steps=20) for path in paths]
+    assert sum(shares) / len(shares) > 0.25
+
+
+def calls_made(work):
+    count = 0
+
+    def note(*_):
+        nonlocal count
+        count += 1
+
+    sys.setprofile(note)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+@pytest.mark.parametrize("workload", ["next", "agent", "messages", "responses"])
+def test_the_work_does_not_grow_with_the_history(workload):
+    renderer, counts = load(model_folder(GRANITE), max_model_len="none"), []
+    for messages in (40, 800):
+        loads = Workloads("m", 0, tool_calls=True, messages=messages)
+        loads.text = lambda chars, _=None, text=loads.text: text(chars).replace("<", "")
+        made = [
+            calls_made(lambda r=request: serve(renderer, r.path.removesuffix("/render"), r.body))
+            for request in loads.by_name()[workload](6)
+        ]
+        counts.append(max(made[3:]))
+    assert counts[1] < 1.3 * counts[0]
+
+
+def chat(turns, number=0, **more):
+    messages = [say(("user", "assistant")[i % 2], f"{number} {i} é" * 200) for i in range(turns)]
+    return json.dumps({"messages": messages, **more}).encode()
+
+
+@pytest.mark.parametrize(
+    "stranger", [{}, {"cache_salt": "b"}, {"cache_salt": "b", "metadata": {"cache_salt": "a"}}]
+)
+def test_salts_share_nothing(folder, stranger):
+    renderer = load(folder, REWRITING)
+    *_, known = (serve(renderer, CHAT, chat(turns, cache_salt="a")) for turns in (21, 23, 25))
+    other = serve(renderer, CHAT, chat(27, **stranger))
+    assert not is_reused(other, known)
+    assert other.rendered[0].stats.cached_tokens < 20  # Of the probes at start-up.
+    assert is_reused(serve(renderer, CHAT, chat(27, cache_salt="a")), known)
+
+
+def test_a_fork_leaves_its_conversation_known(folder):
+    renderer = load(folder, REWRITING)
+    *_, known = (serve(renderer, CHAT, chat(turns)) for turns in (21, 23, 25))
+    fork = json.loads(chat(15))
+    fork["messages"] += [say("assistant", "Aside. " * 900), say("user", "So?")] * 4
+    _, first, second = (serve(renderer, CHAT, json.dumps(fork).encode()) for _ in range(3))
+    assert is_reused(second, first)
+    assert is_reused(serve(renderer, CHAT, chat(27)), known)
+
+
+def test_reused_work_takes_the_same_budget(folder, monkeypatch):
+    ours, plain = load(folder, REWRITING), load(folder, REWRITING, cache=False)
+    spent, spend = [], budget.spend
+    monkeypatch.setattr(budget, "spend", lambda *a: (spend(*a), spent.append(budget.spent())))
+    for path in PATHS:
+        talk = Talk(1, path)
+        for _ in range(10):
+            raw, totals = talk.step(), []
+            for renderer in (ours, plain):
+                spent.clear()
+                serve(renderer, path, raw)
+                totals.append(spent[-1:])
+            assert totals[0] == totals[1]
+    raw = Talk(1, CHAT).step()
+    for memory in range(50_000, 1_000_000, 25_000):
+        serve(ours, CHAT, raw)
+        got = serve(ours, CHAT, raw, memory=memory)
+        assert outcome(got) == outcome(serve(ours, CHAT, raw, memory=memory, reuse=False))
+        assert isinstance(got, LimitError) or memory > 100_000
+
+
+def calling(turns, number, arguments):
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    step = [say("assistant", f"{number}", tool_calls=[call]), say("tool", "1", tool_call_id="a")]
+    return json.dumps({"messages": [say("user", f"{number}"), *step * turns]}).encode()
+
+
+BODIES = {
+    "text": chat,
+    "emoji": lambda turns, number: chat(turns, number).replace(b'"}', b'\\ud83e\\uddf0"}'),
+    "control text": lambda turns, number: chat(turns, number).replace(b'"}', b'<|close|>"}'),
+    "dense arguments": lambda turns, n: calling(turns, n, json.dumps({f"{n}": [[]] * 60})),
+    "tiny messages": lambda turns, number: calling(10 * turns, number, "{}"),
+    "unread fields": lambda turns, number: chat(turns, number, user=[{}] * 1500),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_memory_stays_within_the_cache_size(folder, name):
+    renderer, size = load(folder, REWRITING, cache_size=8 << 20), 8 << 20
+    tracemalloc.start()
+    try:
+        for number in range(16):
+            for turns in (21, 23, 25, 27):
+                serve(renderer, CHAT, BODIES[name](turns, number))
+        gc.collect()
+        before = tracemalloc.get_traced_memory()[0]
+        renderer.beginnings._entries.clear()
+        gc.collect()
+        held = before - tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert size / 16 < held < size * 3 / 8
+
+
+def test_more_conversations_than_fit_do_not_all_miss(folder):
+    renderer, last, reused = load(folder, REWRITING, cache_size=16 << 20), {}, 0
+    for turns in range(21, 41, 2):
+        for number in range(12):
+            prepared = serve(renderer, CHAT, chat(turns, number))
+            reused += turns > 30 and is_reused(prepared, last[number])
+            last[number] = prepared
+    assert 5 < reused < 50
