@@ -136,7 +136,7 @@ class Backend(ABC):
         )
         for key in ("token_ids", "input_ids", "tokens") if isinstance(value, dict) else ():
             ids = _first_of_batch(value.get(key), list)
-            if isinstance(ids, list) and all(type(i) is int and abs(i) < 1 << 63 for i in ids):
+            if isinstance(ids, list) and _are_ids(ids):
                 return ids
         raise Unprobeable(f"{self.url} answered a render request with no token IDs")
 
@@ -205,6 +205,10 @@ class Backend(ABC):
 def require_openai(path: str) -> None:
     if path not in (CHAT.path, COMPLETIONS.path):
         raise Unaskable(f"it has no {path}/render")
+
+
+def _are_ids(values: list[Any]) -> bool:
+    return set(map(type, values)) <= {int} and max(map(abs, values), default=0) < 1 << 63
 
 
 def _first_of_batch(value: Any, item: type) -> Any:

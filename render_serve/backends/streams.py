@@ -167,10 +167,11 @@ class ChunkDecoder(EventDecoder[_Chunk]):
         is_one_id = digits.isdigit() and digits >= b"1" and len(digits) < 10
         if is_one_id and (head, tail) == self._mould:
             return [TokenDelta([int(digits)])]
-        is_whole = not self._pending and data.endswith(b"\n")
+        is_one_line = not self._pending and data.endswith(b"\n") and b"\n" not in data.rstrip()
         self._mould, deltas = None, super().feed(data)
-        is_plain = is_one_id and is_whole and deltas == [TokenDelta([int(digits)])]
-        if is_plain and self.skims and data.count(b'"token_ids"') == 1:
+        is_plain = is_one_id and is_one_line and deltas == [TokenDelta([int(digits)])]
+        # The ID is the choice's only if no other key, however it is spelt, has that name.
+        if is_plain and self.skims and data.count(b'"token_ids"') == 1 and b"\\" not in data:
             self._mould = head, tail
         return deltas
 
@@ -230,7 +231,7 @@ async def next_delta(
         def take(data: bytes) -> bool:
             nonlocal deltas
             if not (deltas := decoder.feed(data)):
-                return False
+                return data.endswith(b"\n")  # A long event is left to the loop below.
             delta = deltas[0] if len(deltas) == 1 else TokenDelta.join(deltas)
             if delta.finish_reason or delta.logprobs or delta.prompt_logprobs is not None:
                 return False

@@ -156,11 +156,9 @@ class TokenNames:
     def cost(self, step: Step) -> int:
         """The memory that a step takes in a reply that is written whole."""
         size = sum(map(len, map(self._bytes, step.token_ids))) * _TEXT_COPIES
-        if step.logprobs or step.prompt_logprobs:
-            for position in filter(None, (*(step.logprobs or ()), *(step.prompt_logprobs or ()))):
-                for entry in (position.chosen, *position.top):
-                    text = len(self._bytes(entry.token_id))
-                    size += budget.LOGPROB_BYTES + text * 2 * _TEXT_COPIES
+        for position in filter(None, (*(step.logprobs or ()), *(step.prompt_logprobs or ()))):
+            for entry in (position.chosen, *position.top):
+                size += budget.LOGPROB_BYTES + len(self._bytes(entry.token_id)) * 2 * _TEXT_COPIES
         return size + len(step.token_ids) * 2 * budget.TOKEN_BYTES
 
     def chat(self, positions: Sequence[PositionLogprobs]) -> list[Json]:

@@ -119,9 +119,10 @@ class Detokenizer:
         some tokenizers put before each text.
         """
         for token_id in prompt_tail:
-            self.step(token_id)
             if token_id in self._vocabulary.added:
                 self.pending, self.previous = b"", None
+            elif prompt_tail[-1] not in self._vocabulary.added:
+                self.step(token_id)
 
     def step(self, token_id: int) -> str:
         text = self._texts.get(token_id)

@@ -1,5 +1,7 @@
 """The router's Prometheus metrics."""
 
+import functools
+
 from prometheus_client import Counter, Gauge
 
 FORWARDS = Counter(
@@ -32,3 +34,9 @@ REMOTE_RENDERS = Counter(
 QUEUE_DEPTH = Gauge("render_serve_router_queue_depth", "Sequences that wait for a worker.")
 INDEX_BLOCKS = Gauge("render_serve_router_index_blocks", "KV blocks known from events.")
 WORKERS = Gauge("render_serve_router_workers", "Workers in the pool.", ["state", "grade"])
+
+
+@functools.cache
+def child(counter: Counter, *labels: str) -> Counter:
+    """`labels`, which checks and locks, for the few counts that every request adds to."""
+    return counter.labels(*labels)

@@ -30,7 +30,7 @@ from render_serve.render import budget
 
 logger = logging.getLogger(__name__)
 
-
+_TOKENS_ON_CREDIT = 32  # Output is paid for in lots, which takes far fewer calls.
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -99,6 +99,7 @@ class _Generated(Response):
         self._engine, self._generation, self._writer = engine, generation, generation.writer
         self._started: float | None = started
         self._events: _EventStream | None = None
+        self._unpaid: list[int] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -146,9 +147,10 @@ class _Generated(Response):
 
     def _hold(self, step: Step, what: str) -> None:
         """Pays for output that stays in memory. The prompt's logprobs were paid for before."""
-        if step.prompt_logprobs is not None:
-            step = Step(step.index, [], step.token_ids, step.logprobs)
-        budget.spend(self._writer.reply.names.cost(step), what)
+        self._unpaid += step.token_ids
+        if step.logprobs or step.finish_reason or len(self._unpaid) >= _TOKENS_ON_CREDIT:
+            output, self._unpaid = Step(step.index, [], self._unpaid, step.logprobs), []
+            budget.spend(self._writer.reply.names.cost(output), what)
 
     async def _write_stream(
         self, first: TokenStream, path: str, receive: Receive, send: Send
@@ -157,9 +159,10 @@ class _Generated(Response):
         headers = {**first.headers, **_STREAM_HEADERS}
         events = self._events = _EventStream(receive, send, 200, headers)
         # A single sequence has been admitted. Several begin with their first step.
-        if len(self._generation.sequences) == 1:
+        if is_single := len(self._generation.sequences) == 1:
             await events.write(writer.open())
         holds = isinstance(writer, ItemWriter)  # Its last events repeat the whole reply.
+        last: list[bytes] = []  # The stream's end follows it at once, so they share a write.
 
         async def write_slowly(step: Step) -> None:
             await events.write(await in_thread(lambda: writer.step(step)))
@@ -171,6 +174,9 @@ class _Generated(Response):
                 self._hold(step, "the reply's text and logprobs")
             if (step.prompt_logprobs or (holds and step.finish_reason)) and budget.is_large():
                 return write_slowly(step)
+            if is_single and step.finish_reason:
+                last.append(writer.step(step))
+                return None
             return events.put(writer.step(step))
 
         try:
@@ -179,7 +185,7 @@ class _Generated(Response):
             if not events.begun:
                 raise
             return events, writer.fail(error_body(path, _reportable(error)))
-        return events, writer.close()
+        return events, b"".join((*last, writer.close()))
 
     async def _relay(
         self, reply: RelayedReply, path: str, receive: Receive, send: Send

@@ -53,7 +53,7 @@ class Attempt:
 
     def accepted(self) -> None:
         mode, reason, _ = self.lease.decision
-        metrics.FORWARDS.labels(mode, reason).inc()
+        metrics.child(metrics.FORWARDS, mode, reason).inc()
         self.worker.forwards[str(mode)] += 1
         self.worker.hits.routed += self.lease.keys.length
         self.worker.hits.predicted += self.lease.overlap
@@ -62,9 +62,9 @@ class Attempt:
         length = self.lease.keys.length
         self.worker.hits.reported += length
         self.worker.hits.cached += cached_tokens
-        metrics.KV_TOKENS.labels("prompt").inc(length)
-        metrics.KV_TOKENS.labels("predicted").inc(self.lease.overlap)
-        metrics.KV_TOKENS.labels("actual").inc(cached_tokens)
+        metrics.child(metrics.KV_TOKENS, "prompt").inc(length)
+        metrics.child(metrics.KV_TOKENS, "predicted").inc(self.lease.overlap)
+        metrics.child(metrics.KV_TOKENS, "actual").inc(cached_tokens)
 
     def fail(self, fault: WorkerFault) -> None:
         """Tells the worker's monitor before the place is freed, so that no one else takes it."""

@@ -52,7 +52,8 @@ class Forwarder:
         # The reply may have to go on from where the engine stopped, which would reset a constraint.
         may_stop = legs.can_pause(sampling) and sampling.structured_outputs is None
         hints = request.stop_hints if may_stop else ()
-        request = dataclasses.replace(request, fingerprint=needs.digest, stop_hints=hints)
+        if (needs.digest, hints) != (request.fingerprint, request.stop_hints):
+            request = dataclasses.replace(request, fingerprint=needs.digest, stop_hints=hints)
         tries = _Retries(self, self.quarantine.group_of(request))
         started = await tries.start(request, needs)
         if isinstance(started, RelayedReply):
