@@ -43,10 +43,8 @@ _KINDS: dict[type, Kind] = {
 
 def only_text(step: Step) -> ContentDelta | ReasoningDelta | ArgumentsDelta | None:
     """The step's event, if some text is all that it adds."""
-    if (
-        len(step.events) == 1
-        and step.finish_reason is step.logprobs is step.prompt_logprobs is None
-    ):
+    has_logprobs = step.logprobs is not None or step.prompt_logprobs is not None
+    if len(step.events) == 1 and step.finish_reason is None and not has_logprobs:
         event = step.events[0]
         if not isinstance(event, CallStart) and event.text:
             return event

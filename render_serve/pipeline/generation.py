@@ -86,7 +86,7 @@ class Generation:
 
         def tap(delta: TokenDelta) -> bool:
             nonlocal left
-            step = reader.read(delta)
+            step = reader.read_more(delta)
             left = emit(step) if step.finish_reason is None else step
             return left is None
 

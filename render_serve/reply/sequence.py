@@ -26,6 +26,9 @@ class SequenceReader:
     _cached_tokens = _reasoning_tokens = 0
     _before_answer, _second_call = True, False
 
+    def __post_init__(self) -> None:
+        self._filters = not (self.options.include_reasoning and self.options.parallel_tool_calls)
+
     def steps(self, delta: TokenDelta) -> list[Step]:
         """One step; or one for each token, where logprobs must stay beside their own text."""
         ids, logprobs = delta.token_ids, delta.logprobs
@@ -60,22 +63,31 @@ class SequenceReader:
             before = reader.tokens_read
             stopped = finish == "stop" if stopped is None else stopped
             hides_last = stopped and not self.options.include_stop_str_in_output
-            if self._before_answer or len(ids) != 1:
-                events = self._feed(reader, ids, hides_last)
-            else:
-                events = reader.feed(ids, stopped=hides_last)
+            events = self._feed(reader, ids, hides_last)
             if finish is not None or reader.stop_string is not None:
                 events += reader.finish()
             if reader.stop_string is not None:
                 finish, stop_reason = "stop", reader.stop_string
                 ids = ids[: reader.tokens_read - before]
                 logprobs = logprobs and logprobs[: len(ids)]
-            if not (self.options.include_reasoning and self.options.parallel_tool_calls):
+            if self._filters:
                 events = self._filter(events)
                 if self._second_call:
                     finish, stop_reason = "stop", None
         usage.completion_tokens += len(ids)
         return Step(self.index, events, ids, logprobs, finish, stop_reason, prompt_logprobs)
+
+    def read_more(self, delta: TokenDelta) -> Step:
+        """`read`, for a delta with no finish reason or logprobs. Most are a token of the answer."""
+        ids, reader = delta.token_ids, self.reader
+        if self._before_answer or self._filters or len(ids) != 1 or delta.cached_tokens is not None:
+            return self.read(delta)
+        assert reader is not None, "only text shows that the answer has begun"
+        events = reader.feed(ids)
+        self.usage.completion_tokens += 1
+        if reader.stop_string is None:
+            return Step(self.index, events, ids)
+        return Step(self.index, events + reader.finish(), ids, None, "stop", reader.stop_string)
 
     def _feed(self, reader: ReplyReader, ids: Sequence[int], stopped: bool) -> list[ReplyEvent]:
         # Token by token until the answer starts, so that the count ignores how deltas were cut.
