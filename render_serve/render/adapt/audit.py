@@ -25,6 +25,7 @@ _NEAR = 2048
 _EDGE = 16
 _TAGS = re.compile(r"<[^<>\n]{1,40}>|\n")
 _LONGEST_TAG = 42
+_NAMES = 64
 _FAR_PASSES = 64  # How often a prompt may be read through for texts that are far out of order.
 
 
@@ -41,6 +42,7 @@ class _Progress(NamedTuple):
     losses: tuple[Notice, ...] = ()
     end: int = 0  # Of the last text that was found.
     quoted: frozenset[str] = frozenset()  # Roles whose text was last seen as JSON.
+    named: frozenset[str] = frozenset()  # Tools that are named, though not beside their calls.
 
 
 _START = _Progress()
@@ -81,7 +83,7 @@ def _dropped(code: str, param: str) -> Notice:
 def _audit_messages(
     messages: Sequence[Message], search: "_Search", first: int, last: int, before: _Progress
 ) -> tuple[list[None], _Progress]:
-    (search.reach, search.absent, search.widenings), losses, end, quoted = before
+    (search.reach, search.absent, search.widenings), losses, end, quoted, named = before
     notes = Notices({notice.code: notice for notice in losses})
     text = search.text
     find, endswith = text.find, text.endswith
@@ -128,9 +130,13 @@ def _audit_messages(
             for call in calls:
                 at = find(call.name, end, end + _NEAR)
                 search.note(at + len(call.name) if at >= 0 else end + _NEAR)
-                end = at if at >= 0 else check(call.name, "tool_call_dropped", "tool_calls")
+                if at >= 0:
+                    end = at
+                elif call.name not in named and "tool_call_dropped" not in notes:
+                    check(call.name, "tool_call_dropped", "tool_calls")
+                    named |= {call.name} if len(named) < _NAMES else set()
     search.note(end)
-    return [], _Progress(search.basis, tuple(notes.values()), end, quoted)
+    return [], _Progress(search.basis, tuple(notes.values()), end, quoted, named)
 
 
 class _Search:

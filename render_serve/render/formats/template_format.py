@@ -1,8 +1,9 @@
 """A prompt format that is a chat template, with what was learned about it."""
 
+import dataclasses
 import datetime
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 from render_serve.protocol.conversation import Conversation, Json, Notices
@@ -19,6 +20,8 @@ from render_serve.render.adapt.vllm_profile import VllmProfile
 from render_serve.render.templates.template import ChatTemplate, attempt
 
 _Write: TypeAlias = Callable[[TemplateTraits, Notices], str]
+# The same object each time, so that the next turn can reuse what was fitted to it.
+_lacking = functools.lru_cache(256)(dataclasses.replace)
 
 
 class TemplateFormat:
@@ -68,7 +71,7 @@ class TemplateFormat:
         except RenderError as error:
             text, found = self._retry(write, features, error)
         if "text_dropped" in found and not self._vllm and _lacks_system(conversation, text):
-            without_system = _first_success(write, [replace(self.traits, system=False)])
+            without_system = _first_success(write, [_lacking(self.traits, system=False)])
             text, found = without_system or (text, found)
         notes.update(found)
         return text
@@ -107,7 +110,7 @@ def _first_success(write: _Write, choices: Iterable[TemplateTraits]) -> tuple[st
 
 def _plainer(traits: TemplateTraits, features: Set[Feature]) -> Iterator[TemplateTraits]:
     """Traits that ask less and less of the template."""
-    flat = replace(
+    flat = _lacking(
         traits,
         part_roles=frozenset(),
         system_run=False,
@@ -120,12 +123,12 @@ def _plainer(traits: TemplateTraits, features: Set[Feature]) -> Iterator[Templat
         results=False,
     )
     if Feature.TOOLS in features:
-        yield replace(traits, complete_tools=True)
-        yield replace(traits, tools=False)
-    yield replace(traits, empty_turns=False)
+        yield _lacking(traits, complete_tools=True)
+        yield _lacking(traits, tools=False)
+    yield _lacking(traits, empty_turns=False)
     yield flat
     if Feature.TOOLS in features:
-        yield replace(flat, tools=False)
+        yield _lacking(flat, tools=False)
 
 
 def _lacks_system(conversation: Conversation, text: str) -> bool:

@@ -10,9 +10,10 @@ from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame, operators
 from jinja2.idtracking import VAR_LOAD_RESOLVE
 
+from render_serve.render.templates.early_exits import add_early_exits
 from render_serve.render.templates.environment import LOOP_ATTRIBUTES, MUTATORS, mutates
-from render_serve.render.templates.loop_plans import LoopPlan, Watch, plan_loops
-from render_serve.render.templates.sandbox import Sandbox
+from render_serve.render.templates.loop_plans import LoopPlan, Watch, outer_tojson, plan_loops
+from render_serve.render.templates.sandbox import KNOWN_JSON, Sandbox
 
 _PRELUDE = """\
 from time import monotonic as _clock
@@ -44,6 +45,7 @@ class Compiler(CodeGenerator):
     def __init__(self, environment: Sandbox, tree: nodes.Template) -> None:
         """`tree` is changed. The optimiser is off: it would run expressions with no budget."""
         super().__init__(environment, None, None, optimized=False)
+        add_early_exits(tree)
         self.variables: set[str] = set()
         self._namespaces = {
             node.target.name
@@ -59,6 +61,8 @@ class Compiler(CodeGenerator):
         self._if_absent: dict[int, str] = {}
         self._has_blocks = tree.find(nodes.Block) is not None
         self._planned = plan_loops(tree) if self._plain_loops else {}
+        for call in outer_tojson(tree) if self._plain_loops else ():
+            call.name = KNOWN_JSON
         self.plans: list[LoopPlan] = []
         self._watches: dict[int, Watch] = {}
         for loop in tree.find_all(nodes.For):
@@ -135,21 +139,22 @@ class Compiler(CodeGenerator):
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
         if (watch := self._watches.get(id(node))) is None:
             return super().visit(node, *args, **kwargs)
-        self.write("_watch(")
+        self.write("_count(" if watch.counts else "_watch(")
         super().visit(node, *args, **kwargs)
         return self.write(f", {list(self.plans[-1].uses).index(watch.input)}, {watch.offset})")
 
     def visit_For(self, node: nodes.For, frame: Frame) -> None:
         if (plan := self._planned.get(id(node))) is not None:
             items = self.temporary_identifier()
-            self.writeline(f"_run, _watch = context.parent[{RUN_KEY!r}], lambda v, *_: v", node)
+            self.writeline(f"_run = context.parent[{RUN_KEY!r}]", node)
+            self.writeline("_watch = _count = lambda value, *_: value")
             self.writeline(f"{items} = ")
             self.visit(node.iter, frame)
             refs = (frame.symbols.find_ref(n) or f"context.parent.get({n!r})" for n in plan.names)
             self.writeline(f"if _run and type({items}) is list and len({items}) > {_FEW_ITEMS}:")
             self.indent()
             self.writeline(f"{items} = _run.loop({len(self.plans)}, {items}, [{', '.join(refs)}])")
-            self.writeline(f"_watch = {items}.watch")
+            self.writeline(f"_watch, _count = {items}.watch, {items}.count_up")
             self.writeline(f"yield {items}.text")
             self.outdent()
             self.plans.append(plan)

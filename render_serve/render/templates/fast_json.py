@@ -2,11 +2,13 @@
 
 import gc
 import json
+import sys
 from typing import Any
 
 import msgspec
 import orjson
 
+from render_serve.render import turns
 from render_serve.render.templates.limits import current
 
 _msgpack = msgspec.msgpack.Encoder().encode
@@ -43,6 +45,16 @@ def tojson(
             budget.refuse()
         budget.check_time()
     return "".join(chunks)
+
+
+def known_json(*args: Any, **kwargs: Any) -> str:
+    """`tojson`, or what it gave for the same arguments in the conversation's previous turn."""
+
+    def write() -> str:
+        turns.hold(sys.getsizeof(text := tojson(*args, **kwargs)))
+        return text
+
+    return turns.once(tojson, (args, kwargs), write)
 
 
 def _usual(x: Any, indent: object, max_chars: int) -> str | None:

@@ -6,12 +6,12 @@ why a longer conversation need not change an earlier step: `messages[i]` reads n
 and `i > ns.last_query` has one answer for every `last_query` above `i`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
 from jinja2 import nodes
 
-from render_serve.render.templates.environment import LOOP_ATTRIBUTES, mutates
+from render_serve.render.templates.environment import LOOP_ATTRIBUTES
 
 Use: TypeAlias = Literal["whole", "number", "list"]
 
@@ -29,6 +29,7 @@ class Watch(NamedTuple):
 
     input: Input
     offset: int | None  # None for an index. For a comparison, what is added to the input.
+    counts: bool = False  # The expression is a `range` up to the input.
 
 
 class LoopPlan(NamedTuple):
@@ -40,8 +41,8 @@ class LoopPlan(NamedTuple):
 
 
 def plan_loops(tree: nodes.Template) -> dict[int, LoopPlan]:
-    """A plan for each loop that can be resumed, by the loop's `id`."""
-    if mutates(tree) or tree.find((nodes.Block, nodes.Extends)):  # type: ignore[arg-type]
+    """A plan for each loop that can be resumed, by its `id`. `tree` must change no list."""
+    if tree.find((nodes.Block, nodes.Extends)):  # type: ignore[arg-type]
         return {}
     outer = list(_outer(tree.body))
     macros: dict[str, list[nodes.Macro]] = {}
@@ -58,6 +59,13 @@ def plan_loops(tree: nodes.Template) -> dict[int, LoopPlan]:
     }
 
 
+def outer_tojson(tree: nodes.Template) -> Iterator[nodes.Filter]:
+    """The calls that no loop repeats. They write the tools, which stay from turn to turn."""
+    for node in _outer(tree.body):
+        if isinstance(node, nodes.Output | nodes.Assign):
+            yield from (call for call in node.find_all(nodes.Filter) if call.name == "tojson")
+
+
 def _outer(body: list[nodes.Node]) -> Iterator[nodes.Node]:
     """The statements that run in the template's own scope, and write straight to its output."""
     for node in body:
@@ -72,7 +80,8 @@ def _looks_one_ahead(loop: nodes.For) -> bool:
     names = sum(node.name == "loop" for node in loop.find_all(nodes.Name))
     read = [n.attr for n in loop.find_all(nodes.Getattr) if _input(n.node) == Input("loop")]
     plain = names == len(read) and set(read) <= LOOP_ATTRIBUTES - _FROM_THE_END
-    return plain and not (loop.test or loop.else_ or loop.recursive)
+    runs_back = isinstance(loop.iter, nodes.Getitem) and getattr(loop.iter.arg, "step", None)
+    return plain and not (loop.test or loop.else_ or loop.recursive or runs_back)
 
 
 def _input(node: nodes.Node) -> Input | None:
@@ -89,7 +98,7 @@ def _names(node: nodes.Node) -> set[str]:
 
 
 class _Reading:
-    """Errs towards more inputs: a name that a step sets may still be read from outside first."""
+    """Errs towards more inputs: a name that only a branch sets may still come from outside."""
 
     def __init__(self, loop: nodes.For, macros: dict[str, list[nodes.Macro]]) -> None:
         self._macros, self._called = macros, set[str]()
@@ -97,8 +106,7 @@ class _Reading:
         self._written: set[Input] = set()
         self._watches: dict[int, Watch] = {}
         self._local = {n.name for n in loop.find_all(nodes.Name) if n.ctx != "load"} | {"loop"}
-        for node in loop.body:
-            self._read(node, {"loop", *_names(loop.target)}, watched=True)
+        self._read_all(loop.body, {"loop", *_names(loop.target)}, watched=True)
 
     def plan(self) -> LoopPlan:
         written = {attribute for _, attribute in self._written}
@@ -114,28 +122,41 @@ class _Reading:
         if found.name in self._macros and found.name not in self._called:
             self._called.add(found.name)
             for macro in self._macros[found.name]:
-                for default in macro.defaults:
-                    self._read(default, set(), watched=False)
-                for node in macro.body:
-                    self._read(node, {arg.name for arg in macro.args}, watched=False)
+                self._read_all(macro.defaults, set(), watched=False)
+                self._read_all(macro.body, {arg.name for arg in macro.args}, watched=False)
+
+    def _read_all(self, body: Iterable[nodes.Node], own: set[str], watched: bool) -> None:
+        """`own` names are sure to have been set here. A macro also runs outside the loop."""
+        for node in body:
+            self._read(node, own, watched)
+            if isinstance(node, nodes.Assign):
+                own = own | _names(node.target)
 
     def _read(self, node: nodes.Node, own: set[str], watched: bool) -> None:
-        """`own` names come from the item or the arguments. A macro also runs outside the loop."""
         if isinstance(node, nodes.NSRef):
             if node.name not in own:
                 self._written.add(Input(node.name, node.attr))
             self._use(Input(node.name, node.attr), "whole", own)
         elif found := _input(node):
-            self._use(found, "whole", own)
+            if getattr(node, "ctx", None) == "load":
+                self._use(found, "whole", own)
         elif watched and (partial := self._partial_use(node)):
             watch, use, expression = partial
             self._use(watch.input, use, own)
             self._watches[id(expression)] = watch
             self._read(expression, own, watched)
+        elif isinstance(node, nodes.For):
+            head: Iterable[nodes.Node] = [node.iter]
+            if watched and (counted := self._count_up(node.iter)):
+                watch, use, head = counted
+                self._use(watch.input, use, own)
+                self._watches[id(node.iter)] = watch._replace(counts=True)
+            self._read_all((*head, *node.iter_child_nodes(only=("test", "else_"))), own, watched)
+            self._read_all(node.body, own | {"loop", *_names(node.target)}, watched)
         else:
-            inside = watched and not isinstance(node, nodes.Macro)
-            for child in node.iter_child_nodes():
-                self._read(child, own, inside)
+            for field in node.fields:
+                children = node.iter_child_nodes(only=(field,))
+                self._read_all(children, own, watched and not isinstance(node, nodes.Macro))
 
     def _partial_use(self, node: nodes.Node) -> tuple[Watch, Use, nodes.Node] | None:
         match node:
@@ -147,6 +168,20 @@ class _Reading:
                 for limit, other in ((right, left), (left, right)) if op in _ORDERINGS else ():
                     if found_limit := self._limit(limit):
                         return *found_limit, other
+        return None
+
+    def _count_up(self, node: nodes.Node) -> tuple[Watch, Use, list[nodes.Expr]] | None:
+        """A loop over `range(start, limit)` compares each number that it takes with the limit."""
+        match node:
+            case nodes.Call(node=nodes.Name(name="range") as name, args=[start, limit]):
+                if not (node.kwargs or node.dyn_args or node.dyn_kwargs) and (
+                    found := self._limit(limit)
+                ):
+                    return (
+                        None
+                        if "range" in {*self._local, *self._macros}
+                        else (*found, [name, start])
+                    )
         return None
 
     def _limit(self, node: nodes.Node, offset: int = 0) -> tuple[Watch, Use] | None:

@@ -111,6 +111,12 @@ class Loop(ResumedItems):
                 self._reach[input] = reach
         return value
 
+    def count_up(self, numbers: range, input: int, offset: int) -> Iterator[int]:
+        """`watch`, for each of `numbers` that a loop takes."""
+        for number in numbers:
+            yield self.watch(number, input, offset)
+        self.watch(numbers.stop, input, offset)
+
     def __iter__(self) -> Iterator[Any]:
         last = min(max(self.start + 1, len(self) - _LAST_STEPS), len(self))
         yield from self[self.start : last]

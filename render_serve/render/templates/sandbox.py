@@ -10,9 +10,10 @@ from jinja2.utils import generate_lorem_ipsum
 
 from render_serve.render.templates import limits
 from render_serve.render.templates.environment import Namespace, configure
-from render_serve.render.templates.fast_json import tojson
+from render_serve.render.templates.fast_json import known_json, tojson
 from render_serve.render.templates.limits import current
 
+KNOWN_JSON = "known json"  # A filter that only the compiler can name.
 # These pick from their input, and build nothing larger than it.
 _PICKING_FILTERS = frozenset(
     {"length", "count", "default", "d", "first", "last", "items", "attr", "reverse", "dictsort"}
@@ -29,6 +30,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters["tojson"] = tojson
         for name in self.filters.keys() - _PICKING_FILTERS:
             self.filters[name] = _budgeted_filter(name, self.filters[name])
+        self.filters[KNOWN_JSON] = known_json
         self.globals["namespace"] = Namespace
 
     @property

@@ -1,18 +1,22 @@
 """A loop that goes on from the previous turn writes what a whole run of transformers' Jinja does."""
 
+import itertools
 import random
 
 import pytest
+from jinja2 import nodes
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.render import turns
+from render_serve.render.templates.early_exits import add_early_exits
 from render_serve.render.templates.template import ChatTemplate
-from tests.support.templates import DATE, FAILED
+from tests.support.templates import DATE, FAILED, render_both
 
 HEAD = """
 {%- macro show(x) %}[{{ x }}{{ mode }}]{% endmacro %}
 {%- macro count() %}{% set ns.n = ns.n + 1 %}{% endmacro %}
+{%- macro apart(x) %}{% set ns = namespace(n=x) %}{% set ns.n = ns.n * 2 %}{{ ns.n }}{% endmacro %}
 {%- macro newest() %}{{ messages[-1].content }}{% endmacro %}
 {%- set ns = namespace(n=0, last=-1, seen=false, texts=[], inner=namespace(n=0)) %}
 {%- set other = ns if mode == 'b' else namespace(n=0, last=-1) %}
@@ -40,6 +44,10 @@ NEARBY = (
     "{{ messages[0].content }}{{ rest[loop.index0] is defined }}",
     "{% for part in m.content.split() %}{{ loop.index }}{{ part }}{% endfor %}",
     "{% if m.role == 'tool' %}{% continue %}{% endif %}",
+    """{% set scan = namespace(done=false) %}{% for k in range(loop.index, messages | length) %}
+    {%- if not scan.done %}{{ k }}{% set scan.done = messages[k].role == 'user' %}{% endif %}
+    {%- endfor %}""",
+    "{{ apart(m.role) }}",
     "{% set kept %}{{ m.role }}{% endset %}{{ kept }}",
 )
 FAR = (
@@ -57,6 +65,12 @@ FAR = (
     "{{ 12 < total }}{{ 11.5 > ns.last }}",
     "{{ loop.index0 + 9 >= messages | length + 2 }}",
     "{{ comma() }}",
+    "{% for i in [1] %}{% set total = 0 %}{% endfor %}{{ total }}",
+    "{% if m.n == 2 %}{% set total = 0 %}{% else %}{{ total }}{% endif %}",
+    "{% for total in [total] %}{{ total }}{% endfor %}",
+    "{% set total = total %}{{ total }}",
+    "{% for k in range(loop.index, ns.last - 1) %}{{ loop.last }}{% break %}{% endfor %}",
+    "{% for k in range(9, total) %}{{ k }}{% else %}-{% endfor %}",
     "{{ (users | first or {}).n }}",
     "{% set other.last = loop.index0 %}",
     "{% set other.n = other.n + 2 %}{{ ns.n }}",
@@ -77,7 +91,9 @@ LOOPS = (
     "{% filter upper %}{% for m in messages %}BODY{% endfor %}{% endfilter %}",
     "{{ total }}{% for m in messages %}BODY{% endfor %}",
 )
-TAIL = "{{ ns.n }}{{ ns.seen }}{{ ns.fresh }}{{ other.n }}{{ ns.inner.n }}"
+TAIL = (
+    "{{ ns.n }}{{ ns.seen }}{{ ns.fresh }}{{ other.n }}{{ ns.inner.n }}{{ messages[:3] | tojson }}"
+)
 
 
 def message(rng):
@@ -130,6 +146,26 @@ def test_random_loops(seeds):
                 expected = FAILED
             assert (text if type(text) is str else FAILED) == expected, seed
             variables = changed(variables, rng)
+
+
+FLAGS = ("ns.on", "not ns.off", "m.n", "ns.on and m.n", "m.n and ns.on", "ns.on or m.n", "ns.off")
+SUMS = ("", "{% set i = (messages | length - 1) - loop.index0 %}", "{% set i = 1 / (m.n - 2) %}")
+STEPS = ("", "{{ m.n }}{% if m.role == 'user' %}{% set ns.on, ns.off = false, true %}{% endif %}")
+OTHERWISE = ("", "{% else %}-", "{% elif m.n %}" + STEPS[1])
+
+
+@pytest.mark.parametrize("items", ["messages[::-1]", "messages | select"])
+def test_a_loop_that_ends_early_writes_the_same(items):
+    rng, shortened = random.Random(0), 0
+    for sums, flag, step, otherwise in itertools.product(SUMS, FLAGS, STEPS, OTHERWISE):
+        source = "{% set ns = namespace(on=true, off=false) %}{% for m in " + items + " %}"
+        source += f"{sums}{{% if {flag} %}}{step}{otherwise}{{% endif %}}{{% endfor %}}{{{{ ns }}}}"
+        messages = [message(rng) | {"n": rng.choice([0, 1, 1, 1, 2])} for _ in range(6)]
+        ours, theirs = render_both(source, {"messages": messages})
+        assert ours == theirs, source
+        add_early_exits(tree := ChatTemplate(source).tree)
+        shortened += tree.find(nodes.Break) is not None
+    assert (shortened > 10) == (items == "messages[::-1]")
 
 
 class Counted(str):
