@@ -32,20 +32,27 @@ def run_suite(folder: Path, tool_calls: bool, args: argparse.Namespace) -> dict[
         quiet = ["--disable-uvicorn-access-log", "--enable-auto-tool-choice"]
         commands["vLLM Python"] = [args.vllm, "launch", "render", *vllm, *quiet]
     commands["floor"] = [sys.executable, "-m", "benchmarks.render_bench.floor"]
-    options = BenchOptions(requests=args.requests, tool_calls=tool_calls, seed=args.seed)
+    # The Python server takes so long that it would leave the others with cold processor caches.
+    rounds = (
+        (("render-serve", "vLLM Rust", "floor"), args.requests),
+        (("render-serve", "vLLM Python"), max(args.requests // 10, 10)),
+    )
     rows = []
     with ExitStack() as stack:
         up = {n: stack.enter_context(servers.start(c, **_VLLM_ENV)) for n, c in commands.items()}
         ready = {n: {"seconds": s.ready_s, "mib": s.memory_mib()} for n, s in up.items()}
         for name, at_start in ready.items():
             print(f"{name}: ready in {at_start['seconds']:.2f} s, {at_start['mib']:.0f} MiB")
-        names = {server.url: name for name, server in up.items()}
-        print(table_row(None, 13))
-        for result in compare(list(names), options):
-            result = result._replace(url=names[result.url])
-            print(table_row(result, 13), flush=True)
-            row = result._asdict()
-            rows.append({"server": row.pop("url"), **row})
+        for number, (wanted, requests) in enumerate(rounds):
+            names = {up[name].url: name for name in wanted if name in up}
+            seed = args.seed + number
+            options = BenchOptions(requests=requests, tool_calls=tool_calls, seed=seed)
+            print(table_row(None, 13))
+            for result in compare(list(names), options) if len(names) > 1 else ():
+                result = result._replace(url=names[result.url])
+                print(table_row(result, 13), flush=True)
+                row = result._asdict()
+                rows.append({"server": row.pop("url"), "round": number, **row})
     return {"hardware": servers.hardware(), "ready": ready, "rows": rows}
 
 

@@ -6,7 +6,6 @@ from typing import Any
 _COLOURS = {
     "render-serve": "#0b6bcb",
     "vLLM Rust": "#d9822b",
-    "vLLM Python": "#8f5fbf",
     "floor": "#9aa0a6",
 }
 _TITLES = {"next": "Next turn, 40k tokens", "cold": "Unseen, 40k tokens", "short": "Short chat"}
@@ -19,14 +18,18 @@ def _text(x: float, y: float, text: str, style: str = "") -> str:
 
 def draw(suites: dict[str, Any]) -> str:
     """`suites` is the content of the results file. Bars in one panel share a linear scale."""
-    rows = [row for suite in suites.values() for row in suite["rows"]]
+    rows = [row for suite in suites.values() for row in suite["rows"] if not row.get("round")]
     bold = 'font-weight="bold"'
     shapes = [_text(10, 22, "Median latency in ms", bold)]
     shapes += [_text(_LEFT + at * _PANEL, 22, t, bold) for at, t in enumerate(_TITLES.values())]
     y = 40
     for title, suite in suites.items():
         shapes.append(_text(10, y + 12, title, bold))
-        medians = {(row["server"], row["workload"]): row["median_ms"] for row in suite["rows"]}
+        medians = {
+            (row["server"], row["workload"]): row["median_ms"]
+            for row in suite["rows"]
+            if row in rows
+        }
         for server in (name for name in _COLOURS if (name, "next") in medians):
             shapes.append(_text(_LEFT - 8, y + 12, server, 'text-anchor="end"'))
             for at, workload in enumerate(_TITLES):

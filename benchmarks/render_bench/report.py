@@ -8,7 +8,18 @@ from benchmarks.render_bench import plot
 
 PAGE = Path("docs/performance.md")
 _PLOT = Path("docs/images/performance.svg")
-_WORKLOADS = {"next": "next turn", "cold": "unseen", "short": "short chat"}
+_WORKLOADS = {
+    "next": "next turn",
+    "agent": "agent, Chat",
+    "messages": "agent, Messages",
+    "responses": "agent, Responses",
+    "cold": "unseen",
+    "short": "short chat",
+}
+_HEADING = (
+    *("workload", "tokens", "median ms", "p99 ms", "req/s", "Rust: median", "p99", "req/s"),
+    *("floor ms", "over Rust", "over Python"),
+)
 
 
 def replace_section(name: str, text: str) -> None:
@@ -21,22 +32,34 @@ def _line(*cells: object) -> str:
 
 
 def _table(title: str, suite: dict[str, Any]) -> str:
-    heading = ("workload", "server", "median ms", "p99 ms", "req/s", "our speed", "same IDs")
-    lines = [f"**{title}** ({suite['hardware']})", "", _line(*heading), _line(*["---"] * 7)]
+    lines = [f"**{title}** ({suite['hardware']})", "", _line(*_HEADING)]
+    lines.append(_line(*["---"] * len(_HEADING)))
+    rows = {(row["workload"], row["round"], row["server"]): row for row in suite["rows"]}
+
+    def figures(row: dict[str, Any] | None) -> tuple[str, ...]:
+        if row is None:
+            return "", "", ""
+        return f"{row['median_ms']:.2f}", f"{row['p99_ms']:.1f}", f"{row['requests_per_s']:.0f}"
+
+    def speed(workload: str, number: int, peer: str) -> str:
+        if (row := rows.get((workload, number, peer))) is None:
+            return ""
+        ratio = row["median_ms"] / rows[workload, number, "render-serve"]["median_ms"]
+        return f"**{ratio:.{2 if ratio < 1 else 1}f}x**" if ratio < 10 else f"{ratio:.0f}x"
+
     for workload, label in _WORKLOADS.items():
-        ours, *others = (row for row in suite["rows"] if row["workload"] == workload)
-        for row in (ours, *others):
-            is_peer = row is not ours and row["server"] != "floor"
-            cells = (
-                f"{label}, {ours['tokens']:,} tokens" if row is ours else "",
-                row["server"],
-                f"{row['median_ms']:.2f}",
-                f"{row['p99_ms']:.1f}",
-                f"{row['requests_per_s']:.0f}",
-                f"**{row['median_ms'] / ours['median_ms']:.1f}x**" if is_peer else "",
-                f"{row['same_ids']}/{row['requests']}" if is_peer else "",
-            )
-            lines.append(_line(*cells))
+        ours, rust = rows[workload, 0, "render-serve"], rows.get((workload, 0, "vLLM Rust"))
+        differs = rust is not None and rust["same_ids"] < rust["requests"]
+        cells = (
+            label + " †" * differs,
+            f"{ours['tokens']:,}",
+            *figures(ours),
+            *figures(rust),
+            figures(rows[workload, 0, "floor"])[0],
+            speed(workload, 0, "vLLM Rust"),
+            speed(workload, 1, "vLLM Python"),
+        )
+        lines.append(_line(*cells))
     starts = (
         f"{name} {ready['seconds']:.1f} s and {ready['mib']:.0f} MiB"
         for name, ready in suite["ready"].items()

@@ -61,7 +61,7 @@ def _blocks(message: Json) -> list[Json]:
     if message["role"] == "tool":
         return [{"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": content}]
     blocks: list[Json] = []
-    if thought := message.get("reasoning_content"):
+    if thought := message.get("reasoning"):
         blocks.append({"type": "thinking", "thinking": thought, "signature": ""})
     if content:
         blocks.append(_text(content))
@@ -77,7 +77,7 @@ def _items(message: Json) -> list[Any]:
         call_id = message["tool_call_id"]
         return [{"type": "function_call_output", "call_id": call_id, "output": content}]
     items: list[Json] = []
-    if thought := message.get("reasoning_content"):
+    if thought := message.get("reasoning"):
         items.append({"type": "reasoning", "content": [_text(thought, "reasoning_text")]})
     if content:
         part = _text(content, "output_text" if role == "assistant" else "input_text")

@@ -132,7 +132,7 @@ class Workloads:
 
     def _agent_step(self, number: int) -> list[dict[str, Any]]:
         turn, reply = self._tool_use() if number % _STEPS_PER_TASK else self._exchange()
-        return [{**turn, "reasoning_content": self.text(200)}, reply]
+        return [{**turn, "reasoning": self.text(200)}, reply]
 
     def _tool_use(self) -> list[dict[str, Any]]:
         call_id = f"call_{self._rng.randrange(10**9)}"

@@ -1,4 +1,4 @@
-"""A loop that goes on from the previous turn writes what a whole run of transformers' Jinja does."""
+"""A loop that goes on from the previous turn writes what a whole run in transformers does."""
 
 import itertools
 import random
