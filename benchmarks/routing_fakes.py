@@ -89,7 +89,7 @@ class Paced(Instant):
 
 
 class SteppingVllm(FakeVllm):
-    """Gives every open stream one word in each step, in events with the fields of vLLM 0.36's."""
+    """Gives every open stream one word in each step, in events shaped like vLLM's."""
 
     def __init__(self, renderer: Renderer, rate: float) -> None:
         super().__init__(renderer)

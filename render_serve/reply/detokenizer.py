@@ -45,6 +45,8 @@ class Vocabulary:
 
     def piece(self, token_id: int, previous: int | None) -> bytes | None:
         """What `token_id` adds after `previous`, or at the start. None if there is no such ID."""
+        if self._byte_level and (text := self.texts.get(token_id)) is not None:
+            return text.encode()
         known = 0 <= token_id < self._tokenizer.vocab_size
         token = self._tokenizer.id_to_token(token_id) if known else None
         if token is None:
