@@ -1,7 +1,7 @@
 """What every dialect's writer is given, and what it must do."""
 
 import dataclasses
-import secrets
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -154,7 +154,7 @@ def parse_arguments(text: str) -> Json | None:
 
 
 def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+    return prefix + os.urandom(12).hex()
 
 
 def json_bytes(value: Any) -> bytes:

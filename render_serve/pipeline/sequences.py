@@ -1,7 +1,7 @@
 """Turns a request into the sequences that an engine runs, and the writer of their reply."""
 
 import dataclasses
-import secrets
+import os
 import sys
 from collections.abc import Mapping
 
@@ -46,20 +46,23 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
     if call.reply.echo or call.reply.return_prompt_text:
         pairs = zip(call.prompts, results, strict=True)
         reply.prompt_texts = [_prompt_text(*pair, model.renderer.tokenizer) for pair in pairs]
+    features, escaped = results[0].features, results[0].escaped
+    for rendered in results[1:]:
+        features, escaped = features | rendered.features, escaped or rendered.escaped
     origin = Origin(
         path=dialect.path,
         body=prepared.body.raw,
         date=results[0].date,
-        features=frozenset[Feature]().union(*(rendered.features for rendered in results)),
-        escaped=any(rendered.escaped for rendered in results),
-        exact=all(Feature.MEDIA not in rendered.features for rendered in results),
+        features=features,
+        escaped=escaped,
+        exact=Feature.MEDIA not in features,
         trimmed=prepared.trimmed,
     )
     has_text = not any(map(_is_ids, call.prompts))
     sequences: list[Run] = []
     for prompt, rendered, sampling in zip(call.prompts, results, prepared.sampling, strict=True):
         request = TokenRequest(
-            request_id=reply.id,
+            request_id=_sequence_name(reply.id),
             token_ids=rendered.ids,
             segments=rendered.segments,
             sampling=sampling,
@@ -79,7 +82,8 @@ def generation_from_ids(
 ) -> Generation:
     asked = read_generate(body.json, limits)
     call, mode, options = asked.call, asked.output_mode, None
-    request = dataclasses.replace(asked.request, trace_headers=trace, stop_hints=call.stop)
+    given, name = asked.request, _sequence_name(asked.request.request_id)
+    request = dataclasses.replace(given, request_id=name, trace_headers=trace, stop_hints=call.stop)
     replies = model.replies if isinstance(model, ServedModel) else None
     if call.stop or mode != "tokens":
         if replies is None:
@@ -87,7 +91,7 @@ def generation_from_ids(
             refuse(param, "needs a tokenizer, and this worker runs on token IDs alone")
         options = read_options(call, asked.parse_context)
     reply = Reply(
-        id=request.request_id,
+        id=given.request_id,
         model=model.names[0],
         call=call,
         names=TokenNames(replies.token_bytes if replies else lambda _: b""),
@@ -131,12 +135,18 @@ def _add_sequences(
             origin = dataclasses.replace(origin, relayable=False)
         if i and sampling.seed is not None:  # One seed would make them all alike.
             sampling = dataclasses.replace(sampling, seed=(sampling.seed + 1) % (INT64_MAX + 1))
-        # The caller's own ID need not be unique: one render reply may be posted twice.
-        name = f"{first.request_id[:300]}-{secrets.token_hex(4)}"
-        request = dataclasses.replace(first, request_id=name, sampling=sampling, origin=origin)
+        request = first
+        if sequences:
+            name = _sequence_name(reply.id)
+            request = dataclasses.replace(first, request_id=name, sampling=sampling, origin=origin)
         reader = replies.reader(first.token_ids, options) if replies and options else None
         steps = SequenceReader(len(sequences), reader, call.reply, reply.usage, own_stops, i == 0)
         sequences.append((request, steps))
+
+
+def _sequence_name(reply_id: str) -> str:
+    """The caller's own ID need not be unique: one render reply may be posted twice."""
+    return f"{reply_id[:300]}-{os.urandom(4).hex()}"
 
 
 def _sequence_cost(request: TokenRequest, reply: Reply, options: ReadOptions | None) -> int:

@@ -111,8 +111,9 @@ class Router:
         limit, sampling = self._model.renderer.id_limit, request.sampling
         if request.origin is None and request.token_ids.max(initial=0) >= limit:
             check_vocabulary(request.token_ids.tolist(), limit, "token_ids")
-        check_vocabulary([*sampling.logit_bias], limit, "logit_bias")
-        check_vocabulary([*sampling.stop_token_ids], limit, "stop_token_ids")
+        if sampling.logit_bias or sampling.stop_token_ids:
+            check_vocabulary([*sampling.logit_bias], limit, "logit_bias")
+            check_vocabulary([*sampling.stop_token_ids], limit, "stop_token_ids")
         return await self._forwarder.forward(request)
 
     async def truncate_cache(self, token_ids: TokenIds, keep: int, cache_salt: str | None) -> None:
