@@ -11,7 +11,7 @@ from fastapi import Request
 
 from render_serve.api.bodies import read_body
 from render_serve.api.metrics import observe_render
-from render_serve.api.offload import offload
+from render_serve.api.offload import in_thread, offload
 from render_serve.api.server_options import ServerOptions
 from render_serve.dialects.fields import Rules, quoted
 from render_serve.dialects.registry import FREE_CACHE_PATH
@@ -79,8 +79,15 @@ class Service:
         return model, body
 
     async def prepare(
-        self, request: Request, path: str, purpose: Purpose, *, omit_media: bool = False
+        self,
+        request: Request,
+        path: str,
+        purpose: Purpose,
+        *,
+        omit_media: bool = False,
+        keep: bool = True,
     ) -> Prepared:
+        """Without `keep`, the route calls `remember` once it has answered."""
         strict = purpose == "generate" or path == FREE_CACHE_PATH
         # The body names its model, so the first one's cache holds the bodies of all.
         recall = recall_for(cast("ServedModel", self.models[0]), path)
@@ -95,7 +102,18 @@ class Service:
         prepared = await offload(work, is_slow=len(body.raw) >= LARGE_BYTES)
         for rendered in prepared.rendered:
             observe_render(rendered)
+        if keep:
+            await remember(prepared)
         return prepared
+
+
+async def remember(prepared: Prepared) -> None:
+    if prepared.turn is None:
+        return
+    if len(prepared.body.raw) < LARGE_BYTES:
+        prepared.keep()
+    else:
+        await in_thread(prepared.keep)
 
 
 def header(request: Request, name: bytes) -> str | None:

@@ -1,9 +1,18 @@
 """The request fields that mean the same in every dialect."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 
-from render_serve.dialects.fields import INT64_MAX, Fields, Rules, check_count, quoted
+from render_serve.dialects.fields import (
+    INT64_MAX,
+    FieldReader,
+    Fields,
+    Rules,
+    check_count,
+    quoted,
+    refusing,
+)
 from render_serve.dialects.sampling import read_foreign_sampling, read_sampling, read_stop
 from render_serve.protocol.call import Call, ReplyOptions
 from render_serve.protocol.conversation import (
@@ -26,6 +35,36 @@ NO_CONTEXT_MANAGEMENT = Notice(
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
+# Each table has readers for the fields of one type, or that only refuse.
+_CALL: dict[str, FieldReader] = {
+    **refusing("use_beam_search", "prompt_embeds", "moderation"),
+    **refusing(*_GUIDED, why="use structured_outputs"),
+    "prompt_cache_options": lambda body, key: body.child(key).unsupported("prewarm"),
+    "best_of": partial(Fields.integer, low=1),
+    "n": partial(Fields.integer, low=1),
+    "model": partial(Fields.optional, kind=str),
+    "request_id": partial(Fields.short_text, limit=256),
+    "stream": Fields.flag,
+    "priority": lambda body, _: read_priority(body),
+}
+_CONVERSATION: dict[str, FieldReader] = {
+    **dict.fromkeys(
+        ("add_generation_prompt", "continue_final_message", "add_special_tokens"), Fields.flag
+    ),
+    "documents": lambda body, key: body.children(key) and body.json[key],
+    "reasoning_effort": partial(Fields.one_of, choices=EFFORTS),
+    "chat_template": partial(Fields.optional, kind=str),
+    "chat_template_kwargs": lambda body, key: _template_kwargs(body, key),
+    "cache_salt": lambda body, _: read_cache_salt(body),
+}
+_REPLY = dict.fromkeys(
+    ("include_reasoning", "parallel_tool_calls", "echo", "return_token_ids", "return_prompt_text"),
+    Fields.flag,
+)
+_REPLY_TEXT = dict.fromkeys(("skip_special_tokens", "include_stop_str_in_output"), Fields.flag)
+_WISHES = frozenset({"thinking", "verbosity", "text", "return_token_offsets"})
+_NO_OPTIONS = ReplyOptions()
+
 
 def read_call(
     body: Fields,
@@ -37,26 +76,19 @@ def read_call(
     stop_key: str = "stop",
 ) -> Call:
     """`sampling` holds the fields that the dialect spells in its own way; None is unset."""
-    body.unsupported("use_beam_search", "prompt_embeds", "moderation")
-    body.child("prompt_cache_options").unsupported("prewarm")
-    body.unsupported(*_GUIDED, why="use structured_outputs")
-    n = body.integer("n", 1) or 1
-    if n > 1:
+    found = body.read(_CALL)
+    if (n := found.get("n", 1)) > 1:
         check_count("n", n * len(prompts), max(rules.max_n, len(prompts)), "--max-n")
-    if body.integer("best_of", 1) not in (None, n):
+    if found.pop("best_of", n) != n:
         refuse(body.param("best_of"), "is not supported unless it equals n")
     return Call(
         prompts=prompts,
-        model=body.optional("model", str),
-        request_id=body.short_text("request_id", 256),
         sampling=read_sampling(body) | {k: v for k, v in sampling.items() if v is not None},
         foreign_sampling=read_foreign_sampling(body, "vllm_xargs"),
-        n=n,
         stop=read_stop(body, stop_key),
-        stream=body.flag("stream"),
-        priority=read_priority(body),
         reply=read_reply_options(body, body),
-        warnings=[*warnings, *_unmet_wishes(body)],
+        warnings=warnings if _WISHES.isdisjoint(body.json) else [*warnings, *_unmet_wishes(body)],
+        **found,
     )
 
 
@@ -82,19 +114,14 @@ def _unmet_wishes(body: Fields) -> Iterator[Notice]:
 
 def read_reply_options(body: Fields, text_options: Fields) -> ReplyOptions:
     """A token request keeps the options about text in `sampling_params`; others, in the body."""
-    stream_options = body.child("stream_options")
-    return ReplyOptions(
-        include_usage=stream_options.flag("include_usage"),
-        continuous_usage=stream_options.flag("continuous_usage_stats"),
-        include_reasoning=body.flag("include_reasoning", True),
-        parallel_tool_calls=body.flag("parallel_tool_calls", True),
-        skip_special_tokens=text_options.flag("skip_special_tokens", True),
-        include_stop_str_in_output=text_options.flag("include_stop_str_in_output"),
-        echo=body.flag("echo"),
-        return_token_ids=body.flag("return_token_ids"),
-        return_prompt_text=body.flag("return_prompt_text"),
-        tokens_as_ids=body.flag("return_tokens_as_token_ids"),
-    )
+    found = body.read(_REPLY) | text_options.read(_REPLY_TEXT)
+    if "stream_options" in body.json:
+        stream_options = body.child("stream_options")
+        found["include_usage"] = stream_options.flag("include_usage")
+        found["continuous_usage"] = stream_options.flag("continuous_usage_stats")
+    if body.flag("return_tokens_as_token_ids"):
+        found["tokens_as_ids"] = True
+    return ReplyOptions(**found) if found else _NO_OPTIONS
 
 
 def read_priority(body: Fields) -> int:
@@ -117,29 +144,20 @@ def read_conversation(
     body: Fields, messages: Sequence[Message], tools: Sequence[Json], choice: ToolChoice
 ) -> Conversation:
     """Adds the template's options, which every chat dialect accepts under vLLM's names."""
-    _check_choice(choice, tools, messages, body.param("tool_choice"))
-    documents = body.optional("documents", list)
-    if documents:
-        body.children("documents")
-    kwargs = body.optional("chat_template_kwargs", dict) or {}
-    if kwargs:
-        param = body.param("chat_template_kwargs")
-        budget.spend(len(kwargs) * budget.VARIABLE_BYTES, param, param)
-    return Conversation(
-        messages=messages,
-        tools=tools,
-        tool_choice=choice,
-        documents=documents,
-        add_generation_prompt=body.optional("add_generation_prompt", bool),
-        continue_final_message=body.flag("continue_final_message"),
-        reasoning_effort=body.one_of("reasoning_effort", EFFORTS),
-        thinking=_thinking(body),
-        chat_template=body.optional("chat_template", str),
-        chat_template_kwargs=kwargs,
-        add_special_tokens=body.flag("add_special_tokens"),
-        truncation=read_truncation(body),
-        cache_salt=read_cache_salt(body),
-    )
+    if choice.mode not in ("auto", "none"):
+        _check_choice(choice, tools, messages, body.param("tool_choice"))
+    json, found = body.json, body.read(_CONVERSATION)
+    if "thinking" in json or "enable_thinking" in json:
+        found["thinking"] = _thinking(body)
+    if "truncate_prompt_tokens" in json or "truncation_side" in json:
+        found["truncation"] = read_truncation(body)
+    return Conversation(messages=messages, tools=tools, tool_choice=choice, **found)
+
+
+def _template_kwargs(body: Fields, key: str) -> Json:
+    kwargs = body.required(key, dict)
+    budget.spend(len(kwargs) * budget.VARIABLE_BYTES, body.param(key), body.param(key))
+    return kwargs
 
 
 def read_response_format(body: Fields) -> Json | None:
@@ -192,8 +210,6 @@ def _thinking(body: Fields) -> bool | None:
 def _check_choice(
     choice: ToolChoice, tools: Sequence[Json], messages: Sequence[Message], param: str
 ) -> None:
-    if choice.mode in ("auto", "none"):
-        return
     if any(message.extra and message.extra.get("tools") for message in messages):
         return  # Some formats take tools from messages, and check the choice themselves.
     if not tools:

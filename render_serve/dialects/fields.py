@@ -4,8 +4,9 @@ import base64
 import binascii
 import math
 import sys
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -121,7 +122,9 @@ class Fields:
 
     def integer(self, key: str, low: int, high: int = INT32_MAX) -> int | None:
         value = self.json.get(key)
-        return None if value is None else whole_number(value, self.param(key), low, high)
+        if value is None or (type(value) is int and low <= value <= high):
+            return value
+        return whole_number(value, self.param(key), low, high)
 
     def number(self, key: str, low: float, high: float) -> float | None:
         value = self.json.get(key)
@@ -146,11 +149,26 @@ class Fields:
             budget.spend(len(items) * len(param), "deeply nested items", param)
         return [Fields(item, f"{param}[{i}]") for i, item in enumerate(items)]
 
+    def read(self, readers: "Mapping[str, FieldReader]") -> Json:
+        """What each reader makes of its field, unless None. An absent field costs nothing."""
+        found = {}
+        for key in filter(readers.__contains__, self.json):
+            if self.json[key] is not None and (value := readers[key](self, key)) is not None:
+                found[key] = value
+        return found
+
     def unsupported(self, *keys: str, why: str = "") -> None:
         """Refuses the first of `keys` that asks for something. False and empty values do not."""
         for key in keys:
             if self.json.get(key):
                 refuse(self.param(key), f"is not supported{why and ': '}{why}")
+
+
+FieldReader: TypeAlias = Callable[[Fields, str], Any]
+
+
+def refusing(*keys: str, why: str = "") -> dict[str, FieldReader]:
+    return dict.fromkeys(keys, partial(Fields.unsupported, why=why))
 
 
 def whole_number(value: Any, param: str, low: int, high: int) -> int:

@@ -46,6 +46,7 @@ _FOREIGN: dict[str, type[Any]] = {
     "repetition_detection": dict,
     "watermarking": bool,
 }
+_MAYBE_FOREIGN = frozenset({*_FOREIGN, "thinking_token_budget", "structured_outputs"})
 _CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
 _FOREIGN_CONSTRAINTS = (
     "structural_tag",
@@ -87,6 +88,8 @@ def read_sampling(body: Fields) -> Json:
 
 def read_foreign_sampling(body: Fields, extra_key: str) -> Json:
     """The fields for `Call.foreign_sampling`."""
+    if _MAYBE_FOREIGN.isdisjoint(body.json) and extra_key not in body.json:
+        return {}
     found = {
         key: body.json[key]
         for key in body.json

@@ -54,6 +54,14 @@ class Prepared:
     rendered: list[Rendered]
     sampling: list[SamplingParams]  # Only to generate or render.
     trimmed: bool
+    turn: turns.Turn | None = None
+
+    def keep(self) -> None:
+        """Lets the conversation's next turn go on from this one. It can wait for the reply."""
+        if self.turn and self.body.recall:
+            rendered = self.rendered[0]
+            came_back = 2 * rendered.stats.cached_tokens > len(rendered.ids)
+            self.body.recall.keep(self.body.json, self.turn, came_back)
 
     @property
     def prompt_tokens(self) -> int:
@@ -74,16 +82,13 @@ def recall_for(model: ServedModel, path: str) -> Recall | None:
 
 def prepare(model: ServedModel, path: str, body: Body, options: PrepareOptions) -> Prepared:
     """`path` is one of `READERS`. Raises `RenderError`."""
-    # A router's re-check renders the same body again, with a twin that keeps nothing.
-    turn = body.recall.turn() if body.recall and model.renderer.beginnings else None
+    turn = body.recall.turn() if body.recall else None
     token = turns.current.set(turn)
     try:
         prepared = prepare_call(model, body, read_request(model, path, body, options), options)
     finally:
         turns.current.reset(token)
-    if body.recall and turn:
-        rendered = prepared.rendered[0]
-        body.recall.keep(body.json, turn, 2 * rendered.stats.cached_tokens > len(rendered.ids))
+    prepared.turn = turn
     return prepared
 
 

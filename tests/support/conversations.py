@@ -21,7 +21,9 @@ def serve(renderer, path, raw, date=None, memory=1 << 29, reuse=True):
     token = budget.current.set(budget.RequestBudget(memory, len(raw)))
     try:
         body = parse_body(raw, 64, recall_for(model, path) if reuse else None)
-        return prepare(model, path, body, PrepareOptions(date=date))
+        prepared = prepare(model, path, body, PrepareOptions(date=date))
+        prepared.keep()
+        return prepared
     except RenderError as error:
         return error
     finally:

@@ -4,11 +4,12 @@ import functools
 
 import numpy as np
 from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
 
 from render_serve.api.bodies import json_response
 from render_serve.api.exchange import JsonReply
-from render_serve.api.offload import offload
-from render_serve.api.service import Service, header
+from render_serve.api.offload import client, offload
+from render_serve.api.service import Service, header, remember
 from render_serve.dialects.fields import Fields, quoted
 from render_serve.dialects.registry import (
     COMPLETIONS,
@@ -21,6 +22,7 @@ from render_serve.dialects.tokens.reader import read_detokenize
 from render_serve.dialects.tokens.writer import IDS_HEADER, json_with_ids, write_render_reply
 from render_serve.dialects.writing import json_bytes, new_id, write_warnings
 from render_serve.pipeline.derender import Derender
+from render_serve.pipeline.prepare import Prepared
 from render_serve.protocol.conversation import Conversation, Json
 from render_serve.protocol.engine import TokenEngine
 from render_serve.protocol.errors import refuse
@@ -32,8 +34,21 @@ _REPLY_COPIES = 4  # On its way to the socket.
 _INLINE_BYTES = 32 << 10
 
 
+class _RenderReply(JsonReply):
+    """Keeping a long history, or freeing it, can wait until the reply is on its way."""
+
+    def __init__(self, parts: list[bytes], prepared: Prepared) -> None:
+        super().__init__(*parts)
+        self._prepared = prepared
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await super().__call__(scope, receive, send)
+        client.set(None)  # It may leave now.
+        await remember(self._prepared)
+
+
 async def render(service: Service, dialect: Dialect, request: Request) -> Response:
-    prepared = await service.prepare(request, dialect.path, "render")
+    prepared = await service.prepare(request, dialect.path, "render", keep=False)
     if (form := header(request, _IDS_HEADER)) not in (None, "base64"):
         refuse(IDS_HEADER, f"must be 'base64', not {quoted(form or '')}")
     model, call, results = prepared.model, prepared.call, prepared.rendered
@@ -73,7 +88,8 @@ async def render(service: Service, dialect: Dialect, request: Request) -> Respon
         return json_with_ids(reply_to(0), "token_ids", results[0].segments)
 
     write = batch if dialect is COMPLETIONS else single
-    return JsonReply(*await offload(write) if len(results) > 1 or budget.is_large() else write())
+    parts = await offload(write) if len(results) > 1 or budget.is_large() else write()
+    return _RenderReply(parts, prepared)
 
 
 async def count_tokens(service: Service, request: Request) -> Response:

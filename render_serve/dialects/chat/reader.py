@@ -11,10 +11,12 @@ from typing import Any, Literal
 from render_serve.dialects.common_fields import read_call, read_conversation, read_response_format
 from render_serve.dialects.fields import (
     DEFAULT_RULES,
+    FieldReader,
     Fields,
     Rules,
     check_count,
     quoted,
+    refusing,
     skipped,
     wrong_type,
 )
@@ -66,21 +68,39 @@ CHAT_ONLY = (
 _new_message: Callable[[tuple[Any, ...]], Message] = partial(tuple.__new__, Message)
 
 
+def _only_text(body: Fields, key: str) -> None:
+    if body.optional(key, list) not in ([], ["text"]):
+        refuse(body.param(key), 'is not supported unless it is ["text"]')
+
+
+_NO_IDS = "send token IDs to /v1/completions or /inference/v1/generate"
+_OWN: dict[str, FieldReader] = {
+    **refusing("audio", "web_search_options"),
+    **refusing("functions", "function_call", why="use tools and tool_choice"),
+    **refusing("prompt_token_ids", "input_ids", why=_NO_IDS),
+    "kv_transfer_params": lambda body, key: body.child(key).unsupported(
+        "prompt_token_ids", why=_NO_IDS
+    ),
+    "modalities": _only_text,
+    **dict.fromkeys(("max_completion_tokens", "max_tokens"), partial(Fields.integer, low=1)),
+    "logprobs": Fields.flag,
+    "top_logprobs": partial(Fields.integer, low=0, high=MAX_LOGPROBS),
+}
+_AUTO = ToolChoice()
+
+
 def read_chat(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     return read_chat_fields(Fields(json), rules)
 
 
 def read_chat_fields(body: Fields, rules: Rules) -> Call:
-    body.unsupported("audio", "web_search_options")
-    body.unsupported("functions", "function_call", why="use tools and tool_choice")
-    why = "send token IDs to /v1/completions or /inference/v1/generate"
-    body.unsupported("prompt_token_ids", "input_ids", why=why)
-    body.child("kv_transfer_params").unsupported("prompt_token_ids", why=why)
-    if body.optional("modalities", list) not in (None, [], ["text"]):
-        refuse(body.param("modalities"), 'is not supported unless it is ["text"]')
-    limits = {key: body.integer(key, 1) for key in ("max_completion_tokens", "max_tokens")}
-    limit_key = "max_completion_tokens" if limits["max_completion_tokens"] else "max_tokens"
-    sampling = {"max_tokens": limits[limit_key], "logprobs": _logprobs(body)}
+    found = body.read(_OWN)
+    limit_key = "max_completion_tokens" if "max_completion_tokens" in found else "max_tokens"
+    sampling = {"max_tokens": found.get(limit_key)}
+    if found.get("logprobs"):
+        sampling["logprobs"] = found.get("top_logprobs", 0)
+    elif found.get("top_logprobs"):
+        refuse(body.param("top_logprobs"), "needs logprobs to be true")
     warnings: list[Notice] = []
     conversation = read_chat_conversation(body, rules, warnings)
     call = read_call(body, [conversation], rules, sampling, warnings)
@@ -135,26 +155,20 @@ def _thought(part: Any) -> Json | None:
 
 
 def read_tools(body: Fields, rules: Rules) -> list[Json]:
-    tools, param = body.optional("tools", list) or [], body.param("tools")
-    check_count(param, len(tools), rules.max_tools, "--max-tools")
+    if not (tools := body.optional("tools", list)):
+        return []
+    check_count(param := body.param("tools"), len(tools), rules.max_tools, "--max-tools")
     return check_tools(tools, param)
 
 
 def read_choice(body: Fields) -> ToolChoice:
-    if not isinstance(body.json.get("tool_choice"), dict):
+    if (sent := body.json.get("tool_choice")) in (None, "auto"):
+        return _AUTO
+    if not isinstance(sent, dict):
         return ToolChoice(body.one_of("tool_choice", CHOICE_MODES) or "auto")
     choice = body.child("tool_choice")
     choice.one_of("type", ("function",))
     return ToolChoice("named", choice.child("function").name("name"))
-
-
-def _logprobs(body: Fields) -> int | None:
-    count = body.integer("top_logprobs", 0, MAX_LOGPROBS)
-    if body.flag("logprobs"):
-        return count or 0
-    if count:
-        refuse(body.param("top_logprobs"), "needs logprobs to be true")
-    return None
 
 
 def read_messages(items: list[Any], path: str) -> list[Message]:

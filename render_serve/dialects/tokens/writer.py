@@ -1,6 +1,7 @@
 """Writes the replies of vLLM's generate route, and of a render route: a request for that one."""
 
 import datetime
+import operator
 from collections.abc import Sequence
 
 from render_serve.dialects.chat.writer import finish_reason, write_message
@@ -26,6 +27,7 @@ from render_serve.render import deadline
 # Request headers, so that a gateway can set them and still pass the caller's bytes on untouched.
 DATE_HEADER = "x-render-date"
 IDS_HEADER = "x-render-ids"  # "base64" asks for `token_ids_b64` in place of `token_ids`.
+_calls_of = operator.attrgetter("tool_calls")
 _STEP_TOKENS = 1 << 16  # About a millisecond, after which other threads get their turn.
 
 
@@ -173,7 +175,7 @@ def _parse_context(call: Call, conversation: Conversation) -> Json:
         "parallel_tool_calls": call.reply.parallel_tool_calls,
         "include_reasoning": call.reply.include_reasoning,
         "chat_template_kwargs": kwargs,
-        "history_tool_call_cnt": sum([len(m.tool_calls) for m in conversation.messages]),
+        "history_tool_call_cnt": sum(map(len, map(_calls_of, conversation.messages))),
     }
 
 

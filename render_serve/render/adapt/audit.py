@@ -178,7 +178,7 @@ class _Search:
         while True:
             deadline.expect(0)
             start, stop = max(near - reach, 0), near + reach + 6 * len(piece)
-            absent = []
+            absent: list[tuple[str, int]] = []
             for pieces in _spellings(piece, quoted):
                 end, lacking = _in_order(text, pieces, start, stop)
                 if lacking is None:

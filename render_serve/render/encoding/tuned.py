@@ -202,7 +202,7 @@ class TunedEncoder:
         gaps, stops, tokens = split
         ids = self._gaps_in_order(gaps, salt, tally)
         starts = [stop - len(gap) for gap, stop in zip(gaps, stops, strict=True)] if literal else []
-        for at in _touched(starts, stops, literal):
+        for at in _touched(starts, stops, literal) if literal else ():
             # The ranges matter only if an added token turned up inside the gap.
             if np.isin(np.frombuffer(ids[at], np.uint32), self._added_ids).any():
                 ranges = clip(literal, Gap(starts[at], stops[at]))

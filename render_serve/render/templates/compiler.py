@@ -155,7 +155,6 @@ class Compiler(CodeGenerator):
             self.indent()
             self.writeline(f"{items} = _run.loop({len(self.plans)}, {items}, [{', '.join(refs)}])")
             self.writeline(f"_watch, _count = {items}.watch, {items}.count_up")
-            self.writeline(f"yield {items}.text")
             self.outdent()
             self.plans.append(plan)
             self._watches = plan.watches

@@ -45,7 +45,7 @@ class KeptRun(NamedTuple):
 
 
 class Run:
-    """One run of a template in a turn. `chunks` is the output so far."""
+    """One run of a template in a turn. `chunks` is its output, less what loops have skipped."""
 
     def __init__(
         self, plans: Sequence[LoopPlan], earlier: KeptRun | None, chunks: list[str], budget: Budget
@@ -53,25 +53,32 @@ class Run:
         self.plans, self.budget = plans, budget
         self.earlier = earlier if earlier is not None and earlier.plans is plans else None
         self.trails: dict[int, _Trail] = {}
-        self.copied: list[tuple[int, int]] = []  # Text that has its place in the earlier prompt.
         self._chunks, self._counted, self._chars = chunks, 0, 0
+        self._kept_chars = 0  # The output starts with this much of the earlier one.
 
     def chars(self) -> int:
         self._chars += sum(map(len, self._chunks[self._counted :]))
         self._counted = len(self._chunks)
         return self._chars
 
+    def repeat(self, old: str, start: int, stop: int) -> None:
+        """Adds `old[start:stop]` to the output. Where both still agree, nothing is copied yet."""
+        if self.chars() == start and old.startswith("".join(self._chunks), self._kept_chars):
+            self._chunks.clear()
+            self._counted, self._chars, self._kept_chars = 0, stop, stop
+        else:
+            self._chunks.append(old[start:stop])
+
     def loop(self, number: int, items: list[Any], values: Sequence[Any]) -> "Loop":
         return Loop(self, number, items, dict(zip(self.plans[number].names, values, strict=True)))
 
-    def kept(self, turn: turns.Turn, text: str) -> KeptRun:
-        if self.earlier is not None:  # Later stages ask, and need not compare what was copied.
-            old, known = self.earlier.text, 0
-            for start, stop in self.copied:
-                if old[known:start] != text[known:start]:
-                    break
-                known = stop
-            turn.shared_chars(old, text, known)
+    def finish(self, turn: turns.Turn) -> KeptRun:
+        if self.chars() > self.budget.max_chars:
+            self.budget.refuse()
+        old = self.earlier.text if self.earlier else ""
+        text = old[: self._kept_chars]
+        text += "".join(self._chunks)  # Python extends the copy where it is.
+        turn.shared_chars(old, text, self._kept_chars)  # Later stages ask.
         size = sys.getsizeof(text) + self.budget.stored
         for trail in self.trails.values():
             size += sum(map(sys.getsizeof, (trail.items, *trail.inputs)))
@@ -81,9 +88,7 @@ class Run:
 
 
 class Loop(ResumedItems):
-    """A loop's items. The template writes `text`, and then takes those that are left."""
-
-    text = ""
+    """A loop's items. Iterating gives those whose steps have not been repeated."""
 
     def __init__(self, run: Run, number: int, items: list[Any], values: dict[str, Any]) -> None:
         super().__init__(items)
@@ -147,9 +152,7 @@ class Loop(ResumedItems):
             return
         self._trail.checkpoints.extend(checkpoints)
         self.start, self._reach = last.steps, dict(last.reach)
-        self.text = text[earlier.start : earlier.start + last.chars]
-        if earlier.start == self._trail.start:
-            self._run.copied.append((earlier.start, earlier.start + last.chars))
+        self._run.repeat(text, earlier.start, earlier.start + last.chars)
         budget.stored += last.stored
         budget.has_repeats |= last.has_repeats
         for (values, attribute), value in zip(self._targets, last.state, strict=True):

@@ -71,10 +71,10 @@ class ChatTemplate:
                     chunks.append(chunk)
                     if (room := room - len(chunk)) < 0:
                         budget.refuse()
-            text = "".join(chunks)
             if turn and slot and run:
-                turn.kept[slot] = run.kept(turn, text)
-            return text
+                turn.kept[slot] = kept = run.finish(turn)
+                return kept.text
+            return "".join(chunks)
         except LimitError:
             raise
         except RecursionError as error:
