@@ -99,8 +99,8 @@ def cache() -> None:
             before = server.memory_mib()
             server.reset_peak()
             for _ in range(count):
-                # The second turn is what fills the caches of known beginnings and their JSON.
-                for request in _work.next_turn(1):
+                # Later turns are what fill the cache of known beginnings.
+                for request in _work.next_turn(2):
                     connection.send(RENDER_PATH, request.body)
             grown.append(server.peak_mib() - before)
     print(f"after {count} conversations: {grown[0]:.0f} MiB more with no cache, ", end="")

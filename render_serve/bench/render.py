@@ -117,7 +117,7 @@ def _interleave(
     """One request at a time, to the servers in a new order for each.
 
     A rotation would not do: a server would always follow the same one, and pay for whatever that
-    one does after its reply and leaves in the processor's caches.
+    one leaves in the processor's caches. A health check waits for what it does after its reply.
     """
     rng = random.Random(0)
     samples: list[list[_Sample]] = [[] for _ in urls]
@@ -125,7 +125,10 @@ def _interleave(
         connections = [stack.enter_context(Connection(url, api_key)) for url in urls]
         for request in requests:
             order = rng.sample(range(len(urls)), len(urls))
-            answers = {at: _send(connections[at], request, lacking) for at in order}
+            answers = {}
+            for at in order:
+                answers[at] = _send(connections[at], request, lacking)
+                connections[at].send("/health", may_lack=True)
             if request.timed:
                 ids = [_token_ids(url, answers[at].body) for at, url in enumerate(urls)]
                 for at, answer in answers.items():

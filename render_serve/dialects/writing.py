@@ -158,11 +158,17 @@ def new_id(prefix: str) -> str:
 
 
 def json_bytes(value: Any) -> bytes:
-    """`value` may hold NumPy arrays, and a caller's integers that are too wide for orjson."""
+    """`value` may hold NumPy arrays, `msgspec.Raw`, and integers that are too wide for orjson."""
     try:
-        return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+        return orjson.dumps(value, _fragment, orjson.OPT_SERIALIZE_NUMPY)
     except orjson.JSONEncodeError:
         return _encode(value)
+
+
+def _fragment(raw: msgspec.Raw) -> orjson.Fragment:
+    if type(raw) is not msgspec.Raw:
+        raise TypeError(type(raw))
+    return orjson.Fragment(bytes(raw))
 
 
 def data_event(value: Json) -> bytes:

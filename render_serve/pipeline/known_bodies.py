@@ -62,6 +62,7 @@ class Recall:
         self._raw = self._rest = b""
         self._start = self._count = 0
         self._place: Place | None = None
+        self._was_seen = False
         self._earlier: KnownBody | None = None
         self._tools: _Tools | None = None
 
@@ -71,7 +72,8 @@ class Recall:
         self._start = _history_start(raw, self._key) if len(raw) > _SMALL_BYTES else 0
         salt = _salt(raw) if self._start and self._store.has_salts else None
         found = self._store.find(salt, raw, self._start) if self._start else ()
-        place, earlier = next(iter(found), (None, None))
+        self._place, earlier = next(iter(found), (None, None))
+        self._was_seen = self._place is not None and earlier is None
         if earlier is None or earlier.key != self._key:
             return None
         if not (count := _known_items(earlier, raw, self._start)):
@@ -98,7 +100,7 @@ class Recall:
         if value.get("cache_salt") != salt:
             return None
         self._rest, self._count, self._tools = rest, count, tools
-        self._place, self._earlier = place, earlier
+        self._earlier = earlier
         return value  # type: ignore[no-any-return]
 
     def restore(self, value: Json) -> int:
@@ -113,16 +115,19 @@ class Recall:
     def turn(self) -> turns.Turn | None:
         return turns.Turn(self._earlier.stages if self._earlier else {}) if self._start else None
 
-    def keep(self, value: Json, turn: turns.Turn, came_back: bool) -> None:
-        """For a body that was rendered. Most are never seen again, and are not worth keeping."""
+    def keep(self, value: Json, turn: turns.Turn) -> None:
+        """For a body that was rendered."""
         earlier, count, start, raw = self._earlier, self._count, self._start, self._raw
-        if earlier is None and not (came_back and self._store.admits()):
+        items, salt = value.get(self._key), value.get("cache_salt")
+        if type(items) is not list or len(items) <= _LAST_ITEMS:
             return
-        fields, items = _split_object(self._rest), value.get(self._key)
-        if type(items) is not list or not all(type(item) is dict for item in items[count:]):
-            return
-        if earlier is None and not raw.startswith(fields[self._key], start - 1):
-            return  # The key was another object's.
+        fields = _split_object(self._rest)
+        if earlier is None:
+            if not raw.startswith(fields[self._key], start - 1):
+                return  # The key was another object's.
+            seen = self._store.place(salt, raw, start + len(fields[self._key]) * 3 // 4, start)
+            if not self._store.admits(seen, self._was_seen):
+                return
         ends = earlier.ends[:count] if earlier else []
         weights = earlier.weights[:count] if earlier else []
         end, (values, size) = (ends[-1], weights[-1]) if earlier else (0, _Weight())
@@ -136,8 +141,6 @@ class Recall:
         tools = self._tools
         if tools is None and type(listed := value.get("tools")) is list and listed:
             tools = _Tools(bytes(fields["tools"]), listed, _weigh(listed))
-        if len(ends) <= _LAST_ITEMS:
-            return
         known = KnownBody(
             self._key, memoryview(raw)[start:], items, ends, weights, tools, turn.kept
         )
@@ -145,10 +148,9 @@ class Recall:
         others = {k: v for k, v in value.items() if k != self._key and not (tools and k == "tools")}
         size += _weigh(others).size + (tools.weight.size + len(tools.data) if tools else 0)
         size = len(raw) + (1 + turn.runs) * size + turn.held
-        place = self._store.place(
-            value.get("cache_salt"), raw, start + ends[-1 - _LAST_ITEMS], start
-        )
-        self._store.put(place, known, size, self._place)
+        place = self._store.place(salt, raw, start + ends[-1 - _LAST_ITEMS], start)
+        # What was only found, and did not fit, is another conversation's.
+        self._store.put(place, known, size, self._place if earlier or self._was_seen else None)
 
 
 def _history_start(raw: bytes, key: str) -> int:

@@ -59,9 +59,7 @@ class Prepared:
     def keep(self) -> None:
         """Lets the conversation's next turn go on from this one. It can wait for the reply."""
         if self.turn and self.body.recall:
-            rendered = self.rendered[0]
-            came_back = 2 * rendered.stats.cached_tokens > len(rendered.ids)
-            self.body.recall.keep(self.body.json, self.turn, came_back)
+            self.body.recall.keep(self.body.json, self.turn)
 
     @property
     def prompt_tokens(self) -> int:
@@ -83,11 +81,9 @@ def recall_for(model: ServedModel, path: str) -> Recall | None:
 def prepare(model: ServedModel, path: str, body: Body, options: PrepareOptions) -> Prepared:
     """`path` is one of `READERS`. Raises `RenderError`."""
     turn = body.recall.turn() if body.recall else None
-    token = turns.current.set(turn)
-    try:
-        prepared = prepare_call(model, body, read_request(model, path, body, options), options)
-    finally:
-        turns.current.reset(token)
+    prepared = turns.within(
+        turn, lambda: prepare_call(model, body, read_request(model, path, body, options), options)
+    )
     prepared.turn = turn
     return prepared
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 _SAMPLE = 64
 _ENTRY_OVERHEAD = 1024
-# With more conversations than fit, each would be dropped just before its next turn.
+# Newcomers that are only noted for each one that is kept, while those of their kind go unused.
 _PASSED_OVER = 7
 
 
@@ -21,9 +21,10 @@ class Place(NamedTuple):
 
 @dataclass(slots=True)
 class _Entry:
-    value: Any
+    value: Any  # None notes that something was seen.
     size: int
-    came_back: bool
+    came_back: bool  # Before it was kept.
+    used: bool = False
 
 
 class Beginnings:
@@ -34,13 +35,12 @@ class Beginnings:
     """
 
     def __init__(self, max_bytes: int, step: int) -> None:
-        self.max_entry_bytes = max_bytes // 2
         self.has_salts = False
         self._step = step
         self._max_bytes = max_bytes
-        self._entries: OrderedDict[tuple[Any, ...], _Entry] = OrderedDict()
+        self._entries: OrderedDict[object, _Entry] = OrderedDict()
         self._used = 0
-        self._to_pass_over = 0
+        self._to_pass_over = {False: 0, True: 0}
         self._lock = threading.Lock()
 
     def place(self, salt: str | None, data: str | bytes, end: int, start: int = 0) -> Place:
@@ -51,35 +51,44 @@ class Beginnings:
     def find(
         self, salt: str | None, data: str | bytes, start: int = 0
     ) -> Iterator[tuple[Place, Any]]:
-        """What may be known of a beginning of `data[start:]`, longest first."""
+        """What may be known of a beginning of `data[start:]`, longest first. None: it was seen."""
         entries, step = self._entries, self._step
         for offset in range((len(data) - start) // step * step, 0, -step) if entries else ():
             end = start + offset
             key = salt, offset, data[end - _SAMPLE if offset > _SAMPLE else start : end]
             if (entry := entries.get(key)) is not None:
                 with self._lock:
-                    entry.came_back = True
+                    entry.used = True
                     if key in entries:
                         entries.move_to_end(key)
                 yield Place(*key), entry.value
 
-    def admits(self) -> bool:
-        """Whether to keep a newcomer. Few are, while entries are dropped that were never used."""
-        self._to_pass_over -= 1
-        return self._to_pass_over < 0
+    def admits(self, place: Place, came_back: bool) -> bool:
+        """Whether to keep a newcomer. If not, it is noted, to be known when it comes back.
+
+        Prompts that never return would push out those that do. And with more conversations than
+        fit, each would be dropped just before its next turn.
+        """
+        self._to_pass_over[came_back] -= 1
+        if passed_over := self._to_pass_over[came_back] >= 0:
+            self.put(place, None, 0)
+        return not passed_over
 
     def put(self, place: Place, value: Any, size: int, replaces: Place | None = None) -> None:
         size += _ENTRY_OVERHEAD + sys.getsizeof(place.salt)
         with self._lock:
-            for stale in (place, replaces):
-                if stale is not None and (entry := self._entries.pop(stale, None)):
-                    self._used -= entry.size
-            if size > self.max_entry_bytes:
+            if value is None and place in self._entries:
+                return
+            stale = [self._entries.pop(at) for at in {place, replaces} if at in self._entries]
+            self._used -= sum([entry.size for entry in stale])
+            if size > self._max_bytes // 2:
                 return
             self.has_salts |= place.salt is not None
-            self._entries[place] = _Entry(value, size, replaces is not None)
+            grew = any(entry.value is not None for entry in stale)
+            self._entries[place] = _Entry(value, size, replaces is not None, grew)
             self._used += size
             while self._used > self._max_bytes:
                 dropped = self._entries.popitem(last=False)[1]
                 self._used -= dropped.size
-                self._to_pass_over = 0 if dropped.came_back else _PASSED_OVER
+                if dropped.value is not None:
+                    self._to_pass_over[dropped.came_back] = 0 if dropped.used else _PASSED_OVER

@@ -62,6 +62,16 @@ class Turn:
 current: ContextVar[Turn | None] = ContextVar("turn", default=None)
 
 
+def within(turn: Turn | None, work: Callable[[], T]) -> T:
+    if turn is None:
+        return work()
+    token = current.set(turn)
+    try:
+        return work()
+    finally:
+        current.reset(token)
+
+
 def hold(size: int) -> None:
     """Counts memory that a stage's result takes, if that is kept."""
     if turn := current.get():

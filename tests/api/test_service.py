@@ -28,7 +28,9 @@ async def render(work, body=2):
         results.append(work())
         return Rendered(ids=np.zeros(1, np.uint32), text="a", fingerprint=None, date=DATE)
 
-    renderer = SimpleNamespace(render_prompt=render_prompt, vllm_habits=None, max_model_len=None)
+    renderer = SimpleNamespace(
+        render_prompt=render_prompt, beginnings=None, vllm_habits=None, max_model_len=None
+    )
     models = [ServedModel(["m"], None, renderer, None)]
     service = Service(role="renderer", options=ServerOptions(), models=models)
     await service.prepare(request_with(b'{"prompt": "a"}'.ljust(body)), "/tokenize", "count")

@@ -82,8 +82,8 @@ def test_each_server_goes_first_and_follows_each_other_about_as_often(monkeypatc
     visits = []
 
     def connect(url, api_key):
-        def send(path, body):
-            visits.append(url)
+        def send(path, body=b"", may_lack=False):
+            visits.extend([url] if body else [])
             return Answer(1.0, b'{"token_ids": []}')
 
         return nullcontext(SimpleNamespace(send=send))

@@ -6,15 +6,21 @@ import json
 import sys
 import tracemalloc
 
+import httpx
 import pytest
 
+from render_serve.api.server_options import ServerOptions
+from render_serve.api.service import Service
 from render_serve.bench.render_workloads import Workloads
+from render_serve.pipeline.body import LARGE_BYTES
+from render_serve.pipeline.known_bodies import Recall
 from render_serve.protocol.errors import LimitError
 from render_serve.render import budget
 from tests.support.chat_templates import TEMPLATES
 from tests.support.chats import load, say, write_model
 from tests.support.conversations import CHAT, PATHS, Talk, outcome, serve
 from tests.support.data import GRANITE, model_folder, shared
+from tests.support.scripted_engine import serving
 
 # It reads the date and a kwarg at each step, and shows reasoning only since the last question.
 REWRITING = """
@@ -83,6 +89,25 @@ def test_other_peoples_templates(folder):
     paths = sorted(shared("templates").glob("*.jinja"))
     shares = [compare(folder, path.read_text(), [path.name, 0], steps=20) for path in paths]
     assert sum(shares) / len(shares) > 0.25
+
+
+@pytest.mark.parametrize("filler", [0, LARGE_BYTES])
+def test_a_server_answers_the_same_with_and_without_its_cache(folder, filler, monkeypatch):
+    restore, restored = Recall.restore, []
+    monkeypatch.setattr(Recall, "restore", lambda *a: restored.append(1) or restore(*a))
+
+    def replies(**options):
+        model = load(folder, REWRITING, **options).served_as("m")
+        service = Service(role="renderer", options=ServerOptions(), models=[model])
+        with serving(service) as url, httpx.Client(base_url=url) as client:
+            for path in PATHS:
+                talk = Talk(2, path)
+                for _ in range(6):
+                    reply = client.post(f"{path}/render", content=talk.step() + b" " * filler)
+                    yield reply.status_code, reply.json() | {"request_id": None}
+
+    assert list(replies()) == list(replies(cache=False))
+    assert len(restored) > 6
 
 
 def calls_made(work):
@@ -204,3 +229,13 @@ def test_more_conversations_than_fit_do_not_all_miss(folder):
             reused += turns > 30 and is_reused(prepared, last[number])
             last[number] = prepared
     assert 5 < reused < 50
+
+
+def test_prompts_that_never_return_do_not_keep_a_conversation_out(folder):
+    renderer = load(folder, REWRITING, cache_size=16 << 20)
+    for number in range(1, 30):
+        serve(renderer, CHAT, chat(21, number))
+    kept = [entry for entry in renderer.beginnings._entries.values() if entry.value is not None]
+    assert len(kept) < len(renderer.beginnings._entries) / 2
+    _, second, third = (serve(renderer, CHAT, chat(turns)) for turns in (21, 23, 25))
+    assert is_reused(third, second)

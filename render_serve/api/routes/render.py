@@ -26,7 +26,7 @@ from render_serve.pipeline.prepare import Prepared
 from render_serve.protocol.conversation import Conversation, Json
 from render_serve.protocol.engine import TokenEngine
 from render_serve.protocol.errors import refuse
-from render_serve.render import budget, deadline
+from render_serve.render import budget, deadline, turns
 
 _IDS_HEADER = IDS_HEADER.encode()
 _REPLY_COPIES = 4  # On its way to the socket.
@@ -87,7 +87,9 @@ async def render(service: Service, dialect: Dialect, request: Request) -> Respon
     def single() -> list[bytes]:
         return json_with_ids(reply_to(0), "token_ids", results[0].segments)
 
-    write = batch if dialect is COMPLETIONS else single
+    write = (
+        batch if dialect is COMPLETIONS else functools.partial(turns.within, prepared.turn, single)
+    )
     parts = await offload(write) if len(results) > 1 or budget.is_large() else write()
     return _RenderReply(parts, prepared)
 

@@ -158,7 +158,7 @@ def read_tools(body: Fields, rules: Rules) -> list[Json]:
     if not (tools := body.optional("tools", list)):
         return []
     check_count(param := body.param("tools"), len(tools), rules.max_tools, "--max-tools")
-    return check_tools(tools, param)
+    return turns.once(check_tools, tools, partial(check_tools, tools, param))
 
 
 def read_choice(body: Fields) -> ToolChoice:

@@ -4,6 +4,8 @@ import datetime
 import operator
 from collections.abc import Sequence
 
+import msgspec
+
 from render_serve.dialects.chat.writer import finish_reason, write_message
 from render_serve.dialects.fields import Fields, encode_ids, read_ids
 from render_serve.dialects.logprobs import write_prompt_logprobs, write_token_logprobs
@@ -22,7 +24,7 @@ from render_serve.protocol.conversation import Conversation, Json, Notice, Promp
 from render_serve.protocol.engine import SamplingParams
 from render_serve.protocol.rendered import Feature, Rendered, Segment
 from render_serve.protocol.reply import Step
-from render_serve.render import deadline
+from render_serve.render import deadline, turns
 
 # Request headers, so that a gateway can set them and still pass the caller's bytes on untouched.
 DATE_HEADER = "x-render-date"
@@ -170,13 +172,23 @@ def _parse_context(call: Call, conversation: Conversation) -> Json:
     if conversation.thinking is not None:
         kwargs["enable_thinking"] = conversation.thinking
     return {
-        "tools": conversation.tools or None,
+        "tools": _tools_json(conversation.tools) if conversation.tools else None,
         "tool_choice": choice,
         "parallel_tool_calls": call.reply.parallel_tool_calls,
         "include_reasoning": call.reply.include_reasoning,
         "chat_template_kwargs": kwargs,
         "history_tool_call_cnt": sum(map(len, map(_calls_of, conversation.messages))),
     }
+
+
+def _tools_json(tools: Sequence[Json]) -> msgspec.Raw:
+    """An agent's tools are the same in every turn."""
+
+    def write() -> msgspec.Raw:
+        turns.hold(len(data := json_bytes(tools)))
+        return msgspec.Raw(memoryview(data)).copy()  # Without the room that orjson reserved.
+
+    return turns.once(_tools_json, tools, write)
 
 
 def json_with_ids(reply: Json, key: str, segments: Sequence[Segment]) -> list[bytes]:

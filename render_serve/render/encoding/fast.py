@@ -16,7 +16,7 @@ from tokenizers.pre_tokenizers import ByteLevel, Digits
 
 from render_serve.render import budget, deadline
 from render_serve.render.encoding.byte_level import CHAR_OF_BYTE
-from render_serve.render.encoding.stages import Stages, pack
+from render_serve.render.encoding.stages import Stages, encode_batch, pack
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ _RECENT = (
 )
 
 
-def _with_digits_as_tokens(stages: Stages) -> str | None:
+def _with_digits_as_tokens(stages: Stages) -> Tokenizer | None:
     """For a tokenizer that splits off each numeral, one that is the same if they are all ASCII.
 
     fastokens has a quick scanner for ByteLevel only when that is the sole pre-tokenizer. An added
@@ -70,7 +70,7 @@ def _with_digits_as_tokens(stages: Stages) -> str | None:
                 tokenizer = Tokenizer(model)
                 tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
                 tokenizer.add_tokens([AddedToken(digit, normalized=False) for digit in digits])
-                return str(tokenizer.to_str())
+                return tokenizer
     return None
 
 
@@ -92,7 +92,16 @@ class FastPieces:
         # Its own pool would give every core a word cache of tens of megabytes, and spin.
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
         rebuilt = _with_digits_as_tokens(stages)
-        self._tokenizer = fastokens._native.Tokenizer.from_json_str(rebuilt or stages.bare_json())
+        tokenizer, rules = rebuilt or stages.bare_tokenizer(), stages.raw_tokens.rules
+        # Whether it can be left to find added tokens, by the plainest of rules.
+        self.knows_tokens = not (
+            stages.normalized_tokens.rules
+            or any(rule.lstrip or rule.rstrip or rule.single_word for rule in rules.values())
+            or (rebuilt and any(map(str.isdigit, "".join(rules))))
+        )
+        if self.knows_tokens:  # As special ones, which can be turned off for a piece.
+            tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in rules])
+        self._tokenizer = fastokens._native.Tokenizer.from_json_str(tokenizer.to_str())
         self._ascii_numerals_only = rebuilt is not None
         self.ascii_only = False
         byte_level = any(step["type"] == "ByteLevel" for step in stages.pre_tokenizers)
@@ -130,9 +139,19 @@ class FastPieces:
                 return short_lived.submit(self._encode, texts).result()
         return self._encode(texts)
 
+    def encode_whole(self, text: str) -> bytes | None:
+        """The packed IDs of a short text with its added tokens, if it can be trusted with that."""
+        if not self.accepts(text):
+            return None
+        deadline.expect(len(text) * _SECONDS_PER_CHAR)
+        try:
+            return bytes(self._tokenizer.encode_batch_flat([text])[0])
+        except ValueError:
+            return None
+
     def _encode(self, texts: list[str]) -> dict[str, bytes]:
         try:
-            ids, offsets = self._tokenizer.encode_batch_flat(texts)
+            ids, offsets = self._tokenizer.encode_batch_flat(texts, split_special_tokens=True)
         except ValueError:  # Such as its regular expression engine running out of stack.
             return {}
         spans = itertools.pairwise(memoryview(offsets).cast("Q"))
@@ -159,7 +178,22 @@ def admit(stages: Stages) -> FastPieces | None:
             logger.info("fastokens is not exact for this tokenizer, so new text is slower")
             return None
         logger.info("fastokens is exact only on ASCII for this tokenizer, and is kept to that")
+    # Without ByteLevel it is several times slower, and looking pieces up is worth its while.
+    quick = any(step["type"] == "ByteLevel" for step in stages.pre_tokenizers)
+    fast.knows_tokens = fast.knows_tokens and quick and _agree_on_tokens(fast, stages, samples)
     return fast
+
+
+def _agree_on_tokens(fast: FastPieces, stages: Stages, samples: list[str]) -> bool:
+    rng, tokens = random.Random(0), list(stages.raw_tokens.rules)
+    texts = list(filter(fast.accepts, samples))
+    wholes = ["".join(tokens)]
+    for token in rng.choices(tokens, k=200) if tokens else ():
+        (first, second), cut = rng.sample(texts, 2), rng.randrange(len(token))
+        wholes.append(f"{first}{token}{second}{token[:cut]}{rng.choice(tokens)}{token[cut:]}")
+    wholes = list(filter(fast.accepts, wholes))
+    expected = map(pack, encode_batch(stages.backend, wholes))
+    return list(map(fast.encode_whole, wholes)) == list(expected)
 
 
 def _agree(fast: FastPieces, stages: Stages, samples: list[str]) -> bool:
@@ -177,6 +211,7 @@ def _samples(stages: Stages) -> list[str]:
     # The end of a vocabulary is where tokens that no merge leads to are usually put.
     ids = [*rng.sample(range(size), min(size, 500)), *range(max(0, size - 100), size)]
     words = [stages.backend.decode([i], skip_special_tokens=False) for i in ids]
+    words += itertools.islice(stages.raw_tokens.rules, 50)  # In a piece, they are plain text.
     samples = [*words, *(f"a{c}'s 1{c}11.{c} {c}A" for c in (*_RECENT, *map(chr, range(256))))]
     for parts in (_ASCII_PARTS, _ASCII_PARTS + _WIDE_PARTS, _ASCII_PARTS * 10 + tuple(words)):
         samples += ["".join(rng.choices(parts, k=k)) for k in (2, 5, 24) for _ in range(60)]

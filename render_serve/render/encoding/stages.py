@@ -124,9 +124,9 @@ class Stages:
         """The IDs of gaps that hold no added token of either kind."""
         return encode_batch(self._bare[first], texts)
 
-    def bare_json(self) -> str:
-        """The tokenizer behind `encode_bare`, in the form of a tokenizer.json."""
-        return str(self._bare[True].to_str())
+    def bare_tokenizer(self) -> Tokenizer:
+        """A new one like that behind `encode_bare`."""
+        return self._assemble(self.backend.normalizer, self.backend.pre_tokenizer)
 
     def holds_normalized_token(self, gap: str) -> bool:
         tokens = self.normalized_tokens

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -10,8 +11,8 @@ import numpy as np
 
 from render_serve.protocol.rendered import Segment
 from render_serve.render import deadline, turns
-from render_serve.render.beginnings import Beginnings, Place
-from render_serve.render.encoding.added_tokens import Gap
+from render_serve.render.beginnings import Beginnings
+from render_serve.render.encoding.added_tokens import SPACES, Gap
 from render_serve.render.encoding.caches import PieceCache, Prefix
 from render_serve.render.encoding.cuts import Cutter
 from render_serve.render.encoding.fast import FastPieces
@@ -27,6 +28,8 @@ _pack_one = struct.Struct("=I").pack
 
 # Of `--cache-size`, for known beginnings. They may fill 3/4 of it: the rest is holes in the heap.
 _BEGINNINGS_SHARE = 1 / 2
+_BEGINNINGS_SHARE_IF_WHOLE = 7 / 8  # Then few pieces are kept.
+_CUT_TRIES = 8
 _PROBES = 4  # Known beginnings that are compared with one text.
 
 # A text's gaps, where each one stops, and the packed tokens between them.
@@ -40,10 +43,6 @@ def _touched(starts: list[int], stops: list[int], ranges: Ranges) -> set[int]:
         for start, stop in ranges
         for at in range(bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop))
     }
-
-
-def _segment(packed: bytes, text: str | None = None) -> Segment:
-    return Segment(np.frombuffer(packed, np.uint32), text)
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:
@@ -73,8 +72,11 @@ class TunedEncoder:
     ) -> None:
         self.fast = fast
         self._stages = stages
-        self._cache = PieceCache(int(cache_bytes * (1 - _BEGINNINGS_SHARE)))
-        self.beginnings = Beginnings(int(cache_bytes * _BEGINNINGS_SHARE * 3 / 4), chunk_chars)
+        self._whole = fast.encode_whole if fast and fast.knows_tokens else None
+        share = _BEGINNINGS_SHARE_IF_WHOLE if self._whole else _BEGINNINGS_SHARE
+        self._cache = PieceCache(int(cache_bytes * (1 - share)))
+        self.beginnings = Beginnings(int(cache_bytes * share * 3 / 4), chunk_chars)
+        self._chunk_chars = chunk_chars
         self._worthwhile = 4 * chunk_chars
         # The end of a prompt may be written differently once it is history.
         self._unsettled = chunk_chars // 8
@@ -88,7 +90,7 @@ class TunedEncoder:
         self._has_flags = any(r.lstrip or r.rstrip or r.single_word for r in rules.values())
         self._added_ids = np.array(list(stages.backend.get_added_tokens_decoder()), np.uint32)
         self._frames = [
-            [i if i is None else _segment(_pack_one(i)) for i in stages.frame(add)]
+            [i if i is None else Segment(np.array([i], np.uint32)) for i in stages.frame(add)]
             for add in (False, True)
         ]
 
@@ -113,8 +115,7 @@ class TunedEncoder:
     ) -> list[Segment]:
         """A known beginning is not even cut into pieces."""
         if len(text) <= self._worthwhile:
-            parts = self._parts(self._split(text, literal), literal, salt, tally)
-            return [_segment(b"".join(parts), text)]
+            return [self._segment(text, literal, len(text) > self._chunk_chars // 2, salt, tally)]
         if (turn := turns.current.get()) and (slot := turn.claim("segments")):
             old, known = turn.earlier.get(slot) or ("", None)
             known = known and known.before(turn.shared_chars(old, text), text, literal)
@@ -122,63 +123,73 @@ class TunedEncoder:
             turn.kept[slot] = text, prefix
             turn.held += prefix.size if prefix else 0
         else:
-            place, known = self._find(text, literal, salt)
+            found = itertools.islice(self.beginnings.find(salt, text), _PROBES)
+            fitting = ((at, seen) for at, seen in found if not seen or seen.begins(text, literal))
+            place, known = next(fitting, (None, None))
             prefix, last = self._extend(known, text, literal, salt, tally)
-            if prefix and prefix is not known and (known or self.beginnings.admits()):
+            if prefix and prefix is not known:
                 new_place = self.beginnings.place(salt, text, prefix.chars)
-                self.beginnings.put(new_place, prefix, prefix.size, place)
+                if known or self.beginnings.admits(new_place, came_back=place is not None):
+                    self.beginnings.put(new_place, prefix, prefix.size, place)
         return [*prefix.segments, last] if prefix else [last]
-
-    def _find(
-        self, text: str, literal: Ranges, salt: str | None
-    ) -> tuple[Place, Prefix] | tuple[None, None]:
-        found = itertools.islice(self.beginnings.find(salt, text), _PROBES)
-        return next((each for each in found if each[1].begins(text, literal)), (None, None))
 
     def _extend(
         self, known: Prefix | None, text: str, literal: Ranges, salt: str | None, tally: _Tally
     ) -> tuple[Prefix | None, Segment]:
         """The beginning to keep, and the rest of the text."""
-        head, start = (known.segments, known.chars) if known else ((), 0)
-        tally.cached_bytes = size = sum([segment.ids.nbytes for segment in head])
-        rest, ranges = text[start:], literal and clip(literal, Gap(start, len(text)))
-        split = self._split(rest, ranges)
-        parts = self._parts(split, ranges, salt, tally)
-        # Only a prompt that has come back once is kept whole: most never do.
-        if len(rest) <= self._worthwhile or not (
-            known or tally.cached_bytes > (size + sum(map(len, parts))) // 2
-        ):
-            return known, _segment(b"".join(parts), rest)
-        done = cut = 0
-        for at in self._cuts(rest, split, ranges):
-            stop = split[1][at]
-            head = (*head, _segment(b"".join(parts[done : 2 * at + 1]), rest[cut:stop]))
-            done, cut = 2 * at + 1, stop
-        if cut:
-            earlier = [span for span in literal if span[0] < start + cut]
-            known = Prefix(head, start + cut, rest[cut : cut + self._margin], earlier)
-        return known, _segment(b"".join(parts[done:]), rest[cut:])
+        segments, start = ([*known.segments], known.chars) if known else ([], 0)
+        tally.cached_bytes = sum([segment.ids.nbytes for segment in segments])
+        cuts = self._cuts(text, start, literal) if len(text) - start > self._long else []
+        for begin, end in itertools.pairwise((start, *cuts, len(text))):
+            ranges = literal and clip(literal, Gap(begin, end))
+            segments.append(self._segment(text[begin:end], ranges, not begin, salt, tally))
+        if cuts:
+            earlier = [span for span in literal if span[0] < begin]
+            known = Prefix(tuple(segments[:-1]), begin, text[begin : begin + self._margin], earlier)
+        return known, segments[-1]
 
-    def _cuts(self, text: str, split: _Split, literal: Ranges) -> list[int]:
-        """Gaps after which a token starts that would be one at the start of a text too.
-
-        They lie ever further apart from the end on, since a template may rewrite the last turns.
-        """
-        (gaps, stops, tokens), added = split, self._stages.raw_tokens
-        cuts, distance = [], self._unsettled
-        at = len(tokens)
-        while (at := bisect.bisect(stops, len(text) - self._margin - distance, 0, at) - 1) >= 0:
-            cut = stops[at]
-            if gaps[at] and not overlaps(literal, cut, cut + self._margin):
-                match = added.pattern.match(text, cut)
-                if (
-                    match
-                    and self._packed[match[0]] == tokens[at]
-                    and not added.rules[match[0]].single_word
-                ):
-                    cuts.append(at)
-                    distance = max(4 * (len(text) - cut), 2 * self._worthwhile)
+    def _cuts(self, text: str, start: int, literal: Ranges) -> list[int]:
+        """Places near the end and all the way back, since a template may rewrite earlier turns."""
+        cuts, pattern = [], self._stages.raw_tokens.pattern
+        end = len(text) - self._margin - self._unsettled
+        while end > start:
+            deadline.expect(0)
+            begin = max(end - self._chunk_chars, start + 1)
+            found = [
+                m for m in pattern.finditer(text, begin, end + self._margin) if m.start() <= end
+            ]
+            usable = (m for m in found[: -_CUT_TRIES - 1 : -1] if self._is_cut(m, literal))
+            if match := next(usable, None):
+                cuts.append(match.start())
+            end = match.start() - 2 * self._worthwhile if match else begin - 1
         return cuts[::-1]
+
+    def _is_cut(self, match: re.Match[str], literal: Ranges) -> bool:
+        """Whether a token starts here that the text on neither side has a say in."""
+        added, text, cut = self._stages.raw_tokens, match.string, match.start()
+        rule = added.rules[match[0]]
+        if rule.single_word or text[cut] in SPACES or (rule.lstrip and text[cut - 1] in SPACES):
+            return False
+        at = max(cut - added.longest, 0)
+        while (earlier := added.pattern.search(text, at, match.endpos)) and earlier.start() < cut:
+            if earlier.end() >= cut:
+                return False
+            at = earlier.start() + 1
+        return not overlaps(literal, cut, cut + self._margin)
+
+    def _segment(
+        self, text: str, literal: Ranges, may_be_shared: bool, salt: str | None, tally: _Tally
+    ) -> Segment:
+        """Cutting a text into pieces and looking them up takes longer than fastokens does over it.
+
+        So that is done only for how prompts begin, which many have in common.
+        """
+        packed = None
+        if self._whole and not (may_be_shared or literal) and len(text) <= 4 * self._worthwhile:
+            packed = self._whole(text)
+        if packed is None:
+            packed = b"".join(self._parts(self._split(text, literal), literal, salt, tally))
+        return Segment(np.frombuffer(packed, np.uint32), text)
 
     def _split(self, text: str, literal: Ranges) -> _Split:
         if not (literal or self._has_flags):  # Every match is a token.

@@ -21,11 +21,12 @@ FRAGMENTS = [
 
 @functools.cache
 def encoders(name):
-    stages = Stages(build(name))
+    fast = admit(stages := Stages(build(name)))
     # Tiny chunks put a cut at nearly every place that is claimed to be safe.
     return (
         PlainEncoder(build(name)),
-        TunedEncoder(stages, 1 << 20, admit(stages), chunk_chars=1),
+        TunedEncoder(stages, 1 << 20, fast, chunk_chars=1),
+        TunedEncoder(stages, 1 << 20, fast, chunk_chars=16_000),  # Texts go to fastokens whole.
         TunedEncoder(stages, 20_000, None, chunk_chars=5),
     )
 
@@ -91,3 +92,8 @@ def test_a_text_that_grows_and_is_edited_near_its_end(name):
         kept = max(0, len(text) - rng.choice([0, 0, 1, 3, 9, 20])) if turn % 30 else 0
         text = text[:kept] + "".join(rng.choices(parts, k=rng.randrange(6)))
         check(name, text, turn % 2 == 0, ())
+
+
+@pytest.mark.parametrize("name", ["smol", "granite", "llama3", "qwen", "tekken-normalized"])
+def test_only_plain_added_tokens_are_left_to_fastokens(name):
+    assert encoders(name)[1].fast.knows_tokens == (name != "tekken-normalized")

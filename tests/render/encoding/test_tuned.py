@@ -38,15 +38,17 @@ def test_the_next_turn_encodes_only_what_is_new():
     assert encoder.encode(history + "<s>More.").cached_tokens == len(first.ids) - 10
 
 
-def test_a_known_beginning_is_not_cut_up_again(monkeypatch):
-    encoder, asked = tuned("llama3"), []
+@pytest.mark.parametrize("library", ["auto", "tokenizers"])
+def test_a_known_beginning_is_not_cut_up_again(library, monkeypatch):
+    encoder, asked = tuned("llama3", encoder=library), []
     turns = [f"<s>{PROSE[i : i + 500]}" for i in range(0, 60_000, 500)]
-    get = PieceCache.get
-    monkeypatch.setattr(PieceCache, "get", lambda *args: asked.append(len(args[2])) or get(*args))
+    segment = TunedEncoder._segment
+    monkeypatch.setattr(TunedEncoder, "_segment", lambda *a: asked.append(a[1]) or segment(*a))
     for count in range(100, 120):
+        asked.clear()
         ids = encoder.encode(text := "".join(turns[:count])).ids
+        assert count == 100 or 0 < "".join(asked).count("<s>") < 20
     assert ids.tolist() == build("llama3").encode(text, add_special_tokens=False).ids
-    assert max(asked[2:]) < 20
     assert encoder.encode(text, cache_salt="other").cached_tokens == 0
 
 

@@ -120,13 +120,11 @@ def changed(variables, rng):
 
 def in_turn(template, variables, earlier):
     """The text, and what the next turn gets."""
-    token = turns.current.set(turn := turns.Turn(earlier))
+    turn = turns.Turn(earlier)
     try:
-        return template.render(variables, DATE), turn.kept
+        return turns.within(turn, lambda: template.render(variables, DATE)), turn.kept
     except RenderError as error:
         return error, earlier
-    finally:
-        turns.current.reset(token)
 
 
 @pytest.mark.parametrize("seeds", [150, pytest.param(5000, marks=pytest.mark.slow)])
