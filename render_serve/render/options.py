@@ -121,7 +121,7 @@ class RenderOptions:
     encoder: Literal["auto", "tokenizers"] = option(
         "auto", "'auto' uses fastokens where it is known to be exact.", shapes_prompt=False
     )
-    cache: bool = option(True, "Keep the IDs of text that was seen before.", shapes_prompt=False)
+    cache: bool = option(True, "Reuse the work of earlier turns and prompts.", shapes_prompt=False)
     cache_size: int = option(
         256 << 20, "Memory for that cache.", parse=byte_size, shapes_prompt=False
     )

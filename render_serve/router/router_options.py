@@ -154,5 +154,5 @@ class RouterOptions:
         600.0, "How long a worker without KV events is taken to keep a prompt.", parse=seconds
     )
     max_index_blocks: int = option(
-        2_000_000, "KV blocks in the index, at about 200 bytes each.", parse=positive_int
+        2_000_000, "KV blocks in the index, at about 220 bytes each.", parse=positive_int
     )
