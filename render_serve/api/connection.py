@@ -189,6 +189,9 @@ class Connection(asyncio.Protocol):
         if self._transport.is_closing():
             if self._draining and self._is_tls:
                 self._skip_tls_goodbye()
+            # Closing waits for what is unsent, even if that is too little to pause writing.
+            if self._write_timer is None and (unsent := self._transport.get_write_buffer_size()):
+                self._await_progress(unsent)
         elif time.monotonic() >= self._deadline:
             if self._reader.reading:
                 why = f"the request took over {self._timeout_s:g} s (--client-timeout)"

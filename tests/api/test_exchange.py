@@ -23,6 +23,7 @@ from render_serve.api.guard import Guard
 from render_serve.api.offload import until_disconnect
 from render_serve.api.server import Server
 from render_serve.api.server_options import ServerOptions
+from tests.support.fleet import until
 
 START = {"type": "http.response.start", "status": 200, "headers": [(b"X-Request-Id", b"theirs")]}
 END = {"type": "http.response.body", "body": b"end"}
@@ -195,6 +196,26 @@ async def test_a_stream_waits_for_a_client_that_is_behind(reads):
             writer.transport.resume_reading()
             assert (await reader.read()).endswith(b"a\r\n3\r\nend\r\n0\r\n\r\n")
         await drained.wait()
+
+
+@on_uvloop
+async def test_a_client_that_leaves_too_few_bytes_to_pause_writing_is_dropped_too():
+    ended = asyncio.get_running_loop().create_future()
+
+    async def app(scope, receive, send):
+        await send(START)
+        exchange = Exchange.of(receive)
+        exchange._transport.set_write_buffer_limits(1 << 30)  # What the kernel leaves is "few".
+        assert exchange.write(b"a" * (32 << 20))
+        await send(END)
+        ended.set_result(exchange._transport)
+
+    async with talking_to(app, client_timeout=0.2) as (_, writer):
+        writer.transport.pause_reading()
+        writer.write(b"GET / HTTP/1.1\r\nconnection: close\r\n\r\n")
+        transport = await ended
+        async with asyncio.timeout(20):
+            await until(lambda: transport.get_protocol() is None)
 
 
 @on_uvloop
