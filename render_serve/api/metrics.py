@@ -17,7 +17,7 @@ from render_serve.protocol.rendered import Rendered
 
 _FAST = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 _SLOW = (0.001, 0.003, 0.01, 0.03, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_BATCH = 32  # Requests.
+_BATCH = 32  # Requests, or prompts.
 # Another process may answer a scrape, and it reads only what the library has been given.
 _IS_SHARED = "PROMETHEUS_MULTIPROC_DIR" in os.environ
 
@@ -27,13 +27,13 @@ class _Noted:
 
     def __init__(self, record: Callable[[float], None], keep: int | None = None) -> None:
         self._record = record
-        self._values: deque[float] = deque(maxlen=keep)
-        self.observe: Callable[[float], None] = record if _IS_SHARED else self._values.append
+        self.values: deque[float] = deque(maxlen=keep)
+        self.observe: Callable[[float], None] = record if _IS_SHARED else self.values.append
         _noted.append(self)
 
     def hand_over(self) -> None:
-        while self._values:
-            self._record(self._values.popleft())
+        while self.values:
+            self._record(self.values.popleft())
 
 
 _noted: list[_Noted] = []
@@ -77,6 +77,8 @@ def observe_render(rendered: Rendered) -> None:
     _CACHED_TOKENS.observe(rendered.stats.cached_tokens)
     for warning in rendered.warnings:
         _WARNINGS.labels(warning.code).inc()
+    if len(_TOKENS.values) > _BATCH:  # One request may have thousands.
+        _hand_over()
 
 
 def observe_first_token(seconds: float) -> None:

@@ -1,10 +1,13 @@
+import datetime
 import random
 
+import numpy as np
 import pytest
 from prometheus_client import REGISTRY, Histogram
 from prometheus_client.parser import text_string_to_metric_families
 
 from render_serve.api import metrics
+from render_serve.protocol.rendered import Rendered
 
 NAME = "render_serve_request_seconds"
 
@@ -42,3 +45,12 @@ def test_values_do_not_pile_up_without_a_scrape():
         metrics.observe_request("/unscraped", 200, 0.1)
     requests, parses = counts()
     assert min(requests, parses - before) > 950
+
+
+def test_the_prompts_of_large_batches_do_not_wait_for_later_requests():
+    ids, name = np.zeros(1, np.uint32), "render_serve_rendered_tokens_total"
+    rendered = Rendered(ids=ids, text=None, fingerprint=None, date=datetime.date.min)
+    before = REGISTRY.get_sample_value(name)
+    for _ in range(1000):
+        metrics.observe_render(rendered)
+    assert REGISTRY.get_sample_value(name) - before > 900
