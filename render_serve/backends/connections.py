@@ -96,7 +96,8 @@ class Response:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:
-            self.headers.setdefault(name.decode("latin-1").lower(), value.decode("latin-1"))
+            text = value.rstrip(b" \t").decode("latin-1")
+            self.headers.setdefault(name.decode("latin-1").lower(), text)
 
     def on_headers_complete(self) -> None:
         parser, headers = self._connection.parser, self.headers

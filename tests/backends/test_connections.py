@@ -102,6 +102,8 @@ async def outcome(asking):
         (OK, "broken"),
         (SIZED[:-1], "broken"),
         (CHUNKED + b"2\r\nhi\r\n", "broken"),
+        (CHUNKED.replace(b"chunked", b"chunked ") + b"2\r\nhi\r\n", "broken"),
+        (SIZED.replace(OK, OK + b"Content-Encoding: identity \r\n"), (200, b"hi")),
         (CHUNKED + b"zz\r\nhi\r\n0\r\n\r\n", "broken"),
         (b"SSH-2.0-OpenSSH\r\n\r\n", "broken"),
         (OK + b"X: " + b"x" * 500_000 + b"\r\nContent-Length: 0\r\n\r\n", "broken"),
