@@ -35,14 +35,14 @@ class Watch(NamedTuple):
 class LoopPlan(NamedTuple):
     names: list[str]  # The outer variables.
     uses: dict[Input, Use]
-    written: set[Input]
+    written: dict[str, set[str]]  # The attributes that it sets, by namespace.
     macros: set[str]  # Those of `names` whose own inputs are among `uses`.
     watches: dict[int, Watch]  # By the expression's `id`.
 
 
 def plan_loops(tree: nodes.Template) -> dict[int, LoopPlan]:
     """A plan for each loop that can be resumed, by its `id`. `tree` must change no list."""
-    if tree.find((nodes.Block, nodes.Extends)):  # type: ignore[arg-type]
+    if any(map(_rules_out_plans, tree.find_all(nodes.Node))):
         return {}
     outer = list(_outer(tree.body))
     macros: dict[str, list[nodes.Macro]] = {}
@@ -64,6 +64,16 @@ def outer_tojson(tree: nodes.Template) -> Iterator[nodes.Filter]:
     for node in _outer(tree.body):
         if isinstance(node, nodes.Output | nodes.Assign):
             yield from (call for call in node.find_all(nodes.Filter) if call.name == "tojson")
+
+
+def _rules_out_plans(node: nodes.Node) -> bool:
+    """A block reads any variable. `sameas` tells equal values apart, which inputs do not."""
+    match node:
+        case nodes.Test(name="sameas", args=[nodes.Const()]):
+            return False
+        case nodes.Test(name="sameas") | nodes.Const(value="sameas"):
+            return True
+    return isinstance(node, nodes.Block | nodes.Extends)
 
 
 def _outer(body: list[nodes.Node]) -> Iterator[nodes.Node]:
@@ -103,13 +113,13 @@ class _Reading:
     def __init__(self, loop: nodes.For, macros: dict[str, list[nodes.Macro]]) -> None:
         self._macros, self._called = macros, set[str]()
         self._uses: dict[Input, Use] = {}
-        self._written: set[Input] = set()
+        self._written: dict[str, set[str]] = {}
         self._watches: dict[int, Watch] = {}
         self._local = {n.name for n in loop.find_all(nodes.Name) if n.ctx != "load"} | {"loop"}
         self._read_all(loop.body, {"loop", *_names(loop.target)}, watched=True)
 
     def plan(self) -> LoopPlan:
-        written = {attribute for _, attribute in self._written}
+        written = set[str]().union(*self._written.values())
         uses = {i: "whole" if i.attribute in written else use for i, use in self._uses.items()}
         watches = {at: w for at, w in self._watches.items() if uses[w.input] != "whole"}
         names = list(dict.fromkeys(name for name, _ in uses))
@@ -135,7 +145,7 @@ class _Reading:
     def _read(self, node: nodes.Node, own: set[str], watched: bool) -> None:
         if isinstance(node, nodes.NSRef):
             if node.name not in own:
-                self._written.add(Input(node.name, node.attr))
+                self._written.setdefault(node.name, set()).add(node.attr)
             self._use(Input(node.name, node.attr), "whole", own)
         elif found := _input(node):
             if getattr(node, "ctx", None) == "load":

@@ -24,7 +24,7 @@ _ABSENT = object()
 class _Checkpoint(NamedTuple):
     steps: int
     reach: dict[int, float]  # How far each input was read.
-    state: list[Any]  # The value of each attribute that the loop sets.
+    state: list[dict[str, Any]]  # Of each namespace, the attributes that the loop sets.
     chars: int  # That the loop had written,
     stored: int  # and that it had used of the template's room.
     has_repeats: bool
@@ -73,8 +73,6 @@ class Run:
         return Loop(self, number, items, dict(zip(self.plans[number].names, values, strict=True)))
 
     def finish(self, turn: turns.Turn) -> KeptRun:
-        if self.chars() > self.budget.max_chars:
-            self.budget.refuse()
         old = self.earlier.text if self.earlier else ""
         text = old[: self._kept_chars]
         text += "".join(self._chunks)  # Python extends the copy where it is.
@@ -84,6 +82,7 @@ class Run:
             size += sum(map(sys.getsizeof, (trail.items, *trail.inputs)))
             size += sum([checkpoint.held for checkpoint in trail.checkpoints])
         turn.held += size
+        self.earlier = None  # An input, such as a filter's generator, may keep this run alive.
         return KeptRun(self.plans, text, self.trails)
 
 
@@ -96,8 +95,8 @@ class Loop(ResumedItems):
         self._run, self._reach = run, dict[int, float]()
         self._stored = run.budget.stored
         self._targets = [
-            (values[name]._values, attribute)
-            for name, attribute in plan.written
+            (values[name]._values, attributes)
+            for name, attributes in plan.written.items()
             if type(values[name]) is Namespace
         ]
         inputs = [_value(values[name], name, attr, plan) for name, attr in plan.uses]
@@ -114,6 +113,8 @@ class Loop(ResumedItems):
             reach = value - offset if offset is not None else value if value >= 0 else math.inf
             if reach > self._reach.get(input, -math.inf):
                 self._reach[input] = reach
+        elif offset is None:  # It may name one of a list's methods.
+            self._reach[input] = math.inf
         return value
 
     def count_up(self, numbers: range, input: int, offset: int) -> Iterator[int]:
@@ -155,14 +156,13 @@ class Loop(ResumedItems):
         self._run.repeat(text, earlier.start, earlier.start + last.chars)
         budget.stored += last.stored
         budget.has_repeats |= last.has_repeats
-        for (values, attribute), value in zip(self._targets, last.state, strict=True):
-            if value is not _ABSENT:
-                values[attribute] = value
+        for (values, _), state in zip(self._targets, last.state, strict=True):
+            values.update(state)
 
     def _checkpoint(self, steps: int) -> None:
-        state = [values.get(attribute, _ABSENT) for values, attribute in self._targets]
+        state = [{k: v for k, v in values.items() if k in keys} for values, keys in self._targets]
         run, size = self._run, 0
-        if data := [value for value in state if value is not _ABSENT]:
+        if data := [value for values in state for value in values.values()]:
             if run.budget.has_repeats and any(isinstance(v, list | tuple | dict) for v in data):
                 return
             try:  # Only plain data can be written, and only that stays as it is.
@@ -171,7 +171,7 @@ class Loop(ResumedItems):
                 return
         if size <= _STATE_BYTES:
             chars, stored = run.chars() - self._trail.start, run.budget.stored - self._stored
-            repeats, held = run.budget.has_repeats, _CHECKPOINT_BYTES + 32 * size
+            repeats, held = run.budget.has_repeats, _CHECKPOINT_BYTES * (1 + len(state)) + 32 * size
             checkpoint = _Checkpoint(steps, dict(self._reach), state, chars, stored, repeats, held)
             self._trail.checkpoints.append(checkpoint)
 

@@ -66,11 +66,15 @@ class ChatTemplate:
                 run = Run(self._plans, turn.earlier.get(slot), chunks, budget)
             names[RUN_KEY] = run
             context = self._template.new_context(names, shared=True)
-            for chunk in self._template.root_render_func(context):
-                if chunk:
-                    chunks.append(chunk)
-                    if (room := room - len(chunk)) < 0:
-                        budget.refuse()
+            try:
+                for chunk in self._template.root_render_func(context):
+                    if chunk:
+                        chunks.append(chunk)
+                        if (room := room - len(chunk)) < 0:
+                            budget.refuse()
+            finally:  # With what loops skipped, the limit may have come before another error.
+                if run and run.chars() > budget.max_chars:
+                    budget.refuse()
             if turn and slot and run:
                 turn.kept[slot] = kept = run.finish(turn)
                 return kept.text

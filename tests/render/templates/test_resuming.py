@@ -1,5 +1,6 @@
 """A loop that goes on from the previous turn writes what a whole run in transformers does."""
 
+import gc
 import itertools
 import random
 
@@ -10,6 +11,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.render import turns
 from render_serve.render.templates.early_exits import add_early_exits
+from render_serve.render.templates.resuming import KeptRun
 from render_serve.render.templates.template import ChatTemplate
 from tests.support.templates import DATE, FAILED, render_both
 
@@ -146,6 +148,37 @@ def test_random_loops(seeds):
             variables = changed(variables, rng)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ m is sameas newest }}",
+        "{{ [m] | select('sameas', newest) | list }}",
+        "{{ messages[method](m) }}",
+        "".join(f"{{% set ns.{name} = 1 %}}" for name in "abcdefgh"),
+    ],
+)
+def test_equal_messages_and_the_order_of_a_namespace(body):
+    source = "{% set newest, method, ns = messages[-3], 'count', namespace() %}"
+    source += LOOPS[0].replace("BODY", body) + "{{ ns }}"
+    ours, theirs, earlier = ChatTemplate(source), _compile_jinja_template(source), {}
+    messages = [{"content": "Go on."} for _ in range(18)]
+    for count in (6, 12, 18):
+        variables = {"messages": messages[:count]}
+        text, earlier = in_turn(ours, variables, earlier)
+        assert text == theirs.render(variables)
+
+
+def test_a_turn_does_not_keep_the_prompts_before_it_alive():
+    """The filter's generator is an input of the loop, and holds the whole run."""
+    source = "{% set users = messages | select %}" + LOOPS[0].replace("BODY", "{{ users is none }}")
+    template, earlier = ChatTemplate(source), {}
+    for count in range(5, 10):
+        _, earlier = in_turn(template, {"messages": ["x"] * count}, earlier)
+    gc.collect()
+    plans = earlier["template", 0].plans
+    assert sum(type(held) is KeptRun and held.plans is plans for held in gc.get_objects()) == 1
+
+
 FLAGS = ("ns.on", "not ns.off", "m.n", "ns.on and m.n", "m.n and ns.on", "ns.on or m.n", "ns.off")
 SUMS = ("", "{% set i = (messages | length - 1) - loop.index0 %}", "{% set i = 1 / (m.n - 2) %}")
 STEPS = ("", "{{ m.n }}{% if m.role == 'user' %}{% set ns.on, ns.off = false, true %}{% endif %}")
@@ -198,3 +231,12 @@ def test_skipped_steps_count_towards_the_limits(body):
         assert str(text) == str(in_turn(template, variables, {})[0])
         outcomes.append(type(text))
     assert (outcomes[0], outcomes[-1]) == (str, LimitError)
+
+
+def test_a_prompt_that_grew_too_long_is_refused_before_a_later_error():
+    source = LOOPS[0].replace("BODY", "{{ m or raise_exception('empty') }}")
+    template, messages = ChatTemplate(source, max_chars=2000), ["x" * 70] * 28
+    _, earlier = in_turn(template, {"messages": messages}, {})
+    for known in ({}, earlier):
+        error, _ = in_turn(template, {"messages": [*messages, "x" * 70, ""]}, known)
+        assert type(error) is LimitError
