@@ -31,6 +31,7 @@ _SMALL_BYTES = 8 << 10  # A smaller body is as quick to render again.
 _EDGE = 64
 _LAST_ITEMS = 4  # Clients edit these, for one to move a `cache_control` mark.
 _KEY_BYTES = 64  # For each value: its key, which the collector does not list.
+_SHORT_KEY = 32  # A longer one is weighed as well.
 
 
 class _Weight(NamedTuple):
@@ -193,4 +194,5 @@ def _weigh(value: Any) -> _Weight:
     found = level = [value]
     while level := gc.get_referents(*level):
         found = found + level
-    return _Weight(len(found) - 1, sum(map(sys.getsizeof, found)) + len(found) * _KEY_BYTES)
+    keys = [key for item in found if type(item) is dict for key in item if len(key) > _SHORT_KEY]
+    return _Weight(len(found) - 1, sum(map(sys.getsizeof, found + keys)) + len(found) * _KEY_BYTES)

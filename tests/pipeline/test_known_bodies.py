@@ -17,8 +17,8 @@ from render_serve.pipeline.known_bodies import Recall
 from render_serve.protocol.errors import LimitError
 from render_serve.render import budget
 from tests.support.chat_templates import TEMPLATES
-from tests.support.chats import load, say, write_model
-from tests.support.conversations import CHAT, PATHS, Talk, outcome, serve
+from tests.support.chats import SPECIAL, load, say, write_model
+from tests.support.conversations import CHAT, PATHS, RESPONSES, Talk, outcome, serve
 from tests.support.data import GRANITE, model_folder, shared
 from tests.support.scripted_engine import serving
 
@@ -108,6 +108,18 @@ def test_a_server_answers_the_same_with_and_without_its_cache(folder, filler, mo
 
     assert list(replies()) == list(replies(cache=False))
     assert len(restored) > 6
+
+
+def test_a_conversation_can_move_to_a_model_with_another_vocabulary(folder, tmp_path):
+    other = write_model(tmp_path, special=SPECIAL[::-1])
+    renderers = {"one": load(folder, REWRITING), "other": load(other, REWRITING)}
+    models = [renderer.served_as(name) for name, renderer in renderers.items()]
+    service = Service(role="renderer", options=ServerOptions(), models=models)
+    with serving(service) as url, httpx.Client(base_url=url) as client:
+        for turns, name in ((21, "one"), (23, "one"), (25, "other"), (27, "one")):
+            raw = chat(turns, model=name)
+            ids = client.post(f"{CHAT}/render", content=raw).json()["token_ids"]
+            assert ids == renderers[name].render(json.loads(raw)).token_ids
 
 
 def calls_made(work):
@@ -203,6 +215,15 @@ BODIES = {
 }
 
 
+def emptied(renderer):
+    """Drops the known beginnings, and returns the traced memory that this frees."""
+    gc.collect()
+    before = tracemalloc.get_traced_memory()[0]
+    renderer.beginnings._entries.clear()
+    gc.collect()
+    return before - tracemalloc.get_traced_memory()[0]
+
+
 @pytest.mark.parametrize("name", BODIES)
 def test_memory_stays_within_the_cache_size(folder, name):
     renderer, size = load(folder, REWRITING, cache_size=8 << 20), 8 << 20
@@ -211,14 +232,34 @@ def test_memory_stays_within_the_cache_size(folder, name):
         for number in range(16):
             for turns in (21, 23, 25, 27):
                 serve(renderer, CHAT, BODIES[name](turns, number))
-        gc.collect()
-        before = tracemalloc.get_traced_memory()[0]
-        renderer.beginnings._entries.clear()
-        gc.collect()
-        held = before - tracemalloc.get_traced_memory()[0]
+        held = emptied(renderer)
     finally:
         tracemalloc.stop()
     assert size / 16 < held < size * 3 / 8
+
+
+def long_keys(turns):
+    return chat(turns).replace(b'"}', b'","%b\\ud83e\\uddf0":1}' % (b"k" * 20_000))
+
+
+def repeated_description(turns):
+    tools = [{"type": "function", "name": f"f{i}"} for i in range(100)]
+    space = {"type": "namespace", "name": "s", "description": "Tools. " * 500, "tools": tools}
+    return json.dumps({"input": json.loads(chat(turns))["messages"], "tools": [space]}).encode()
+
+
+@pytest.mark.parametrize(("path", "body"), [(CHAT, long_keys), (RESPONSES, repeated_description)])
+def test_text_that_is_no_value_of_the_body_is_counted(folder, path, body):
+    """The template has no place for tools, so they are written into the first turn."""
+    renderer = load(folder, "{% for m in messages %}<|open|>{{ m.content[:999] }}{% endfor %}")
+    tracemalloc.start()
+    try:
+        for turns in (21, 23):
+            serve(renderer, path, body(turns))
+        held = emptied(renderer)
+    finally:
+        tracemalloc.stop()
+    assert 1 << 20 < held < renderer.beginnings._used * 4 / 3
 
 
 def test_more_conversations_than_fit_do_not_all_miss(folder):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import string
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from itertools import groupby
@@ -259,6 +260,7 @@ def tools_as_text(
     if not traits.calls:
         lines += ["To call one, write:", call_text([_EXAMPLE], traits.call_marker)]
     listing = "\n".join(lines)
+    turns.hold(2 * sys.getsizeof(listing))  # Alone, and in the first turn.
     first, *rest = messages
     if first.role in INSTRUCTION_ROLES:
         return [first._replace(content=paragraphs(text_of(first, notes), listing)), *rest]

@@ -116,7 +116,7 @@ class TunedEncoder:
         """A known beginning is not even cut into pieces."""
         if len(text) <= self._worthwhile:
             return [self._segment(text, literal, len(text) > self._chunk_chars // 2, salt, tally)]
-        if (turn := turns.current.get()) and (slot := turn.claim("segments")):
+        if (turn := turns.current.get()) and (slot := turn.claim(self)):  # The model may change.
             old, known = turn.earlier.get(slot) or ("", None)
             known = known and known.before(turn.shared_chars(old, text), text, literal)
             prefix, last = self._extend(known, text, literal, salt, tally)
