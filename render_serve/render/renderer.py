@@ -22,7 +22,7 @@ from render_serve.render.encoding.encoder import Encoder, make_encoder
 from render_serve.render.encoding.stages import Encoded, Ranges, clip
 from render_serve.render.encoding.tuned import TunedEncoder
 from render_serve.render.formats.extension import SEAM
-from render_serve.render.formats.registry import find_extension
+from render_serve.render.formats.registry import find_extension, is_plug_in
 from render_serve.render.lengths import LengthCheck, check_fits, checked_ids, truncate
 from render_serve.render.loading.model_files import (
     ModelFiles,
@@ -84,7 +84,9 @@ class PromptRenderer:
             pipeline if isinstance(pipeline, HostedTokenizer) else make_encoder(pipeline, options)
         )
         tuned = self.encoder if isinstance(self.encoder, TunedEncoder) else None
-        self.beginnings = tuned.beginnings if tuned and options.cache else None
+        # Turns share their parsed messages and tools, and a plug-in may change what it is given.
+        keeps_turns = options.cache and not is_plug_in(self.extension)
+        self.beginnings = tuned.beginnings if tuned and keeps_turns else None
         self._writer = PromptWriter(self._sources, tokenizer, self.extension, options)
         self.templates = self._writer.templates
         self.control_tokens = self._writer.control_tokens

@@ -27,6 +27,10 @@ def _plug_ins() -> Iterator[type[Extension]]:
         yield kind
 
 
+def is_plug_in(extension: Extension) -> bool:
+    return type(extension) not in _BUILT_IN
+
+
 def find_extension(name: str, config: Json) -> Extension:
     """`name` is an extension's name, 'none', or 'auto' to go by the model's config.json.
 

@@ -1,8 +1,12 @@
+import json
+
 import pytest
 
 from render_serve import Renderer
 from render_serve.protocol.errors import SetupError
 from render_serve.render.formats.registry import find_extension
+from tests.support.chats import say, tool
+from tests.support.conversations import CHAT, serve
 from tests.support.replies import write_model
 
 PLUG_IN = """
@@ -21,6 +25,14 @@ class Warning(Plain):
     def build(self, conversation, date):
         odd = "messages[1] is odd"
         return Draft("a", [Notice("placed", odd, "messages[1]"), Notice("bare", odd)])
+
+class InPlace(Plain):
+    def serialize_tool(self, tool):
+        tool["function"]["description"] += "!"
+        return tool
+
+    def build(self, conversation, date):
+        return Draft("".join(t["function"]["description"] for t in conversation.tools) or ".")
 """
 
 
@@ -65,6 +77,15 @@ def test_a_plug_ins_warning_names_no_item_that_the_caller_did_not_send(install, 
         ("input[0] is odd", "input[0]"),
         ("messages[1] is odd", "input"),
     ]
+
+
+def test_what_a_plug_in_changes_does_not_reach_the_next_turn(install, tmp_path):
+    install("acme_format:InPlace")
+    renderer = Renderer.from_pretrained(write_model(tmp_path / "model", None, model_type="acme"))
+    for turns in (11, 13, 15):
+        messages = [say(("user", "assistant")[i % 2], f"{i} " * 500) for i in range(turns)]
+        raw = json.dumps({"messages": messages, "tools": [tool("f", "Go")]}).encode()
+        assert serve(renderer, CHAT, raw).rendered[0].text == "Go!"
 
 
 @pytest.mark.parametrize("target", ["acme_missing:Plain", "acme_format:Draft"])
