@@ -13,6 +13,7 @@ _WORKLOADS = {
     "agent": "agent, Chat",
     "messages": "agent, Messages",
     "responses": "agent, Responses",
+    "opening": "opening",
     "cold": "unseen",
     "short": "short chat",
 }

@@ -19,16 +19,16 @@ from render_serve.protocol.flags import option, positive_int
 
 _WARM_UP = 3
 _SHORT_FACTOR = 5
+_Workload = Literal["short", "cold", "opening", "next", "agent", "messages", "responses"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions:
-    workload: tuple[Literal["short", "cold", "next", "agent", "messages", "responses"], ...] = (
-        option(
-            (),
-            "short: a 130-token chat. cold: 40k unseen tokens. next: their next turn. agent, "
-            "messages, responses: an agent's next step in each API. Default: all.",
-        )
+    workload: tuple[_Workload, ...] = option(
+        (),
+        "short: a 130-token chat. cold: 40k unseen tokens. next: their next turn. opening: a new "
+        "question under a known system prompt and tools. agent, messages, responses: an agent's "
+        "next step in each API. Default: all.",
     )
     requests: int = option(
         100,

@@ -55,6 +55,7 @@ class Workloads:
         return {
             "short": self.short,
             "cold": self.cold,
+            "opening": self.opening,
             "next": self.next_turn,
             "agent": self.agent,
             "messages": functools.partial(self.agent, api=("/v1/messages/render", as_messages)),
@@ -70,6 +71,13 @@ class Workloads:
     def cold(self, count: int) -> list[Request]:
         """About 40,000 tokens, none of whose messages or tools has been sent before."""
         return [Request(self.body(self.history(), self.tools())) for _ in range(count)]
+
+    def opening(self, count: int) -> list[Request]:
+        """A new conversation's first question, under a system prompt and tools that all share."""
+        rules = "\n".join(self.text(200) for _ in range(self.messages))
+        system, tools = {"role": "system", "content": rules}, self.tools()
+        bodies = (self.body([system, self._message("user", 400)], tools) for _ in range(count + 1))
+        return [Request(body, timed=at > 0) for at, body in enumerate(bodies)]
 
     def next_turn(self, count: int) -> list[Request]:
         """As long, but only the last answer and question are new."""

@@ -5,6 +5,7 @@ place. If it turns up where they belong, the earlier values are what those bytes
 """
 
 import bisect
+import functools
 import gc
 import re
 import secrets
@@ -30,6 +31,7 @@ _SALT = re.compile(rb'"cache_salt"\s*:\s*("(?:[^"\\]|\\.){0,8192}")')
 _SMALL_BYTES = 8 << 10  # A smaller body is as quick to render again.
 _EDGE = 64
 _LAST_ITEMS = 4  # Clients edit these, for one to move a `cache_control` mark.
+_MANY_ITEMS = 32  # Such a history is taken to be long enough, which saves measuring it.
 _KEY_BYTES = 64  # For each value: its key, which the collector does not list.
 _SHORT_KEY = 32  # A longer one is weighed as well.
 
@@ -113,20 +115,29 @@ class Recall:
         tools = self._tools.weight.values if self._tools else 0
         return self._earlier.weights[self._count - 1].values + self._count - 1 + tools
 
-    def turn(self) -> turns.Turn | None:
-        return turns.Turn(self._earlier.stages if self._earlier else {}) if self._start else None
+    def turn(self, value: Json) -> turns.Turn | None:
+        """None if the history is too short to find again. The encoder then keeps the prompt."""
+        items = value.get(self._key)
+        if not self._start or type(items) is not list:
+            return None
+        if self._earlier is not None:
+            return turns.Turn(self._earlier.stages)
+        if len(items) > _MANY_ITEMS or _most_of(len(self._fields[self._key])) >= self._store.step:
+            return turns.Turn({})
+        return None
+
+    @functools.cached_property
+    def _fields(self) -> dict[str, msgspec.Raw]:
+        return _split_object(self._rest)
 
     def keep(self, value: Json, turn: turns.Turn) -> None:
         """For a body that was rendered."""
         earlier, count, start, raw = self._earlier, self._count, self._start, self._raw
-        items, salt = value.get(self._key), value.get("cache_salt")
-        if type(items) is not list or len(items) <= _LAST_ITEMS:
-            return
-        fields = _split_object(self._rest)
+        items, salt, fields = value[self._key], value.get("cache_salt"), self._fields
         if earlier is None:
             if not raw.startswith(fields[self._key], start - 1):
                 return  # The key was another object's.
-            seen = self._store.place(salt, raw, start + len(fields[self._key]) * 3 // 4, start)
+            seen = self._store.place(salt, raw, start + _most_of(len(fields[self._key])), start)
             if not self._store.admits(seen, self._was_seen):
                 return
         ends = earlier.ends[:count] if earlier else []
@@ -149,9 +160,16 @@ class Recall:
         others = {k: v for k, v in value.items() if k != self._key and not (tools and k == "tools")}
         size += _weigh(others).size + (tools.weight.size + len(tools.data) if tools else 0)
         size = len(raw) + (1 + turn.runs) * size + turn.held
-        place = self._store.place(salt, raw, start + ends[-1 - _LAST_ITEMS], start)
+        settled = ends[-1 - _LAST_ITEMS] if len(ends) > _LAST_ITEMS else 0
+        if settled < self._store.step:  # The bulk is a system prompt or a document, which stays.
+            settled = _most_of(end)
+        place = self._store.place(salt, raw, start + settled, start)
         # What was only found, and did not fit, is another conversation's.
         self._store.put(place, known, size, self._place if earlier or self._was_seen else None)
+
+
+def _most_of(size: int) -> int:
+    return size * 3 // 4
 
 
 def _history_start(raw: bytes, key: str) -> int:
@@ -185,7 +203,7 @@ def _known_items(earlier: KnownBody, raw: bytes, start: int) -> int:
             return False
         return True
 
-    settled = len(ends) - _LAST_ITEMS
+    settled = max(len(ends) - _LAST_ITEMS, 1)
     low, high = (1, settled) if differs(settled) else (settled + 1, len(ends) + 1)
     return bisect.bisect(range(high), False, low, key=differs) - 1
 

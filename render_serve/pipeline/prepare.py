@@ -80,7 +80,7 @@ def recall_for(model: ServedModel, path: str) -> Recall | None:
 
 def prepare(model: ServedModel, path: str, body: Body, options: PrepareOptions) -> Prepared:
     """`path` is one of `READERS`. Raises `RenderError`."""
-    turn = body.recall.turn() if body.recall else None
+    turn = body.recall.turn(body.json) if body.recall else None
     prepared = turns.within(
         turn, lambda: prepare_call(model, body, read_request(model, path, body, options), options)
     )

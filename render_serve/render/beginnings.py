@@ -36,7 +36,7 @@ class Beginnings:
 
     def __init__(self, max_bytes: int, step: int) -> None:
         self.has_salts = False
-        self._step = step
+        self.step = step
         self._max_bytes = max_bytes
         self._entries: OrderedDict[object, _Entry] = OrderedDict()
         self._used = 0
@@ -45,14 +45,14 @@ class Beginnings:
 
     def place(self, salt: str | None, data: str | bytes, end: int, start: int = 0) -> Place:
         """Where to file what is known of `data[start:end]`."""
-        end -= (end - start) % self._step
+        end -= (end - start) % self.step
         return Place(salt, end - start, data[max(start, end - _SAMPLE) : end])
 
     def find(
         self, salt: str | None, data: str | bytes, start: int = 0
     ) -> Iterator[tuple[Place, Any]]:
         """What may be known of a beginning of `data[start:]`, longest first. None: it was seen."""
-        entries, step = self._entries, self._step
+        entries, step = self._entries, self.step
         for offset in range((len(data) - start) // step * step, 0, -step) if entries else ():
             end = start + offset
             key = salt, offset, data[end - _SAMPLE if offset > _SAMPLE else start : end]

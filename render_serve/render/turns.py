@@ -167,7 +167,7 @@ def fold(
                 break
             checkpoints.pop()
     for lag in _LAGS:
-        stop = count - lag
+        stop = max(count - lag, min(count - 1, 1))  # Others may share the first message.
         if lag and can_cut is not None and stop > start and not can_cut(stop):
             stop -= 1
             if stop <= start or not can_cut(stop):

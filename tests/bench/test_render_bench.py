@@ -19,7 +19,7 @@ from render_serve.protocol.errors import SetupError
 from tests.support.data import GRANITE, model_folder
 from tests.support.processes import Server
 
-NAMES = ("short", "cold", "next", "agent", "messages", "responses")
+NAMES = ("short", "cold", "opening", "next", "agent", "messages", "responses")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_it_reports_each_server_and_whether_the_ids_agree(urls):
     run = CliRunner().invoke(command, [*arguments, "--api-key", "k", "--json"])
     rows = [json.loads(line) for line in run.output.splitlines()]
     assert [row["workload"] for row in rows] == [name for name in NAMES for _ in range(3)]
-    assert [row["same_ids"] for row in rows] == [10, 10, 0] + [2, 2, 0] * 5
+    assert [row["same_ids"] for row in rows] == [10, 10, 0] + [2, 2, 0] * 6
     assert not any(row["as_chat"] for row in rows)
     assert all(0 < row["median_ms"] <= row["p99_ms"] and row["requests_per_s"] for row in rows)
 

@@ -49,14 +49,14 @@ def is_reused(prepared, earlier):
     return first[0] is second[0]
 
 
-def compare(folder, template, seeds, steps=12, **options):
+def compare(folder, template, seeds, steps=12, young=False, **options):
     """Returns the share of requests that found their previous turn."""
     ours = load(folder, template, date=None, **options)
     plain = load(folder, template, date=None, cache=False, **options)
     reused = []
     for seed in seeds:
         for path in PATHS:
-            talk, earlier = Talk(seed, path), None
+            talk, earlier = Talk(seed, path, young), None
             for step in range(steps):
                 raw, date = talk.step(), datetime.date(2030, 1, 1 + step // 8)
                 got = serve(ours, path, raw, date)
@@ -69,6 +69,27 @@ def compare(folder, template, seeds, steps=12, **options):
 @pytest.mark.parametrize("name", OWN)
 def test_conversations_that_grow_fork_change_and_cross_midnight(folder, name):
     assert compare(folder, OWN[name], [f"{name}{i}" for i in range(2)]) > 0.25
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_young_conversations_that_open_alike(folder, name):
+    assert compare(folder, OWN[name], [f"{name}{i}" for i in range(3)], young=True) > 0.1
+
+
+@pytest.mark.parametrize("system", ["Be brief.", "Be brief. " * 900])
+def test_a_new_question_reuses_the_system_prompt_and_the_tools(system):
+    renderer, loads = load(model_folder(GRANITE), max_model_len="none"), Workloads("m", 0)
+    tools = loads.tools()
+    chats = ([say("system", system), say("user", text * 99)] for text in ("One? ", "Two? "))
+    first, second = (serve(renderer, CHAT, loads.body(c, tools)).rendered[0] for c in chats)
+    assert second.segments[0] is first.segments[0]
+    assert second.stats.cached_tokens > 0.9 * len(second.ids)
+
+
+def test_a_shared_system_prompt_is_parsed_once(folder):
+    renderer, system = load(folder, REWRITING), say("system", "Be brief. " * 900)
+    bodies = (json.dumps({"messages": [system, say("user", text)]}) for text in ("A?", "B?"))
+    assert is_reused(*(serve(renderer, CHAT, body.encode()) for body in bodies))
 
 
 @pytest.mark.parametrize(
@@ -89,6 +110,8 @@ def test_other_peoples_templates(folder):
     paths = sorted(shared("templates").glob("*.jinja"))
     shares = [compare(folder, path.read_text(), [path.name, 0], steps=20) for path in paths]
     assert sum(shares) / len(shares) > 0.25
+    for path in paths:
+        compare(folder, path.read_text(), [path.name], young=True)
 
 
 @pytest.mark.parametrize("filler", [0, LARGE_BYTES])

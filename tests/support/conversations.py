@@ -48,20 +48,30 @@ def outcome(prepared):
 class Talk:
     """Each step changes the conversation, and gives its body."""
 
-    def __init__(self, seed, path):
+    def __init__(self, seed, path, young=False):
+        """A young one starts with one question, and its bulk is the system prompt and the tools."""
         self._rng, self._path = random.Random(f"{seed}{path}"), path
         self._fillers = _CONTROL if self._rng.random() < 0.3 else ()
         self._messages = [say("system", "Be brief. " * 30)]
         self._more = {"tools": [tool(f"tool_{i}", f"Number {i}. " * 20) for i in range(3)]}
         self._style = self._rng.choice([{}, {"indent": 1}, {"separators": (",", ":")}])
         self._tools_first, self._past = self._rng.random() < 0.5, []
-        while len(json.dumps(self._messages)) < 14_000:
+        if young:
+            self._messages[0]["content"] *= self._rng.choice([1, 10, 40])
+            self._messages.append(say("user", "Why? " * self._rng.choice([1, 700])))
+            self._more["tools"] += [tool(f"more_{i}", f"Also {i}. " * 200) for i in range(5)]
+        self._opening = copy.deepcopy(self._messages) if young else None
+        while not young and len(json.dumps(self._messages)) < 14_000:
             self._grow()
 
     def step(self):
         rng = self._rng
         self._past.append(copy.deepcopy((self._messages, self._more)))
         change = rng.choice(["grow"] * 8 + ["fork", "edit", "drop", "set", "spoil", "again"])
+        if self._opening and rng.random() < 0.4:  # Another conversation that opens alike.
+            self._messages = copy.deepcopy(self._opening)
+            self._messages[-1]["content"] += str(rng.randrange(3))
+            return self._body()
         at = rng.choice([rng.randrange(1, len(self._messages)), -1, -2])
         if change == "fork":
             self._messages, self._more = copy.deepcopy(rng.choice(self._past[-4:]))

@@ -30,6 +30,7 @@ _pack_one = struct.Struct("=I").pack
 _BEGINNINGS_SHARE = 1 / 2
 _BEGINNINGS_SHARE_IF_WHOLE = 7 / 8  # Then few pieces are kept.
 _CUT_TRIES = 8
+_HEADER_TOKENS = 3
 _PROBES = 4  # Known beginnings that are compared with one text.
 
 # A text's gaps, where each one stops, and the packed tokens between them.
@@ -158,6 +159,10 @@ class TunedEncoder:
             found = [
                 m for m in pattern.finditer(text, begin, end + self._margin) if m.start() <= end
             ]
+            # Before a turn's header, so that the margin holds none of the text that may change.
+            for _ in range(_HEADER_TOKENS):
+                if len(found) > 1 and found[-1].start() - found[-2].end() < self._margin:
+                    found.pop()
             usable = (m for m in found[: -_CUT_TRIES - 1 : -1] if self._is_cut(m, literal))
             if match := next(usable, None):
                 cuts.append(match.start())
