@@ -11,6 +11,8 @@ _SAMPLE = 64
 _ENTRY_OVERHEAD = 1024
 # Newcomers that are only noted for each one that is kept, while those of their kind go unused.
 _PASSED_OVER = 7
+# A newcomer that is used earns two others a place, so keeping resumes soon after a flood.
+_EARNED, _MOST_EARNED = 2, 32
 
 
 class Place(NamedTuple):
@@ -41,6 +43,7 @@ class Beginnings:
         self._entries: OrderedDict[object, _Entry] = OrderedDict()
         self._used = 0
         self._to_pass_over = {False: 0, True: 0}
+        self._earned = 0
         self._lock = threading.Lock()
 
     def place(self, salt: str | None, data: str | bytes, end: int, start: int = 0) -> Place:
@@ -58,6 +61,8 @@ class Beginnings:
             key = salt, offset, data[end - _SAMPLE if offset > _SAMPLE else start : end]
             if (entry := entries.get(key)) is not None:
                 with self._lock:
+                    if not entry.used and entry.value is not None:
+                        self._earned = min(self._earned + _EARNED, _MOST_EARNED)
                     entry.used = True
                     if key in entries:
                         entries.move_to_end(key)
@@ -69,6 +74,9 @@ class Beginnings:
         Prompts that never return would push out those that do. And with more conversations than
         fit, each would be dropped just before its next turn.
         """
+        if self._earned > 0 and not came_back:
+            self._earned -= 1
+            return True
         self._to_pass_over[came_back] -= 1
         if passed_over := self._to_pass_over[came_back] >= 0:
             self.put(place, None, 0)

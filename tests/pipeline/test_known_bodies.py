@@ -303,3 +303,14 @@ def test_prompts_that_never_return_do_not_keep_a_conversation_out(folder):
     assert len(kept) < len(renderer.beginnings._entries) / 2
     _, second, third = (serve(renderer, CHAT, chat(turns)) for turns in (21, 23, 25))
     assert is_reused(third, second)
+
+
+def test_first_turns_are_kept_again_soon_after_a_flood(folder):
+    renderer = load(folder, REWRITING, cache_size=32 << 20)
+    for number in range(100, 140):
+        serve(renderer, CHAT, chat(21, number))
+    reused = []
+    for number in range(4):
+        first, second, _ = (serve(renderer, CHAT, chat(turns, number)) for turns in (21, 23, 25))
+        reused.append(is_reused(second, first))
+    assert reused[1:] == [True] * 3
