@@ -106,8 +106,9 @@ def test_under_other_flags(folder, options):
 
 
 @pytest.mark.slow
-def test_other_peoples_templates(folder):
-    paths = sorted(shared("templates").glob("*.jinja"))
+@pytest.mark.parametrize("part", range(6))
+def test_other_peoples_templates(folder, part):
+    paths = sorted(shared("templates").glob("*.jinja"))[part::6]
     shares = [compare(folder, path.read_text(), [path.name, 0], steps=20) for path in paths]
     assert sum(shares) / len(shares) > 0.25
     for path in paths:

@@ -129,9 +129,12 @@ def in_turn(template, variables, earlier):
         return error, earlier
 
 
-@pytest.mark.parametrize("seeds", [150, pytest.param(5000, marks=pytest.mark.slow)])
+MORE_SEEDS = [pytest.param(range(i, 5000, 5), marks=pytest.mark.slow) for i in range(5)]
+
+
+@pytest.mark.parametrize("seeds", [range(150), *MORE_SEEDS])
 def test_random_loops(seeds):
-    for seed in range(seeds):
+    for seed in seeds:
         rng = random.Random(seed)
         pieces = rng.sample(NEARBY, 4) + rng.sample(FAR, rng.choice([0, 1, 1, 2]))
         bodies = ("".join(rng.sample(pieces, len(pieces) - 1)) for _ in range(rng.randint(1, 2)))
