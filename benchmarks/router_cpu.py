@@ -101,6 +101,7 @@ def cases(args: argparse.Namespace) -> dict[str, Callable[[], Callable]]:
     return {
         "next": lambda: partial(one_by_one, loads.next_turn(20)),
         "short": lambda: partial(one_by_one, loads.short(30)),
+        "cold": lambda: partial(one_by_one, loads.cold(10)),
         **{
             form: lambda form=form: partial(at_once, loads.short(args.streams), form=form)
             for form in ("token", "messages", "responses", "relayed")
@@ -142,7 +143,7 @@ async def until_ready(router: Contestant) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    forms = "next, short and token (the default); also messages, responses and relayed tokens"
+    forms = "next, short and token (the default); also cold, messages, responses and relayed"
     parser.add_argument("cases", nargs="*", default=["next", "short", "token"], help=forms)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--smg", help="the path of smg's program")
