@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from render_serve.protocol.conversation import Notice
 from render_serve.protocol.engine import FinishReason, PositionLogprobs
 
 
@@ -48,6 +49,7 @@ class Step:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # The caller's stop token or stop string.
     prompt_logprobs: Sequence[PositionLogprobs | None] | None = None
+    warnings: Sequence[Notice] = ()  # What the parser mended or gave up. In the last step only.
 
 
 @dataclass(slots=True)

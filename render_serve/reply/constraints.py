@@ -9,8 +9,8 @@ from render_serve.protocol.conversation import Conversation, Json
 from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import RenderError
 from render_serve.reply.bounds.fields import check_constraint, check_length
-from render_serve.reply.parsing.families import ReasoningFormat
 from render_serve.reply.parsing.reply_table import Opening
+from render_serve.reply.parsing.syntax import ReasoningFormat
 from render_serve.reply.schemas import checked, without_unreachable_limits
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}

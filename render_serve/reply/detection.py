@@ -1,4 +1,4 @@
-"""Reads from prompts how a model writes calls and reasoning, and where its reply begins."""
+"""Reads from prompts how a model writes calls and reasoning."""
 
 import json
 from collections.abc import Callable, Collection
@@ -6,17 +6,16 @@ from typing import NamedTuple, TypeAlias
 
 from render_serve.protocol.conversation import Conversation, Message, ToolCall
 from render_serve.protocol.errors import RenderError, SetupError
-from render_serve.protocol.rendered import TokenIds
 from render_serve.protocol.reply import ArgumentsDelta, CallStart, ContentDelta
 from render_serve.render.options import RenderOptions
 from render_serve.render.renderer import PromptRenderer
-from render_serve.reply.detokenizer import Vocabulary
 from render_serve.reply.parsing import families
 from render_serve.reply.parsing.arguments import ArgumentWriter
 from render_serve.reply.parsing.events import ParserState
-from render_serve.reply.parsing.families import CALL_FORMATS, REASONING_FORMATS, ReasoningFormat
+from render_serve.reply.parsing.families import CALL_FORMATS, REASONING_FORMATS, CallFormat
 from render_serve.reply.parsing.parser import Parser, compile_table
-from render_serve.reply.parsing.reply_table import Opening, reply_table
+from render_serve.reply.parsing.reply_table import reply_table
+from render_serve.reply.parsing.syntax import ReasoningFormat
 
 # Gives a conversation's prompt, or None if the model's own format cannot show all of it.
 Render: TypeAlias = Callable[[Conversation], str | None]
@@ -35,8 +34,6 @@ _TOOLS = [
 ]
 _QUESTION = Message("user", "Where is it, probe?")
 _THOUGHT = "Let me see, probe."
-# A turn's header is a few tokens long. Only a reply that the caller began needs the long look.
-_SHORT_LOOK, _LONG_LOOK = 16, 16384
 
 
 class Found(NamedTuple):
@@ -103,8 +100,11 @@ def detect_reasoning(render: Render, source: str, tokens: Collection[str]) -> Fo
 class Parsers(NamedTuple):
     calls: str | None
     reasoning: str | None
+    call_format: CallFormat | None
+    reasoning_format: ReasoningFormat | None
     expects_reasoning: bool  # False if only the vocabulary suggests that the model reasons.
     taught_hermes: bool  # The template cannot write calls, so prompts show them in Hermes tags.
+    faults: tuple[str, ...] = ()  # What the parser fails to read back from the template.
 
 
 def choose_parsers(renderer: PromptRenderer) -> Parsers:
@@ -137,6 +137,8 @@ def choose_parsers(renderer: PromptRenderer) -> Parsers:
     return Parsers(
         calls if calls in CALL_FORMATS else None,
         reasoning if reasoning in REASONING_FORMATS else None,
+        CALL_FORMATS.get(calls),
+        REASONING_FORMATS.get(reasoning),
         expected,
         taught_hermes,
     )
@@ -154,47 +156,3 @@ def check_parser_names(options: RenderOptions) -> None:
             raise SetupError(
                 f"{flag} must be auto, none or one of {', '.join(sorted(known))}; not {name!r}"
             )
-
-
-class OpeningFinder:
-    def __init__(self, vocabulary: Vocabulary, reasoning: ReasoningFormat | None) -> None:
-        self._vocabulary = vocabulary
-        self._markers: list[tuple[str, Opening, Opening]] = []
-        if reasoning is not None:
-            # Where the answer has a marker of its own, more reasoning may follow the close.
-            self._markers = [
-                (reasoning.open, "thinking", "reasoning"),
-                (reasoning.answer or reasoning.close, "answer", "content"),
-            ]
-        own = "\0".join(marker for marker, _, _ in self._markers)
-        self._boundaries = frozenset(i for i, text in vocabulary.added.items() if text not in own)
-
-    def find(self, prompt_ids: TokenIds) -> Opening:
-        if not self._markers:
-            return "start"
-        turn = self._last_turn(prompt_ids, _SHORT_LOOK)
-        if turn is None:
-            turn = self._last_turn(prompt_ids, _LONG_LOOK)
-        text = self._text(prompt_ids[-_SHORT_LOOK:].tolist() if turn is None else turn).rstrip()
-        marker, just_after, within = max(self._markers, key=lambda entry: text.rfind(entry[0]))
-        if text.endswith(marker):
-            return just_after
-        # Without a boundary, a marker further back may be a user's.
-        return within if turn is not None and marker in text else "start"
-
-    def _last_turn(self, prompt_ids: TokenIds, look: int) -> list[int] | None:
-        """The tokens since the last added token that is no reasoning marker."""
-        tail: list[int] = prompt_ids[-look:].tolist()
-        for at in range(len(tail) - 1, -1, -1):
-            if tail[at] in self._boundaries:
-                return tail[at + 1 :]
-        return None
-
-    def _text(self, token_ids: list[int]) -> str:
-        vocabulary = self._vocabulary
-        return "".join(
-            vocabulary.texts.get(i)
-            or vocabulary.added.get(i)
-            or vocabulary.inner_piece(i).decode(errors="replace")
-            for i in token_ids
-        )

@@ -12,6 +12,13 @@ from render_serve.reply.parsing.argument_syntax import (
 )
 from render_serve.reply.parsing.arguments import ArgumentWriter as W
 from render_serve.reply.parsing.parser import Edge, State, Table, go
+from render_serve.reply.parsing.syntax import (
+    JSON_TYPES,
+    CallSyntax,
+    Literals,
+    ReasoningFormat,
+    Tags,
+)
 
 
 class CallFormat(NamedTuple):
@@ -20,13 +27,7 @@ class CallFormat(NamedTuple):
     token: str | None = None  # A token whose presence in a vocabulary points to this format.
     stop_tokens: tuple[str, ...] = ()
     ends_reasoning: bool = False  # Whether the model may call without closing its reasoning.
-
-
-class ReasoningFormat(NamedTuple):
-    open: str
-    close: str
-    answer: str = ""  # What the model writes before its answer, and after it.
-    answer_end: str = ""
+    syntax: CallSyntax = CallSyntax("")
 
 
 def _json(openers: Sequence[str], closers: Sequence[str], token: str | None = None) -> CallFormat:
@@ -210,6 +211,73 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
     "llama3_json": _llama_json(),
     "pythonic": _pythonic(),
 }
+
+
+def _tags(key: str, value: str, end: str, other: str = "") -> Tags:
+    return Tags(key, dict.fromkeys(JSON_TYPES, other or value) | {"string": value}, end)
+
+
+def _dsml_syntax(section: str) -> CallSyntax:
+    return CallSyntax(
+        '<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>\n',
+        _tags(
+            '<｜DSML｜parameter name="',
+            '" string="true">',
+            "</｜DSML｜parameter>\n",
+            '" string="false">',
+        ),
+        begin=f"<｜DSML｜{section}>\n",
+        end=f"</｜DSML｜{section}>",
+    )
+
+
+def _deepseek_syntax(body: str, between: str) -> CallSyntax:
+    form = f"<｜tool▁call▁begin｜>{body}<｜tool▁call▁end｜>"
+    return CallSyntax(form, None, "<｜tool▁calls▁begin｜>", between, "<｜tool▁calls▁end｜>")
+
+
+_OBJECT = '{"name": "$name", "arguments": $arguments}'
+_SYNTAXES = {
+    "openai": CallSyntax(
+        "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments"
+    ),
+    "gemma4": CallSyntax(
+        "<|tool_call>call:$name$arguments<tool_call|>", Literals("{}", ":", ",", '<|"|>')
+    ),
+    "kimi_k2": CallSyntax(
+        "<|tool_call_begin|>functions.$name:$index"
+        "<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
+        begin="<|tool_calls_section_begin|>",
+        end="<|tool_calls_section_end|>",
+    ),
+    "deepseek_v3": _deepseek_syntax("function<｜tool▁sep｜>$name\n```json\n$arguments\n```", "\n"),
+    "deepseek_v31": _deepseek_syntax("$name<｜tool▁sep｜>$arguments", ""),
+    "deepseek_v32": _dsml_syntax("function_calls"),
+    "deepseek_v4": _dsml_syntax("tool_calls"),
+    "minimax_m2": CallSyntax(
+        '<invoke name="$name">\n$arguments</invoke>\n',
+        _tags('<parameter name="', '">', "</parameter>\n"),
+        begin="<minimax:tool_call>\n",
+        end="</minimax:tool_call>",
+    ),
+    "minimax": CallSyntax(_OBJECT + "\n", begin="<tool_calls>\n", end="</tool_calls>"),
+    "mistral": CallSyntax("[TOOL_CALLS]$name[ARGS]$arguments"),
+    "glm45": CallSyntax(
+        "<tool_call>$name\n$arguments</tool_call>",
+        _tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+        between="\n",
+    ),
+    "hermes": CallSyntax(f"<tool_call>\n{_OBJECT}\n</tool_call>", between="\n"),
+    "qwen3_coder": CallSyntax(
+        "<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>",
+        _tags("<parameter=", ">\n", "\n</parameter>\n"),
+        between="\n",
+    ),
+    "granite": CallSyntax(_OBJECT, None, "<|tool_call|>[", ", ", "]"),
+    "llama3_json": CallSyntax('{"name": "$name", "parameters": $arguments}', between="; "),
+    "pythonic": CallSyntax("$name$arguments", Literals("()", "=", ", ", '"'), "[", ", ", "]"),
+}
+CALL_FORMATS = {name: form._replace(syntax=_SYNTAXES[name]) for name, form in CALL_FORMATS.items()}
 CALL_ALIASES = {
     "harmony": "openai",
     "glm47": "glm45",
@@ -242,3 +310,7 @@ def with_hermes(own: CallFormat | None) -> CallFormat:
     if own is None or own is HARMONY_CALLS:
         return own or hermes
     return own._replace(openers={**hermes.openers, **own.openers}, table=hermes.table | own.table)
+
+
+def of_syntax(syntax: CallSyntax) -> CallFormat:
+    return CallFormat({}, {}, syntax=syntax)

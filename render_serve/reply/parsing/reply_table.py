@@ -17,9 +17,9 @@ from render_serve.reply.parsing.families import (
     HARMONY_CALLS,
     HARMONY_REASONING,
     CallFormat,
-    ReasoningFormat,
 )
 from render_serve.reply.parsing.parser import Edge, State, Table, go
+from render_serve.reply.parsing.syntax import ReasoningFormat
 
 Opening: TypeAlias = Literal["start", "thinking", "reasoning", "answer", "content"]
 # Which calls a request allows: none, any of its tools, or one that it names.
