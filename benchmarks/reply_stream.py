@@ -64,7 +64,7 @@ def derender(model):
 
     def feed(token):
         body["generate_chunk"] = {"request_id": "r", "choices": [{"token_ids": [token]}]}
-        reply = Derender(model, body, DEFAULT_RULES, chat=True).run()
+        reply, _ = Derender(model, body, DEFAULT_RULES, chat=True).run()
         body["stream_state"] = reply["stream_state"]
         return reply["chunk"]["choices"][0]["delta"]
 

@@ -8,11 +8,12 @@ import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, multiprocess
 from prometheus_client import generate_latest as _generate
 
+from render_serve.protocol.conversation import Notice
 from render_serve.protocol.rendered import Rendered
 
 _FAST = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
@@ -63,6 +64,9 @@ _CACHED_TOKENS = _Noted(
     ).inc
 )
 _WARNINGS = Counter("render_serve_render_warnings", "Warnings given by renders.", ["code"])
+_REPLY_WARNINGS = Counter(
+    "render_serve_reply_warnings", "Choices in which output was mended or given up.", ["code"]
+)
 _FIRST_TOKEN_SECONDS = Histogram(
     "render_serve_time_to_first_token_seconds",
     "Time from a request to its first generated token.",
@@ -79,6 +83,12 @@ def observe_render(rendered: Rendered) -> None:
         _WARNINGS.labels(warning.code).inc()
     if len(_TOKENS.values) > _BATCH:  # One request may have thousands.
         _hand_over()
+
+
+def observe_output(choices: Iterable[Sequence[Notice]]) -> None:
+    for warnings in choices:
+        for code in {warning.code for warning in warnings}:
+            _REPLY_WARNINGS.labels(code).inc()
 
 
 def observe_first_token(seconds: float) -> None:

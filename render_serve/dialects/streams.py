@@ -14,9 +14,11 @@ from render_serve.dialects.writing import (
     Reply,
     broken_calls_as_text,
     data_event,
+    for_whole_reply,
     join_steps,
     named_event,
     write_usage,
+    write_warnings,
 )
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.reply import (
@@ -82,7 +84,8 @@ class ChunkWriter(ABC):
         """The whole reply, from one joined step for each choice."""
 
     def whole(self, choices: Sequence[Sequence[Step]]) -> Json:
-        return self.reply.with_warnings(self.body([*map(join_steps, choices)]))
+        steps = [join_steps(for_whole_reply(steps, self.reply)) for steps in choices]
+        return self.reply.with_warnings(self.body(steps))
 
     def open(self) -> bytes:
         return b""
@@ -112,7 +115,12 @@ class ChunkWriter(ABC):
             return b""
         if self._counts:
             chunk["usage"] = write_usage(self.reply.usage)
-        return data_event(self.reply.with_warnings(chunk) if first else chunk)
+        news = self.reply.note(step) if step.warnings else None
+        if first:
+            self.reply.with_warnings(chunk)
+        elif news:
+            chunk["warnings"] = write_warnings(news)
+        return data_event(chunk)
 
     def close(self) -> bytes:
         if not self.reply.call.reply.include_usage:
@@ -154,7 +162,8 @@ class ItemWriter(ABC):
         """The finished reply."""
 
     def whole(self, choices: Sequence[Sequence[Step]]) -> Json:
-        for step in broken_calls_as_text(choices[0], self.reply, keep_cut=self.shows_cut_calls):
+        steps = for_whole_reply(choices[0], self.reply)
+        for step in broken_calls_as_text(steps, self.reply, keep_cut=self.shows_cut_calls):
             self.read(step)
             self.events.clear()
         return self.body()
@@ -163,6 +172,8 @@ class ItemWriter(ABC):
         event = only_text(step)
         if event is None or _KINDS[type(event)] != self.kind or self._has_logprobs:
             self._has_logprobs |= step.logprobs is not None  # They may wait for later text.
+            if step.warnings:
+                self.reply.note(step)
             self.read(step)
             return self.flush()
         if self._mould is None:

@@ -56,11 +56,22 @@ class Reply:
     prompt_ids: Sequence[TokenIds] = ()
     prompt_texts: Sequence[str] = ()  # Only for `echo` and `return_prompt_text`.
     warnings: Sequence[Notice] = ()
+    # About what the model wrote, by choice. They are known only once that choice has ended.
+    output_warnings: dict[int, Sequence[Notice]] = field(default_factory=dict)
 
     def with_warnings(self, body: Json) -> Json:
-        if self.warnings:
-            body["warnings"] = write_warnings(self.warnings)
+        if self.warnings or self.output_warnings:
+            body["warnings"] = write_warnings([*self.warnings, *self.noted()])
         return body
+
+    def noted(self) -> list[Notice]:
+        return list(chain.from_iterable(self.output_warnings.values()))
+
+    def note(self, step: Step) -> list[Notice]:
+        """Keeps the warnings of a last step, and returns those that no other choice had."""
+        known = self.noted()
+        self.output_warnings[step.index] = step.warnings
+        return [notice for notice in step.warnings if notice not in known]
 
 
 class Writer(Protocol):
@@ -125,7 +136,23 @@ def join_steps(steps: Sequence[Step]) -> Step:
         steps[-1].finish_reason,
         steps[-1].stop_reason,
         steps[0].prompt_logprobs,
+        steps[-1].warnings,
     )
+
+
+def for_whole_reply(steps: Sequence[Step], reply: Reply) -> Sequence[Step]:
+    """Notes a sequence's warnings, and leaves out reasoning that turned out to be the answer."""
+    last = steps[-1]
+    if not last.warnings:
+        return steps
+    reply.note(last)
+    never_closed = any(notice.code == "reasoning_not_closed" for notice in last.warnings)
+    if not (never_closed and any(type(e) is ContentDelta and e.text for e in last.events)):
+        return steps
+    return [
+        dataclasses.replace(step, events=[e for e in step.events if type(e) is not ReasoningDelta])
+        for step in steps
+    ]
 
 
 def gather_message(events: Sequence[ReplyEvent]) -> WholeMessage:
@@ -222,7 +249,9 @@ def broken_calls_as_text(steps: Sequence[Step], reply: Reply, *, keep_cut: bool)
     }
     if not texts:
         return steps
-    reply.warnings = [*reply.warnings, _MALFORMED]
+    # Ours says what became of the call here, so it takes the place of the parser's.
+    others = [notice for notice in steps[-1].warnings if notice.code != _MALFORMED.code]
+    reply.output_warnings[steps[-1].index] = [*others, _MALFORMED]
     settled, after_text = [], False
     for step in steps:
         events: list[ReplyEvent] = []

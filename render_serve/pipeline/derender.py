@@ -74,7 +74,7 @@ class Derender:
         self._names = TokenNames(replies.token_bytes, self._call.reply.tokens_as_ids)
         self._call.n = 1  # Each choice is given its own prompt, however many share one.
 
-    def run(self) -> Json:
+    def run(self) -> tuple[Json, Reply]:
         body = self._body
         if self._stream:
             sources = [Fields(body.json.get("generate_chunk"), "generate_chunk")]
@@ -93,7 +93,8 @@ class Derender:
             warnings=self._warnings,
         )
         writer = ChatWriter(reply) if self._chat else CompletionWriter(reply)
-        return self._chunk(sources[0], writer) if self._stream else self._whole(sources, writer)
+        written = self._chunk(sources[0], writer) if self._stream else self._whole(sources, writer)
+        return written, reply
 
     def _whole(self, sources: Sequence[Fields], writer: ChunkWriter) -> Json:
         usage = writer.reply.usage
@@ -121,7 +122,7 @@ class Derender:
                 steps.append(step)
                 prompts.append(ids)
         writer.reply.prompt_ids = prompts if all(map(len, prompts)) else ()
-        body = writer.reply.with_warnings(writer.body(steps))
+        body = writer.whole([[step] for step in steps])
         if (transfer := sources[0].optional("kv_transfer_params", dict)) and len(sources) == 1:
             body["kv_transfer_params"] = transfer
         return body
@@ -150,6 +151,8 @@ class Derender:
             self._pay_for_prompt(choice, ids, None)
             reader = self._reader(choice, ids, reader_state)
             step = self._step(choice, index, reader, Usage())
+            if step.warnings:
+                writer.reply.note(step)
             if (written := writer.chunk(step, progress)) is not None:
                 chunk |= written | {"choices": chunk["choices"] + written["choices"]}
             else:
@@ -165,8 +168,9 @@ class Derender:
             generated = source.child("usage").integer("completion_tokens", 0) or 0
             prompt = self._prompt_tokens(source, 0, 1)
             chunk["usage"] = write_usage(Usage(prompt, generated, read_cached_tokens(source)))
-        if created is None:
-            writer.reply.with_warnings(chunk)
+        if created is not None:  # The first chunk had the request's own.
+            writer.reply.warnings = ()
+        writer.reply.with_warnings(chunk)
         return {"chunk": chunk, "stream_state": {"created": chunk["created"], "choices": saved}}
 
     def _pay_for_prompt(

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from render_serve.api.bodies import drain_ended, json_response, read_body
 from render_serve.api.exchange import Exchange
 from render_serve.api.logs import current_trace
-from render_serve.api.metrics import observe_first_token
+from render_serve.api.metrics import observe_first_token, observe_output
 from render_serve.api.offload import in_thread, offload, until_disconnect
 from render_serve.api.service import Service
 from render_serve.dialects.registry import Dialect, error_body
@@ -123,6 +123,7 @@ class _Generated(Response):
                 else:
                     ending = await self._write_whole(first)
             finally:
+                observe_output(self._writer.reply.output_warnings.values())
                 await (first.body if isinstance(first, RelayedReply) else first).aclose()
         # Outside the watch: a server reports a finished reply as a disconnect.
         if isinstance(ending, Response):

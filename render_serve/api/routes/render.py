@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from render_serve.api.bodies import json_response
 from render_serve.api.exchange import JsonReply
+from render_serve.api.metrics import observe_output
 from render_serve.api.offload import client, offload
 from render_serve.api.service import Service, header, remember
 from render_serve.dialects.fields import Fields, quoted
@@ -20,7 +21,7 @@ from render_serve.dialects.registry import (
 )
 from render_serve.dialects.tokens.reader import read_detokenize
 from render_serve.dialects.tokens.writer import IDS_HEADER, json_with_ids, write_render_reply
-from render_serve.dialects.writing import json_bytes, new_id, write_warnings
+from render_serve.dialects.writing import Reply, json_bytes, new_id, write_warnings
 from render_serve.pipeline.derender import Derender
 from render_serve.pipeline.prepare import Prepared
 from render_serve.protocol.conversation import Conversation, Json
@@ -138,10 +139,13 @@ async def detokenize(service: Service, request: Request) -> Response:
 async def derender(service: Service, chat: bool, request: Request) -> Response:
     model, body = await service.read(request)
 
-    def work() -> Response:
-        return json_response(Derender(model, body.json, service.limits, chat=chat).run())
+    def work() -> tuple[Response, Reply]:
+        written, reply = Derender(model, body.json, service.limits, chat=chat).run()
+        return json_response(written), reply
 
-    return await offload(work, is_slow=len(body.raw) >= _INLINE_BYTES)
+    response, reply = await offload(work, is_slow=len(body.raw) >= _INLINE_BYTES)
+    observe_output(reply.output_warnings.values())
+    return response
 
 
 async def free_cache(service: Service, engine: TokenEngine, request: Request) -> Response:

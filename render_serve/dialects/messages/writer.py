@@ -8,6 +8,7 @@ from render_serve.dialects.writing import (
     named_event,
     new_id,
     parse_arguments,
+    write_warnings,
 )
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import ServeError
@@ -38,8 +39,10 @@ class MessagesWriter(ItemWriter):
         return super().step(step)
 
     def close(self) -> bytes:
-        self.events.append({"type": "message_delta", "delta": self._stop(), "usage": self._usage()})
-        self.events.append({"type": "message_stop"})
+        end: Json = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        if noted := self.reply.noted():
+            end["warnings"] = write_warnings(noted)
+        self.events += [end, {"type": "message_stop"}]
         return self.flush()
 
     def fail(self, error: Json) -> bytes:
