@@ -78,6 +78,14 @@ class Service:
         assert isinstance(model, ServedModel), "only a process with a tokenizer has such routes"
         return model, body
 
+    async def read_turn(
+        self, request: Request, path: str, purpose: Purpose
+    ) -> tuple[ServedModel, Body]:
+        strict = purpose == "generate" or path == FREE_CACHE_PATH
+        # The body names its model, so the first one's cache holds the bodies of all.
+        recall = recall_for(cast("ServedModel", self.models[0]), path)
+        return await self.read(request, strict=strict, recall=recall)
+
     async def prepare(
         self,
         request: Request,
@@ -86,12 +94,13 @@ class Service:
         *,
         omit_media: bool = False,
         keep: bool = True,
+        read: tuple[ServedModel, Body] | None = None,
     ) -> Prepared:
-        """Without `keep`, the route calls `remember` once it has answered."""
-        strict = purpose == "generate" or path == FREE_CACHE_PATH
-        # The body names its model, so the first one's cache holds the bodies of all.
-        recall = recall_for(cast("ServedModel", self.models[0]), path)
-        model, body = await self.read(request, strict=strict, recall=recall)
+        """Without `keep`, the route calls `remember` once it has answered.
+
+        `read` is the result of `read_turn`, from a route that needs the body if this raises.
+        """
+        model, body = read or await self.read_turn(request, path, purpose)
         options = PrepareOptions(purpose, self.limits, _date(request), omit_media)
         if self.render_pool is None:
             work = partial(prepare, model, path, body, options)

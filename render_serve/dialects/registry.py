@@ -37,6 +37,7 @@ class Dialect(NamedTuple):
     recognises: Callable[[Json], bool]  # For a file of requests, which have no path.
     history_key: str | None = None  # The array that grows from turn to turn.
     write_error: Callable[[ServeError], Json] = write_error
+    streams_overflow: bool = False  # A stream reports it in its events, not by its status.
 
 
 CHAT = Dialect(
@@ -67,6 +68,7 @@ RESPONSES = Dialect(
     ResponsesRequest,
     lambda body: "input" in body,
     "input",
+    streams_overflow=True,  # Older releases of Codex know it only from `response.failed`.
 )
 MESSAGES = Dialect(
     "messages",

@@ -55,6 +55,7 @@ class Reply:
     request: Json = field(default_factory=dict)  # The caller's body, which Responses echoes.
     prompt_ids: Sequence[TokenIds] = ()
     prompt_texts: Sequence[str] = ()  # Only for `echo` and `return_prompt_text`.
+    max_tokens: int | None = None  # The output limit, before it was lowered to fit the context.
     warnings: Sequence[Notice] = ()
     # About what the model wrote, by choice. They are known only once that choice has ended.
     output_warnings: dict[int, Sequence[Notice]] = field(default_factory=dict)
@@ -211,8 +212,8 @@ def write_error(error: ServeError) -> Json:
     status, param = error.status, error.param and as_utf8(error.param)
     other = "invalid_request_error" if status < 500 else "server_error"
     kind = "fingerprint_mismatch" if status == 409 else ERROR_TYPES.get(status, other)
-    message = as_utf8(error.message)
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+    message, code = as_utf8(error.message), error.code or status
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def as_utf8(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 
+from render_serve.pipeline.overflow import PROMPT_PARAMS, as_overflow
 from render_serve.protocol.call import Call, Sources
 from render_serve.protocol.conversation import Conversation, Notice
 from render_serve.protocol.errors import RenderError
@@ -11,9 +12,6 @@ _ITEM = re.compile(
     r"messages\[(?P<message>\d+)\](?!\.content\[)(?:\.(?!role)\w+)?"
     r"|tools\[(?P<tool>\d+)\](?P<schema>\.function\.parameters)?"
 )
-_PROMPT_PARAMS = ("token_ids", "input_tokens")
-# A worker's context may be shorter than the model's. Agents shorten their history on these words.
-_TOO_LONG = "This model's maximum context length is exceeded. The prompt is too long"
 
 
 def locate_notice(notice: Notice, sources: Sources) -> Notice:
@@ -30,10 +28,13 @@ def locate_error(error: RenderError, sources: Sources) -> RenderError:
 def locate_refusal(error: RenderError, call: Call) -> RenderError:
     """For an engine's error, which names a field of a token request that the caller never saw."""
     if not call.prompts:  # The caller sent token IDs.
-        return error
+        return as_overflow(error, error.param) or error
     prompt, param = call.prompts[0], error.param
-    if param in _PROMPT_PARAMS:
-        param = "messages" if isinstance(prompt, Conversation) else "prompt"
+    prompt_param = "messages" if isinstance(prompt, Conversation) else "prompt"
+    if overflow := as_overflow(error, prompt_param):
+        return locate_error(overflow, call.sources)
+    if param in PROMPT_PARAMS:
+        param = prompt_param
     elif param == "structured_outputs" and isinstance(prompt, Conversation):
         if prompt.tool_choice.mode in ("required", "named"):
             param = "tools"
@@ -41,9 +42,7 @@ def locate_refusal(error: RenderError, call: Call) -> RenderError:
             param = "response_format"
     if param is None or param == error.param:
         return error
-    too_long = error.param in _PROMPT_PARAMS and "context" in error.message
-    message = f"{_TOO_LONG if too_long else param}: {error.message}"
-    return locate_error(type(error)(message, param=param), call.sources)
+    return locate_error(type(error)(f"{param}: {error.message}", param=param), call.sources)
 
 
 def _located(message: str, param: str | None, sources: Sources) -> tuple[str, str | None]:

@@ -33,6 +33,7 @@ _SEQUENCES = "the prompt, its logprobs and the sampling settings, repeated for e
 
 def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str]) -> Generation:
     model, call, results = prepared.model, prepared.call, prepared.rendered
+    defaults = model.renderer.sampling_defaults
     reply = Reply(
         id=dialect.id_prefix + call.request_id if call.request_id else new_id(dialect.id_prefix),
         model=model.names[0],
@@ -41,6 +42,7 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
         usage=Usage(prepared.prompt_tokens),
         request=prepared.body.json,
         prompt_ids=[rendered.ids for rendered in results],
+        max_tokens=call.sampling.get("max_tokens", defaults.get("max_tokens")),
         warnings=prepared.warnings(*results),
     )
     if call.reply.echo or call.reply.return_prompt_text:
@@ -154,7 +156,8 @@ def _sequence_cost(request: TokenRequest, reply: Reply, options: ReadOptions | N
     call, sampling, length = reply.call, request.sampling, len(request.token_ids)
     size = length * budget.TOKEN_BYTES + len(options.tools if options else ()) * budget.VALUE_BYTES
     if call.n > 1 or len(call.prompts) > 1:
-        params = write_sampling_params(sampling)
+        # A worker holds one constraint, and all the sequences of one in own syntax share it.
+        params = write_sampling_params(dataclasses.replace(sampling, own_syntax=None))
         # A worker only holds a schema, which takes far less than a template's copies of it.
         size += budget.json_cost(json_bytes(params.pop("structured_outputs", None))) // 4
         size += 2 * budget.json_cost(json_bytes(params))  # The router's copy, and the worker's.

@@ -3,6 +3,7 @@
 SetupError                  start-up failed; one line and a non-zero exit
 ServeError                  one request failed; carries its HTTP status
   RenderError               400, the caller's fault
+    ContextOverflow         400, with the code on which agents shorten their history
     LimitError              413
   Unauthorized              401
   Forbidden                 403
@@ -22,6 +23,7 @@ class SetupError(Exception):
 
 class ServeError(Exception):
     status = 500
+    code: str | None = None  # For the error's body, in place of the status.
     retry_after_s: int | None = None
     forbids_retry = False
 
@@ -36,6 +38,12 @@ class RenderError(ServeError, ValueError):
     """The request cannot be served as it stands."""
 
     status = 400
+
+
+class ContextOverflow(RenderError):
+    """The prompt leaves no room for a reply."""
+
+    code = "context_length_exceeded"
 
 
 class LimitError(RenderError):

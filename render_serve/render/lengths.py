@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from render_serve.protocol.conversation import Notices
-from render_serve.protocol.errors import RenderError, refuse
+from render_serve.protocol.errors import ContextOverflow, RenderError, refuse
 from render_serve.protocol.rendered import TokenIds
 from render_serve.render import budget
 
@@ -48,7 +48,7 @@ def check_fits(count: int, limit: int | None, param: str) -> None:
     if count == 0:
         raise RenderError("the prompt has no tokens", param=param)
     if limit is not None and count >= limit:
-        _refuse_length(str(count), limit, param)
+        _refuse_length(count, limit, param, "the reply needs at least 1")
 
 
 class LengthCheck(NamedTuple):
@@ -77,15 +77,15 @@ class LengthCheck(NamedTuple):
             tokens += max(self.count(piece) - _CUT_TOKENS, 0)
             most -= budget.utf8_size(piece)
             if context is not None and tokens > context:
-                _refuse_length(f"more than {tokens}", context, self.param)
+                _refuse_length(tokens, context, self.param, "that counts only its start")
             if tokens > affordable:
                 budget.refuse("the prompt's tokens", self.param)
 
 
-def _refuse_length(count: str, limit: int, param: str) -> NoReturn:
-    # Agent clients look for these words to know that they should shorten their history.
-    raise RenderError(
-        f"This model's maximum context length is {limit} tokens. The prompt is too long: it "
-        f"has {count} tokens, and the reply needs at least 1.",
+def _refuse_length(count: int, limit: int, param: str, remark: str) -> NoReturn:
+    # Agents shorten their history on these words. Claude Code also reads the two numbers.
+    raise ContextOverflow(
+        f"This model's maximum context length is {limit} tokens. The prompt is too long: "
+        f"{count} tokens > {limit - 1} maximum, and {remark}.",
         param=param,
     )

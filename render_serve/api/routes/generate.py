@@ -16,14 +16,17 @@ from render_serve.api.logs import current_trace
 from render_serve.api.metrics import observe_first_token, observe_output
 from render_serve.api.offload import in_thread, offload, until_disconnect
 from render_serve.api.service import Service
+from render_serve.dialects.logprobs import TokenNames
 from render_serve.dialects.registry import Dialect, error_body
 from render_serve.dialects.streams import ItemWriter
-from render_serve.dialects.writing import add_step
+from render_serve.dialects.writing import Reply, Writer, add_step, new_id
 from render_serve.pipeline.field_paths import locate_refusal
 from render_serve.pipeline.generation import Generation, Rest
+from render_serve.pipeline.overflow import check_relayed
 from render_serve.pipeline.sequences import generation_for, generation_from_ids
+from render_serve.protocol.call import Call
 from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenStream
-from render_serve.protocol.errors import RenderError, ServeError
+from render_serve.protocol.errors import ContextOverflow, RenderError, ServeError
 from render_serve.protocol.rendered import Feature
 from render_serve.protocol.reply import Step
 from render_serve.render import budget
@@ -49,11 +52,25 @@ async def generate(
     service: Service, engine: TokenEngine, dialect: Dialect, request: Request
 ) -> Response:
     started, is_router = time.perf_counter(), service.role == "router"
-    prepared = await service.prepare(request, dialect.path, "generate", omit_media=is_router)
+    path = dialect.path
+    read = await service.read_turn(request, path, "generate")
+    try:
+        prepared = await service.prepare(request, path, "generate", omit_media=is_router, read=read)
+    except ContextOverflow as error:
+        model, body = read
+        if not (dialect.streams_overflow and body.json.get("stream")):
+            raise
+        reply = Reply(
+            id=new_id(dialect.id_prefix),
+            model=model.names[0],
+            call=Call(prompts=()),
+            names=TokenNames(model.replies.token_bytes),
+        )
+        return _failed_stream(dialect.writer(reply), path, error)
     if not is_router and any(Feature.MEDIA in rendered.features for rendered in prepared.rendered):
         raise RenderError("the request holds media, which this worker cannot read")
     generation = await offload(lambda: generation_for(dialect, prepared, current_trace()))
-    return _Generated(engine, generation, started)
+    return _Generated(engine, generation, started, dialect.streams_overflow)
 
 
 async def generate_from_ids(service: Service, engine: TokenEngine, request: Request) -> Response:
@@ -62,6 +79,10 @@ async def generate_from_ids(service: Service, engine: TokenEngine, request: Requ
     model = service.find(body.json.get("model"))
     work = partial(generation_from_ids, model, body, service.limits, current_trace())
     return _Generated(engine, await offload(work), started)
+
+
+def _failed_stream(writer: Writer, path: str, error: ServeError) -> Response:
+    return Response(writer.open() + writer.fail(error_body(path, error)), 200, _STREAM_HEADERS)
 
 
 class _EventStream:
@@ -94,8 +115,15 @@ class _EventStream:
 class _Generated(Response):
     """Admission is part of the response, so that a client who leaves also leaves the queue."""
 
-    def __init__(self, engine: TokenEngine, generation: Generation, started: float) -> None:
+    def __init__(
+        self,
+        engine: TokenEngine,
+        generation: Generation,
+        started: float,
+        streams_overflow: bool = False,
+    ) -> None:
         super().__init__()
+        self._streams_overflow = streams_overflow and generation.writer.reply.call.stream
         self._engine, self._generation, self._writer = engine, generation, generation.writer
         self._started: float | None = started
         self._events: _EventStream | None = None
@@ -105,7 +133,10 @@ class _Generated(Response):
         try:
             await self._respond(scope, receive, send)
         except RenderError as error:
-            raise locate_refusal(error, self._writer.reply.call) from None
+            located = locate_refusal(error, self._writer.reply.call)
+            if not (self._streams_overflow and isinstance(located, ContextOverflow)):
+                raise located from None
+            await _failed_stream(self._writer, scope["path"], located)(scope, receive, send)
         except asyncio.CancelledError:
             if (events := self._events) and events.begun and not events.ending:
                 body = error_body(scope["path"], drain_ended())
@@ -116,6 +147,8 @@ class _Generated(Response):
         async with until_disconnect(receive):
             first = await self._engine.generate(self._generation.sequences[0][0])
             try:
+                if not isinstance(first, RelayedReply):
+                    self._generation.admitted(first)
                 if isinstance(first, RelayedReply):
                     ending = await self._relay(first, scope["path"], receive, send)
                 elif self._writer.reply.call.stream:
@@ -185,7 +218,7 @@ class _Generated(Response):
         except Exception as error:
             if not events.begun:
                 raise
-            return events, writer.fail(error_body(path, _reportable(error)))
+            return events, self._fail(path, error)
         return events, b"".join((*last, writer.close()))
 
     async def _relay(
@@ -193,10 +226,14 @@ class _Generated(Response):
     ) -> Response | tuple[_EventStream, bytes]:
         headers = {k.lower(): v for k, v in reply.headers.items() if k.lower() not in _NOT_RELAYED}
         if not headers.get("content-type", "").startswith("text/event-stream"):
-            return Response(b"".join([data async for data in reply.body]), reply.status, headers)
+            whole = b"".join([data async for data in reply.body])
+            if reply.status != 200:
+                check_relayed(whole)
+            return Response(whole, reply.status, headers)
         events = self._events = _EventStream(receive, send, reply.status, headers)
         await events.write(b"")
         held = b""  # Only whole events go out, so that an error event can follow any of them.
+        is_first = True
         try:
             async for data in reply.body:
                 self._heard_token()
@@ -204,11 +241,19 @@ class _Generated(Response):
                 if (gap := max(held.rfind(b"\n\n"), held.rfind(b"\n\r\n"))) >= 0:
                     end = held.index(b"\n", gap + 1) + 1
                     whole, held = held[:end], held[end:]
+                    if is_first:  # Some engines start a stream before they look at the prompt.
+                        is_first = False
+                        check_relayed(whole.partition(b"data:")[2].partition(b"\n")[0])
                     if rest := events.put(whole):
                         await rest
         except ServeError as error:
-            held = self._writer.fail(error_body(path, _reportable(error)))
+            held = self._fail(path, error)
         return events, held
+
+    def _fail(self, path: str, error: Exception) -> bytes:
+        if isinstance(error, RenderError):
+            error = locate_refusal(error, self._writer.reply.call)
+        return self._writer.fail(error_body(path, _reportable(error)))
 
     def _heard_token(self) -> None:
         if self._started is not None:

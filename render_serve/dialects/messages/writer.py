@@ -103,7 +103,9 @@ class MessagesWriter(ItemWriter):
         # The SDK completes half an object by itself, and runs every call on `tool_use`.
         reason = "tool_use" if self._called and not self._broke_call else "end_turn"
         if self.last.finish_reason == "length":
-            reason = "max_tokens"
+            limit = self.reply.max_tokens  # A worker's context may be shorter than ours.
+            at_limit = limit is not None and self.reply.usage.completion_tokens >= limit
+            reason = "max_tokens" if at_limit else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:

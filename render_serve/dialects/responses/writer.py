@@ -55,7 +55,8 @@ class ResponsesWriter(ItemWriter):
 
     def fail(self, error: Json) -> bytes:
         cause = error["error"]
-        code = "rate_limit_exceeded" if cause["code"] == 429 else "server_error"
+        if not isinstance(code := cause["code"], str):
+            code = "rate_limit_exceeded" if code == 429 else "server_error"
         # The SDK raises on `error`; Codex waits for `response.failed`.
         self._emit("error", code=code, message=cause["message"], param=cause["param"], error=cause)
         failure = {"code": code, "message": cause["message"]}
