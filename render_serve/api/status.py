@@ -52,6 +52,7 @@ def status_routes(service: Service) -> APIRouter:
         if isinstance(first, ServedModel):
             info["tool_call_parser"] = first.replies.tool_call_parser
             info["reasoning_parser"] = first.replies.reasoning_parser
+            info["parser_faults"] = list(first.replies.faults)
         return json_response({**info, **(engine.describe() if engine else {})})
 
     def card(name: str) -> dict[str, object]:

@@ -22,4 +22,6 @@ def load_model(model: str, server: ServerOptions, options: RenderOptions) -> Ser
     calls = served.replies.tool_call_parser or "none (set one with --tool-call-parser)"
     reasoning = served.replies.reasoning_parser or "none"
     logger.info("tool-call parser: %s; reasoning parser: %s", calls, reasoning)
+    for fault in served.replies.faults:
+        logger.warning("replies may be misread. %s", fault)
     return served

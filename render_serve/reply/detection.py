@@ -1,147 +1,137 @@
-"""Reads from prompts how a model writes calls and reasoning."""
+"""Chooses the formats by which a model's replies are read, and proves them on its template."""
 
-import json
-from collections.abc import Callable, Collection
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection
+from functools import partial
 
-from render_serve.protocol.conversation import Conversation, Message, ToolCall
-from render_serve.protocol.errors import RenderError, SetupError
-from render_serve.protocol.reply import ArgumentsDelta, CallStart, ContentDelta
+from render_serve.protocol.conversation import Completion
+from render_serve.protocol.errors import SetupError
+from render_serve.protocol.rendered import TokenIds
+from render_serve.protocol.reply import ReplyEvent
 from render_serve.render.options import RenderOptions
 from render_serve.render.renderer import PromptRenderer
+from render_serve.reply.detokenizer import Vocabulary
+from render_serve.reply.learning import proof
+from render_serve.reply.learning.kinship import call_family, reasoning_family
+from render_serve.reply.learning.lesson import Lesson, learn
+from render_serve.reply.learning.probes import TOOLS
+from render_serve.reply.parsers import Parsers
 from render_serve.reply.parsing import families
-from render_serve.reply.parsing.arguments import ArgumentWriter
-from render_serve.reply.parsing.events import ParserState
 from render_serve.reply.parsing.families import CALL_FORMATS, REASONING_FORMATS, CallFormat
-from render_serve.reply.parsing.parser import Parser, compile_table
-from render_serve.reply.parsing.reply_table import reply_table
 from render_serve.reply.parsing.syntax import ReasoningFormat
+from render_serve.reply.reader import ReadOptions
+from render_serve.reply.readers import Readers
 
-# Gives a conversation's prompt, or None if the model's own format cannot show all of it.
-Render: TypeAlias = Callable[[Conversation], str | None]
-
-_NAME, _ARGUMENTS = "look_up", {"place": "Oslo"}
-_SCHEMA = {
-    "type": "object",
-    "properties": {"place": {"type": "string", "description": "Where."}},
-    "required": ["place"],
-}
-_TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": _NAME, "description": "Finds.", "parameters": _SCHEMA},
-    }
-]
-_QUESTION = Message("user", "Where is it, probe?")
-_THOUGHT = "Let me see, probe."
+LEARNED = "template"  # The name of a format that no named family has.
+_AUTOMATIC = ("auto", LEARNED)
+_STOP_TOKENS = {token for family in CALL_FORMATS.values() for token in family.stop_tokens}
 
 
-class Found(NamedTuple):
-    name: str
-    in_prompts: bool  # False if only the vocabulary points to it.
+def choose_parsers(renderer: PromptRenderer) -> Parsers:
+    options, vocabulary = renderer.options, Vocabulary(renderer.tokenizer)
+    tokens = vocabulary.added_ids.keys()
+    source = "\n".join(template.source for template in renderer.templates.values())
+    ends = (vocabulary.added[i] for i in renderer.eos_token_ids if i in vocabulary.added)
+    stops = sorted(_STOP_TOKENS.union(ends))
+    lesson = learn(partial(renderer.render_prompt, check_length=False), source, tokens, stops)
 
+    flag = options.tool_call_parser
+    calls = families.CALL_ALIASES.get(flag, flag)
+    asked = _asked_for(lesson)
+    if flag in _AUTOMATIC:
+        calls = asked or _own_calls(lesson) or _marked_calls(source, tokens) or "none"
+    flag = options.reasoning_parser
+    reasoning, expected = families.REASONING_ALIASES.get(flag, flag), True
+    if flag in _AUTOMATIC:
+        reasoning, expected = _reasoning(lesson, source, tokens)
+    if calls == "openai":  # Harmony's calls cannot be read without its channels.
+        reasoning, expected = "openai_gptoss", True
 
-def _turn(render: Render, answer: Message | None) -> str:
-    """What follows the user's words in the prompt."""
-    conversation = Conversation(
-        messages=[_QUESTION] if answer is None else [_QUESTION, answer],
-        tools=_TOOLS if answer and answer.tool_calls else (),
-        add_generation_prompt=answer is None,
-        thinking=None if answer and answer.tool_calls else True,
+    call_format = _call_format(calls, lesson)
+    reasoning_format = _reasoning_format(reasoning, lesson)
+    parsers = Parsers(
+        calls if call_format else None,
+        reasoning if reasoning_format else None,
+        call_format,
+        reasoning_format,
+        expected,
+        lesson.probes.taught_hermes,
     )
-    return (render(conversation) or "").rpartition(str(_QUESTION.content))[2]
+    calls_shown = bool(lesson.probes.one_call) and not asked and options.tool_call_parser != "none"
+    return parsers._replace(faults=_faults(renderer, vocabulary, parsers, lesson, calls_shown))
 
 
-def _leftover(name: str, text: str) -> int | None:
-    """How much of `text` this format leaves unread, if it finds the known call in it."""
-    call_format = CALL_FORMATS[name]
-    if not any(marker in text for marker in call_format.openers or [call_format.token or ""]):
+def _asked_for(lesson: Lesson) -> str | None:
+    """The family whose marker the prompt asks for, although history shows calls without one."""
+    if lesson.calls is None or lesson.calls.begin.strip() or not lesson.calls.form.startswith("{"):
         return None
-    machine = compile_table(reply_table(None, call_format, "any"))
-    parser = Parser(machine, ArgumentWriter(ParserState("content"), {_NAME: _SCHEMA}, {}, {}))
-    events = parser.feed(text) + parser.finish()
-    arguments = "".join(event.text for event in events if isinstance(event, ArgumentsDelta))
-    try:
-        if (
-            sum(isinstance(e, CallStart) for e in events) == 1
-            and json.loads(arguments) == _ARGUMENTS
-        ):
-            return sum(len(event.text) for event in events if isinstance(event, ContentDelta))
-    except ValueError:
-        pass
-    return None
+    return None if call_family(lesson.calls) else _marked_calls(lesson.probes.instructions, ())
 
 
-def detect_calls(render: Render, source: str, tokens: Collection[str]) -> str | None:
-    """`source` is the text of the model's templates, and `tokens` its added tokens."""
-    call = ToolCall(f"functions.{_NAME}:0", _NAME, json.dumps(_ARGUMENTS))
-    text = _turn(render, Message("assistant", "", (call,)))
-    fits = {name: n for name in CALL_FORMATS if (n := _leftover(name, text)) is not None}
-    if fits:
-        return min(fits, key=fits.__getitem__)
+def _own_calls(lesson: Lesson) -> str | None:
+    if lesson.calls is None:
+        return None
+    if lesson.reasoning == families.HARMONY_REASONING:
+        return "openai"
+    return call_family(lesson.calls) or LEARNED
+
+
+def _marked_calls(source: str, tokens: Collection[str]) -> str | None:
     marked = [(name, form.token) for name, form in CALL_FORMATS.items() if form.token]
     named = [name for name, token in marked if token in source]
     named += [name for name, token in marked if token in tokens]
     return named[0] if named else None
 
 
-def detect_reasoning(render: Render, source: str, tokens: Collection[str]) -> Found | None:
-    shown = _turn(render, Message("assistant", "Here.", reasoning=_THOUGHT)) + _turn(render, None)
+def _call_format(name: str, lesson: Lesson) -> CallFormat | None:
+    family, syntax = CALL_FORMATS.get(name), lesson.calls
+    if syntax is None or name == "openai" or name != _own_calls(lesson):
+        return family
+    if family is None:
+        stop_tokens = tuple(sorted(t for t in _STOP_TOKENS if t in lesson.probes.one_call))
+        return families.of_syntax(syntax)._replace(stop_tokens=stop_tokens)
+    if not lesson.several_calls:  # The model may write several all the same.
+        syntax = syntax._replace(between=family.syntax.between)
+    return family._replace(syntax=syntax)
+
+
+def _reasoning(lesson: Lesson, source: str, tokens: Collection[str]) -> tuple[str, bool]:
+    """The format's name, and whether prompts point to it rather than the vocabulary alone."""
+    if lesson.reasoning:
+        return reasoning_family(lesson.reasoning, source) or LEARNED, True
     for name, form in REASONING_FORMATS.items():
-        answer = form.answer + form.answer_end
-        if (form.open in shown or form.close in source) and answer in shown + source:
-            return Found(name, in_prompts=True)
+        shown = form.open in lesson.probes.prompt or form.close in source
+        if shown and form.answer + form.answer_end in source:
+            return name, True
     for name, form in REASONING_FORMATS.items():
         if form.close in tokens and not form.answer:
-            return Found(name, in_prompts=False)
-    return None
+            return name, False
+    return "none", False
 
 
-class Parsers(NamedTuple):
-    calls: str | None
-    reasoning: str | None
-    call_format: CallFormat | None
-    reasoning_format: ReasoningFormat | None
-    expects_reasoning: bool  # False if only the vocabulary suggests that the model reasons.
-    taught_hermes: bool  # The template cannot write calls, so prompts show them in Hermes tags.
-    faults: tuple[str, ...] = ()  # What the parser fails to read back from the template.
+def _reasoning_format(name: str, lesson: Lesson) -> ReasoningFormat | None:
+    return lesson.reasoning if name == LEARNED else REASONING_FORMATS.get(name)
 
 
-def choose_parsers(renderer: PromptRenderer) -> Parsers:
-    options = renderer.options
-    tokens = {token.content for token in renderer.tokenizer.added_tokens.values()}
-    source = "\n".join(template.source for template in renderer.templates.values())
-    taught_hermes = False
+def _faults(
+    renderer: PromptRenderer, vocabulary: Vocabulary, parsers: Parsers, lesson: Lesson, calls: bool
+) -> tuple[str, ...]:
+    readers = Readers(vocabulary, parsers, calls_off=False)
 
-    def render(conversation: Conversation) -> str | None:
-        nonlocal taught_hermes
-        try:
-            rendered = renderer.render_prompt(conversation, check_length=False)
-        except RenderError:
-            return None
-        # Calls that the renderer wrote for the template say nothing about the model's own format.
-        if any(notice.code == "tool_calls_as_text" for notice in rendered.warnings):
-            taught_hermes = True
-            return None
-        return rendered.text
+    def encode(text: str) -> TokenIds:
+        prompt = Completion(prompt=text, add_special_tokens=False)
+        return renderer.render_prompt(prompt, check_length=False).ids
 
-    if (calls := options.tool_call_parser) == "auto":
-        calls = detect_calls(render, source, tokens) or "none"
-    calls = families.CALL_ALIASES.get(calls, calls)
-    expected = True
-    if (reasoning := options.reasoning_parser) == "auto":
-        reasoning, expected = detect_reasoning(render, source, tokens) or ("none", False)
-    reasoning = families.REASONING_ALIASES.get(reasoning, reasoning)
-    if calls == "openai":  # Harmony's calls cannot be read without its channels.
-        reasoning, expected = "openai_gptoss", True
-    return Parsers(
-        calls if calls in CALL_FORMATS else None,
-        reasoning if reasoning in REASONING_FORMATS else None,
-        CALL_FORMATS.get(calls),
-        REASONING_FORMATS.get(reasoning),
-        expected,
-        taught_hermes,
-    )
+    def read(prompt: str, output: str) -> list[ReplyEvent]:
+        reader = readers.reader(encode(prompt), ReadOptions(tools=TOOLS))
+        return reader.feed(encode(output).tolist()) + reader.finish()
+
+    prose = renderer.options.reasoning_parser != "none"
+    faults = tuple(proof.faults(lesson, read, calls=calls, prose=prose))
+    if calls and lesson.calls is None:
+        faults = ("The syntax of the template's calls could not be learned.", *faults)
+    if limit := lesson.probes.limit:
+        faults = (f"The format of replies could not be checked, because {limit}.", *faults)
+    return faults
 
 
 def check_parser_names(options: RenderOptions) -> None:
@@ -152,7 +142,7 @@ def check_parser_names(options: RenderOptions) -> None:
         ("--tool-call-parser", options.tool_call_parser, calls),
         ("--reasoning-parser", options.reasoning_parser, reasoning),
     ):
-        if name not in ("auto", "none", *known):
+        if name not in (*_AUTOMATIC, "none", *known):
             raise SetupError(
                 f"{flag} must be auto, none or one of {', '.join(sorted(known))}; not {name!r}"
             )

@@ -4,9 +4,9 @@ from typing import get_args
 
 from render_serve.protocol.rendered import TokenIds
 from render_serve.reply import constraints
-from render_serve.reply.detection import Parsers
 from render_serve.reply.detokenizer import Detokenizer, Marks, Vocabulary
 from render_serve.reply.openings import OpeningFinder
+from render_serve.reply.parsers import Parsers
 from render_serve.reply.parsing import families
 from render_serve.reply.parsing.arguments import ArgumentWriter
 from render_serve.reply.parsing.events import ParserState

@@ -1,0 +1,1 @@
+"""Learns how a model writes calls and reasoning, by rendering known ones and comparing."""

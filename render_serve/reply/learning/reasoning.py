@@ -1,0 +1,52 @@
+"""Derives the markers around a model's reasoning."""
+
+import re
+from collections.abc import Collection
+
+from render_serve.reply.learning.frame import past_header
+from render_serve.reply.learning.markup import Markup
+from render_serve.reply.learning.probes import ANSWER, PROBE_WORD, THOUGHT, Prober
+from render_serve.reply.parsing.syntax import ReasoningFormat
+
+_CLOSING_TAG = re.compile(r"</((?:\w+:)?(?:think|thinking|thought|reasoning))>")
+
+
+def shown_reasoning(probes: Prober, markup: Markup) -> ReasoningFormat | None:
+    """From a turn in which the template shows reasoning."""
+    lead, found, rest = probes.reasoned.partition(THOUGHT)
+    if not found:
+        return None
+    opener = past_header(markup, probes.prompt, lead + THOUGHT).removesuffix(THOUGHT).strip()
+    opener = opener or _last_marker(markup, lead.rstrip())  # The prompt has opened it.
+    header = lead.rstrip().removesuffix(opener).strip()
+    closer = _closer(markup, PROBE_WORD.split(rest)[0].strip(), header, ANSWER in rest)
+    return ReasoningFormat(opener, closer) if opener and closer else None
+
+
+def mentioned_reasoning(
+    prompt: str, source: str, tokens: Collection[str]
+) -> ReasoningFormat | None:
+    """For a template that drops all reasoning: a tag that it opens, or one that it looks for."""
+    opened = re.search(r"<([^<>/\s]+)>\s*\Z", prompt)
+    if opened and ((closer := f"</{opened[1]}>") in source or closer in tokens):
+        return ReasoningFormat(f"<{opened[1]}>", closer)
+    closed = _CLOSING_TAG.search(source)
+    return ReasoningFormat(f"<{closed[1]}>", closed[0]) if closed else None
+
+
+def _last_marker(markup: Markup, lead: str) -> str:
+    """With the label that follows it, if there is one."""
+    line = lead.rpartition("\n")[2]
+    markers = markup.markers(line)
+    return line[markers[-1].start() if markers else 0 :].strip()
+
+
+def _closer(markup: Markup, gap: str, header: str, answered: bool) -> str:
+    markers = markup.markers(gap)
+    if not markers or "\n" in gap[: markers[0].start()]:
+        return gap if answered and not markers else gap.partition("\n")[0]
+    # Where reasoning is a message of its own, the next one's header is part of its end.
+    for marker in markup.markers(header):
+        if (at := gap.find(again := header[marker.start() :])) >= 0:
+            return gap[: at + len(again)]
+    return gap[: markers[0].end()]
