@@ -79,7 +79,8 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     warnings += unusable
     conversation = read_conversation(body, history.messages, [*tools.values()], _choice(choice))
     last = history.messages[-1]
-    if last.role == "assistant" and last.content and not last.tool_calls and not rules.match_vllm:
+    begun = (last.content or last.reasoning) and not last.tool_calls
+    if last.role == "assistant" and begun and not rules.match_vllm:
         # In this API a final assistant turn is the start of the answer, unless the caller objects.
         stated = ("add_generation_prompt", "continue_final_message")
         conversation.continue_final_message |= all(json.get(key) is None for key in stated)

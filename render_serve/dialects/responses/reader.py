@@ -72,6 +72,9 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     # vLLM adds them for this API alone, so a template that writes BOS gets two.
     conversation.add_special_tokens |= rules.match_vllm
     conversation.continue_final_message |= history.unfinished
+    if history.ends_in_thought and not rules.match_vllm:
+        stated = ("add_generation_prompt", "continue_final_message")
+        conversation.continue_final_message |= all(body.json.get(key) is None for key in stated)
     conversation.response_format = _format(body.child("text").child("format"))
     if effort := body.child("reasoning").one_of("effort", EFFORTS):
         conversation.reasoning_effort = effort
@@ -157,6 +160,11 @@ class _History(History):
             turn = Message("assistant", self._content, tuple(self._calls), reasoning)
             self.append(turn, self._turn_path)
             self._reasoning, self._content, self._calls, self._turn_path = [], None, [], ""
+
+    @property
+    def ends_in_thought(self) -> bool:
+        """Whether the last turn holds reasoning that led to nothing yet."""
+        return any(m.reasoning and not (m.content or m.tool_calls) for m in self.messages[-1:])
 
     def _joined_reasoning(self) -> str | None:
         return "\n".join(self._reasoning) or None
