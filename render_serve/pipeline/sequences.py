@@ -23,6 +23,7 @@ from render_serve.protocol.errors import refuse
 from render_serve.protocol.rendered import Feature, Rendered
 from render_serve.protocol.reply import Usage
 from render_serve.render import budget
+from render_serve.render.adapt.media import MEDIA_REPLACED
 from render_serve.render.loading.tokenizer import ModelTokenizer
 from render_serve.reply.reader import ReadOptions
 from render_serve.reply.reply_format import ReplyFormat
@@ -58,7 +59,7 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
         features=features,
         escaped=escaped,
         exact=Feature.MEDIA not in features,
-        trimmed=prepared.trimmed,
+        trimmed=prepared.trimmed or any(w.code == MEDIA_REPLACED for w in results[0].warnings),
     )
     has_text = not any(map(_is_ids, call.prompts))
     sequences: list[Run] = []

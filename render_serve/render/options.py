@@ -105,10 +105,11 @@ class RenderOptions:
     truncation_side: Literal["left", "right"] = option(
         "left", "The side that is cut when a request truncates and names none.", shapes_prompt=True
     )
-    # A render that omits media has no digest, so this cannot change the IDs behind one.
-    media: Literal["reject", "omit"] = option(
-        "reject",
-        "'omit' renders without images, audio and video, and returns no fingerprint.",
+    # Only a render with placeholders has a digest, so this cannot change the IDs behind one.
+    media: Literal["auto", "placeholder", "reject", "omit"] = option(
+        "auto",
+        "What becomes of images, audio, video and files: 'auto' gives a text-only model "
+        "placeholders in an agent's history, and 'omit' returns no fingerprint.",
         shapes_prompt=False,
     )
     max_model_len: int | Literal["auto", "none"] = option(

@@ -16,6 +16,7 @@ from render_serve.protocol.errors import RenderError, SetupError
 from render_serve.protocol.rendered import Feature, Rendered, RenderStats, Segment
 from render_serve.render import budget
 from render_serve.render.adapt import samples
+from render_serve.render.adapt.media import reads_only_text
 from render_serve.render.adapt.vllm_habits import learn_habits
 from render_serve.render.encoding.added_tokens import Gap
 from render_serve.render.encoding.encoder import Encoder, make_encoder
@@ -87,6 +88,8 @@ class PromptRenderer:
         # Turns share their parsed messages and tools, and a plug-in may change what it is given.
         keeps_turns = options.cache and not is_plug_in(self.extension)
         self.beginnings = tuned.beginnings if tuned and keeps_turns else None
+        if options.media == "auto" and not reads_only_text(self.files.config):
+            options = dataclasses.replace(options, media="reject")
         self._writer = PromptWriter(self._sources, tokenizer, self.extension, options)
         self.templates = self._writer.templates
         self.control_tokens = self._writer.control_tokens

@@ -32,7 +32,7 @@ def test_a_prompt_must_leave_room_and_the_error_has_the_true_count(folder):
     renderer = load(folder, max_model_len=10)
     assert len(renderer.render(chat("x" * 9)).ids) == 9
     for count in (10, 1234):
-        with pytest.raises(RenderError, match=f"length is 10 tokens.* has {count} tokens"):
+        with pytest.raises(RenderError, match=f"length is 10 tokens.*: {count} tokens > 9 max"):
             renderer.render(chat("x" * count))
     assert len(renderer.render_prompt(Completion(prompt="x" * 50), check_length=False).ids) == 51
     assert len(load(folder, max_model_len="none").render(chat("x" * 1234)).ids) == 1234
