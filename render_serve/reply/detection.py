@@ -87,7 +87,7 @@ def _call_format(name: str, lesson: Lesson) -> CallFormat | None:
     if syntax is None or name == "openai" or name != _own_calls(lesson):
         return family
     if family is None:
-        stop_tokens = tuple(sorted(t for t in _STOP_TOKENS if t in lesson.probes.one_call))
+        stop_tokens = tuple(token for token in lesson.frame.stops if token in _STOP_TOKENS)
         return families.of_syntax(syntax)._replace(stop_tokens=stop_tokens)
     if not lesson.several_calls:  # The model may write several all the same.
         syntax = syntax._replace(between=family.syntax.between)

@@ -59,13 +59,14 @@ def learn_arguments(markup: Markup, call: Callable[[Json], str]) -> Arguments | 
 
 
 def _literals(lead: str, assign: str, gap: str, tail: str) -> Literals | None:
-    for cut in range(1, len(assign)):
+    for cut in range(1, len(assign) + 1):
         quote = assign[cut:]
-        if gap.startswith(quote) and tail.startswith(quote) and gap != quote:
+        if gap.startswith(quote) and tail.startswith(quote):
             between = gap.removeprefix(quote)
             closing = tail.removeprefix(quote).removeprefix(between.rstrip()).lstrip()[:1]
             if (brackets := lead.rstrip()[-1:] + closing) in ("()", "{}", "[]"):
-                return Literals(brackets, assign[:cut], between, quote)
+                # Templates forget quotes and commas that their models write.
+                return Literals(brackets, assign[:cut], between or ", ", quote or '"')
     return None
 
 

@@ -33,7 +33,7 @@ def learn_calls(probes: Prober, markup: Markup, frame: Frame) -> tuple[CallSynta
         return None
     shown = probes.turn(calls=[(name, TEXTS) for name in NAMES])
     two = _with_indexes(with_slots(frame.calls(shown.text)))
-    several = "parallel_calls_split" not in shown.codes and not frame.stops_in(two)
+    several = "parallel_calls_split" not in shown.codes and not any(map(two.count, frame.stops))
     syntax = _repeated(markup, two) if several else None
     several, syntax = syntax is not None, syntax or CallSyntax(one)
     return _with_prompt(syntax._replace(arguments=arguments.syntax), markup, frame), several

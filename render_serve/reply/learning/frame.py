@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from render_serve.reply.learning.markup import Markup, after
-from render_serve.reply.learning.probes import ANSWER, PROBE_WORD, TEXTS, Prober
+from render_serve.reply.learning.markup import Markup, after, is_label
+from render_serve.reply.learning.probes import ANSWER, PROBE_WORD, TEXTS, THOUGHT, Prober
 from render_serve.reply.parsing.syntax import ReasoningFormat
 
 
@@ -22,65 +22,81 @@ def past_header(markup: Markup, header: str, turn: str) -> str:
 
 
 class Frame:
-    """`stops` are the tokens that are known to end a turn."""
+    """`stops` are tokens that are known to end a turn, for this model or for another."""
 
     def __init__(
         self, probes: Prober, markup: Markup, thinks: ReasoningFormat | None, stops: Collection[str]
     ) -> None:
-        self._markup, self._thinks, self._stops = markup, thinks, stops
-        self.header, self.opened = probes.prompt, ""  # The prompt up to its reasoning, and that.
-        at = probes.prompt.rfind(thinks.open) if thinks else -1
-        if thinks and at > 0 and after(probes.prompt[at:], thinks.open + thinks.close) is not None:
-            self.header, self.opened = probes.prompt[:at], probes.prompt[at:]
-        lead, found, self._after_answer = self.reply(probes.answer).partition(ANSWER)
+        self._markup, self._prompt = markup, probes.prompt
+        self._open, self._close = thinks[:2] if thinks else ("", "")
+        self.header = probes.prompt  # Without any reasoning markers at its end.
+        at = probes.prompt.rfind(self._open)
+        if at > 0 and after(probes.prompt[at:], self._open + self._close) is not None:
+            self.header = probes.prompt[:at]
+
+        lead, found, answer_tail = self._reply(probes.answer).partition(ANSWER)
         self._before_answer = self._past_reasoning(lead) if found else ""
         self.answer = self._before_answer.lstrip()
-        self._call_tail = probes.one_call.rpartition(TEXTS["qb_text"])[2]
-        self.answer_end = self._answer_end() if self.answer else ""
-
-    def reply(self, turn: str) -> str:
-        return past_header(self._markup, self.header, turn)
+        call_tail = probes.one_call.rpartition(TEXTS["qb_text"])[2]
+        self.stops = tuple(stop for stop in stops if stop in call_tail or stop in answer_tail)
+        self.answer_end = self._answer_end(answer_tail, call_tail) if self.answer else ""
+        self.turn_end, self._answer_ending = self._split_ending(
+            after(self.answer_end, answer_tail) or ""
+        )
+        own = call_tail.removesuffix(markup.shared_end(call_tail, self._answer_ending).lstrip())
+        for stop in (*self.stops, *(m[0] for m in markup.markers(self._answer_ending)[:1])):
+            own = own.partition(stop)[0]
+        self._call_ending = call_tail.removeprefix(own)
 
     def calls(self, turn: str) -> str:
         """The calls in a turn that has nothing else, without its empty reasoning or answer."""
-        text = self._past_reasoning(self.reply(turn))
-        if self.answer_end and (past := after(self.answer, text)) is not None:
-            closer = self._markup.shared_start(self.answer_end, past.lstrip())
-            text = past.lstrip().removeprefix(closer) if closer else text
+        text = self._past_reasoning(self._reply(turn))
+        if self.answer_end and (past := after(self.answer + self.answer_end, text)) is not None:
+            text = past
         # Whitespace that stands before an answer too belongs to the reasoning.
         space = self._before_answer.removesuffix(self.answer)
-        return self.without_call_ending(text.removeprefix(space))
+        return text.removeprefix(space).removesuffix(self._call_ending)
 
-    def without_call_ending(self, text: str) -> str:
-        ending = self._markup.shared_end(self._call_tail, self._turn_ending()).lstrip()
-        first = self._markup.markers(self._turn_ending())[:1]
-        own = self._call_tail.removesuffix(ending)
-        for stop in (*self._stops, *(marker[0] for marker in first)):
-            own = own.partition(stop)[0]
-        return text.removesuffix(self._call_tail.removeprefix(own))
+    def exchange(self, turn: str, *, has_calls: bool) -> tuple[str, str]:
+        """A prompt's end, and what the model would write after it to give this turn of history."""
+        text = self._reply(turn).removesuffix(
+            self._call_ending if has_calls else self._answer_ending
+        )
+        supplied = self._prompt.removeprefix(self.header)
+        opened = bool(supplied) and self._close not in supplied
+        if THOUGHT in text:
+            return (
+                (self._prompt, after(self._open, text) or text) if opened else (self.header, text)
+            )
+        # History may have both markers of its empty reasoning, one or neither.
+        rest = self._past_reasoning(text)
+        if supplied:
+            return self._prompt, self._close + rest if opened else rest
+        return self._prompt, text if rest == text else self._open + self._close + rest
 
-    def without_answer_ending(self, text: str) -> str:
-        return text.removesuffix(self._turn_ending())
-
-    def stops_in(self, text: str) -> tuple[str, ...]:
-        return tuple(stop for stop in self._stops if stop in text)
-
-    def _turn_ending(self) -> str:
-        return after(self.answer_end, self._after_answer) or ""
-
-    def _answer_end(self) -> str:
-        """What closes an answer that has a marker of its own, if more than the turn's end does."""
-        own = self._after_answer
-        for stop in self._stops:
-            own = own.partition(stop)[0]
-        markers = self._markup.markers(own)
-        if markers and markers[0][0] not in self._call_tail:
-            last = own == self._after_answer and not own[markers[0].end() :].strip()
-            return "" if last else own[: markers[0].end()].strip()
-        return ""
+    def _reply(self, turn: str) -> str:
+        return past_header(self._markup, self.header, turn)
 
     def _past_reasoning(self, text: str) -> str:
-        for marker in self._thinks[:2] if self._thinks else ():
+        for marker in (self._open, self._close):
             if (rest := after(marker, text)) is not None:
                 text = rest
         return text
+
+    def _answer_end(self, answer_tail: str, call_tail: str) -> str:
+        """What closes an answer that has a marker of its own, if more than the turn's end does."""
+        markers = self._markup.markers(answer_tail)
+        if not markers or markers[0][0] in call_tail or markers[0][0] in self.stops:
+            return ""
+        end = markers[0].end()
+        return answer_tail[:end].strip() if answer_tail[end:].strip() else ""
+
+    def _split_ending(self, tail: str) -> tuple[str, str]:
+        """What the model writes last in a turn, and the token that ends it with all behind that."""
+        markers = self._markup.markers(tail)
+        stop = next((m.start() for m in markers if m[0] in self.stops), None)
+        if stop is None or any(map(str.isspace, tail[:stop].lstrip())):
+            # The first token ends the turn then, unless it is part of a longer marker.
+            stop = next((m.start() for m in markers if not is_label(m[0])), 0)
+        written = tail[:stop] if self._markup.markers(tail[:stop]) else ""
+        return written.strip(), tail[len(written) :]

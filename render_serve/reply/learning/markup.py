@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 
 _TAG = r"<[^<>\s][^<>\n]*>|\[/?[A-Z][A-Z_ ]{2,}\]"
+# Some formats spell a marker as a label between two tokens. A role is no such label.
+_LABEL = re.compile(r"<\|\w+\|>(?!assistant)[a-z_]+<\|\w+\|>")
 
 
 def squeezed(text: str) -> str:
@@ -27,14 +29,16 @@ def _shared(one: list[str], other: list[str]) -> list[str]:
     return one[: next((at for at, (a, b) in pairs if a != b), len(other))]
 
 
+def is_label(marker: str) -> bool:
+    return _LABEL.fullmatch(marker) is not None
+
+
 class Markup:
     """A marker is one of `tokens`, or anything that looks like a tag."""
 
     def __init__(self, tokens: Iterable[str] = ()) -> None:
         own = sorted((t for t in tokens if t.strip() and not t.isalnum()), key=len, reverse=True)
-        single = "|".join([*map(re.escape, own), _TAG])
-        # Some formats spell a marker as a label between two tokens. A role is no such label.
-        self._marker = re.compile(rf"<\|\w+\|>(?!assistant)[a-z_]+<\|\w+\|>|{single}")
+        self._marker = re.compile("|".join([_LABEL.pattern, *map(re.escape, own), _TAG]))
         self._unit = re.compile(rf"{self._marker.pattern}|\w+|.", re.DOTALL)
 
     def markers(self, text: str) -> list[re.Match[str]]:

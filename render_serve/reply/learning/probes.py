@@ -83,6 +83,8 @@ class Prober:
             for index, (name, arguments) in enumerate(calls)
         )
         text, codes = self._whole(Message("assistant", content, made, reasoning))
+        if not text and reasoning is None:  # A template may insist on the field.
+            return self.turn(content, "", calls)
         return Shown(text.rpartition(QUESTION)[2], codes)
 
     def _whole(self, reply: Message | None) -> Shown:

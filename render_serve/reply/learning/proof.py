@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeAlias
 
 from render_serve.protocol.reply import ArgumentsDelta, CallStart, ContentDelta, ReplyEvent
 from render_serve.reply.learning.lesson import Lesson
-from render_serve.reply.learning.markup import after
 from render_serve.reply.learning.probes import ANSWER, NAMES, TEXTS, THOUGHT, Call
 
 # Takes the text of a prompt's end and of what the model wrote after it.
@@ -59,12 +58,7 @@ def _check(lesson: Lesson, read: Read, turn: _Turn, prose: bool) -> str | None:
         return None  # What the template refuses to write, its model has not learned from it.
     if len(turn.calls) > 1 and not lesson.several_calls:
         return None
-    frame = lesson.frame
-    output = frame.reply(text)
-    output = (frame.without_call_ending if turn.calls else frame.without_answer_ending)(output)
-    prompt = frame.header
-    if frame.opened and (rest := after(frame.opened, output)) is not None:
-        prompt, output = lesson.probes.prompt, rest
+    prompt, output = lesson.frame.exchange(text, has_calls=bool(turn.calls))
     try:
         got = _turn_of(read(prompt, output))
     except ValueError:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from render_serve.reply.learning.frame import past_header
-from render_serve.reply.learning.markup import Markup
+from render_serve.reply.learning.markup import Markup, after
 from render_serve.reply.learning.probes import ANSWER, PROBE_WORD, THOUGHT, Prober
 from render_serve.reply.parsing.syntax import ReasoningFormat
 
@@ -17,10 +17,17 @@ def shown_reasoning(probes: Prober, markup: Markup) -> ReasoningFormat | None:
     if not found:
         return None
     opener = past_header(markup, probes.prompt, lead + THOUGHT).removesuffix(THOUGHT).strip()
-    opener = opener or _last_marker(markup, lead.rstrip())  # The prompt has opened it.
+    if not opener:  # The prompt opens it. History may have the opener as well, or leave it out.
+        more = markup.past_shared_start(lead, probes.prompt).strip()
+        closes = after(more, rest) is not None
+        opener = _last_marker(markup, lead.rstrip()) if closes else more
     header = lead.rstrip().removesuffix(opener).strip()
     closer = _closer(markup, PROBE_WORD.split(rest)[0].strip(), header, ANSWER in rest)
-    return ReasoningFormat(opener, closer) if opener and closer else None
+    # What stands before a plain answer too, and is not closed there, is only the turn's header.
+    before_answer = probes.answer.partition(ANSWER)[0]
+    if not (opener and closer) or (opener in before_answer and closer not in before_answer):
+        return None
+    return ReasoningFormat(opener, closer)
 
 
 def mentioned_reasoning(

@@ -9,8 +9,9 @@ from render_serve.render.options import RenderOptions
 from render_serve.render.renderer import PromptRenderer
 from render_serve.reply.learning.lesson import learn
 from render_serve.reply.learning.markup import Markup, after
+from render_serve.reply.learning.probes import ANSWER
 from render_serve.reply.parsing.families import CALL_FORMATS
-from render_serve.reply.parsing.syntax import CallSyntax, ReasoningFormat
+from render_serve.reply.parsing.syntax import CallSyntax, Literals, ReasoningFormat
 from tests.support.data import shared
 from tests.support.invented_formats import INVENTED, TEXT, chat, each, pairs, thought
 from tests.support.replies import write_model
@@ -109,6 +110,31 @@ def test_reasoning_that_the_prompt_opens_and_history_drops(lesson_of):
     dropped = "{{ (m.content or '').split('</muse>')[-1] }}"
     assert lesson_of(chat(dropped, "<muse>\n")).reasoning == ReasoningFormat("<muse>", "</muse>")
     assert lesson_of(chat(TEXT, "<muse>\n")).reasoning is None
+
+
+@pytest.mark.parametrize(
+    ("history", "prompt"),
+    [
+        ("<muse>{{ m.reasoning or '' }}</muse>", "<muse></muse>"),
+        ("{{ m.reasoning or '' }}</muse>", "<muse>"),
+        ("{{ '<muse>' + m.reasoning if m.reasoning }}</muse>", "<muse>\n"),
+    ],
+)
+def test_history_and_the_prompt_differ_on_empty_reasoning(lesson_of, history, prompt):
+    lesson = lesson_of(chat(history + TEXT + each(CALL), prompt))
+    assert (lesson.calls, lesson.reasoning) == (SYNTAX, ReasoningFormat("<muse>", "</muse>"))
+    _, written = lesson.frame.exchange(lesson.probes.answer, has_calls=False)
+    assert written == ("" if "/" in prompt else "</muse>") + ANSWER
+
+
+def test_another_familys_stop_token_may_stand_between_calls(lesson_of):
+    lesson = lesson_of(chat(TEXT + each(CALL, between="<|eom|>")), ("<|eos|>", "<|eom|>"))
+    assert (lesson.calls.between, lesson.frame.stops) == ("<|eom|>", ("<|eos|>",))
+
+
+def test_a_template_that_forgets_the_quotes_of_literals(lesson_of):
+    call = "<go>{{ c.name }}(" + pairs("{{ k }}={{ v }}", ", ") + ")</go>"
+    assert lesson_of(chat(TEXT + each(call))).calls.arguments == Literals("()", "=", ", ", '"')
 
 
 def test_comparison_never_cuts_a_marker_or_a_word():
