@@ -1,6 +1,6 @@
 """The request fields that mean the same in every dialect."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from render_serve.dialects.fields import (
     refusing,
 )
 from render_serve.dialects.sampling import read_foreign_sampling, read_sampling, read_stop
+from render_serve.dialects.wishes import unmet_wishes
 from render_serve.protocol.call import Call, ReplyOptions
 from render_serve.protocol.conversation import (
     Conversation,
@@ -40,6 +41,7 @@ _CALL: dict[str, FieldReader] = {
     **refusing("use_beam_search", "prompt_embeds", "moderation"),
     **refusing(*_GUIDED, why="use structured_outputs"),
     "prompt_cache_options": lambda body, key: body.child(key).unsupported("prewarm"),
+    "resumption": lambda body, key: body.child(key).unsupported("token"),
     "best_of": partial(Fields.integer, low=1),
     "n": partial(Fields.integer, low=1),
     "model": partial(Fields.optional, kind=str),
@@ -62,7 +64,6 @@ _REPLY = dict.fromkeys(
     Fields.flag,
 )
 _REPLY_TEXT = dict.fromkeys(("skip_special_tokens", "include_stop_str_in_output"), Fields.flag)
-_WISHES = frozenset({"thinking", "verbosity", "text", "return_token_offsets"})
 _NO_OPTIONS = ReplyOptions()
 
 
@@ -87,29 +88,9 @@ def read_call(
         foreign_sampling=read_foreign_sampling(body, "vllm_xargs"),
         stop=read_stop(body, stop_key),
         reply=read_reply_options(body, body),
-        warnings=warnings if _WISHES.isdisjoint(body.json) else [*warnings, *_unmet_wishes(body)],
+        warnings=warnings + unmet_wishes(body),
         **found,
     )
-
-
-def _unmet_wishes(body: Fields) -> Iterator[Notice]:
-    """Agents send these by default, and a reply that ignores them is still one they can use."""
-
-    def asks(owner: str, key: str) -> bool:
-        return isinstance(fields := body.json.get(owner), dict) and bool(fields.get(key))
-
-    if asks("thinking", "budget_tokens"):
-        why = "thinking.budget_tokens is not enforced; max_tokens limits the whole reply"
-        yield Notice("thinking_budget_ignored", why, "thinking.budget_tokens")
-    if body.json.get("verbosity") or asks("text", "verbosity"):
-        why = "verbosity has no effect: ask for a length in the prompt"
-        yield Notice(
-            "verbosity_ignored", why, "text.verbosity" if asks("text", "verbosity") else "verbosity"
-        )
-    if body.flag("return_token_offsets"):
-        yield Notice(
-            "no_token_offsets", "return_token_offsets is not supported", "return_token_offsets"
-        )
 
 
 def read_reply_options(body: Fields, text_options: Fields) -> ReplyOptions:
@@ -172,14 +153,18 @@ def read_response_format(body: Fields) -> Json | None:
     return None if kind == "text" else fields.json
 
 
-def function_tool(name: str, source: Fields, parameters: Any) -> Json:
-    """A tool in chat form, from another dialect's. It gains no key that was not sent."""
+def function_tool(name: str, source: Fields, parameters: Any, *, defers: bool) -> Json:
+    """A tool in chat form, from another dialect's. It gains no key that was not sent.
+
+    With `defers` it keeps `defer_loading`, on which some templates hide it.
+    """
+    deferred = source.optional("defer_loading", bool)
     function = {
         "name": name,
         "description": source.optional("description", str),
         "parameters": parameters,
         "strict": source.optional("strict", bool),
-        "defer_loading": source.optional("defer_loading", bool),
+        "defer_loading": deferred if defers else None,
     }
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 

@@ -1,7 +1,6 @@
 """Reads Anthropic Messages requests."""
 
 import re
-from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from render_serve.dialects.chat.reader import CHAT_ONLY, unread_by_vllm
@@ -9,7 +8,6 @@ from render_serve.dialects.common_fields import (
     EFFORTS,
     NO_CONTEXT_MANAGEMENT,
     collapse,
-    function_tool,
     read_call,
     read_conversation,
 )
@@ -22,6 +20,7 @@ from render_serve.dialects.fields import (
     wrong_type,
 )
 from render_serve.dialects.history import History
+from render_serve.dialects.messages.tools import read_tools
 from render_serve.protocol.call import Call, Sources
 from render_serve.protocol.conversation import (
     Json,
@@ -72,9 +71,10 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     if rules.match_vllm:
         body = unread_by_vllm(body, (*CHAT_ONLY, "enable_thinking"), warnings)
     choice = body.child("tool_choice")
-    context = json.get("tools"), [(c.json, c.path) for c in history.tool_changes], rules
+    named = [*history.named_tools, _choice(choice).name]
+    context = json.get("tools"), [(c.json, c.path) for c in history.tool_changes], named, rules
     tools, unusable = turns.once(
-        read_tools, context, lambda: read_tools(body, history.tool_changes, rules)
+        read_tools, context, lambda: read_tools(body, history.tool_changes, named, rules)
     )
     warnings += unusable
     conversation = read_conversation(body, history.messages, [*tools.values()], _choice(choice))
@@ -136,6 +136,7 @@ class _History(History):
         super().__init__()
         self.effort: str | None = None  # The last that a system message set.
         self.tool_changes: list[Fields] = []
+        self.named_tools: dict[str, None] = {}  # In order. Naming a deferred tool loads it.
         self.notices = Notices()
 
     def after(self, items: list[Any]) -> Self:
@@ -258,7 +259,8 @@ class _History(History):
         if kind == "image":
             return [Media("image", block.path)]
         if kind == "tool_reference":
-            return [block.name("tool_name")]
+            self.named_tools[name := block.name("tool_name")] = None
+            return [name]
         if kind == "search_result":
             return [*_labels(block, "title", "source"), *self._parts(block, "content")]
         if kind == "document":
@@ -355,51 +357,3 @@ def _format(owner: Fields, key: str) -> Json | None:
     fields.one_of("type", ("json_schema",))
     schema = {"name": "json_schema", "schema": fields.required("schema", dict)}
     return {"type": "json_schema", "json_schema": schema}
-
-
-def read_tools(
-    body: Fields, changes: Sequence[Fields], rules: Rules
-) -> tuple[dict[str, Json], list[Notice]]:
-    """In chat form, by path. Templates show one list, so a change holds for the whole prompt."""
-    declared = body.children("tools")
-    check_count("tools", len(declared), rules.max_tools, "--max-tools")
-    added: dict[str | None, Fields] = {}
-    removed, loaded = set(), set()
-    for change in changes:
-        target = change.child("tool")
-        defines = target.json.get("definition") is not None
-        tool = target.child("definition") if defines else target
-        name = tool.optional("name", str)
-        if change.json["type"] == "tool_removal":
-            removed.add(name)
-        else:
-            removed.discard(name)
-            if defines:
-                added[name] = tool
-                loaded.discard(name)
-            else:
-                loaded.add(name)
-    if changes:
-        if rules.match_vllm:  # A new definition takes the place of the old one.
-            declared = [added.pop(tool.optional("name", str), tool) for tool in declared]
-        kept = [tool for tool in declared if tool.optional("name", str) not in added]
-        declared = [t for t in (*kept, *added.values()) if t.json.get("name") not in removed]
-        check_count("tools", len(declared), rules.max_tools, "--max-tools")
-    tools, unusable, with_examples = {}, [], []
-    for tool in declared:
-        kind, schema = tool.optional("type", str), tool.optional("input_schema", dict)
-        if schema is None and kind not in (None, "custom"):
-            unusable.append(str(kind))
-            continue
-        if rules.match_vllm and schema is not None and "type" not in schema:
-            schema = {**schema, "type": "object"}
-        made = tools[tool.path] = function_tool(tool.name("name"), tool, schema)
-        if rules.match_vllm and tool.json["name"] in loaded:
-            made["function"].pop("defer_loading", None)
-        if tool.json.get("input_examples"):
-            with_examples.append(tool.name("name"))
-    warnings = skipped(
-        "tools_skipped", "tools that only Anthropic's servers know", unusable, "tools"
-    )
-    warnings += skipped("tool_examples_skipped", "the input_examples of", with_examples, "tools")
-    return tools, warnings

@@ -22,10 +22,13 @@ from render_serve.dialects.fields import (
 from render_serve.dialects.history import History
 from render_serve.dialects.responses.tools import (
     CUSTOM_ARGUMENT,
+    SEARCH_CALL,
+    SEARCH_OUTPUT,
     SEARCH_TOOL,
     TOOLS_ITEM,
     flat_name,
     flatten_tools,
+    found_names,
 )
 from render_serve.dialects.sampling import MAX_LOGPROBS
 from render_serve.protocol.call import Call, Sources
@@ -61,6 +64,7 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
         *skipped("items_skipped", "input items of type", history.skipped, "input"),
         *skipped("tools_skipped", "tools of type", flat.skipped, "tools"),
         *skipped("tool_grammar_ignored", "the check of the grammar of", flat.unenforced, "tools"),
+        *flat.warnings,
     ]
     if json.get("context_management"):
         warnings.append(NO_CONTEXT_MANAGEMENT)
@@ -170,7 +174,27 @@ class _History(History):
         return "\n".join(self._reasoning) or None
 
     def _add_other(self, item: Fields, kind: str) -> None:
-        self.skipped.append(kind)
+        if kind == SEARCH_CALL and self._shows_search(item):
+            call_id = item.optional("call_id", str) or item.optional("id", str)
+            self._calls.append(ToolCall(call_id, SEARCH_TOOL, item.json.get("arguments")))
+        elif kind == SEARCH_OUTPUT and self._shows_search(item):
+            self.end_turn()
+            call_id = item.optional("call_id", str)
+            self.append(Message("tool", self._found(item), tool_call_id=call_id), item.path)
+        elif kind == "agent_message":
+            self.end_turn()
+            self.append(Message("user", _from_agent(item)), item.path)
+        else:
+            self.skipped.append(kind)
+
+    def _shows_search(self, item: Fields) -> bool:
+        """The model would copy a search that OpenAI's servers ran, and nobody would answer."""
+        return item.json.get("execution") != "server"
+
+    def _found(self, item: Fields) -> str | tuple[str, ...]:
+        """Their definitions join the other tools."""
+        names = ", ".join(found_names(item))
+        return f"These tools can now be called: {names}" if names else "No tools were found."
 
     def _add_message(self, item: Fields) -> None:
         role = item.name("role")
@@ -237,19 +261,8 @@ class _VllmHistory(_History):
             self.skipped.append("assistant parts after the first")
         return parts[:1]
 
-    def _add_other(self, item: Fields, kind: str) -> None:
-        if kind == "tool_search_call":
-            call_id = item.optional("call_id", str) or item.optional("id", str)
-            self._calls.append(ToolCall(call_id, SEARCH_TOOL, item.json.get("arguments")))
-        elif kind == "tool_search_output":
-            self.end_turn()
-            call_id = item.optional("call_id", str)
-            self.append(Message("tool", self._found(item), tool_call_id=call_id), item.path)
-        elif kind == "agent_message":
-            self.end_turn()
-            self.append(Message("user", _from_agent(item)), item.path)
-        else:
-            self.skipped.append(kind)
+    def _shows_search(self, item: Fields) -> bool:
+        return True
 
     def _found(self, item: Fields) -> str | tuple[str, ...]:
         functions = [tool["function"] for tool in flatten_tools(item, match_vllm=True).tools]

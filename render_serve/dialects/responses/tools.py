@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from render_serve.dialects.common_fields import function_tool
 from render_serve.dialects.fields import Fields, quoted
-from render_serve.protocol.conversation import Json
+from render_serve.dialects.wishes import unmet_tool_wishes
+from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.errors import refuse
 from render_serve.render import budget, turns
 
@@ -13,6 +14,7 @@ from render_serve.render import budget, turns
 CUSTOM_ARGUMENT = "input"
 TOOLS_ITEM = "additional_tools"  # The type of an input item that declares tools.
 SEARCH_TOOL = "tool_search"
+SEARCH_CALL, SEARCH_OUTPUT = "tool_search_call", "tool_search_output"
 
 
 class ToolOrigin(NamedTuple):
@@ -20,20 +22,26 @@ class ToolOrigin(NamedTuple):
 
     name: str
     namespace: str | None = None
-    custom: bool = False
+    kind: str = "function"  # Or "custom", or the client's own tool search.
 
 
 class _Declared(NamedTuple):
     tool: Fields
     space: Fields | None
 
+    @property
+    def name(self) -> str:
+        namespace = self.space.name("name") if self.space else None
+        return _join(namespace, self.tool.optional("name", str) or "")
+
 
 class FlatTools(NamedTuple):
     tools: list[Json]
     paths: list[str]
-    origins: dict[str, ToolOrigin]  # By the name that the model sees.
+    origins: dict[str, ToolOrigin]  # By the name that the model sees, or will once it is loaded.
     skipped: list[str]  # Types of tool that the model is not shown.
     unenforced: list[str]  # Custom tools with a grammar.
+    warnings: list[Notice]
 
 
 def flat_name(owner: Fields) -> str:
@@ -41,28 +49,75 @@ def flat_name(owner: Fields) -> str:
     return _join(owner.optional("namespace", str), owner.name("name"))
 
 
+def found_names(output: Fields) -> list[str]:
+    """The tools in the result of a search, as the model knows them."""
+    return [entry.name for entry in _members(output.children("tools")) if entry.name]
+
+
 def flatten_tools(body: Fields, match_vllm: bool = False) -> FlatTools:
-    """vLLM shows the model a client's tool search too, and no namespace's description."""
+    """vLLM shows no namespace's description, and leaves deferred tools to the template."""
     items = found if isinstance(found := body.json.get("input"), list) else []
+    kinds = (TOOLS_ITEM,) if match_vllm else (TOOLS_ITEM, SEARCH_OUTPUT)
 
-    def declared(start: int, stop: int, _: None) -> tuple[list[Fields], None]:
-        tools = []
-        for i, item in enumerate(items[start:stop], start):
-            if isinstance(item, dict) and item.get("type") == TOOLS_ITEM:
-                tools += Fields(item, f"input[{i}]").children("tools")
-        return tools, None
+    def declaring(start: int, stop: int, _: None) -> tuple[list[Fields], None]:
+        return [
+            Fields(item, f"input[{i}]")
+            for i, item in enumerate(items[start:stop], start)
+            if isinstance(item, dict) and item.get("type") in kinds
+        ], None
 
-    later = turns.fold(TOOLS_ITEM, items, None, None, declared)[0]
-    shown = body.json.get("tools"), body.path, [(tool.json, tool.path) for tool in later]
-    return turns.once(_flatten, (shown, match_vllm), lambda: _flatten(body, later, match_vllm))
+    later = turns.fold(TOOLS_ITEM, items, match_vllm, None, declaring)[0]
+    shown = body.json.get("tools"), body.path, [(item.json, item.path) for item in later]
+    context = shown, body.json.get("tool_choice"), match_vllm
+    return turns.once(_flatten, context, lambda: _flatten(body, later, match_vllm))
 
 
 def _flatten(body: Fields, later: list[Fields], match_vllm: bool) -> FlatTools:
-    declared = _members([*body.children("tools"), *later])
-    flat = FlatTools([], [], {}, [], [])
-    for tool, space in _latest(declared) if match_vllm and later else declared:
+    def tools_of(kind: str) -> list[Fields]:
+        return [t for item in later if item.json["type"] == kind for t in item.children("tools")]
+
+    added, flat = tools_of(TOOLS_ITEM), FlatTools([], [], {}, [], [], [])
+    declared = [*_members([*body.children("tools"), *added])]
+    if not match_vllm:
+        declared = _loaded(declared, _members(tools_of(SEARCH_OUTPUT)), body, flat)
+    elif added:
+        declared = _latest(declared)
+    for tool, space in declared:
         _add(flat, tool, space, match_vllm)
+    flat.warnings.extend(unmet_tool_wishes([entry.tool for entry in declared]))
     return flat
+
+
+def _loaded(
+    declared: list[_Declared], found: Iterable[_Declared], body: Fields, flat: FlatTools
+) -> list[_Declared]:
+    """Found tools come last, so that the prompt changes late. Deferred ones wait to be found.
+
+    Without a search that the client runs, nothing would find them, and they are all shown.
+    """
+    if any(_is_client_search(entry.tool) for entry in declared):
+        choice = body.json.get("tool_choice")
+        chosen = choice.get("name") if isinstance(choice, dict) else None
+        shown = []
+        for entry in declared:
+            name = entry.tool.optional("name", str)
+            if name and name != chosen and entry.tool.flag("defer_loading"):
+                flat.origins.setdefault(entry.name, _origin(*entry))
+            else:
+                shown.append(entry)
+        declared = shown
+    names = {entry.name for entry in declared if entry.name}
+    return [*declared, *{e.name: e for e in found if e.name not in names}.values()]
+
+
+def _is_client_search(tool: Fields) -> bool:
+    return tool.json.get("type") == SEARCH_TOOL and tool.json.get("execution") == "client"
+
+
+def _origin(tool: Fields, space: Fields | None) -> ToolOrigin:
+    kind = tool.optional("type", str) or "function"
+    name = SEARCH_TOOL if kind == SEARCH_TOOL else tool.name("name")
+    return ToolOrigin(name, space.name("name") if space else None, kind)
 
 
 def _members(tools: Iterable[Fields]) -> Iterator[_Declared]:
@@ -92,21 +147,19 @@ def _join(namespace: str | None, name: str) -> str:
 
 def _add(flat: FlatTools, tool: Fields, space: Fields | None, match_vllm: bool) -> None:
     kind = tool.optional("type", str) or "function"
-    if match_vllm and kind == SEARCH_TOOL and tool.json.get("execution") == "client":
-        tool = Fields(tool.json | {"name": SEARCH_TOOL}, tool.path)
-    elif kind not in ("function", "custom"):
+    if kind not in ("function", "custom") and not _is_client_search(tool):
         flat.skipped.append(kind)
         return
-    origin = ToolOrigin(tool.name("name"), space.name("name") if space else None, kind == "custom")
+    origin = _origin(tool, space)
     name = _join(origin.namespace, origin.name)
     if flat.origins.setdefault(name, origin) != origin:
         refuse(tool.param("name"), f"makes a second tool named {quoted(name)}")
     parameters = tool.optional("parameters", dict)
-    if origin.custom:
+    if kind == "custom":
         if grammar := tool.child("format").optional("definition", str):
             flat.unenforced.append(name)
         tool, parameters = (_vllms_custom if match_vllm else _custom)(tool, grammar)
-    made = function_tool(name, tool, parameters)
+    made = function_tool(name, tool, parameters, defers=match_vllm)
     if space and not match_vllm and (about := space.optional("description", str)):
         own = made["function"].get("description")
         made["function"]["description"] = f"{about}\n{own}" if own else about

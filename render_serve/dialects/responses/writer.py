@@ -7,7 +7,13 @@ from typing import Any
 import msgspec
 
 from render_serve.dialects.fields import Fields
-from render_serve.dialects.responses.tools import CUSTOM_ARGUMENT, ToolOrigin, flatten_tools
+from render_serve.dialects.responses.tools import (
+    CUSTOM_ARGUMENT,
+    SEARCH_CALL,
+    SEARCH_TOOL,
+    ToolOrigin,
+    flatten_tools,
+)
 from render_serve.dialects.streams import SLOT, ItemWriter, Mould
 from render_serve.dialects.writing import Reply, new_id, parse_arguments
 from render_serve.protocol.conversation import Json
@@ -106,7 +112,7 @@ class ResponsesWriter(ItemWriter):
         return mould
 
     def cast(self, mould: Mould, text: bytes) -> bytes:
-        if len(mould) == 1:  # A custom tool's input is shown only once it is whole.
+        if len(mould) == 1:  # A custom tool's input, or a search, is shown only once it is whole.
             return b""
         return b"%b%a%b%b%b" % (mould[0], next(self._numbers), mould[1], text, mould[2])
 
@@ -118,6 +124,8 @@ class ResponsesWriter(ItemWriter):
             item["arguments"] = text
             done = "response.function_call_arguments.done"
             self._emit_in_item(done, name=item["name"], arguments=text)
+        elif item["type"] == SEARCH_CALL:
+            item["arguments"] = text if (arguments := parse_arguments(text)) is None else arguments
         elif item["type"] == "custom_tool_call":
             value = (parse_arguments(text) or {}).get(CUSTOM_ARGUMENT)
             item["input"] = value if isinstance(value, str) else text
@@ -141,11 +149,15 @@ class ResponsesWriter(ItemWriter):
         return entries
 
     def _call_item(self, call: CallStart) -> Json:
-        name, namespace, custom = self._origins.get(call.name) or ToolOrigin(call.name)
+        name, namespace, kind = self._origins.get(call.name) or ToolOrigin(call.name)
+        call_id = call.id or new_id("call_")
+        if kind == SEARCH_TOOL:
+            search: Json = {"type": SEARCH_CALL, "id": new_id("tsc_"), "call_id": call_id}
+            return search | {"execution": "client", "arguments": {}}
         item: Json = {"type": "function_call", "id": new_id("fc_"), "arguments": ""}
-        if custom:
+        if kind == "custom":
             item = {"type": "custom_tool_call", "id": new_id("ctc_"), "input": ""}
-        item |= {"call_id": call.id or new_id("call_"), "name": name}
+        item |= {"call_id": call_id, "name": name}
         return item | {"namespace": namespace} if namespace else item
 
     def _part(self, text: str) -> Json:

@@ -34,7 +34,8 @@ def asks_about_media(conversation: Conversation) -> bool:
 
 def with_placeholders(conversation: Conversation, notes: Notices) -> Conversation:
     items = conversation.messages
-    messages, found = turns.fold("media", items, None, (), partial(_replace, items))
+    found: tuple[Media, ...] = ()
+    messages, found = turns.fold("media", items, None, found, partial(_replace, items))
     more = f" and {len(found) - 1} more" if len(found) > 1 else ""
     kind, param = found[0]
     why = f"The model reads only text, so a placeholder stands for the {kind} at {param}{more}."
