@@ -95,6 +95,11 @@ def test_our_containers_are_started_rightly(variant, name, monkeypatch):
     assert spec["enableServiceLinks"] is False
 
 
+def test_a_gpu_worker_never_falls_back_to_slow_kernels(monkeypatch):
+    (container,) = pod("fleet", "workers")["spec"]["containers"]
+    assert parse(container, "fleet", monkeypatch)["kernels"] == "triton"
+
+
 def test_the_sidecar_is_probed_where_it_listens(monkeypatch):
     (container,) = sidecar()["spec"]["template"]["spec"]["initContainers"]
     values = parse(container, "sidecar", monkeypatch)

@@ -33,6 +33,8 @@ spec:
             - --host=0.0.0.0
             - --drain-timeout=120
             - --device=cuda
+            # A node on which Triton cannot run then fails, rather than serves slowly.
+            - --kernels=triton
             - --kv-events-endpoint=tcp://*:5557
             - --kv-events-replay-endpoint=tcp://*:5558
           envFrom:
