@@ -5,20 +5,24 @@ import json
 import re
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import msgspec
 
-from render_serve.protocol.conversation import Json, ToolChoice
+from render_serve.protocol.conversation import Json, Notice, ToolChoice
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.reply import ContentDelta, ReplyEvent
 from render_serve.reply.detokenizer import Detokenizer, Marks
 from render_serve.reply.parsing.events import MAX_HELD, ParserState
+from render_serve.reply.parsing.lookahead import CUT, END, MAX_AHEAD, STOPPED
 from render_serve.reply.parsing.parser import Parser
+from render_serve.reply.parsing.slips import NOTICES
 
 _MAX_STATE_CHARS = 2 << 20
-_MAX_MARKER_CHARS = 256
+_MAX_TAIL_CHARS = MAX_AHEAD + 256
+_MAX_SAVED_THOUGHT = 4096  # The caller sends the state back with every chunk.
+_UNSET, _ALWAYS = msgspec.to_builtins(ParserState("")), ("state", "content")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +32,7 @@ class ReadOptions:
     tool_choice: ToolChoice = ToolChoice()
     stop: Sequence[str] = ()
     include_stop_str_in_output: bool = False
+    stops_in_reasoning: bool = False  # For a reply that an engine has stopped already.
     min_tokens: int = 0  # Stop strings that end within this many tokens are ignored.
     skip_special_tokens: bool = True  # In content. Parsers still see their markers.
 
@@ -87,7 +92,10 @@ class StreamState:
 
 def dump_state(saved: StreamState) -> str:
     # The standard library's JSON, because it can write the lone surrogates that marks are.
-    data = json.dumps(msgspec.to_builtins(saved), separators=(",", ":")).encode()
+    fields = msgspec.to_builtins(saved)
+    if memory := fields["memory"]:
+        fields["memory"] = {k: v for k, v in memory.items() if v != _UNSET[k] or k in _ALWAYS}
+    data = json.dumps(fields, separators=(",", ":")).encode()
     return base64.urlsafe_b64encode(zlib.crc32(data).to_bytes(4) + data).decode()
 
 
@@ -103,14 +111,17 @@ def load_state(state: str, marks: dict[int, str]) -> StreamState:
         json.dumps(fields, ensure_ascii=False).translate(marks).encode()
         saved = msgspec.convert(fields, StreamState)
         if (memory := saved.memory) is not None:
+            thought = memory.thought or ()
             # These go out as they are, so they can hold no marks.
-            for text in (memory.name, memory.id, memory.early, saved.stop_string):
+            for text in (memory.name, memory.id, memory.early, saved.stop_string, *thought):
                 (text or "").encode()
             for prose in (memory.content, memory.reasoning):
                 if (prose.trailing + (prose.leading or "")).strip():
                     raise ValueError("it holds text in place of whitespace")
-            if len(memory.tail) > _MAX_MARKER_CHARS or len(memory.word) > MAX_HELD:
+            if len(memory.tail) > _MAX_TAIL_CHARS or len(memory.word) > MAX_HELD:
                 raise ValueError("it holds too much")
+            if memory.announced and not (memory.flowing or memory.early):
+                raise ValueError("its call has no arguments")
             if not int(memory.announced) <= memory.calls <= 1 << 32:
                 raise ValueError("its count of calls is wrong")
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -131,6 +142,7 @@ class ReplyReader:
     _parser: Parser | None
     _marks: Marks
     _layout: str
+    _spares_reasoning: bool  # Whether stop strings apply only from its end.
     stop_string: str | None = None
     tokens_read: int = 0
 
@@ -140,32 +152,58 @@ class ReplyReader:
         step, count = self._detokenizer.step, len(token_ids)
         if stopped:
             token_ids = token_ids[:-1]
+        events: list[ReplyEvent] = []
         if (stops := self._stops) is None:
             text = step(token_ids[0]) if len(token_ids) == 1 else "".join(map(step, token_ids))
         else:
-            pieces = []
+            text = ""
             for position, token_id in enumerate(token_ids, self.tokens_read):
-                pieces.append(stops.feed(step(token_id), position >= self._min_tokens))
+                piece = step(token_id)
+                if self._spares_reasoning and self._parser is not None:
+                    piece = self._past_reasoning(self._parser, piece, events)
+                    events += self._parser.feed(stops.feed(piece, position >= self._min_tokens))
+                else:
+                    text += stops.feed(piece, position >= self._min_tokens)
                 if stops.met is not None:
-                    self.stop_string, count = stops.met.translate(self._marks.shown), len(pieces)
+                    self.stop_string = stops.met.translate(self._marks.shown)
+                    count = position + 1 - self.tokens_read
                     break
-            text = "".join(pieces)
         self.tokens_read += count
         if not text:
-            return []
+            return events
         return [ContentDelta(text)] if self._parser is None else self._parser.feed(text)
 
-    def finish(self) -> list[ReplyEvent]:
-        text = ""
+    def _past_reasoning(self, parser: Parser, text: str, events: list[ReplyEvent]) -> str:
+        """Parses what comes before the answer, and returns the rest."""
+        assert self._stops is not None
+        if parser.memory.state == "content" or parser.memory.announced:
+            return text
+        at = 0
+        while count := parser.before_answer(text[at:]):
+            events += parser.feed(self._stops.finish() + text[at : at + count])
+            at += count
+        return text[at:]
+
+    def finish(self, *, chosen: bool = False) -> list[ReplyEvent]:
+        """`chosen`: the model ended its turn, and no limit did."""
+        text, ending = "", STOPPED
         if self.stop_string is None:
-            text = self._detokenizer.finish()
+            text, ending = self._detokenizer.finish(), END if chosen else CUT
             if self._stops is not None:
                 text = self._stops.finish() + text
         if self._parser is None:
             return [ContentDelta(text)] if text else []
-        return self._parser.feed(text) + self._parser.finish()
+        return self._parser.feed(text) + self._parser.finish(ending)
+
+    def warnings(self) -> list[Notice]:
+        """For what has been mended or given up so far."""
+        return [NOTICES[slip] for slip in self._parser.memory.slips] if self._parser else []
 
     def save(self) -> str:
+        memory = self._parser.memory if self._parser else None
+        if memory is not None and memory.thought:
+            fits = memory.thought_chars <= _MAX_SAVED_THOUGHT
+            memory = replace(memory, thought=["".join(memory.thought)] if fits else None)
         state = StreamState(
             layout=self._layout,
             tokens_read=self.tokens_read,
@@ -173,7 +211,7 @@ class ReplyReader:
             previous=self._detokenizer.previous,
             stop_held=self._stops.held if self._stops else "",
             stop_string=self.stop_string,
-            memory=self._parser.memory if self._parser else None,
+            memory=memory,
         )
         return dump_state(state)
 

@@ -45,7 +45,7 @@ class Readers:
         earlier = None if state is None else load_state(state, marks.hidden if parses else {})
         if earlier is not None:
             memory = earlier.memory
-            fits = memory.state in machine if memory else True
+            fits = memory.state in machine.table if memory else True
             if earlier.layout != layout or parses != (memory is not None) or not fits:
                 raise damaged("it belongs to another model or request")
         else:
@@ -54,16 +54,21 @@ class Readers:
         skip = options.skip_special_tokens
         parser = None
         if memory is not None:
-            writer = ArgumentWriter(
-                memory, tools, marks.hidden if skip else marks.shown, marks.shown
-            )
+            in_prose = marks.hidden if skip else marks.shown
+            writer = ArgumentWriter(memory, tools, in_prose, marks.shown, calls == "any")
             parser = Parser(machine, writer)
         stops = [stop for stop in options.stop if stop]
+        # A caller who names the end of the reasoning as a stop means to stop there.
+        close = self._reasoning.close.strip() if self._reasoning else None
+        waits = parses and close is not None and not any(close in stop for stop in stops)
         if parses:
             stops += {marks.apply(stop) for stop in stops}.difference(stops)
         stop_filter = StopFilter(stops, options.include_stop_str_in_output) if stops else None
         detokenizer = Detokenizer(self._vocabulary, skip, marks.by_id if parses else {})
-        reader = ReplyReader(detokenizer, stop_filter, options.min_tokens, parser, marks, layout)
+        waits = waits and not options.stops_in_reasoning
+        reader = ReplyReader(
+            detokenizer, stop_filter, options.min_tokens, parser, marks, layout, waits
+        )
         if earlier is None:
             detokenizer.follow(prompt_ids[-3:].tolist())
         else:
@@ -80,6 +85,8 @@ class Readers:
         if opening in ("thinking", "answer"):
             memory.content.cut()
             memory.reasoning.cut()
+        if memory.home == "reasoning":
+            memory.thought = []
         return memory
 
     def _callable_tools(self, options: ReadOptions) -> dict[str, object]:

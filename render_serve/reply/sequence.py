@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from render_serve.protocol.call import ReplyOptions
+from render_serve.protocol.conversation import Notice
 from render_serve.protocol.engine import TokenDelta
 from render_serve.protocol.reply import CallStart, ReasoningDelta, ReplyEvent, Step, Usage
 from render_serve.render import deadline
@@ -59,13 +60,14 @@ class SequenceReader:
         is_own = stop_token is not None and stop_token in self.stop_token_ids
         stop_reason: int | str | None = stop_token if is_own else None
         events: list[ReplyEvent] = []
+        warnings: Sequence[Notice] = ()
         if reader is not None:
             before = reader.tokens_read
             stopped = finish == "stop" if stopped is None else stopped
             hides_last = stopped and not self.options.include_stop_str_in_output
             events = self._feed(reader, ids, hides_last)
             if finish is not None or reader.stop_string is not None:
-                events += reader.finish()
+                events += reader.finish(chosen=finish == "stop" and not is_own)
             if reader.stop_string is not None:
                 finish, stop_reason = "stop", reader.stop_string
                 ids = ids[: reader.tokens_read - before]
@@ -74,8 +76,12 @@ class SequenceReader:
                 events = self._filter(events)
                 if self._second_call:
                     finish, stop_reason = "stop", None
+            if finish is not None:
+                warnings = reader.warnings()
         usage.completion_tokens += len(ids)
-        return Step(self.index, events, ids, logprobs, finish, stop_reason, prompt_logprobs)
+        return Step(
+            self.index, events, ids, logprobs, finish, stop_reason, prompt_logprobs, warnings
+        )
 
     def read_more(self, delta: TokenDelta) -> Step:
         """`read`, for a delta with no finish reason or logprobs. Most are a token of the answer."""
@@ -87,7 +93,10 @@ class SequenceReader:
         self.usage.completion_tokens += 1
         if reader.stop_string is None:
             return Step(self.index, events, ids)
-        return Step(self.index, events + reader.finish(), ids, None, "stop", reader.stop_string)
+        events += reader.finish()
+        return Step(
+            self.index, events, ids, None, "stop", reader.stop_string, None, reader.warnings()
+        )
 
     def _feed(self, reader: ReplyReader, ids: Sequence[int], stopped: bool) -> list[ReplyEvent]:
         # Token by token until the answer starts, so that the count ignores how deltas were cut.

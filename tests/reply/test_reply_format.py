@@ -68,11 +68,11 @@ def test_flags_override_the_choice(tmp_path):
 @pytest.mark.parametrize(
     ("turn", "ended", "expected"),
     [
-        ("", False, Reply("\nA</think>B")),
+        ("", False, Reply("\nA\nB")),
         ("<think>\n", False, Reply("B", "A")),
         ("<think>\nSo far, " + "and so on " * 9, False, Reply("B", "\nA")),
-        ("<think>\n\n</think>\n\n", True, Reply("A</think>B")),
-        ("<think>Hm.</think>The sum is", True, Reply("\nA</think>B")),
+        ("<think>\n\n</think>\n\n", True, Reply("A\nB")),
+        ("<think>Hm.</think>The sum is", True, Reply("\nA\nB")),
     ],
 )
 def test_the_prompt_may_open_or_close_the_reasoning(model, turn, ended, expected):
@@ -92,7 +92,9 @@ def test_calls_are_content_when_none_is_allowed(model):
         CALL
     )
     other = ToolChoice("named", "find_json")
-    assert model.read_text(CALL, ReadOptions(tool_choice=other, **shown)) == Reply(CALL)
+    assert model.read_text(CALL, ReadOptions(tool_choice=other, **shown)) == Reply(
+        'find{"text": "é"}'
+    )
     text = f"<think>A</think>{CALL}<|eos|>"
     assert model.read_text(text, ReadOptions(parse=False, **shown)) == Reply(text)
 

@@ -36,6 +36,7 @@ def _deepseek(body):
 
 
 _OBJECT = _JSON.replace("KEY", "arguments")
+_PYTHON_CALL = "{{ c.name }}(" + _pairs("{{ k }}={{ ([v] | string)[1:-1] }}, ") + ")"
 _GEMMA_VALUE = (
     '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}'
     "{% for k, x in v.items() %}{{ k }}:{{ value(x) }}{{ '' if loop.last else ',' }}{% endfor %}}"
@@ -46,12 +47,12 @@ _GEMMA_VALUE = (
 CALL_WRITERS = {
     "hermes": _each(f"<tool_call>\n{_OBJECT}\n</tool_call>", between=" "),
     "granite": _each(_OBJECT, "<|tool_call|>[", ", ", "]"),
+    "phi4_mini_json": _each(_OBJECT, "functools[", ", ", "]"),
     "minimax": _each(_OBJECT + "\n", "<tool_calls>\n", "", "</tool_calls>"),
     "llama3_json": _each(_JSON.replace("KEY", "parameters"), between="; "),
     "mistral": _each("[TOOL_CALLS]{{ c.name }}[ARGS]{{ c.arguments | tojson }}"),
-    "pythonic": _each(
-        "{{ c.name }}(" + _pairs("{{ k }}={{ ([v] | string)[1:-1] }}, ") + ")", "[", ", ", "]"
-    ),
+    "pythonic": _each(_PYTHON_CALL, "[", ", ", "]"),
+    "lfm2": _each(_PYTHON_CALL, "<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
     "qwen3_coder": _each(
         "<tool_call>\n<function={{ c.name }}>\n"
         + _pairs("<parameter={{ k }}>\n{{ v }}\n</parameter>\n")

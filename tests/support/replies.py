@@ -14,6 +14,7 @@ from render_serve.render.encoding.byte_level import CHAR_OF_BYTE
 from render_serve.reply.parsing.arguments import ArgumentWriter
 from render_serve.reply.parsing.events import ParserState
 from render_serve.reply.parsing.families import CALL_FORMATS, REASONING_FORMATS
+from render_serve.reply.parsing.lookahead import END
 from render_serve.reply.parsing.parser import Parser, compile_table
 from render_serve.reply.parsing.reply_table import reply_table
 from render_serve.reply.reply_format import ReplyFormat
@@ -90,11 +91,19 @@ def new_parser(calls, reasoning=None, allowed="any"):
     )
 
 
-def parse(pieces, calls, reasoning=None, allowed="any"):
+def parse(pieces, calls, reasoning=None, allowed="any", ending=END):
     """Runs the parser alone, on one text or on a list of pieces."""
     parser = new_parser(calls, reasoning, allowed)
     pieces = [pieces] if isinstance(pieces, str) else pieces
-    return collect([event for piece in pieces for event in parser.feed(piece)] + parser.finish())
+    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(ending)
+    return collect(events)
+
+
+def slips_in(text, calls, reasoning=None, allowed="any", ending=END):
+    parser = new_parser(calls, reasoning, allowed)
+    parser.feed(text)
+    parser.finish(ending)
+    return parser.memory.slips
 
 
 def random_split(items, rng):
@@ -140,7 +149,7 @@ class Model:
             events += reader.feed(chunk)
             if resume:
                 reader = self.format.reader(NO_PROMPT, options, reader.save())
-        return collect(events + reader.finish())
+        return collect(events + reader.finish(chosen=True))
 
     def read_text(self, text, options, prompt=NO_PROMPT):
         return self.read([[token] for token in self.encode(text)], options, prompt)

@@ -9,91 +9,102 @@ Every table has these states, and a reply begins in one of them:
     content     within the answer
 """
 
+import re
 from typing import Literal, TypeAlias
 
-from render_serve.reply.parsing.argument_syntax import gap, json_arguments, json_calls
+from render_serve.reply.parsing.argument_syntax import json_arguments
 from render_serve.reply.parsing.arguments import ArgumentWriter as W
-from render_serve.reply.parsing.families import (
-    HARMONY_CALLS,
-    HARMONY_REASONING,
-    CallFormat,
-)
+from render_serve.reply.parsing.call_objects import Keys
+from render_serve.reply.parsing.call_table import CallTable, call_list
+from render_serve.reply.parsing.families import MESSAGE_CALLS, CallFormat
+from render_serve.reply.parsing.frames import Frame
+from render_serve.reply.parsing.lookahead import Ahead
+from render_serve.reply.parsing.messages import MESSAGE_TABLES
 from render_serve.reply.parsing.parser import Edge, State, Table, go
-from render_serve.reply.parsing.syntax import ReasoningFormat
+from render_serve.reply.parsing.syntax import ReasoningFormat, is_tag
+from render_serve.reply.parsing.value_ends import Surroundings, followed_by
 
 Opening: TypeAlias = Literal["start", "thinking", "reasoning", "answer", "content"]
 # Which calls a request allows: none, any of its tools, or one that it names.
 Calls: TypeAlias = Literal["none", "any", "named"]
 
+_LABEL = re.compile(r"(?<=>)\w+$")
+_MARK = re.compile("[\udd00-\udfff]")
+
+
+def _is_apart(writer: W, _: Ahead) -> bool:
+    return writer.memory.content.place() == "apart"
+
+
+def _is_markup(writer: W, ahead: Ahead) -> bool:
+    """Within an answer, a tag may be spoken of. A special token that is would not be seen."""
+    content = writer.memory.content
+    if _MARK.match(ahead.marker):
+        return content.place() != "code"
+    return content.place() in ("apart", "joined") and not content.quotes_markup
+
+
+def _follows_call(writer: W, ahead: Ahead) -> bool:
+    return writer.memory.calls > 0 and _is_markup(writer, ahead)
+
 
 def reply_table(
     reasoning: ReasoningFormat | None, call_format: CallFormat | None, calls: Calls
 ) -> Table:
-    table: Table = {}
-    openers: dict[str, Edge] = {}
-    first: dict[str, Edge] = {}
+    if reasoning in MESSAGE_CALLS:
+        call_format = MESSAGE_CALLS[reasoning]
+    messages = call_format.messages if call_format else ""
+    table: Table = {"debris": State(W.content, {}, "content")}
+    first: dict[str, Edge] = {}  # The markers that count at the start of the answer.
+    in_content: dict[str, Edge] = {}
+    in_reasoning: dict[str, Edge] = {}
+    unopened = None
+    if call_format is not None and calls != "none" and not messages:
+        own = CallTable(call_format)
+        table, first, unopened = own.table, own.first, own.unopened
+        in_content = {marker: edge.when(_is_apart) for marker, edge in own.unmarked.items()}
+        in_content |= dict.fromkeys(own.closers, go("content", W.drop).when(_follows_call))
+        in_content |= own.marked
+        in_reasoning = {marker: edge for marker, edge in own.marked.items() if is_tag(marker)}
     if calls != "none":
-        # Whatever its own format, a constrained model answers with a JSON list of calls.
-        table, first = json_calls(), {"[": go("calls")}
-        if calls == "named":
-            # Under vLLM's constraint for a named tool, it writes the arguments alone.
-            table |= json_arguments("only", go("content", W.end_call), {})
-            first["{"] = go("only.body", W.only_tool, W.open_arguments)
-        if call_format is not None:
-            table |= call_format.table
-            openers = dict(call_format.openers)
-    if reasoning is HARMONY_REASONING or call_format is HARMONY_CALLS:
-        return table | _harmony(first)
+        table |= call_list()
+        is_list = followed_by(r"\s*\{" + Keys().first)
+        first["["] = go("list", W.open_bare).when(is_list, first.get("["))
+    if calls == "named":
+        # Under vLLM's constraint for a named tool, the model writes the arguments alone.
+        table |= json_arguments("only", go("content", W.end_call), {}, Surroundings())
+        alone = go("only", W.only_tool, W.open_arguments)
+        is_bare = call_format is not None and Frame(call_format.syntax).first == "{"
+        first["{"] = first.get("{", alone) if is_bare else alone
+    if messages:
+        return table | MESSAGE_TABLES[messages](first)
 
-    first |= openers
-    in_reasoning = dict(openers) if call_format and call_format.ends_reasoning else {}
     begin: dict[str, Edge] = {}
+    in_aside: dict[str, Edge] = {}
     if reasoning is not None:
-        begin[reasoning.open] = go("reasoning", W.cut)
-        in_reasoning[reasoning.close] = go("answer", W.cut)
-        if reasoning.answer:
-            first[reasoning.answer] = go("answer", W.cut)
-            openers[reasoning.answer_end] = go("content", W.cut)
+        opener, close, answer, *ends = (marker.strip() for marker in reasoning)
+        openers = {opener, _LABEL.sub("", opener)}
+        begin = dict.fromkeys(openers, go("reasoning", W.cut))
+        in_reasoning[close] = in_aside[close] = go("answer", W.cut)
+        first |= dict.fromkeys(openers, go("aside", W.cut))
+        first |= {close: go("answer", W.drop), answer: go("answer", W.cut)}
+        if is_tag(close):
+            for marker in openers:
+                kept = go("content", W.quote_markup, text=marker)
+                in_content[marker] = go("aside", W.cut).when(_is_markup, kept)
+            in_content[close] = go("content", W.drop).when(_is_markup)
+        for edges in (first, in_content):
+            edges |= dict.fromkeys(ends, go("content", W.cut))
+    start = State(W.space, first | begin, "content", unopened)
+    if call_format is not None and call_format.syntax.in_prompt:
+        # The prompt has opened a call, so the reply begins with a name or says that it has none.
+        edges = {**start.edges, call_format.syntax.no_call: go("answer", W.cut)}
+        start = State(W.space, edges, "content", unopened and go(unopened.to))
     return table | {
-        "start": State(W.space, first | begin, "content"),
+        "start": start,
         "thinking": State(W.space, begin, "reasoning"),
         "reasoning": State(W.reasoning, in_reasoning, "reasoning"),
-        "answer": State(W.space, first, "content"),
-        "content": State(W.content, openers, "content"),
-    }
-
-
-def _harmony(first: dict[str, Edge]) -> Table:
-    """Messages, each a header and a body. A header that names a function makes a call."""
-    ends = ("<|end|>", "<|call|>", "<|return|>")
-    frame = {
-        **dict.fromkeys(ends, go("start", W.cut)),
-        **dict.fromkeys(("<|start|>", "<|channel|>"), go("header", W.cut)),
-    }
-    recipient = {"to=functions.": go("recipient")}
-    fillers = ("assistant", "<|channel|>", "<|constrain|>", "json", "code")
-    channels = {"analysis": "header.analysis", "commentary": "header", "final": "header"}
-
-    def header(name: str, body: str) -> State:
-        edges = {**frame, **recipient, "<|message|>": go(body, W.cut)}
-        edges |= dict.fromkeys(fillers, go(name, W.cut))
-        edges |= {channel: go(to, W.cut) for channel, to in channels.items()}
-        return State(W.space, edges, "content")
-
-    after_name = dict.fromkeys((" ", "<|channel|>", "<|constrain|>"), go("addressed", W.end_name))
-    breaks = dict.fromkeys(ends, go("start", W.end_call))
-    return json_arguments("json", go("start", W.end_call), breaks) | {
-        "start": State(
-            W.space, {**first, **frame, **recipient, "<|message|>": go("answer", W.cut)}, "content"
-        ),
-        "header": header("header", "answer"),
-        "header.analysis": header("header.analysis", "reasoning"),
-        "recipient": State(W.name, {**after_name, "<|message|>": go("json", W.end_name)}),
-        "addressed": gap(
-            {**dict.fromkeys((*fillers, *channels), go("addressed")), "<|message|>": go("json")}
-        ),
-        "thinking": State(W.space, {}, "reasoning"),
-        "reasoning": State(W.reasoning, frame, "reasoning"),
-        "answer": State(W.space, first, "content"),
-        "content": State(W.content, frame, "content"),
+        "aside": State(W.reasoning, in_aside, "reasoning"),  # Reasoning that is opened again.
+        "answer": State(W.space, first, "content", unopened),
+        "content": State(W.content, in_content, "content"),
     }

@@ -10,6 +10,8 @@ from typing import NamedTuple
 NAME, ID, INDEX, ARGUMENTS = "$name", "$id", "$index", "$arguments"
 JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _SLOT = re.compile(r"(\$(?:name|id|index|arguments))")
+_SEAM = re.compile(r"\n|(?<=[>`}])\s*(?=<)|(?<=[>\]\s])(?=\[\s*$)|(?<=^\])|(?<=^\})|(?<=\[)(?=\{)")
+_TAG = re.compile(r"<[^<>\s]{2}|\[/?[A-Z_]{3,}\]")
 
 
 class Tags(NamedTuple):
@@ -55,3 +57,14 @@ class ReasoningFormat(NamedTuple):
     close: str
     answer: str = ""  # What the model writes before its answer, and after it.
     answer_end: str = ""
+    turn_end: str = ""  # What it writes last in any turn.
+
+
+def markers_of(text: str) -> list[str]:
+    """`text` in the pieces between which a model may put any whitespace, or lose one."""
+    return [marker for piece in _SEAM.split(text.strip()) if (marker := piece.strip())]
+
+
+def is_tag(marker: str) -> bool:
+    """Whether it is unlikely in prose, as a bracket or a word is not."""
+    return _TAG.search(marker) is not None

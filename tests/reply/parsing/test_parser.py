@@ -6,10 +6,11 @@ import random
 import pytest
 
 from render_serve.protocol.reply import ArgumentsDelta, CallStart, ContentDelta
-from render_serve.reply.parsing.arguments import parameter_types, typed_json
 from render_serve.reply.parsing.events import MAX_HELD
 from render_serve.reply.parsing.families import CALL_FORMATS, REASONING_FORMATS
-from tests.support.replies import Reply, collect, machine, new_parser, parse, random_split
+from render_serve.reply.parsing.lookahead import CUT, END, ENDINGS
+from render_serve.reply.parsing.parameters import parameter_types, typed_json
+from tests.support.replies import Reply, collect, machine, new_parser, parse, random_split, slips_in
 
 CALL = '{"name": "find", "arguments": {"count": 1}}'
 FOUND = (("find", {"count": 1}),)
@@ -35,6 +36,7 @@ CALLS = [
     ("mistral", '[TOOL_CALLS]find{"count": 1}'),
     ("pythonic", "<|python_start|>[find( count = 1, )]<|python_end|>"),
     ("pythonic", "[find(count='1')]"),
+    ("gemma4", "<|tool_call>find{count:1}<tool_call|>"),
     ("qwen3_coder", f"{QWEN}\n</function>\n</tool_call>"),
     ("qwen3_coder", f"{QWEN}\n</parameter>\n</tool_call>"),
     ("qwen3_coder", "<function=find><parameter=count>1</parameter></function>"),
@@ -43,23 +45,28 @@ CALLS = [
     ("openai", ' to=functions.find<|channel|>commentary json<|message|>{"count":1}<|call|>'),
 ]
 NOT_CALLS = [
-    ("granite", '<tool_call>[{"name": "none", "arguments": {}}]'),
-    ("granite", "<tool_call>[]"),
     ("hermes", "  Use the <tool_call> tag, and then </tool_call>.\n"),
-    ("hermes", '<tool_call>{"name": "fin'),
-    ("hermes", '<tool_call>{"name": "find", "arguments": [1]}</tool_call>'),
-    ("hermes", "<tool_call>{'name': 'find'}</tool_call>"),
     ("hermes", "[]"),
     ("hermes", '[{"name": "find"}]'),
+    ("hermes", '{"name": "lose", "arguments": {}}'),
+    ("hermes", '<tools>{"name": "find", "description": "Acts.", "parameters": {}}</tools>'),
+    ("hermes", '{"answer": "Done.<tool_call> and\\n<tool_call>"}'),
+    ("hermes", "```json\n[1]\n```"),
     ("hermes", "It ends in <tool_ca"),
     ("llama3_json", '{"name": "find", "description": "Acts."}'),
     ("llama3_json", '{"parameters": {"a": 1}}'),
+    ("llama3_json", f"It would be {CALL}"),
     ("pythonic", "[find] or [1, 2] or [find('x')]"),
-    ("mistral", "[TOOL_CALLS]lose[ARGS]{}"),
-    ("glm45", "<tool_call>find it</tool_call>"),
-    ("qwen3_coder", "<tool_call>\n<function=lose>\n</function>\n</tool_call>"),
-    ("kimi_k2", "<|tool_call_begin|>functions.lose:0<|tool_call_argument_begin|>{}"),
-    ("gemma4", "<|tool_call>find{}<tool_call|>"),
+    ("pythonic", "Write rows[find(count=1)]"),
+    ("phi4_mini_json", "functools has `reduce`."),
+]
+# A marked call that cannot be read, and what is left of it without its markup.
+BROKEN = [
+    ("granite", "<tool_call>[]", "[]"),
+    ("hermes", '<tool_call>{"name": "fin', '{"name": "fin'),
+    ("hermes", f"<tool_call>{CALL[:29]} [1]}}</tool_call>", f"{CALL[:29]} [1]}}"),
+    ("hermes", "<tool_call>{'name': 'find'}</tool_call> Sorry.", "{'name': 'find'}\nSorry."),
+    ("glm45", "<tool_call>find it</tool_call>", "find it"),
 ]
 
 
@@ -79,6 +86,12 @@ def test_variations_on_a_call_are_read(family, text):
 @pytest.mark.parametrize(("family", "text"), NOT_CALLS)
 def test_what_is_no_call_comes_back_unchanged(family, text):
     assert every_way(text, family) == Reply(text)
+
+
+@pytest.mark.parametrize(("family", "text", "left"), BROKEN)
+def test_a_call_that_cannot_be_read_comes_back_without_its_markup(family, text, left):
+    assert every_way(text, family) == Reply(left)
+    assert slips_in(text, family) == ["malformed_tool_call"]
 
 
 @pytest.mark.parametrize(
@@ -109,9 +122,9 @@ def test_pythons_spelling_in_json_arguments_makes_valid_json(written, meant):
 
 
 def test_text_around_calls_and_a_bad_call_among_good_ones():
-    bad = '<tool_call>{"name": "lose"}</tool_call>'
+    bad = '<tool_call>{"nom": "lose"}</tool_call>'
     reply = every_way(f"One. <tool_call>{CALL}</tool_call>{bad}<tool_call>{CALL}\nTwo.", "hermes")
-    assert reply.parsed() == Reply(f"One. {bad}\nTwo.", calls=FOUND * 2)
+    assert reply.parsed() == Reply('One. {"nom": "lose"}\nTwo.', calls=FOUND * 2)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +137,8 @@ def test_text_around_calls_and_a_bad_call_among_good_ones():
     ],
 )
 def test_a_call_that_is_cut_off_does_not_look_complete(family, text, arguments):
-    assert every_way(text, family) == Reply(calls=(("find", arguments),))
+    for ending in ENDINGS:
+        assert every_way(text, family, None, "any", ending) == Reply(calls=(("find", arguments),))
 
 
 @pytest.mark.parametrize(
@@ -219,7 +233,7 @@ def test_long_values_stream_in_bounded_memory(value):
     for char in str(value):
         events += parser.feed(char)
         assert len(parser.memory.word) <= 2048
-    events += parser.feed("</arg_value></tool_call>")
+    events += parser.feed("</arg_value></tool_call>") + parser.finish(CUT)
     assert collect(events).parsed().calls == (("find", {"tags": value}),)
 
 
@@ -238,18 +252,18 @@ def test_what_is_held_back_is_bounded(text):
     for start in range(0, len(text), 700):
         events += parser.feed(text[start : start + 700])
         assert len(parser.memory.held) <= MAX_HELD
-    assert collect(events + parser.finish()) == parse(text, "hermes") == Reply(text)
+    reply = collect(events + parser.finish(END))
+    assert reply == parse(text, "hermes") == Reply(text.removeprefix("<tool_call>"))
 
 
 def random_output(rng, table):
     """Mostly follows the table, so as to get deep into it, and puts in words that must survive."""
     state, pieces, words = "start", [], 0
-    everything = [
-        marker for node in table.values() for es in node.edges.values() for marker, _ in es
-    ]
+    everything = [marker for name in table.table for marker in table[name].markers]
+    everything = [marker for marker in everything if marker not in ENDINGS]
     for _ in range(rng.randint(1, 40)):
         node, roll = table[state], rng.random()
-        edges = [pair for pairs in node.edges.values() for pair in pairs]
+        edges = [pair for pairs in node.edges.values() for pair in pairs if pair[0] not in ENDINGS]
         if node.sink.__name__ in ("name", "id") and roll < 0.9:
             pieces.append("find")
         if roll < 0.8 and edges:
@@ -276,7 +290,8 @@ def test_random_output_loses_no_text_and_does_not_depend_on_the_split(family):
         )
         text, words = random_output(rng, machine(*formats))
         whole = parse(text, *formats)
-        assert repr(whole).count("¤") == words, text
+        if "markup_dropped" not in slips_in(text, *formats):
+            assert repr(whole).count("¤") == words, text
         assert parse(list(text), *formats) == whole, text
         assert parse(random_split(text, rng), *formats) == whole, text
         with_calls += bool(whole.calls)

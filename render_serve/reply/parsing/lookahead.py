@@ -1,0 +1,78 @@
+"""Looks at the text after a marker, to tell structure from text that only resembles it."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
+
+import regex
+
+Mark: TypeAlias = Callable[[str], str]  # Puts marks in place of special tokens.
+
+MAX_AHEAD = 4096
+# One of these follows a reply's last character. No text holds a lone surrogate.
+END, STOPPED, CUT = "\udc00", "\udc01", "\udc02"  # By the model, a stop string, or a limit.
+ENDINGS = END + STOPPED + CUT
+_ESCAPE = regex.compile(r"\\.")
+
+
+class Undecided(Exception):
+    """More text is needed."""
+
+
+def any_of(markers: Iterable[str]) -> str:
+    """A pattern for one of `markers`. They are escaped once their marks are known."""
+    ordered = sorted({marker for marker in markers if marker}, key=lambda m: (-len(m), m))
+    return "(?:" + ("|".join(f"\0{marker}\0" for marker in ordered) or "(?!)") + ")"
+
+
+@functools.lru_cache(1024)
+def _compiled(pattern: str, mark: Mark) -> regex.Pattern[str]:
+    parts = pattern.split("\0")
+    parts[1::2] = [regex.escape(mark(marker)) for marker in parts[1::2]]
+    return regex.compile("".join(parts), regex.DOTALL)
+
+
+class Ahead(NamedTuple):
+    """Sees `MAX_AHEAD` characters, so that a verdict does not depend on how the text is split."""
+
+    marker: str
+    text: str
+    at: int  # Just after the marker.
+    mark: Mark
+
+    def match(self, pattern: str) -> regex.Match[str] | None:
+        found = _compiled(pattern, self.mark).match(
+            self.text, self.at, self.at + MAX_AHEAD, partial=True
+        )
+        if found is None or not found.partial:
+            return found
+        self._wait()
+        return None
+
+    def has(self, pattern: str) -> bool:
+        return self.match(pattern) is not None
+
+    def stray(self, opener: str, closer: str, depth: int) -> bool | None:
+        """Whether a closer follows that closes nothing. None if the reply ends out of sight."""
+        tags = _compiled(f"({opener})|{closer}", self.mark)
+        for found in tags.finditer(self.text, self.at, self.at + MAX_AHEAD):
+            depth += 1 if found[1] else -1
+            if depth < 0:
+                return True
+        return False if self._wait() else None
+
+    def odd(self) -> bool | None:
+        """Whether the marker, a quote, comes an odd number of times more. None as for `stray`."""
+        if not self._wait():
+            return None
+        rest = self.text[self.at :]
+        return (_ESCAPE.sub("", rest) if self.marker in "'\"" else rest).count(self.marker) % 2 == 1
+
+    def _wait(self) -> bool:
+        """Waits until all that can be seen is here. Returns whether that holds the reply's end."""
+        left = len(self.text) - self.at
+        if self.text[-1] in ENDINGS:
+            return left <= MAX_AHEAD
+        if left < MAX_AHEAD:
+            raise Undecided
+        return False
