@@ -12,6 +12,11 @@ ifndef RENDER_SERVE_TEST_SGLANG
 SGLANG := .venv-sglang/.installed
 test-all: export RENDER_SERVE_TEST_SGLANG := $(CURDIR)/.venv-sglang/bin/python
 endif
+# The makers' renderer for Inkling. It runs inside the tests, on the torch of .venv.
+ifndef RENDER_SERVE_TEST_TML
+TML := .venv-tml/.installed
+test-all: export RENDER_SERVE_TEST_TML := $(CURDIR)/.venv-tml
+endif
 
 .PHONY: run test test-all lint
 
@@ -21,7 +26,7 @@ run: .venv/.installed
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: test $(VLLM) $(SGLANG)
+test-all: test $(VLLM) $(SGLANG) $(TML)
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: .venv/.installed
@@ -38,6 +43,10 @@ lint: .venv/.installed
 .venv-%/.installed: tests/support/%_on_cpu/requirements.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --no-deps -r $<
+	touch $@
+
+.venv-tml/.installed: tests/support/tml_requirements.txt | .venv/.installed
+	$(BIN)/pip install --no-deps --upgrade --target $(@D) -r $<
 	touch $@
 
 .venv-vllm/bin/vllm-rs: .venv-vllm/.installed

@@ -12,6 +12,9 @@ from render_serve.protocol.errors import LimitError, RenderError, SetupError, re
 from render_serve.protocol.rendered import Feature
 from render_serve.render import budget, deadline
 from render_serve.render.adapt import samples
+from render_serve.render.adapt.efforts import fit_effort
+from render_serve.render.adapt.prefill import END_THINK
+from render_serve.render.adapt.media import asks_about_media, with_placeholders
 from render_serve.render.adapt.settings import (
     has_settings,
     note_unread,
@@ -71,7 +74,7 @@ class PromptWriter:
         options: RenderOptions,
     ) -> None:
         self._tokenizer = tokenizer
-        self._extension = extension
+        self._extension = extension.matching_vllm() if options.match == "vllm" else extension
         self._options = options
         self._defaults = options.default_chat_template_kwargs or {}
         self._for_request = functools.lru_cache(_REQUEST_TEMPLATES)(self._load_for_request)
@@ -114,9 +117,13 @@ class PromptWriter:
         if tuned:
             features.add(Feature.TEMPLATE_KWARGS)
         if Feature.MEDIA in features:
-            allowed = omit_media or self._options.media == "omit"
-            conversation = without_media(conversation, allowed, notes)
-        conversation = self._edit(conversation, features)
+            mode = self._options.media
+            if mode == "placeholder" or (mode == "auto" and not asks_about_media(conversation)):
+                conversation = with_placeholders(conversation, notes)
+                features.remove(Feature.MEDIA)
+            else:
+                conversation = without_media(conversation, omit_media or mode == "omit", notes)
+        conversation = self._edit(conversation, features, notes)
         template, control_text = self._choose(conversation)
         if tuned and template:
             if conversation.reasoning_effort is None:  # An extension has taken care of it.
@@ -178,7 +185,9 @@ class PromptWriter:
             return vllm_settings(request, self._defaults)
         return resolve(request, self._defaults, notes)
 
-    def _edit(self, conversation: Conversation, features: set[Feature]) -> Conversation:
+    def _edit(
+        self, conversation: Conversation, features: set[Feature], notes: Notices
+    ) -> Conversation:
         if conversation.continue_final_message and conversation.add_generation_prompt:
             raise RenderError(
                 "continue_final_message and add_generation_prompt cannot both be true",
@@ -188,6 +197,9 @@ class PromptWriter:
         if excludes and conversation.tool_choice.mode == "none":
             conversation = replace(conversation, tools=())
         if type(self._extension) is not Extension:
+            if (effort := conversation.reasoning_effort) and self._extension.efforts:
+                effort = fit_effort(effort, self._extension.efforts, self._extension.name, notes)
+                conversation = replace(conversation, reasoning_effort=effort)
             conversation = self._extension.edit(conversation)
             tools = list(conversation.tools)
             if self._options.match == "vllm" and self._extension.builds_prompt:
@@ -239,10 +251,14 @@ class PromptWriter:
         template = ChatTemplate(
             source, timeout_s=options.template_timeout, max_chars=options.max_prompt_size
         )
-        special_tokens, like_vllm = self._tokenizer.special_tokens, options.match == "vllm"
-        return self._guarded(
-            TemplateFormat(template, special_tokens, self._defaults, like_vllm=like_vllm)
+        learned = TemplateFormat(
+            template,
+            self._tokenizer.special_tokens,
+            self._defaults,
+            like_vllm=options.match == "vllm",
+            think_token=any(t.content == END_THINK for t in self._tokenizer.added_tokens.values()),
         )
+        return self._guarded(learned)
 
     def _load_for_request(self, source: str) -> _Format:
         """A half-probed template is not kept: its IDs would depend on how busy the server was."""

@@ -72,6 +72,15 @@ def within(turn: Turn | None, work: Callable[[], T]) -> T:
         current.reset(token)
 
 
+def apart(work: Callable[[], T]) -> T:
+    """For a probe in mid-request, which must not take the places that the request's stages keep."""
+    token = current.set(None)
+    try:
+        return work()
+    finally:
+        current.reset(token)
+
+
 def hold(size: int) -> None:
     """Counts memory that a stage's result takes, if that is kept."""
     if turn := current.get():

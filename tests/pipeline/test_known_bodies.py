@@ -16,7 +16,7 @@ from render_serve.pipeline.body import LARGE_BYTES
 from render_serve.pipeline.known_bodies import Recall
 from render_serve.protocol.errors import LimitError
 from render_serve.render import budget
-from tests.support.chat_templates import TEMPLATES
+from tests.support.chat_templates import QUIRKS, TEMPLATES
 from tests.support.chats import SPECIAL, load, say, write_model
 from tests.support.conversations import CHAT, PATHS, RESPONSES, Talk, outcome, serve
 from tests.support.data import GRANITE, model_folder, shared
@@ -69,6 +69,11 @@ def compare(folder, template, seeds, steps=12, young=False, **options):
 @pytest.mark.parametrize("name", OWN)
 def test_conversations_that_grow_fork_change_and_cross_midnight(folder, name):
     assert compare(folder, OWN[name], [f"{name}{i}" for i in range(2)]) > 0.25
+
+
+@pytest.mark.parametrize("name", ["naming_ids", "ids_by_order", "inline_results"])
+def test_conversations_whose_ids_or_endings_are_mended(folder, name):
+    assert compare(folder, QUIRKS[name], [name]) > 0.25
 
 
 @pytest.mark.parametrize("name", OWN)

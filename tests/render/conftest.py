@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.chat_templates import TEMPLATES
 from tests.support.chats import load, write_model
+from tests.support.data import shared
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +25,9 @@ def render(tiny_folder):
 
     render.renderer = renderer
     return render
+
+
+@pytest.fixture(scope="session")
+def published(render):
+    """The renderer for one of other projects' templates. Skips the test where it is absent."""
+    return lambda name: render.renderer(shared(f"templates/{name}").read_text())

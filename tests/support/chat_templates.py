@@ -91,3 +91,65 @@ TEMPLATES = {
 {%- endfor %}"""
     + _OPEN,
 }
+
+_TURNS = "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>{% endfor %}"
+
+
+def _with_ids(in_call, in_result):
+    return (
+        _TOOLS + "{% set ns = namespace(count=0) %}"
+        "{% for m in messages %}<|open|>{{ m.role }}\n{% for c in m.tool_calls %}"
+        f"[{in_call} {{{{ c.function.arguments | tojson }}}}]"
+        "{% set ns.count = ns.count + 1 %}{% endfor %}"
+        f"{{% if m.role == 'tool' %}}{in_result}={{% endif %}}"
+        "{{ m.content }}<|close|>{% endfor %}" + _OPEN
+    )
+
+
+# Each has one habit that would end an agent's conversation, or mislead its model.
+QUIRKS = {
+    "three_efforts": "{% if reasoning_effort | default('low') not in ['low', 'medium', 'xhigh'] %}"
+    "{{ raise_exception('no such effort') }}{% endif %}effort={{ reasoning_effort }};"
+    + _TURNS
+    + _OPEN,
+    # A call's ID is the only place that names its tool.
+    "naming_ids": _with_ids("{{ c.id }}", "{{ m.tool_call_id }}"),
+    # These make up an ID for each call, and print the client's for its result.
+    "ids_by_turn": _with_ids("fn.{{ c.function.name }}-{{ loop.index0 }}", "{{ m.tool_call_id }}"),
+    "ids_by_chat": _with_ids("{{ c.function.name }}:{{ ns.count }}", "{{ m.tool_call_id }}"),
+    # Makes up the IDs of results too, by counting them.
+    "ids_by_order": _with_ids(
+        "{{ c.function.name }}:{{ ns.count }}",
+        "{% set at = messages[:loop.index0] | selectattr('role', 'eq', 'tool') | list | length %}"
+        "{{ (messages | selectattr('tool_calls') | map(attribute='tool_calls') | sum(start=[])"
+        " | map(attribute='function.name') | list)[at] }}:{{ at }}",
+    ),
+    # Prints no ID, and names a result after the first call that has its ID.
+    "unseen_ids": _with_ids(
+        "{{ c.function.name }}",
+        "{{ messages | selectattr('tool_calls') | map(attribute='tool_calls') | sum(start=[])"
+        " | selectattr('id', 'eq', m.tool_call_id) | map(attribute='function.name') | first }}",
+    ),
+    # Results stand inside the turn that called for them, and its text after them closes it.
+    # Reasoning is shown only before calls.
+    "inline_results": _TOOLS
+    + """{% for m in messages %}
+  {%- if m.role == 'tool' %}({{ m.content }})
+    {%- if loop.last or loop.nextitem.role != 'tool' %}
+      {%- set asker = messages[:loop.index0] | selectattr('tool_calls') | list | last %}
+      {{- asker.content + '<|close|>' if asker.content }}
+    {%- endif %}
+  {%- else %}<|open|>{{ m.role + '\n' }}
+    {%- if m.tool_calls and m.reasoning %}<plan>{{ m.reasoning }}</plan>{% endif %}
+    {%- for c in m.tool_calls %}[{{ c.function | tojson }}]{% endfor %}
+    {{- m.content + '<|close|>' if not m.tool_calls }}
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt and messages[-1].role == 'user' %}<|open|>assistant
+{{ '<plan></plan>' if enable_thinking is false }}{% endif %}""",
+    # A user's turn ends with the cue to answer, and there is no generation prompt.
+    "cued": "{% for m in messages %}{% if m.role == 'user' %}[ASK]{{ m.content }}[/ASK]"
+    "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}",
+    # Shows no reasoning, and opens it in the generation prompt if asked to.
+    "opens_thought": _TURNS + _OPEN + "{{ '[THINK]' if add_generation_prompt and thinking }}",
+}

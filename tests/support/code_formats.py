@@ -11,6 +11,13 @@ DATE = "2026-01-15"
 MODEL_TYPES = {"harmony": "gpt_oss", "deepseek_v32": "deepseek_v32", "deepseek_v4": "deepseek_v4"}
 DEEPSEEK_SPECIAL = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
 DEEPSEEK_ADDED = ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜"]
+INKLING_SPECIAL = [
+    *(f"<|message_{role}|>" for role in ("user", "model", "system", "tool")),
+    *(f"<|content_{kind}|>" for kind in ("text", "thinking", "invoke_tool_json", "xml", "image")),
+    *(f"<|content_{kind}|>" for kind in ("invoke_tool_text", "tool_error", "model_end_sampling")),
+    "<|end_message|>",
+]
+INKLING_TYPES = {"inkling": "inkling_mm_model", "inkling2": "inkling2"}
 STOCK = {
     "name": "stock",
     "description": "Counts stock.\nBe brief.",
@@ -30,15 +37,17 @@ _TEXTS = ["How many?", " It's 12345 倉庫 🧰\n\n", "DON'T", "a\r\n\t/b  ", "p
 
 
 @functools.cache
-def stand_in(name):
-    """Harmony's folder holds nothing but config.json. DeepSeek's has one token for each byte."""
+def stand_in(name, **options):
+    """Harmony's folder holds nothing but config.json. The others have one token for each byte."""
     with tempfile.TemporaryDirectory() as directory:
         folder = Path(directory)
         if name == "harmony":
             (folder / "config.json").write_text('{"model_type": "gpt_oss"}')
+        elif name in INKLING_TYPES:
+            write_model(folder, None, INKLING_SPECIAL, (), INKLING_TYPES[name])
         else:
             write_model(folder, None, DEEPSEEK_SPECIAL, DEEPSEEK_ADDED, MODEL_TYPES[name])
-        return Model(folder, date=DATE)
+        return Model(folder, date=DATE, **options)
 
 
 def random_request(rng, name):

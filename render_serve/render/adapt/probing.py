@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from render_serve.protocol.conversation import Conversation, Json, Message, Notices
+from render_serve.protocol.conversation import Conversation, Json, Message, Notices, ToolCall
 from render_serve.protocol.errors import LimitError
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.fitting import fit
@@ -31,7 +31,7 @@ from render_serve.render.adapt.samples import (
 )
 from render_serve.render.adapt.settings import survey
 from render_serve.render.adapt.tool_calls import to_json
-from render_serve.render.adapt.traits import STANDARD_ROLES, TemplateTraits
+from render_serve.render.adapt.traits import STANDARD_ROLES, IdForm, TemplateTraits
 from render_serve.render.templates.template import attempt
 
 _PRINTED_PART = re.compile(r"""['"]type['"]: ?['"](text|thinking)['"]""")
@@ -140,6 +140,8 @@ class _Prober:
                 for call_id in (None, "c1", long_id)
             ),
         )
+        if self.traits.calls and self.traits.call_ids != "nine":
+            self._set(id_form=self._id_form())
         self._adopt([{"bridge": b} for b in (None, "", " ")], [ASK, CALL, RESULT, ASK_AGAIN])
 
     def learn_reasoning(self) -> None:
@@ -207,6 +209,33 @@ class _Prober:
             self._adopt([{}, {"text_with_reasoned_calls": False}], [ASK, spoken, RESULT])
         else:
             self._set(text_with_reasoned_calls=self.traits.text_with_calls)
+
+    def _id_form(self) -> IdForm | None:
+        """None if any IDs will do: the template ignores them, or prints them beside the names."""
+        name, ids = mark("name"), [mark(f"id{letter}") for letter in "abc"]
+
+        def rounds(one: str, two: str, three: str) -> str:
+            calls = [
+                ToolCall(i, name + end, ARGUMENTS)
+                for i, end in ((one, ""), (two, "s"), (three, ""))
+            ]
+            first, second = (CALL._replace(tool_calls=tuple(c)) for c in (calls[:2], calls[2:]))
+            results = result("one", one), result("two", two), result("three", three)
+            return self._text([ASK, first, *results[:2], second, results[2]])
+
+        text = rounds(*ids)
+        own = re.findall(rf"([\w.]*?){name}s?([:_.-])(\d)", text)
+        if ids[0] not in text:
+            if len(own) == 2 * len(ids):
+                return IdForm("never", by_order=True)
+            return None if text == rounds(*ids[:1] * 3) else IdForm("never")
+        if name not in text:  # The model can name a tool only in the ID.
+            return IdForm("as sent")
+        numbers = "".join(number for _, _, number in own)
+        if numbers not in ("010", "012") or text.count(ids[0]) > 1:
+            return None
+        prefix, separator, _ = own[0]
+        return IdForm("in results", prefix, separator, per_turn=numbers == "010")
 
     def _in_place(self, late: Message) -> bool:
         """Whether a turn in mid-conversation is shown where it stands."""

@@ -1,19 +1,18 @@
 """Fits tools, earlier calls and their results to a template."""
 
-import hashlib
 import json
-import string
 import sys
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 from json.encoder import encode_basestring as _quote
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from render_serve.protocol.conversation import Json, Message, Notices, ToolCall
 from render_serve.render import budget, turns
+from render_serve.render.adapt.call_ids import link_results, number_calls
 from render_serve.render.adapt.stretches import by_stretch
 from render_serve.render.adapt.traits import (
     INSTRUCTION_ROLES,
@@ -25,7 +24,6 @@ from render_serve.render.adapt.traits import (
 
 RAW_KEY = "raw_arguments"
 
-_ALPHABET = string.ascii_letters + string.digits
 _decode = msgspec.json.Decoder().decode
 to_json = json.JSONEncoder(ensure_ascii=False).encode  # Writes as the `tojson` filter does.
 _AS_TEXT = TemplateTraits(arguments="text", verbatim_arguments=False)
@@ -77,17 +75,13 @@ def fit_arguments(call: ToolCall, traits: TemplateTraits, notes: Notices) -> Jso
     return to_json(parsed) if traits.arguments == "text" else parsed
 
 
-def plain_id(sent: str) -> str:
-    """Nine letters and digits that depend only on `sent`, so that every turn gets the same."""
-    digest = hashlib.sha256(sent.encode(errors="surrogatepass")).digest()
-    return "".join(_ALPHABET[byte % len(_ALPHABET)] for byte in digest[:9])
-
-
 def fit_history(
     messages: Sequence[Message], traits: TemplateTraits, notes: Notices
 ) -> Sequence[Message]:
+    if traits.id_form:
+        messages = number_calls(messages, traits, notes)
     if traits.call_ids != "any" or traits.named_results:
-        messages = _link(messages, traits, notes)
+        messages = link_results(messages, traits, notes)
     if not traits.calls:
         messages = _calls_as_text(messages, traits, notes)
     else:
@@ -204,47 +198,6 @@ def _pair(
         else:
             answers[place] = result
     return [answer or (strays.popleft() if strays else None) for answer in answers], strays
-
-
-class _Links(NamedTuple):
-    # The names of unanswered calls, by ID. A dict gets slow to start on as its first keys go.
-    waiting: OrderedDict[str | None, str]
-    changed_ids: bool
-
-
-def _link(messages: Sequence[Message], traits: TemplateTraits, notes: Notices) -> list[Message]:
-    """Gives calls IDs of the required form, and results the ID and the name of their call."""
-
-    def fit(sent: str | None, place: str) -> str:
-        if sent and (traits.call_ids != "nine" or (len(sent) == 9 and sent.isalnum())):
-            return sent
-        changed.append(place)
-        return plain_id(sent or place)
-
-    def link(start: int, stop: int, before: _Links) -> tuple[list[Message], _Links]:
-        fitted, waiting = [], before.waiting.copy()
-        for index, message in enumerate(messages[start:stop], start):
-            if message.tool_calls:
-                calls = tuple(
-                    ToolCall(fit(call.id, f"{index}.{n}"), call.name, call.arguments)
-                    for n, call in enumerate(message.tool_calls)
-                )
-                waiting = OrderedDict([(call.id, call.name) for call in calls])
-                message = message._replace(tool_calls=calls)
-            elif message.role == "tool":
-                call_id = fit(message.tool_call_id or next(iter(waiting), None), str(index))
-                called = waiting.pop(call_id, "")
-                name = message.name or called if traits.named_results else message.name
-                message = message._replace(tool_call_id=call_id, name=name)
-            fitted.append(message)
-        turns.hold(len(waiting) * budget.VALUE_BYTES)
-        return fitted, _Links(waiting, before.changed_ids or bool(changed))
-
-    changed: list[str] = []
-    fitted, links = turns.fold("link", messages, traits, _Links(OrderedDict(), False), link)
-    if links.changed_ids:
-        notes.add("call_ids_changed", "Tool call IDs were put in the template's form.")
-    return fitted
 
 
 def tools_as_text(

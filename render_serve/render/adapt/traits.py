@@ -1,17 +1,28 @@
 """What one template can show, and so what a conversation must be changed to."""
 
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Literal, NamedTuple, cast
 
 from render_serve.protocol.conversation import Message, Notices
 
 # Part of the fingerprint. Raise it with any change that can alter a prompt's IDs.
-RULES_VERSION = 1
+RULES_VERSION = 2
 INSTRUCTION_ROLES = ("system", "developer")
 
 
 STANDARD_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # transformers' aliases.
+
+
+class IdForm(NamedTuple):
+    """Call IDs that hold a tool's name and a number. The default is Kimi's, `functions.NAME:0`."""
+
+    # Where the template prints the IDs that it is given. "never": it only pairs results by them.
+    shown: Literal["as sent", "in results", "never"]
+    prefix: str = "functions."
+    separator: str = ":"
+    per_turn: bool = False  # The numbers start again in each turn.
+    by_order: bool = False  # It labels each result with the ID of the call in the same place.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,6 +55,7 @@ class TemplateTraits:
     arguments: Literal["either", "object", "text"] = "either"
     verbatim_arguments: bool = True  # It copies argument text, so broken JSON does no harm.
     call_ids: Literal["any", "present", "nine"] = "any"
+    id_form: IdForm | None = None
     call_first: bool = True  # A call with no user turn before it.
     parallel_calls: bool = True
     text_with_calls: bool = True

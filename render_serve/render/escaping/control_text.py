@@ -21,7 +21,7 @@ import orjson
 
 from render_serve.protocol.conversation import Conversation, Json, Message, Notices, ToolCall
 from render_serve.render import deadline, turns
-from render_serve.render.adapt.tool_calls import plain_id
+from render_serve.render.adapt.call_ids import plain_id
 from render_serve.render.adapt.traits import STANDARD_ROLES
 from render_serve.render.escaping.token_finder import (
     Folding,

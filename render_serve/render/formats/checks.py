@@ -1,11 +1,16 @@
 """What a format that builds its own prompt refuses, or warns of."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from render_serve.protocol.conversation import Conversation, Notice, Notices
+from render_serve.protocol.conversation import Conversation, Json, Message, Notice, Notices
 from render_serve.protocol.errors import RenderError, refuse
 
 REASONING_DROPPED = Notice("reasoning_dropped", "This format leaves out some earlier reasoning.")
+
+
+def message_tools(message: Message) -> Sequence[Json]:
+    tools = (message.extra or {}).get("tools")
+    return [tool for tool in tools if isinstance(tool, dict)] if isinstance(tools, list) else ()
 
 
 def check(

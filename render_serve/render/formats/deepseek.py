@@ -13,9 +13,10 @@ from render_serve.protocol.conversation import (
     Notices,
     ToolCall,
 )
+from render_serve.render.adapt.prefill import continues_reasoning
 from render_serve.render.adapt.tool_calls import fit_arguments, to_json
 from render_serve.render.adapt.traits import TemplateTraits, texts_of
-from render_serve.render.formats.checks import REASONING_DROPPED, check
+from render_serve.render.formats.checks import REASONING_DROPPED, check, message_tools
 from render_serve.render.formats.extension import Draft, Extension
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -27,11 +28,6 @@ _AS_OBJECT = TemplateTraits(arguments="object", verbatim_arguments=False)
 
 def _text_of(message: Message) -> str:
     return "\n".join(filter(None, texts_of(message)))
-
-
-def _message_tools(message: Message) -> Sequence[Json]:
-    tools = (message.extra or {}).get("tools")
-    return [tool for tool in tools if isinstance(tool, dict)] if isinstance(tools, list) else ()
 
 
 def _tool_lines(tools: Sequence[Json]) -> str:
@@ -108,6 +104,7 @@ _OUT_OF_ORDER = Notice(
 
 class DeepSeekV32(Extension):
     name = "deepseek_v32"
+    version = 2
     model_types = ("deepseek_v32",)
     builds_prompt = True
     control_tokens = (BOS, EOS, USER, ASSISTANT, "｜DSML｜")
@@ -115,6 +112,8 @@ class DeepSeekV32(Extension):
     def build(self, conversation: Conversation, date: datetime.date) -> Draft:
         notes = check(conversation, "DeepSeek V3.2", _V32_ROLES, tool_roles=_TOOL_ROLES)
         thinking = bool(conversation.thinking)
+        if conversation.thinking is None and not self.like_vllm:
+            thinking = continues_reasoning(conversation)
         messages = conversation.messages
         last, question = len(messages) - 1, _last_question(messages)
         out = [BOS, _v32_tools(conversation.tools)]
@@ -124,7 +123,7 @@ class DeepSeekV32(Extension):
             mode = THINK if current else END_THINK
             text = _text_of(message)
             if message.role == "system":
-                out += [text, _v32_tools(_message_tools(message))]
+                out += [text, _v32_tools(message_tools(message))]
             elif message.role == "assistant":
                 is_last = index == last
                 out.append(
@@ -140,9 +139,12 @@ class DeepSeekV32(Extension):
                     out += ["\n</function_results>", f"\n\n{mode}" if header else ""]
             else:
                 if message.role == "developer":
-                    tools = _v32_tools(_message_tools(message))
+                    tools = _v32_tools(message_tools(message))
                     text = f"{tools}\n\n# The user's message is: {text}"
                 out += [USER, text, ASSISTANT + mode if header else ""]
+        closed = ("assistant",) if self.like_vllm else ("assistant", "system")
+        if conversation.opens_reply and messages[-1].role in closed:
+            out += [ASSISTANT, THINK if thinking else END_THINK]
         return Draft("".join(out), tuple(notes.values()))
 
 
@@ -201,6 +203,7 @@ _DEVELOPER_DROPPED = Notice(
 
 class DeepSeekV4(Extension):
     name = "deepseek_v4"
+    version = 2
     model_types = ("deepseek_v4",)
     builds_prompt = True
     control_tokens = (BOS, EOS, USER, ASSISTANT, _REMINDER, "｜DSML｜")
@@ -213,7 +216,7 @@ class DeepSeekV4(Extension):
         turns = _with_tools(_merge_user_turns(conversation.messages), conversation.tools)
         # With tools, the model keeps all its reasoning; without, only that since the last question.
         first_thought = _last_question(turns)
-        if not kwargs.get("drop_thinking", True) or any(map(_message_tools, turns)):
+        if not kwargs.get("drop_thinking", True) or any(map(message_tools, turns)):
             first_thought = 0
         elif thinking and any(turn.role == "developer" for turn in turns[: max(first_thought, 0)]):
             notes.add(*_DEVELOPER_DROPPED)
@@ -233,10 +236,12 @@ class DeepSeekV4(Extension):
                 out += [_REMINDER, _text_of(turn)]
             else:
                 asks = turn.role != "system"
-                out += [USER if asks else "", _text_of(turn), _v4_tools(_message_tools(turn))]
+                out += [USER if asks else "", _text_of(turn), _v4_tools(message_tools(turn))]
                 answered = following == "assistant" or (asks and following == "latest_reminder")
                 if answered or (following is None and conversation.opens_reply):
                     out += [ASSISTANT, THINK if current else END_THINK]
+        if conversation.opens_reply and turns[-1].role == "assistant" and not self.like_vllm:
+            out += [ASSISTANT, THINK if thinking else END_THINK]
         return Draft("".join(out), tuple(notes.values()))
 
 
@@ -250,7 +255,7 @@ def _with_tools(turns: list[Message], tools: Sequence[Json]) -> list[Message]:
         return turns
     for index, turn in enumerate(turns):
         if turn.role == "system":
-            extra = {"tools": [*tools, *_message_tools(turn)]}
+            extra = {"tools": [*tools, *message_tools(turn)]}
             return [*turns[:index], turn._replace(extra=extra), *turns[index + 1 :]]
     return [Message("system", "", extra={"tools": list(tools)}), *turns]
 

@@ -1,9 +1,10 @@
 """The interface of a prompt format that is defined in code."""
 
+import copy
 import datetime
 import secrets
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tokenizers import Tokenizer
 
@@ -34,6 +35,14 @@ class Extension:
     control_tokens: tuple[str, ...] = ()  # Added tokens, not marked special, that bound turns.
     escapes_all_roles = False  # True: control-token text stays text in system and assistant turns.
     uncounted_tokens = 0  # Trailing prompt tokens that usage leaves out.
+    efforts: tuple[str, ...] = ()  # If any are listed, another level becomes the nearest of them.
+    like_vllm = False  # Set by `matching_vllm`.
+
+    def matching_vllm(self) -> Self:
+        """The copy that writes prompts under `--match vllm`."""
+        twin = copy.copy(self)
+        twin.like_vllm = True
+        return twin
 
     def make_tokenizer(self, own: Tokenizer | None) -> Tokenizer | None:
         """A tokenizer to use in place of the model's own, which is None if it has no file."""

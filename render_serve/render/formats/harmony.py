@@ -19,6 +19,7 @@ from render_serve.protocol.conversation import Conversation, Message, Notices
 from render_serve.protocol.errors import RenderError, SetupError, refuse
 from render_serve.render import budget, deadline
 from render_serve.render.adapt.audit import first_lossy_tool
+from render_serve.render.adapt.efforts import fit_effort
 from render_serve.render.adapt.tool_calls import to_json
 from render_serve.render.adapt.traits import texts_of
 from render_serve.render.encoding.byte_level import CHAR_OF_BYTE
@@ -27,13 +28,12 @@ from render_serve.render.formats.extension import SEAM, Draft, Extension
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _EFFORTS = ("low", "medium", "high")
-_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _START_ID = 200006
 ORDINARY_TOKENS = 199998
 _SPECIAL_TOKENS = 1090
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_O200K_SPLIT = (
+O200K_SPLIT = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -89,13 +89,9 @@ def _effort(conversation: Conversation, notes: Notices) -> str:
     effort = conversation.reasoning_effort or "medium"
     if conversation.thinking is False:
         effort = "none"
-    if effort in _EFFORTS:
-        return effort
-    if effort not in _NEAREST_EFFORT:
+    nearest = fit_effort(effort, _EFFORTS, "Harmony", notes)
+    if nearest is None or nearest not in _EFFORTS:
         refuse("reasoning_effort", f"must be low, medium or high for Harmony, not {effort!r}")
-    nearest = _NEAREST_EFFORT[effort]
-    message = f"Harmony has no reasoning effort {effort!r}, so {nearest!r} is used."
-    notes.add("reasoning_effort_changed", message, "reasoning_effort")
     return nearest
 
 
@@ -251,7 +247,7 @@ def build_tokenizer() -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(_O200K_SPLIT), behavior="isolated"),
+            pre_tokenizers.Split(Regex(O200K_SPLIT), behavior="isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )

@@ -13,8 +13,10 @@ _EFFORTS = ("low", "high", "max")
 
 class KimiK3(Extension):
     name = "kimi_k3"
+    version = 2
     model_types = ("kimi_k3",)
     uncounted_tokens = 3
+    efforts = ("none", *_EFFORTS)
 
     def edit(self, conversation: Conversation) -> Conversation:
         _check_message_tools(conversation)

@@ -8,10 +8,14 @@ from render_serve.protocol.errors import SetupError
 from render_serve.render.formats.deepseek import DeepSeekV4, DeepSeekV32
 from render_serve.render.formats.extension import Extension
 from render_serve.render.formats.harmony import Harmony
+from render_serve.render.formats.inkling import Inkling, Inkling2
 from render_serve.render.formats.kimi_k3 import KimiK3
 
 ENTRY_POINT_GROUP = "render_serve.formats"
-_BUILT_IN: tuple[type[Extension], ...] = (Harmony, DeepSeekV32, DeepSeekV4, KimiK3, Extension)
+_BUILT_IN: tuple[type[Extension], ...] = (
+    *(Harmony, DeepSeekV32, DeepSeekV4, Inkling, Inkling2, KimiK3),
+    Extension,
+)
 
 
 def _plug_ins() -> Iterator[type[Extension]]:

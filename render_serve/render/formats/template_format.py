@@ -3,7 +3,7 @@
 import dataclasses
 import datetime
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 from render_serve.protocol.conversation import Conversation, Json, Notices
@@ -11,8 +11,15 @@ from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.protocol.rendered import Feature
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.audit import audit, shows
+from render_serve.render.adapt.efforts import LEVELS, fit_effort, learn_efforts
 from render_serve.render.adapt.fitting import fit
-from render_serve.render.adapt.prefill import continue_prompt
+from render_serve.render.adapt.open_turn import TurnEnds, learn_ends, open_prompt
+from render_serve.render.adapt.prefill import (
+    END_THINK,
+    continue_prompt,
+    continue_reasoning,
+    continues_reasoning,
+)
 from render_serve.render.adapt.probing import learn
 from render_serve.render.adapt.settings import template_variables
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES, TemplateTraits, texts_of
@@ -32,14 +39,41 @@ class TemplateFormat:
         default_kwargs: Mapping[str, Any],
         *,
         like_vllm: bool = False,
+        think_token: bool = False,
     ) -> None:
         self.template = template
         self._special_tokens = special_tokens
         self._vllm = VllmProfile(template) if like_vllm else None
-        usual = {**special_tokens, **default_kwargs, "add_generation_prompt": True}
-        self.traits, self.cut_short = learn(
-            lambda probe: template.render({**usual, **probe}, samples.DATE)
-        )
+        self._has_tags = think_token or END_THINK in template.source
+        self._efforts: Mapping[bool | None, Sequence[str]] = {}
+        self._ends = TurnEnds()
+        self.traits = TemplateTraits()
+        try:
+            self.cut_short = self._learn({**special_tokens, **default_kwargs})
+        except LimitError as error:
+            self.cut_short = error.message
+
+    def _learn(self, usual: Json) -> str | None:
+        """Returns the limit that cut probing short, if one did."""
+
+        def run(variables: Json) -> str:
+            given = {**usual, "add_generation_prompt": True, **variables}
+            return self.template.render(given, samples.DATE)
+
+        def probe(chat: Conversation, _: Notices | None = None) -> str:
+            fitted = fit(chat, frozenset(), self.traits, Notices())
+            opens = {"documents": None, "add_generation_prompt": chat.opens_reply}
+            return run(fitted | template_variables(chat) | opens)
+
+        question = Conversation(messages=[samples.ASK])
+        if usual.get("reasoning_effort") in LEVELS and attempt(probe, question) is None:
+            del usual["reasoning_effort"]  # Requests will get another, so probes must not fail.
+        self.traits, cut_short = learn(run)
+        if not (cut_short or self._vllm):
+            self._ends = learn_ends(probe, question)
+            if "reasoning_effort" in self.template.variables:
+                self._efforts = learn_efforts(probe)
+        return cut_short
 
     def write(
         self,
@@ -49,17 +83,27 @@ class TemplateFormat:
         notes: Notices,
     ) -> str:
         """The prompt for a conversation whose settings are resolved and whose media is gone."""
-        settings = self._settings(conversation)
+        if (effort := conversation.reasoning_effort) and self._efforts:
+            taken = self._efforts[conversation.thinking]
+            if effort not in taken:
+                effort = fit_effort(effort, taken, "The template", notes)
+                conversation = dataclasses.replace(conversation, reasoning_effort=effort)
+        in_reasoning = not self._vllm and continues_reasoning(conversation)
+        present = {*features, Feature.TOOL_HISTORY} if in_reasoning else features  # It may add one.
 
         def write(traits: TemplateTraits, notes: Notices) -> str:
-            def render(chat: Conversation) -> str:
+            def render(chat: Conversation, notes: Notices = notes) -> str:
                 vllm = self._vllm
-                fitted = vllm.fit(chat, notes) if vllm else fit(chat, features, traits, notes)
-                variables = {**fitted, **settings, "add_generation_prompt": chat.opens_reply}
-                return self.template.render(variables, date)
+                fitted = vllm.fit(chat, notes) if vllm else fit(chat, present, traits, notes)
+                opens = {"add_generation_prompt": chat.opens_reply}
+                return self.template.render({**fitted, **self._settings(chat), **opens}, date)
 
-            if conversation.continue_final_message:
+            if in_reasoning:
+                text = continue_reasoning(conversation, render, self._has_tags, notes)
+            elif conversation.continue_final_message:
                 text = continue_prompt(conversation, render, notes)
+            elif conversation.opens_reply and not self._vllm:
+                text = open_prompt(conversation, render, self._ends, notes)
             else:
                 text = render(conversation)
             audit(conversation, text, traits, notes)

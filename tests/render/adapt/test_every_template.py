@@ -1,10 +1,14 @@
 """Promises that hold for any template: ours, and the real ones where they are at hand."""
 
+import json
+
 import pytest
 
+from render_serve.render.adapt.efforts import LEVELS
 from render_serve.render.escaping.control_text import MARK
+from render_serve.reply.reply_format import ReplyFormat
 from tests.support.chat_templates import TEMPLATES
-from tests.support.chats import SPECIAL, agent_request, codes, load, say
+from tests.support.chats import SPECIAL, agent_request, answer, call, calling, codes, load, say
 from tests.support.data import GRANITE, SHARED, SMOL, model_folder, shared
 from tests.support.references import (
     reference_tokenizer,
@@ -13,6 +17,7 @@ from tests.support.references import (
     usual_requests,
 )
 
+ASK = say("user", "w1x")
 REAL = sorted(path.name for path in SHARED.glob("templates/*.jinja")) or ["absent.jinja"]
 
 
@@ -30,12 +35,49 @@ def renderer(request, tiny_folder):
 def test_equal_to_transformers_wherever_it_renders_the_whole(renderer, reference):
     compared = 0
     for name, request in usual_requests().items():
-        ours = renderer.render(request).text
-        theirs = transformers_text(reference, renderer.templates["default"].source, request)
+        source = renderer.templates["default"].source
+        if "tool_call_begin" in source:  # Kimi's. It must be sent the IDs that it writes.
+            own = json.dumps(request).replace("abcDEF123", "functions.stock:0")
+            request = json.loads(own.replace("ghiJKL456", "functions.stock:1"))
+        ours, theirs = renderer.render(request), transformers_text(reference, source, request)
         if theirs is not None:
-            assert ours == theirs, name
+            added = generation_prompt(renderer) if "turn_opened" in codes(ours) else ""
+            assert ours.text == theirs + added, name
             compared += 1
     assert compared >= 2
+
+
+def generation_prompt(renderer):
+    request = {"messages": [ASK]}
+    closed = renderer.render(request | {"add_generation_prompt": False}).text
+    return renderer.render(request).text.removeprefix(closed)
+
+
+def test_the_prompt_never_ends_in_a_closed_turn(renderer):
+    def text(*messages, **fields):
+        return renderer.render({"messages": [ASK, *messages], **fields}).text
+
+    closer = text(say("assistant", "w2x"), add_generation_prompt=False).rpartition("w2x")[2]
+    opener = generation_prompt(renderer) or text().rpartition("w1x")[2]
+    for role in ("assistant", "system"):
+        assert text(say(role, "w2x")).endswith(opener[-6:]), role
+    # A model may go on from a result with no header.
+    silent, spoken = (calling(call("{}"), content=said) for said in ("", "w2x"))
+    for rest in ([silent], [silent, answer("w3x")], [spoken, answer("w3x")]):
+        assert text(*rest).endswith(opener) or not text(*rest).endswith(closer), rest
+
+
+def test_every_effort_is_taken(renderer):
+    for level in LEVELS:
+        assert "w1x" in renderer.render({"messages": [ASK], "reasoning_effort": level}).text
+
+
+def test_reasoning_alone_is_continued_and_read_as_reasoning(renderer):
+    begun = say("assistant", "", reasoning="First I recall the")
+    out = renderer.render({"messages": [ASK, begun], "continue_final_message": True})
+    assert out.text.endswith("First I recall the")
+    assert out.text.count("First I") == 1
+    assert ReplyFormat(renderer).reasoning_ended(out.ids) is False
 
 
 def test_a_loss_is_reported_exactly_when_there_is_one(renderer):

@@ -11,7 +11,8 @@ import httpx
 import pytest
 
 from tests.support import code_formats
-from tests.support.code_formats import DATE, MODEL_TYPES, random_request, stand_in
+from tests.support.chats import answer, call, calling, say
+from tests.support.code_formats import DATE, INKLING_TYPES, MODEL_TYPES, random_request, stand_in
 from tests.support.replies import write_model
 from tests.support.stock_servers import vllm_render_server
 
@@ -28,7 +29,10 @@ def test_recorded_prompts(name):
 
 @contextlib.contextmanager
 def vllm_renderer(name, folder):
-    write_model(folder, None, code_formats.DEEPSEEK_SPECIAL, code_formats.DEEPSEEK_ADDED)
+    if name in INKLING_TYPES:
+        write_model(folder, None, code_formats.INKLING_SPECIAL)
+    else:
+        write_model(folder, None, code_formats.DEEPSEEK_SPECIAL, code_formats.DEEPSEEK_ADDED)
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     flags = ["--tokenizer-mode", name]
     if name == "harmony":
@@ -66,3 +70,24 @@ def test_the_real_server(name, tmp_path):
     assert len(answered) > 250
     for request, ids in answered:
         assert renderer.render(request).token_ids == ids, request
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", ["inkling", "deepseek_v32", "deepseek_v4"])
+def test_matching_the_real_server_where_we_depart_from_it(name, tmp_path):
+    renderer, rng = stand_in(name, match="vllm").renderer, random.Random(name)
+    odd = calling(call('{"z": {"b": 1e-5, "a": 1e22}, "a": "<|end_message|>"}'))
+    endings = [[], [say("assistant", "A")], [say("system", "S")], [odd, answer("")]]
+    if name == "inkling":
+        endings.append([say("assistant", ""), say("user", "")])
+    compared = 0
+    with vllm_renderer(name, tmp_path) as render:
+        for ending in endings * 40:
+            request = random_request(rng, name)
+            request["messages"] += ending
+            if ids := render(request):
+                assert renderer.render(request).text == renderer.tokenizer.decode(ids), request
+                assert renderer.render(request).token_ids == ids, request
+                compared += 1
+    assert compared > 120

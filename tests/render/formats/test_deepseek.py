@@ -38,7 +38,9 @@ def test_a_written_turn_is_read_back(model):
     turn = calling(json.dumps(arguments), content="Checking.", reasoning="Hm.")
     request = {"tools": TOOLS, **THINKING}
     prompt = model.renderer.render(request | {"messages": [USER]})
-    whole = model.renderer.render(request | {"messages": [USER, turn]})
+    whole = model.renderer.render(
+        request | {"messages": [USER, turn], "add_generation_prompt": False}
+    )
     reply = model.read([whole.token_ids[len(prompt.ids) :]], ReadOptions(tools=TOOLS), prompt.ids)
     assert reply.parsed() == Reply("Checking.", "Hm.", (("stock", arguments),))
 
@@ -52,6 +54,22 @@ def test_how_the_prompt_ends(model):
     assert text(USER, begun, continue_final_message=True).endswith("<think>Add")
     begun["content"] = "It is"
     assert text(USER, begun, continue_final_message=True).endswith("<think>Add</think>It is")
+
+
+def test_reasoning_is_continued_whatever_the_default_mode(model):
+    begun = {"role": "assistant", "reasoning": "Add"}
+    out = model.renderer.render({"messages": [USER, begun], "continue_final_message": True})
+    assert out.text.endswith("<think>Add")
+
+
+@pytest.mark.parametrize("role", ["assistant", "system"])
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
+def test_a_turn_is_opened_after_any_role_unless_vllm_opens_none(name, role):
+    request = {"messages": [USER, {"role": role, "content": "So."}], **THINKING}
+    assert stand_in(name).renderer.render(request).text.endswith("<｜Assistant｜><think>")
+    vllm = stand_in(name, match="vllm", tokenizer_loader="file").renderer.render(request).text
+    opens = (name, role) in [("deepseek_v32", "assistant"), ("deepseek_v4", "system")]
+    assert vllm.endswith("<think>") == opens
 
 
 def test_nothing_is_lost_in_silence(model):

@@ -45,7 +45,16 @@ def test_the_callers_kwargs_win(renderer):
     assert shown(renderer, reasoning_effort="max", chat_template_kwargs=kwargs)[2] == "low"
     assert shown(renderer, reasoning_effort="none")[1:3] == [False, None]
     with pytest.raises(RenderError, match="low, high, max"):
-        shown(renderer, reasoning_effort="medium")
+        shown(renderer, chat_template_kwargs={"thinking_effort": "medium"})
+
+
+@pytest.mark.parametrize(
+    ("sent", "near"), [("minimal", "low"), ("medium", "high"), ("xhigh", "max")]
+)
+def test_an_effort_that_it_lacks_becomes_a_near_one(renderer, sent, near):
+    assert shown(renderer, reasoning_effort=sent)[2] == near
+    (warning,) = renderer.render({"messages": [USER], "reasoning_effort": sent}).warnings
+    assert warning.code == "reasoning_effort_changed"
 
 
 def test_three_tokens_are_left_out_of_usage(renderer):

@@ -7,7 +7,7 @@ from tests.support.code_formats import MODEL_TYPES, stand_in
 from tests.support.references import unreported_losses
 
 
-@pytest.mark.parametrize("name", MODEL_TYPES)
+@pytest.mark.parametrize("name", [*MODEL_TYPES, "inkling"])
 def test_a_loss_is_reported_exactly_when_there_is_one(name):
     render = stand_in(name).renderer.render
     for seed in range(60):
