@@ -95,7 +95,7 @@ class Sglang(Backend):
     def call(self, request: TokenRequest, whole_cache: bool) -> TokenCall:
         sampling, info = request.sampling, self.info
         params = shared_sampling(sampling, "repetition_penalty", "stop_token_ids")
-        params |= logit_bias(sampling) | _constraint(sampling.structured_outputs)
+        params |= logit_bias(sampling) | _constraint(sampling.structured_outputs, info)
         params["top_k"] = sampling.top_k if sampling.top_k > 0 else -1
         params["max_new_tokens"] = limit = self.max_tokens(request)  # Null fills what is left.
         params["min_new_tokens"] = min(sampling.min_tokens, limit or sampling.min_tokens)
@@ -118,19 +118,23 @@ class Sglang(Backend):
 
 def _capabilities(info: Json) -> frozenset[str]:
     backend = info.get("grammar_backend")
+    is_recent = re.match(r"[1-9]\d*\.", str(info.get("version")))
     offered = {
         "structured_outputs": backend != "none",
         "regex": backend != "none",
         "grammar": backend == "llguidance",  # XGrammar's Lark is another dialect.
+        "structural_tag": backend == "xgrammar" and is_recent,
         # Some releases before 1.0 drop it in silence, which would share tenants' caches.
-        "cache_salt": re.match(r"[1-9]\d*\.", str(info.get("version"))),
+        "cache_salt": is_recent,
     }
     return _CAPABILITIES.union(name for name, works in offered.items() if works)
 
 
-def _constraint(shape: StructuredOutputs | None) -> Json:
+def _constraint(shape: StructuredOutputs | None, info: Json) -> Json:
     if shape is None:
         return {}
+    if shape.structural_tag and info.get("grammar_backend") == "xgrammar":
+        return {"structural_tag": shape.structural_tag}
     if shape.schema is not None:
         return {"json_schema": dumps(shape.schema).decode()}
     return {"regex": regex(shape)} if shape.grammar is None else {"ebnf": shape.grammar}

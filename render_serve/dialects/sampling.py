@@ -54,7 +54,7 @@ _FOREIGN_CONSTRAINTS = (
     "disable_any_whitespace",
     "disable_additional_properties",
 )
-_OWN_EXTRA_ARGS = ("logprobs_mode", "resumed_tokens", "constrain_after_token_ids")
+_OWN_EXTRA_ARGS = ("logprobs_mode", "resumed_tokens", "constrain_after_token_ids", "own_syntax")
 _LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 _DEFAULTS = dataclasses.asdict(SamplingParams())
 
@@ -150,6 +150,8 @@ def read_sampling_params(params: Fields) -> SamplingParams:
     if after is not None and (constraint := found.get("structured_outputs")):
         after = tuple(id_list(after, extra.param("constrain_after_token_ids")))
         found["structured_outputs"] = dataclasses.replace(constraint, after_token_ids=after)
+    if extra.json.get("own_syntax") is not None:
+        found["own_syntax"] = _own_syntax(extra.child("own_syntax"))
     sampling = SamplingParams(**found)
     if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
         refuse(params.param("min_tokens"), "must not exceed max_tokens")
@@ -193,6 +195,8 @@ def write_sampling_params(sampling: SamplingParams) -> Json:
         }
         if constraint.after_token_ids:
             extra["constrain_after_token_ids"] = list(constraint.after_token_ids)
+    if (own := sampling.own_syntax) is not None:
+        extra["own_syntax"] = {"grammar": own.grammar, "after_token_ids": [*own.after_token_ids]}
     if extra:
         params["extra_args"] = extra
     return params
@@ -207,6 +211,14 @@ def _logit_bias(biases: Fields) -> dict[int, float]:
         if (bias := biases.number(key, -100, 100)) is not None:
             found[int(key)] = bias
     return found
+
+
+def _own_syntax(fields: Fields) -> StructuredOutputs:
+    if not (grammar := fields.optional("grammar", str)):
+        refuse(fields.param("grammar"), "is required")
+    check_constraint("grammar", grammar, fields.param("grammar"))
+    after = id_list(fields.json.get("after_token_ids") or [], fields.param("after_token_ids"))
+    return StructuredOutputs(grammar=grammar, after_token_ids=tuple(after))
 
 
 def _is_foreign(constraint: Fields) -> bool:

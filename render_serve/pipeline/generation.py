@@ -40,6 +40,11 @@ class Generation:
     writer: Writer
     reports_abort: bool = False  # Unless the API has such a finish reason, an abort is an error.
 
+    def admitted(self, first: TokenStream) -> None:
+        """Comes before the reply opens, which lists the warnings that are known by then."""
+        if first.warnings:
+            self.writer.reply.warnings = [*self.writer.reply.warnings, *first.warnings]
+
     async def run(self, engine: TokenEngine, first: TokenStream, emit: Emit) -> None:
         """`first` is the stream of the first sequence, which the engine has admitted."""
         if len(self.sequences) == 1:
@@ -73,6 +78,8 @@ class Generation:
             step = await self._all_but_last(stream, reader, emit)
         finally:
             await stream.aclose()
+        if late := [each for each in stream.warnings if each not in self.writer.reply.warnings]:
+            step.warnings = (*step.warnings, *late)
         is_failure = step.finish_reason == "abort" and not self.reports_abort
         if is_failure:
             step = Step(step.index, step.events, step.token_ids, step.logprobs)

@@ -127,7 +127,7 @@ def prepare_call(
         if purpose in ("generate", "render"):
             prepared.sampling.append(_sampling(model, call, prompt, rendered.ids, notices))
         if purpose == "generate" and isinstance(prompt, Conversation):
-            notices += model.replies.warnings(prompt)
+            notices += model.replies.warnings(prompt, bool(prepared.sampling[-1].own_syntax))
         rendered.warnings += tuple(notices)
     return prepared
 
@@ -219,12 +219,18 @@ def _sampling(
         if replies.stop_token_ids and not values.get("ignore_eos"):
             stops = (*values.get("stop_token_ids", ()), *replies.stop_token_ids)
             values["stop_token_ids"] = tuple(dict.fromkeys(stops))
+        parallel = call.reply.parallel_tool_calls
         try:
-            constraint = replies.constraint(prompt, ids, call.reply.parallel_tool_calls, notices)
+            constraint = replies.constraint(prompt, ids, parallel, notices)
         except RenderError as error:
             raise locate_error(error, call.sources) from None
+        has_own = "structured_outputs" in values or "structured_outputs" in call.foreign_sampling
+        # Such output must go on past the point at which a grammar would end it.
+        runs_on = values.get("ignore_eos") or values.get("min_tokens")
+        if constraint is not None or not (has_own or runs_on):
+            values["own_syntax"] = replies.own_syntax(prompt, ids, parallel, notices)
         if constraint is not None:
-            if "structured_outputs" in values or "structured_outputs" in call.foreign_sampling:
+            if has_own:
                 refuse("structured_outputs", "cannot be combined with a format or a forced tool")
             values["structured_outputs"] = constraint
         elif (own := values.get("structured_outputs")) is not None:

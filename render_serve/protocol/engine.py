@@ -2,14 +2,20 @@
 
 import datetime
 from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+from render_serve.protocol.conversation import Notice
 from render_serve.protocol.rendered import Feature, Segment, TokenIds
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort"]
 # JSON has no infinity. This is the logprob that OpenAI and vLLM write for an impossible token.
 IMPOSSIBLE = -9999.0
+NOT_STRICT = Notice(
+    "strict_not_enforced",
+    "No grammar held this reply to the strict tools' schemas. A forced call or a format would.",
+    "tools",
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,6 +29,7 @@ class StructuredOutputs:
     grammar: str | None = None  # llguidance's Lark dialect.
     # The output is free until it has held these IDs in a row: the end of the reasoning.
     after_token_ids: tuple[int, ...] = ()
+    structural_tag: str | None = None  # Says what `grammar` says, for an engine with xgrammar.
 
     @property
     def schema(self) -> dict[str, Any] | None:
@@ -53,9 +60,17 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     structured_outputs: StructuredOutputs | None = None
+    # A grammar for calls as the model writes them. An engine that can take it uses it in place of
+    # `structured_outputs`, and any other leaves it.
+    own_syntax: StructuredOutputs | None = None
     # After a mid-stream failover, the last this-many prompt tokens are earlier output. Penalties
     # and the grammar treat them as such; `max_tokens` and `min_tokens` count new tokens only.
     resumed_tokens: int = 0
+
+    @property
+    def fallback_warnings(self) -> tuple[Notice, ...]:
+        """What to tell the caller if `own_syntax` is left."""
+        return (NOT_STRICT,) if self.own_syntax and not self.structured_outputs else ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,7 +83,7 @@ class Origin:
     features: frozenset[Feature]
     escaped: bool = False
     exact: bool = True  # False: the IDs only measure the prompt and must never be forwarded.
-    trimmed: bool = False  # Old turns were left out, as an engine would not have done.
+    trimmed: bool = False  # Old turns or media were left out, as an engine would not have done.
     relayable: bool = True  # False once another sequence of the same call runs as token IDs.
 
 
@@ -87,6 +102,15 @@ class TokenRequest:
     stop_hints: Sequence[str] = ()  # Stop strings, which the routes check. An engine may too.
     origin: Origin | None = None  # None for token-array prompts and pre-rendered requests.
     trace_headers: Mapping[str, str] = field(default_factory=dict)
+
+    def with_one_constraint(self, own_syntax: bool) -> "TokenRequest":
+        """The request with `own_syntax` as its `structured_outputs`, or else without it."""
+        if (own := self.sampling.own_syntax) is None:
+            return self
+        shape = own if own_syntax else self.sampling.structured_outputs
+        sampling = replace(self.sampling, structured_outputs=shape, own_syntax=None)
+        # Going on from where an engine saw a stop string would reset the constraint.
+        return replace(self, sampling=sampling, stop_hints=() if shape else self.stop_hints)
 
 
 class Logprob(NamedTuple):
@@ -129,6 +153,10 @@ class TokenStream(Protocol):
     @property
     def headers(self) -> Mapping[str, str]:
         """Response headers that say how the request was served."""
+
+    @property
+    def warnings(self) -> Sequence[Notice]:
+        """What the engine has left undone so far."""
 
     def __aiter__(self) -> AsyncIterator[TokenDelta]:
         """Iterate once. Raises `ServeError` if the sequence cannot be finished."""

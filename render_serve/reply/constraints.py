@@ -9,13 +9,12 @@ from render_serve.protocol.conversation import Conversation, Json
 from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import RenderError
 from render_serve.reply.bounds.fields import check_constraint, check_length
+from render_serve.reply.grammars import lark
 from render_serve.reply.parsing.reply_table import Opening
 from render_serve.reply.parsing.syntax import ReasoningFormat
 from render_serve.reply.schemas import checked, without_unreachable_limits
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-# With no bound on whitespace, a model can write it until it runs out of tokens.
-_JSON_WHITESPACE = r"[ ]|\n[ \t]{0,32}"
 _IN_REGEX = {"/": r"\/", "\n": r"\n"}  # What would end a regular expression in Lark.
 _FORMAT_PARAM = "response_format.json_schema.schema"
 
@@ -37,11 +36,8 @@ def answer_schema(
         calls = _calls_schema(conversation, parallel_calls and mode == "required", loosened)
         check_constraint("json", calls, "tools")
         return calls
-    schema = _format_schema(conversation.response_format or {})
-    if schema is None:
-        return None
-    alone = checked_format(schema, _FORMAT_PARAM)
-    if mode == "none" or not conversation.tools:
+    alone = format_schema(conversation)
+    if alone is None or mode == "none" or not conversation.tools:
         return alone
     # The format binds the answer, and must not keep the model from calling a tool first.
     calls = _calls_schema(conversation, parallel_calls, loosened)
@@ -58,7 +54,8 @@ def checked_format(schema: Json, param: str) -> Json:
     return dict(checked(schema, param))
 
 
-def _format_schema(response_format: Json) -> Json | None:
+def format_schema(conversation: Conversation) -> Json | None:
+    response_format = conversation.response_format or {}
     kind = response_format.get("type", "text")
     if kind == "text":
         return None
@@ -71,28 +68,41 @@ def _format_schema(response_format: Json) -> Json | None:
     schema = wrapper.get("schema") if isinstance(wrapper, dict) else None
     if not isinstance(schema, dict):
         raise RenderError(f"{_FORMAT_PARAM} must be a JSON Schema object", param=_FORMAT_PARAM)
-    return schema
+    return checked_format(schema, _FORMAT_PARAM)
 
 
-def _calls_schema(conversation: Conversation, several: bool, loosened: set[str]) -> Json:
+def callable_functions(conversation: Conversation) -> dict[int, Json]:
+    """Those that `tool_choice` leaves, by their place in `tools`."""
     choice = conversation.tool_choice
-    functions = {
+    return {
         index: function
         for index, function in enumerate(map(function_of, conversation.tools))
         if isinstance(function.get("name"), str)
         and (choice.mode != "named" or function["name"] == choice.name)
     }
+
+
+def parameters_of(
+    function: Json, param: str, location: str, loosened: set[str] | None, bare: bool = False
+) -> Json:
+    """The schema of its arguments, as `checked` copies it."""
+    parameters = without_unreachable_limits(function.get("parameters") or _NO_ARGUMENTS)
+    schema = checked(parameters, param, location, loosened, bare)
+    if not isinstance(schema, dict) or "object" not in schema.get("type", "object"):
+        raise RenderError(f"{param} must describe an object", param=param)
+    return schema | {"type": "object"}
+
+
+def _calls_schema(conversation: Conversation, several: bool, loosened: set[str]) -> Json:
+    choice, functions = conversation.tool_choice, callable_functions(conversation)
     check_length([function.get("parameters") for function in functions.values()], "tools")
     definitions: Json = {}
     calls = []
     for index, function in functions.items():
         name = function["name"]
         param, location = f"tools[{index}].function.parameters", f"#/$defs/tool{index}"
-        parameters = without_unreachable_limits(function.get("parameters") or _NO_ARGUMENTS)
-        schema = checked(parameters, param, location, None if function.get("strict") else loosened)
-        if not isinstance(schema, dict) or "object" not in schema.get("type", "object"):
-            raise RenderError(f"{param} must describe an object", param=param)
-        definitions[f"tool{index}"] = schema | {"type": "object"}
+        loose = None if function.get("strict") else loosened
+        definitions[f"tool{index}"] = parameters_of(function, param, location, loose)
         calls.append(
             {
                 "type": "object",
@@ -106,6 +116,10 @@ def _calls_schema(conversation: Conversation, several: bool, loosened: set[str])
         raise RenderError(f"tool_choice needs {wanted} in tools", param="tool_choice")
     limits = {"minItems": 1} if several else {"minItems": 1, "maxItems": 1}
     return {"type": "array", "items": {"anyOf": calls}, **limits, "$defs": definitions}
+
+
+def has_strict_tool(conversation: Conversation) -> bool:
+    return any(function_of(tool).get("strict") for tool in conversation.tools)
 
 
 def of_schema(schema: Json) -> StructuredOutputs:
@@ -161,8 +175,7 @@ def _in_lark(answer: StructuredOutputs) -> str:
     if answer.regex is not None:
         escaped = re.sub(r"(?s)\\?[/\n]|\\.", lambda m: _IN_REGEX.get(m[0][-1], m[0]), answer.regex)
         return f"/(?:{escaped})/"
-    options = {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
-    return "%json " + json.dumps((answer.schema or {}) | options)
+    return lark.of_schema(answer.schema or {})
 
 
 def _terminals(marker: str, tokens: Mapping[str, int]) -> list[str]:

@@ -1,25 +1,29 @@
 """How one model writes its replies: what the routes need to know for the way back."""
 
-from render_serve.protocol.conversation import Conversation, Notice
-from render_serve.protocol.engine import StructuredOutputs
+import sys
+
+import msgspec
+
+from render_serve.protocol.conversation import Conversation, Json, Notice
+from render_serve.protocol.engine import NOT_STRICT, StructuredOutputs
 from render_serve.protocol.rendered import TokenIds
+from render_serve.render import budget, turns
 from render_serve.render.renderer import PromptRenderer
 from render_serve.reply import constraints
 from render_serve.reply.detection import choose_parsers
 from render_serve.reply.detokenizer import Vocabulary
+from render_serve.reply.grammars.own_syntax import OwnSyntax, own_syntax
+from render_serve.reply.grammars.turn import TurnWriter
 from render_serve.reply.openings import OpeningFinder
 from render_serve.reply.parsing import families
+from render_serve.reply.parsing.reply_table import Opening
 from render_serve.reply.readers import Readers
 
+_UNFORCED = ("auto", "none")
 _NO_PARSER = Notice(
     "no_tool_call_parser",
     "This model's format for tool calls is not known, so they may come back as content: "
     "start the server with --tool-call-parser.",
-    "tools",
-)
-_NOT_STRICT = Notice(
-    "strict_not_enforced",
-    "A strict tool's schema is enforced only if tool_choice forces a call or a format is set.",
     "tools",
 )
 
@@ -43,6 +47,10 @@ class ReplyFormat:
         )
         self.reader = Readers(vocabulary, choice, self._calls_off).reader
         self._openings = OpeningFinder(vocabulary, self._reasoning)
+        self._turns = None
+        if calls and not choice.faults:
+            stops = {*renderer.eos_token_ids, *self.stop_token_ids}
+            self._turns = TurnWriter(vocabulary, choice, stops)
 
     def reasoning_ended(self, prompt_ids: TokenIds) -> bool | None:
         """Whether the prompt has closed the reasoning. None without a reasoning parser."""
@@ -61,34 +69,92 @@ class ReplyFormat:
 
         What it leaves unenforced is added to `notices`.
         """
-        loosened: set[str] = set()
-        schema = constraints.answer_schema(conversation, parallel_calls, loosened)
+        if conversation.response_format is None and conversation.tool_choice.mode in _UNFORCED:
+            return None
+
+        def work() -> tuple[Json | None, set[str]]:
+            loosened: set[str] = set()
+            schema = constraints.answer_schema(conversation, parallel_calls, loosened)
+            turns.hold(budget.json_cost(msgspec.json.encode(schema)) if turns.current.get() else 0)
+            return schema, loosened
+
+        schema, loosened = turns.once("schema", _asked(conversation, parallel_calls), work)
         if loosened and notices is not None:
-            why = f"Not enforced in the tools' schemas: {', '.join(sorted(loosened))}."
-            notices.append(Notice("tool_schema_loosened", why, "tools"))
+            notices.append(_loosened(loosened))
         if schema is None:
             return None
         return self.after_reasoning(constraints.of_schema(schema), prompt_ids)
 
+    def own_syntax(
+        self,
+        conversation: Conversation,
+        prompt_ids: TokenIds,
+        parallel_calls: bool = True,
+        notices: list[Notice] | None = None,
+    ) -> StructuredOutputs | None:
+        """What `constraint` says, with calls as the model writes them. It enforces `strict` too.
+
+        Call `constraint` first, which refuses what is invalid. None if there is no such grammar.
+        """
+        writer, mode = self._turns, conversation.tool_choice.mode
+        if writer is None or mode == "none" or not conversation.opens_reply:
+            return None
+        kind = (conversation.response_format or {}).get("type", "text")
+        if mode == "auto" and kind == "text" and not constraints.has_strict_tool(conversation):
+            return None
+        opening = self._opening(prompt_ids)
+
+        def work() -> OwnSyntax | None:
+            if found := own_syntax(writer, conversation, parallel_calls, opening):
+                texts = (found.constraint.grammar, found.constraint.structural_tag)
+                turns.hold(sum(map(sys.getsizeof, texts)))
+            return found
+
+        found = turns.once("own syntax", (opening, _asked(conversation, parallel_calls)), work)
+        if found and notices is not None:
+            notices += [_loosened(found.loosened)] if found.loosened else []
+            if found.skipped:
+                why = f"No grammar can be made of the schema of: {', '.join(found.skipped)[:200]}."
+                notices.append(Notice(NOT_STRICT.code, why, "tools"))
+        return found.constraint if found else None
+
     def after_reasoning(self, answer: StructuredOutputs, prompt_ids: TokenIds) -> StructuredOutputs:
         """A constraint that binds the answer alone."""
-        opening = self._openings.find(prompt_ids)
-        if opening == "start" and not self._choice.expects_reasoning:
-            opening = "answer"
-        tokens = self._vocabulary.added_ids
+        opening, tokens = self._opening(prompt_ids), self._vocabulary.added_ids
         return constraints.after_reasoning(answer, self._reasoning, opening, tokens)
 
-    def warnings(self, conversation: Conversation) -> tuple[Notice, ...]:
-        """What to tell a caller who asks for a reply to `conversation`."""
+    def warnings(self, conversation: Conversation, has_grammar: bool = False) -> tuple[Notice, ...]:
+        """What to tell a caller who asks for a reply. `has_grammar` is of `own_syntax`."""
         free_to_call = conversation.tools and conversation.tool_choice.mode == "auto"
         unknown = self.tool_call_parser is None and not self._calls_off
         notices = (_NO_PARSER,) if free_to_call and unknown else ()
-        functions = map(constraints.function_of, conversation.tools)
-        unconstrained = free_to_call and conversation.response_format is None
-        if unconstrained and any(function.get("strict") for function in functions):
-            return (*notices, _NOT_STRICT)
+        kind = (conversation.response_format or {}).get("type", "text")
+        unconstrained = free_to_call and kind == "text" and not has_grammar
+        if unconstrained and constraints.has_strict_tool(conversation):
+            return (*notices, NOT_STRICT)
         return notices
 
     def token_bytes(self, token_id: int) -> bytes:
         """What one token stands for, as logprobs report it."""
         return self._vocabulary.inner_piece(token_id)
+
+    def _opening(self, prompt_ids: TokenIds) -> Opening:
+        opening = self._openings.find(prompt_ids)
+        return "answer" if opening == "start" and not self._choice.expects_reasoning else opening
+
+
+def _asked(conversation: Conversation, parallel_calls: bool) -> tuple[object, ...]:
+    """All of a request that its constraints are made of."""
+    choice = conversation.tool_choice
+    return (
+        conversation.tools,
+        choice.mode,
+        choice.name,
+        conversation.response_format,
+        parallel_calls,
+    )
+
+
+def _loosened(keywords: set[str]) -> Notice:
+    why = f"Not enforced in the tools' schemas: {', '.join(sorted(keywords))}."
+    return Notice("tool_schema_loosened", why, "tools")

@@ -18,6 +18,7 @@ _ONE = {"items", "additionalItems", "additionalProperties", "contains", "propert
 _ONE |= {"if", "then", "else", "unevaluatedItems", "unevaluatedProperties"}
 _MANY = {"anyOf", "oneOf", "allOf", "prefixItems"}
 _NAMED = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "$schema"}
 # What Pydantic and Zod write into tools' schemas, and llguidance has no grammar for.
 _UNENFORCEABLE = {"uniqueItems", "contains", "minContains", "maxContains", "propertyNames", "not"}
 _UNENFORCEABLE |= {"if", "then", "else", "unevaluatedItems", "unevaluatedProperties"}
@@ -108,11 +109,18 @@ def _loosen(schema: dict[str, Any], loosened: set[str]) -> None:
     loosened |= keys
 
 
-def checked(schema: Any, param: str, location: str = "#", loosened: set[str] | None = None) -> Any:
+def checked(
+    schema: Any,
+    param: str,
+    location: str = "#",
+    loosened: set[str] | None = None,
+    bare: bool = False,
+) -> Any:
     """A copy of `schema` whose references hold once it stands at `location` in a larger one.
 
     Raises `RenderError` if it is no JSON Schema. `param` is its path in the request.
     With `loosened`, keywords that no grammar can enforce move from the copy to that set.
+    A `bare` copy has no annotations.
     """
 
     def visit(node: Any, path: tuple[str | int, ...], depth: int) -> Any:
@@ -122,7 +130,7 @@ def checked(schema: Any, param: str, location: str = "#", loosened: set[str] | N
             _refuse(param, path, "must be a JSON Schema, which is an object")
         if depth > _MAX_DEPTH:
             _refuse(param, (), f"nests more than {_MAX_DEPTH} schemas deep")
-        copy = dict(node)
+        copy = {k: v for k, v in node.items() if k not in _ANNOTATIONS} if bare else dict(node)
         for key, value in node.items():
             if key in _RULES and not _RULES[key][0](value):
                 _refuse(param, (*path, key), f"must be {_RULES[key][1]}")

@@ -93,7 +93,7 @@ class ScriptedEngine:
 
 class ScriptedStream:
     def __init__(self, engine, request, items):
-        self.headers = engine.headers
+        self.headers, self.warnings = engine.headers, ()
         self.closed = False
         self.finished = False  # Closed but not finished means aborted.
         self._engine, self._request, self._items = engine, request, items

@@ -1,8 +1,9 @@
 """One sequence's output, on its way from the engine's thread to a route."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
+from render_serve.protocol.conversation import Notice
 from render_serve.protocol.engine import TokenDelta
 from render_serve.protocol.errors import ServeError, Unavailable
 
@@ -10,7 +11,8 @@ from render_serve.protocol.errors import ServeError, Unavailable
 class WorkerStream:
     """A reader that falls behind gets what has piled up as one delta, and slows nobody else."""
 
-    def __init__(self, abort: Callable[[], None]) -> None:
+    def __init__(self, abort: Callable[[], None], warnings: Sequence[Notice] = ()) -> None:
+        self.warnings = warnings
         self._abort = abort
         self._deltas: list[TokenDelta] = []
         self._error: ServeError | None = None

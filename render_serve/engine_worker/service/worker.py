@@ -89,10 +89,12 @@ class Worker:
         if len(self._open) + self._preparing >= self._engine.scheduler.max_num_seqs + queued:
             REFUSALS.labels("overload").inc()
             raise Overloaded(f"the worker's queue is full (--max-num-queued-seqs is {queued})")
-        job = await self._prepare(request)
+        job = await self._in_own_syntax(request)
+        warnings = () if job else request.sampling.fallback_warnings
+        job = job or await self._prepare(request.with_one_constraint(False))
         if not (health := self.health()).alive:
             raise Unavailable(health.detail)
-        stream = WorkerStream(partial(self._abort, job))
+        stream = WorkerStream(partial(self._abort, job), warnings)
         self._open[job] = _Open(stream, time.monotonic())
         self._thread.post(partial(self._engine.add, job))
         return stream
@@ -154,6 +156,15 @@ class Worker:
     @property
     def _next_event_seq(self) -> int:
         return self._publisher.next_seq if self._publisher else 0
+
+    async def _in_own_syntax(self, request: TokenRequest) -> Job | None:
+        """None if there is no such grammar, or it cannot be compiled."""
+        if request.sampling.own_syntax is None:
+            return None
+        try:
+            return await self._prepare(request.with_one_constraint(True))
+        except ServeError:
+            return None
 
     async def _prepare(self, request: TokenRequest) -> Job:
         self._preparing += 1

@@ -35,6 +35,7 @@ class Attempt:
         self.worker = lease.worker
         self.exchange = Exchange(connections)
         self.group = group
+        self.own_syntax = False  # Which of a request's two constraints the worker gets.
         self._dispatcher = dispatcher
         self.worker.exchanges.add(self.exchange)
         group.workers.add(self.worker)

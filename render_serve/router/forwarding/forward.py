@@ -2,13 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from render_serve.backends.client import WorkerFault
 from render_serve.backends.connections import Connections
+from render_serve.backends.profile import Profile
 from render_serve.backends.streams import EventDecoder, next_delta
 from render_serve.pipeline.generation import Tappable
+from render_serve.protocol.conversation import Notice
 from render_serve.protocol.engine import (
     Origin,
     RelayedReply,
@@ -31,7 +33,7 @@ from render_serve.router.forwarding.quarantine import Quarantine, SequenceGroup
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.pool.worker import Inspected, Worker
 from render_serve.router.scheduling.dispatch import Dispatcher
-from render_serve.router.scheduling.gate import Needs, needs_of
+from render_serve.router.scheduling.gate import Needs, capabilities_for, needs_of
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +73,30 @@ class Forwarder:
             # GBNF cannot say that reasoning comes first, so the engine would have to know.
             needs = dataclasses.replace(needs, capabilities=needs.capabilities | {legs.DELAYED})
         return dataclasses.replace(needs, early_grammar=not ended)
+
+    async def begin(self, attempt: Attempt, request: TokenRequest) -> EventDecoder[Any]:
+        """Sends the grammar in own syntax if the worker takes it, and else the portable form."""
+        attempt.own_syntax = self._takes_own_syntax(attempt.lease.known.profile, request)
+        if attempt.own_syntax:
+            try:
+                return await self.send(attempt, request.with_one_constraint(True))
+            except RenderError:
+                attempt.own_syntax = False
+                attempt.exchange.close()
+        return await self.send(attempt, request.with_one_constraint(False))
+
+    def _takes_own_syntax(self, profile: Profile, request: TokenRequest) -> bool:
+        if (own := request.sampling.own_syntax) is None:
+            return False
+        sampling = request.with_one_constraint(True).sampling
+        lacking = set(capabilities_for(sampling, None) - profile.capabilities)
+        if own.structural_tag and "structural_tag" in profile.capabilities:
+            lacking.discard("grammar")
+        if legs.reasoning_end(sampling) is not None:
+            lacking.discard(legs.DELAYED)
+        elif profile.waits_for_reasoning and not self.replies.reasoning_ended(request.token_ids):
+            return False
+        return not lacking
 
     async def send(self, attempt: Attempt, request: TokenRequest) -> EventDecoder[Any]:
         """Returns once the worker has accepted the request, or the first leg of it."""
@@ -117,7 +143,7 @@ class _Retries:
             try:
                 if lease.decision.mode == "text":
                     return await relay(attempt, request)
-                decoder = await forwarder.send(attempt, request)
+                decoder = await forwarder.begin(attempt, request)
                 attempt.accepted()
                 forwarder.on_tokens(attempt.worker, lease.known, request.origin)
                 return attempt, decoder
@@ -156,14 +182,22 @@ class _Stream(Tappable):
     def __post_init__(self) -> None:
         self.headers = self._attempt.headers
         self._output: list[int] = []
+        self._before_leg = 0  # How much of the output there was when the latest leg was sent.
+
+    @property
+    def warnings(self) -> Sequence[Notice]:
+        return () if self._attempt.own_syntax else self._request.sampling.fallback_warnings
 
     async def __aiter__(self) -> AsyncIterator[TokenDelta]:
-        leg: TokenRequest | None = None  # One that is yet to be sent.
+        is_due = False  # Whether a leg is yet to be sent.
         while True:
             attempt = self._attempt
             try:
-                if leg is not None:
+                if is_due:
+                    is_due = False
                     attempt.exchange.close()
+                    self._before_leg = len(self._output)
+                    leg = legs.next_leg(self._as_sent(), self._output, self._limit())
                     self._decoder = await self._forwarder.send(attempt, leg)
                     if self._closed:
                         attempt.close()
@@ -178,14 +212,17 @@ class _Stream(Tappable):
                     return
                 await self._fail_over(fault)
                 continue
-            finally:
-                leg = None
+            except RenderError:
+                # SGLang refuses a grammar in its stream, and a delayed one is sent only now.
+                if self._closed or not attempt.own_syntax or len(self._output) > self._before_leg:
+                    raise
+                attempt.own_syntax, is_due = False, True
+                continue
             delta = self._record(delta)
             if self._ends_only_leg(delta):
                 if not self._is_full():
                     yield delta._replace(finish_reason=None, stop_reason=None)
-                    leg = legs.next_leg(self._request, self._output, self._limit())
-                    self._past_first_leg = True
+                    self._past_first_leg = is_due = True
                     continue
                 delta = delta._replace(finish_reason="length", stop_reason=None)
             if delta.finish_reason is not None:
@@ -233,8 +270,11 @@ class _Stream(Tappable):
         capabilities = self._attempt.lease.known.profile.capabilities
         return self._decoder.pauses or (
             legs.DELAYED not in capabilities
-            and legs.ends_reasoning(self._request.sampling, self._output)
+            and legs.ends_reasoning(self._as_sent().sampling, self._output)
         )
+
+    def _as_sent(self) -> TokenRequest:
+        return self._request.with_one_constraint(self._attempt.own_syntax)
 
     def _limit(self) -> int | None:
         return self._attempt.lease.known.backend.max_tokens(self._request)

@@ -81,7 +81,8 @@ class SequenceGroup:
         group that is likely to is held back, since batches need the whole fleet.
         """
         fleet = self._quarantine.workers
-        if self._first.sampling.structured_outputs is None and self._find() is None:
+        sampling = self._first.sampling
+        if not (sampling.structured_outputs or sampling.own_syntax) and self._find() is None:
             return failed
         if len(self.workers) < max(_DEATHS, len(fleet) // 4) or self.workers <= failed:
             return failed

@@ -1,0 +1,1 @@
+"""Grammars that let a model call tools in its own syntax."""
