@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import partial
 
-from render_serve.protocol.conversation import Completion
+from render_serve.protocol.conversation import Completion, Notice
 from render_serve.protocol.errors import SetupError
 from render_serve.protocol.rendered import TokenIds
 from render_serve.protocol.reply import ReplyEvent
@@ -24,6 +24,13 @@ from render_serve.reply.readers import Readers
 LEARNED = "template"  # The name of a format that no named family has.
 _AUTOMATIC = ("auto", LEARNED)
 _STOP_TOKENS = {token for family in CALL_FORMATS.values() for token in family.stop_tokens}
+# The reasoning format without which a family's calls cannot be read.
+_PARTNERS = {
+    calls: reasoning
+    for calls, family in CALL_FORMATS.items()
+    for reasoning, form in REASONING_FORMATS.items()
+    if families.MESSAGE_CALLS.get(form) is family
+}
 
 
 def choose_parsers(renderer: PromptRenderer) -> Parsers:
@@ -43,8 +50,8 @@ def choose_parsers(renderer: PromptRenderer) -> Parsers:
     reasoning, expected = families.REASONING_ALIASES.get(flag, flag), True
     if flag in _AUTOMATIC:
         reasoning, expected = _reasoning(lesson, source, tokens)
-    if calls == "openai":  # Harmony's calls cannot be read without its channels.
-        reasoning, expected = "openai_gptoss", True
+    if calls in _PARTNERS:
+        reasoning, expected = _PARTNERS[calls], True
 
     call_format = _call_format(calls, lesson)
     reasoning_format = _reasoning_format(reasoning, lesson)
@@ -70,9 +77,9 @@ def _asked_for(lesson: Lesson) -> str | None:
 def _own_calls(lesson: Lesson) -> str | None:
     if lesson.calls is None:
         return None
-    if lesson.reasoning == families.HARMONY_REASONING:
-        return "openai"
-    return call_family(lesson.calls) or LEARNED
+    reasoning = reasoning_family(lesson.reasoning, "") if lesson.reasoning else None
+    partner = next((calls for calls in _PARTNERS if _PARTNERS[calls] == reasoning), None)
+    return partner or call_family(lesson.calls) or LEARNED
 
 
 def _marked_calls(source: str, tokens: Collection[str]) -> str | None:
@@ -84,7 +91,7 @@ def _marked_calls(source: str, tokens: Collection[str]) -> str | None:
 
 def _call_format(name: str, lesson: Lesson) -> CallFormat | None:
     family, syntax = CALL_FORMATS.get(name), lesson.calls
-    if syntax is None or name == "openai" or name != _own_calls(lesson):
+    if syntax is None or name in _PARTNERS or name != _own_calls(lesson):
         return family
     if family is None:
         stop_tokens = tuple(token for token in lesson.frame.stops if token in _STOP_TOKENS)
@@ -109,7 +116,10 @@ def _reasoning(lesson: Lesson, source: str, tokens: Collection[str]) -> tuple[st
 
 
 def _reasoning_format(name: str, lesson: Lesson) -> ReasoningFormat | None:
-    return lesson.reasoning if name == LEARNED else REASONING_FORMATS.get(name)
+    form = lesson.reasoning if name == LEARNED else REASONING_FORMATS.get(name)
+    if form is None or form in families.MESSAGE_CALLS:
+        return form
+    return form._replace(turn_end=lesson.frame.turn_end)
 
 
 def _faults(
@@ -121,9 +131,10 @@ def _faults(
         prompt = Completion(prompt=text, add_special_tokens=False)
         return renderer.render_prompt(prompt, check_length=False).ids
 
-    def read(prompt: str, output: str) -> list[ReplyEvent]:
+    def read(prompt: str, output: str) -> tuple[list[ReplyEvent], list[Notice]]:
         reader = readers.reader(encode(prompt), ReadOptions(tools=TOOLS))
-        return reader.feed(encode(output).tolist()) + reader.finish()
+        events = reader.feed(encode(output).tolist()) + reader.finish(chosen=True)
+        return events, reader.warnings()
 
     prose = renderer.options.reasoning_parser != "none"
     faults = tuple(proof.faults(lesson, read, calls=calls, prose=prose))

@@ -21,6 +21,8 @@ class OpeningFinder:
             ]
         own = "\0".join(marker for marker, _, _ in self._markers)
         self._boundaries = frozenset(i for i, text in vocabulary.added.items() if text not in own)
+        if reasoning is not None and reasoning.answer:
+            self._markers.append((reasoning.close, "start", "start"))
 
     def find(self, prompt_ids: TokenIds) -> Opening:
         if not self._markers:

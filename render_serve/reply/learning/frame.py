@@ -35,8 +35,10 @@ class Frame:
             self.header = probes.prompt[:at]
 
         lead, found, answer_tail = self._reply(probes.answer).partition(ANSWER)
-        self._before_answer = self._past_reasoning(lead) if found else ""
-        self.answer = self._before_answer.lstrip()
+        before = self._past_reasoning(lead) if found else ""
+        # Whitespace before an answer belongs to the reasoning, unless it leads a message's header.
+        self.answer = before if before == lead and before.strip() else before.lstrip()
+        self._space = before.removesuffix(self.answer)
         call_tail = probes.one_call.rpartition(TEXTS["qb_text"])[2]
         self.stops = tuple(stop for stop in stops if stop in call_tail or stop in answer_tail)
         self.answer_end = self._answer_end(answer_tail, call_tail) if self.answer else ""
@@ -44,7 +46,8 @@ class Frame:
             after(self.answer_end, answer_tail) or ""
         )
         own = call_tail.removesuffix(markup.shared_end(call_tail, self._answer_ending).lstrip())
-        for stop in (*self.stops, *(m[0] for m in markup.markers(self._answer_ending)[:1])):
+        self._ends = (*self.stops, *(m[0] for m in markup.markers(self._answer_ending)[:1]))
+        for stop in self._ends:
             own = own.partition(stop)[0]
         self._call_ending = call_tail.removeprefix(own)
 
@@ -53,9 +56,7 @@ class Frame:
         text = self._past_reasoning(self._reply(turn))
         if self.answer_end and (past := after(self.answer + self.answer_end, text)) is not None:
             text = past
-        # Whitespace that stands before an answer too belongs to the reasoning.
-        space = self._before_answer.removesuffix(self.answer)
-        return text.removeprefix(space).removesuffix(self._call_ending)
+        return text.removeprefix(self._space).removesuffix(self._call_ending)
 
     def exchange(self, turn: str, *, has_calls: bool) -> tuple[str, str]:
         """A prompt's end, and what the model would write after it to give this turn of history."""
@@ -73,6 +74,9 @@ class Frame:
         if supplied:
             return self._prompt, self._close + rest if opened else rest
         return self._prompt, text if rest == text else self._open + self._close + rest
+
+    def ends_turn(self, text: str) -> bool:
+        return any(token in text for token in self._ends)
 
     def _reply(self, turn: str) -> str:
         return past_header(self._markup, self.header, turn)

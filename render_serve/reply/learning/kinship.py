@@ -28,9 +28,9 @@ def call_family(learned: CallSyntax) -> str | None:
 def reasoning_family(learned: ReasoningFormat, source: str) -> str | None:
     """A template may ask for answer markers, in `source`, that it does not write itself."""
     for name, form in REASONING_FORMATS.items():
-        if (form.open, form.close) == (learned.open, learned.close):
+        if (form.open, form.close) == (learned.open.lstrip(), learned.close):
             asked = not learned.answer and form.answer + form.answer_end in source
-            if asked or form.answer == learned.answer:
+            if asked or form.answer == learned.answer.lstrip():
                 return name
     return None
 

@@ -29,5 +29,10 @@ def learn(render: Render, source: str, tokens: Collection[str], stops: Collectio
     frame = Frame(probes, markup, reasoning, stops)
     calls, several = (probes.one_call and learn_calls(probes, markup, frame)) or (None, False)
     if reasoning and not (calls and calls.in_prompt):
-        reasoning = reasoning._replace(answer=frame.answer.strip(), answer_end=frame.answer_end)
+        space = frame.answer.removesuffix(frame.answer.lstrip())
+        opener = space + reasoning.open
+        opener = opener if opener in probes.reasoned else reasoning.open
+        reasoning = ReasoningFormat(
+            opener, reasoning.close, frame.answer.rstrip(), frame.answer_end
+        )
     return Lesson(probes, frame, reasoning, calls, several)

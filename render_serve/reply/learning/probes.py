@@ -13,7 +13,7 @@ Render: TypeAlias = Callable[[Conversation], Rendered]
 Call: TypeAlias = tuple[str, Json]
 
 # No template holds these words. None has a digit, which could pass for a call's index.
-QUESTION, ANSWER, THOUGHT = "Which quokka is it?", "Quokka answers", "Quokka ponders"
+QUESTION, ANSWER, THOUGHT = "Which quokka is it?", "Quokka answers.", "Quokka ponders."
 NAMES = ("quokka_find", "quokka_keep")
 IDS = ("quokkaIdA", "quokkaIdB")  # Nine letters, as the strictest templates demand.
 # The keys are in alphabetical order, since some templates sort them.
@@ -38,7 +38,7 @@ def _tool(name: str) -> Json:
 
 
 TOOLS = [_tool(name) for name in NAMES]
-PROBE_WORD = re.compile("|".join((ANSWER, THOUGHT, *NAMES, *IDS, *TEXTS)))
+PROBE_WORD = re.compile("|".join(map(re.escape, (ANSWER, THOUGHT, *NAMES, *IDS, *TEXTS))))
 
 
 class Shown(NamedTuple):

@@ -4,12 +4,13 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from render_serve.protocol.conversation import Notice
 from render_serve.protocol.reply import ArgumentsDelta, CallStart, ContentDelta, ReplyEvent
 from render_serve.reply.learning.lesson import Lesson
 from render_serve.reply.learning.probes import ANSWER, NAMES, TEXTS, THOUGHT, Call
 
 # Takes the text of a prompt's end and of what the model wrote after it.
-Read: TypeAlias = Callable[[str, str], Sequence[ReplyEvent]]
+Read: TypeAlias = Callable[[str, str], tuple[Sequence[ReplyEvent], Sequence[Notice]]]
 
 
 class _Turn(NamedTuple):
@@ -52,15 +53,17 @@ def faults(lesson: Lesson, read: Read, *, calls: bool, prose: bool) -> Iterator[
 
 def _check(lesson: Lesson, read: Read, turn: _Turn, prose: bool) -> str | None:
     text, codes = lesson.probes.turn(turn.content, turn.reasoning or None, turn.calls)
-    if "text_split_from_calls" in codes:
+    beside = text.partition(ANSWER)[2].partition(_FIND)[0] if turn.calls else ""
+    if "text_split_from_calls" in codes or lesson.frame.ends_turn(beside):  # It took two turns.
         return _check(lesson, read, turn._replace(content=""), prose)
     if not text or "tool_calls_as_text" in codes:
         return None  # What the template refuses to write, its model has not learned from it.
     if len(turn.calls) > 1 and not lesson.several_calls:
         return None
     prompt, output = lesson.frame.exchange(text, has_calls=bool(turn.calls))
+    events, warnings = read(prompt, output)
     try:
-        got = _turn_of(read(prompt, output))
+        got = _turn_of(events)
     except ValueError:
         return "is read with arguments that are not JSON"
     if list(got.calls) != list(turn.calls):
@@ -71,7 +74,7 @@ def _check(lesson: Lesson, read: Read, turn: _Turn, prose: bool) -> str | None:
         return f"is read with the reasoning {got.reasoning[:80]!r}"
     if prose and got.content != content:
         return f"is read with the content {got.content[:80]!r}"
-    return None
+    return f"is read with the warning {warnings[0].code}" if prose and warnings else None
 
 
 def _turn_of(events: Sequence[ReplyEvent]) -> _Turn:

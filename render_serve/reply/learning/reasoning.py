@@ -35,7 +35,8 @@ def mentioned_reasoning(
 ) -> ReasoningFormat | None:
     """For a template that drops all reasoning: a tag that it opens, or one that it looks for."""
     opened = re.search(r"<([^<>/\s]+)>\s*\Z", prompt)
-    if opened and ((closer := f"</{opened[1]}>") in source or closer in tokens):
+    closer = f"</{opened[1]}>" if opened else ""
+    if opened and (closer in source or closer in tokens or _CLOSING_TAG.match(closer)):
         return ReasoningFormat(f"<{opened[1]}>", closer)
     closed = _CLOSING_TAG.search(source)
     return ReasoningFormat(f"<{closed[1]}>", closed[0]) if closed else None

@@ -106,6 +106,16 @@ def test_reasoning_that_is_a_message_of_its_own(lesson_of):
     assert lesson_of(chat(reply)).reasoning == expected
 
 
+def test_the_space_that_leads_a_messages_header_is_kept(lesson_of):
+    again = "<|over|><|turn|>assistant"
+    answer = "{% if m.content %} for=user<|say|>" + TEXT + "{% endif %}"
+    call = " for={{ c.name }}<|say|>{{ c.arguments | tojson }}"
+    template = chat(thought(" for=me<|say|>", again) + answer + each(call, between=again))
+    lesson = lesson_of(template.replace("{{ '\\n' }}", ""))
+    assert lesson.reasoning == ReasoningFormat(" for=me<|say|>", again, " for=user<|say|>")
+    assert lesson.calls == CallSyntax("for=$name<|say|>$arguments", None, " ", again + " ")
+
+
 def test_reasoning_that_the_prompt_opens_and_history_drops(lesson_of):
     dropped = "{{ (m.content or '').split('</muse>')[-1] }}"
     assert lesson_of(chat(dropped, "<muse>\n")).reasoning == ReasoningFormat("<muse>", "</muse>")
