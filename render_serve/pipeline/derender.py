@@ -186,7 +186,7 @@ class Derender:
         if not self._stream and isinstance(choice.json.get("stop_reason"), str):
             # The engine met a stop string, which its tokens still hold.
             stop = (*options.stop, *read_stop(choice, "stop_reason"))
-            options = dataclasses.replace(options, stop=stop)
+            options = dataclasses.replace(options, stop=stop, stops_in_reasoning=True)
         return self._replies.reader(ids, options, state)
 
     def _step(self, choice: Fields, index: int, reader: ReplyReader, usage: Usage) -> Step:

@@ -118,7 +118,10 @@ def load_state(state: str, marks: dict[int, str]) -> StreamState:
             for prose in (memory.content, memory.reasoning):
                 if (prose.trailing + (prose.leading or "")).strip():
                     raise ValueError("it holds text in place of whitespace")
-            if len(memory.tail) > _MAX_TAIL_CHARS or len(memory.word) > MAX_HELD:
+            if (
+                max(len(memory.tail), memory.awaited) > _MAX_TAIL_CHARS
+                or len(memory.word) > MAX_HELD
+            ):
                 raise ValueError("it holds too much")
             if memory.announced and not (memory.flowing or memory.early):
                 raise ValueError("its call has no arguments")

@@ -99,6 +99,15 @@ def parse(pieces, calls, reasoning=None, allowed="any", ending=END):
     return collect(events)
 
 
+def every_way(text, *formats):
+    """The reply, which must not depend on where the text is cut."""
+    whole = parse(text, *formats)
+    assert parse(list(text), *formats) == whole
+    for cut in range(1, len(text)):
+        assert parse([text[:cut], text[cut:]], *formats) == whole
+    return whole
+
+
 def slips_in(text, calls, reasoning=None, allowed="any", ending=END):
     parser = new_parser(calls, reasoning, allowed)
     parser.feed(text)

@@ -56,7 +56,7 @@ def json_arguments(
         )
         edges['"'] = go(state, text='\\"')
         kept = go(state, W.keep_quote, text='\\"' if quote == '"' else quote)
-        next_key = go(name, W.mend, partial(W.start_item, keyed=False), text='",')
+        next_key = go(name, W.mend, W.start_item, text='",')
         edges[quote] = go(name, W.end_item, text='"').when(
             json_string_ends(around), next_key.when(lacks_comma, kept)
         )
@@ -67,10 +67,7 @@ def json_arguments(
         **{b: go(name, partial(W.close_bracket, bracket=b), json=b, closed=then) for b in "}]"},
         '"': go(f"{name}.string", json='"'),
         "'": go(f"{name}.single", W.mend, json='"'),
-        ":": go(name, partial(W.start_item, keyed=True), json=":"),
-        ",": go(name, W.mend).when(
-            followed_by(r"\s*[\]}]"), go(name, partial(W.start_item, keyed=False), json=",")
-        ),
+        ",": go(name, W.mend).when(followed_by(r"\s*[\]}]"), go(name, W.start_item, json=",")),
         **{word: go(name, W.end_item, json=word) for word in _PYTHON_WORDS.values()},
         **{word: go(name, W.mend, W.end_item, json=to) for word, to in _PYTHON_WORDS.items()},
         **{
@@ -183,7 +180,7 @@ def _separates(writer: W, ahead: Ahead) -> bool:
     memory = writer.memory
     if not (memory.keyed and writer.has_word()):
         return True
-    return ahead.has(rf"\s*(?:[\w.$@/ -]+[=:]|[^\w\s])|[^{ENDINGS}]{{0,64}}[{ENDINGS}](?<!{END})")
+    return ahead.has(rf"\s*(?:[\w.$@/ -]++[=:]|[^\w\s])|[^{ENDINGS}]{{0,64}}[{ENDINGS}](?<!{END})")
 
 
 def _closes(writer: W, ahead: Ahead) -> bool:

@@ -10,7 +10,7 @@ from render_serve.reply.parsing.parameters import has_parameter, parameter_types
 _MAX_SCALAR, _MAX_CONTAINER = 64, 2048
 _MAX_KEYS, _MAX_KEY = 64, 128  # That a call remembers.
 _KEY = re.compile(r"[^<]*")
-_NUMBER = re.compile(r"[\s0-9.eE+-]*")
+_NUMBER = re.compile(r"[\s:0-9.eE+-]*")
 _OPENERS = {"}": "{", "]": "["}
 
 
@@ -21,7 +21,7 @@ class ArgumentWriter(CallWriter):
     def value(self, text: str) -> int:
         memory = self.memory
         shown = text if text.isascii() else text.translate(self._in_arguments)
-        memory.joined = text[-1:] not in " `'\"("
+        memory.last = shown[-1:]
         if memory.value == "undecided":
             memory.word += shown
             nests = not memory.types or "array" in memory.types or "object" in memory.types
@@ -36,11 +36,14 @@ class ArgumentWriter(CallWriter):
         """What stands in JSON outside its strings, brackets and words."""
         if not _NUMBER.fullmatch(text):
             self.note("malformed_tool_call")
-        self.memory.comma |= not text.isspace()
+        memory = self.memory
+        memory.keyed |= ":" in text
+        if words := text.rstrip():
+            memory.comma = words[-1] != ":"
         return self.json(text)
 
-    def start_item(self, keyed: bool) -> bool:
-        self.memory.keyed, self.memory.comma = keyed, False
+    def start_item(self) -> bool:
+        self.memory.keyed = self.memory.comma = False
         return True
 
     def end_item(self) -> bool:
@@ -81,8 +84,8 @@ class ArgumentWriter(CallWriter):
         """Ends a key without quotes, or follows one that has gone out as a string."""
         if self.has_word():
             return self.end_key()
-        self.memory.types = []
-        self.start_item(keyed=True)
+        memory = self.memory
+        memory.types, memory.keyed, memory.comma = [], True, False
         self._write(": ")
         return True
 
@@ -119,7 +122,7 @@ class ArgumentWriter(CallWriter):
             self._write(typed_json(memory.word, memory.types))
         elif memory.value == "string":
             self._write('"')
-        memory.value, memory.word = "none", ""
+        memory.value, memory.word, memory.last = "none", "", ""
         return self.end_item()
 
     def close_unopened(self) -> bool:

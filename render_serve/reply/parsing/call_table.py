@@ -51,7 +51,6 @@ class CallTable:
         self._keys = frame.keys or Keys()
         self._opening, self._closing = _opening(frame, call_format), _closing(frame, call_format)
         self._around = self._surroundings()
-        self.closers = list(_tags(self._closing))
         # What ends a call that lacks its last bracket.
         self._breaks = _before(_tags(self._closing), W.end_call)
         self._breaks |= _before(_tags(self._opening), W.mend, W.end_call)
@@ -81,7 +80,9 @@ class CallTable:
         self.table |= self._between_calls(only_first)
         markup = {m for state in self.table.values() for m in _tags(state.edges) if m == m.strip()}
         debris = dict.fromkeys(markup, go("debris"))
-        debris |= {m: go("content", W.cut) for m in self.closers if self._closing[m].to == "after"}
+        debris |= {
+            m: go("content", W.cut) for m, e in _tags(self._closing).items() if e.to == "after"
+        }
         debris |= {marker: self.marked[marker] for marker in usual & is_own}
         self.table["debris"] = State(W.content, debris, "content")
 
@@ -90,7 +91,8 @@ class CallTable:
         start = rf"(?:[\w.:/-]+\s*{after_name}|\[?\s*\{{{self._keys.first})"
         next_call = rf"(?:{openers}\s*)++{start}"
         if isinstance(tags := self._frame.arguments, Tags):  # Its opener may be missing.
-            next_call += rf"|[\w.:/-]+{after_name}\s*{any_of([tags.key.strip()])}"
+            inside = any_of([tags.key.strip(), *self._frame.tail[:1]])
+            next_call += rf"|[\w.:/-]+{after_name}?\s*{inside}"
         return Surroundings(any_of(self._closing), next_call, after_name)
 
     def _between_calls(self, only_first: Edges) -> Table:
@@ -109,7 +111,7 @@ class CallTable:
         # A call that was in doubt is read again from `after`, and may begin as only an answer can.
         after = _before(only_first, _is_read_again) | self.unmarked | self.marked
         after[_FENCE] = fence._replace(otherwise=after[_FENCE])
-        closed = dict.fromkeys([*self.closers, *frame.final], go("after", W.after_call))
+        closed = dict.fromkeys([*_tags(self._closing), *frame.final], go("after", W.after_call))
         sink = W.noise if has_section or named else W.space
         return {
             "calls": State(sink, edges | ({END: unclosed} if frame.final else {})),
@@ -122,7 +124,8 @@ class CallTable:
         """From a call's first slot to its end. Any later marker may come early."""
         frame = self._frame
         table, arguments = self._arguments()
-        later = {m: edge for m, edge in self._breaks.items() if m in self._closing} | arguments
+        ends = _before(_tags(self._closing), W.open_arguments, W.close_arguments, W.end_call)
+        later = ends | arguments
         table[f"header.{len(frame.header)}"] = gap({**later, END: self._breaks[END]})
         end_name = partial(W.end_name, prefix=frame.prefix, numbered=frame.numbered)
         ends: dict[str, Action] = {NAME: end_name, ID: W.end_id}
@@ -168,7 +171,8 @@ def _closing(frame: Frame, call_format: CallFormat) -> Edges:
     others = [*respelled(frame.final), *_end_tags(call_format.wrappers + _FOREIGN)]
     edges = dict.fromkeys([*others, *call_format.closers], go("after"))
     nested = "}" if frame.keys and frame.keys.nested else ""
-    edges |= dict.fromkeys([*",;]", *nested, *frame.closing], go("calls"))
+    listed = "" if frame.arguments else ",;]"
+    edges |= dict.fromkeys([*listed, *nested, *frame.closing], go("calls"))
     edges |= dict.fromkeys(frame.final, go("after"))
     if frame.header and not frame.head:
         edges |= dict.fromkeys(frame.between[-1:], go("header.0"))

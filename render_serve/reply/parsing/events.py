@@ -32,6 +32,7 @@ class ParserState:
     state: str
     home: Literal["content", "reasoning"] = "content"  # Where text that is no call belongs.
     tail: str = ""  # From a marker that only more text can decide.
+    awaited: int = 0  # How long the tail must grow before that can be tried again.
     held: str = ""  # Read, but not yet known to be a call.
     content: Prose = field(default_factory=Prose)
     reasoning: Prose = field(default_factory=Prose)
@@ -57,7 +58,7 @@ class ParserState:
     keys: list[str] = field(default_factory=list)  # Those of the tool's that the call has had.
     types: list[str] = field(default_factory=list)
     value: Literal["none", "string", "undecided", "verbatim"] = "none"
-    joined: bool = False  # Whether the value so far ends within a word.
+    last: str = ""  # The value's last character so far.
     quoted: int = 0  # Tags or quotes that the value has opened, and not closed.
 
 
@@ -329,7 +330,10 @@ class CallWriter:
 
     def _write(self, text: str) -> None:
         memory = self.memory
-        if memory.flowing:
+        if memory.flowing and text and not self.events:
+            memory.held = ""
+            self.events.append(ArgumentsDelta(memory.calls - 1, text))
+        elif memory.flowing:
             memory.held = ""
             self._send(text)
         elif memory.doubt == "none":

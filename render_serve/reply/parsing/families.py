@@ -18,7 +18,7 @@ class CallFormat(NamedTuple):
     stop_tokens: tuple[str, ...] = ()
     wrappers: tuple[str, ...] = ()  # What the model also writes in place of the first marker.
     closers: tuple[str, ...] = ()  # And after its calls.
-    reads: CallSyntax | None = None  # For the parser: a fuller syntax that includes `syntax`.
+    reads: CallSyntax | None = None  # For the parser: `syntax` with more parts, or finer ones.
     messages: str = ""  # The table in `messages.py`, where a reply is a row of messages.
 
 
@@ -59,6 +59,7 @@ def _llama(syntax: CallSyntax, token: str) -> CallFormat:
 
 
 _OBJECT = '{"name": "$name", "arguments": $arguments}'
+_FENCED = "$name\n```json\n$arguments\n```"
 _PYTHONIC = CallSyntax("$name$arguments", Literals("()", "=", ", ", '"'), "[", ", ", "]")
 
 HARMONY_CALLS = CallFormat(
@@ -107,8 +108,8 @@ CALL_FORMATS: Mapping[str, CallFormat] = {
             end="<|tool_calls_section_end|>",
         )
     ),
-    "deepseek_v3": _marked(
-        _deepseek("function<｜tool▁sep｜>$name\n```json\n$arguments\n```", "\n")
+    "deepseek_v3": _marked(_deepseek(f"function<｜tool▁sep｜>{_FENCED}", "\n"))._replace(
+        reads=_deepseek(f"\nfunction\n<｜tool▁sep｜>{_FENCED}", "\n")
     ),
     "deepseek_v31": _marked(_deepseek("$name<｜tool▁sep｜>$arguments", "")),
     "deepseek_v32": _marked(_dsml("function_calls")),

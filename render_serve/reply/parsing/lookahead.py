@@ -8,15 +8,17 @@ import regex
 
 Mark: TypeAlias = Callable[[str], str]  # Puts marks in place of special tokens.
 
-MAX_AHEAD = 4096
+MAX_AHEAD, _MAX_TAGS = 4096, 64
 # One of these follows a reply's last character. No text holds a lone surrogate.
 END, STOPPED, CUT = "\udc00", "\udc01", "\udc02"  # By the model, a stop string, or a limit.
 ENDINGS = END + STOPPED + CUT
-_ESCAPE = regex.compile(r"\\.")
 
 
 class Undecided(Exception):
-    """More text is needed."""
+    """More text is needed: at least `chars` after the marker."""
+
+    def __init__(self, chars: int) -> None:
+        self.chars = chars
 
 
 def any_of(markers: Iterable[str]) -> str:
@@ -27,7 +29,8 @@ def any_of(markers: Iterable[str]) -> str:
 
 @functools.lru_cache(1024)
 def _compiled(pattern: str, mark: Mark) -> regex.Pattern[str]:
-    parts = pattern.split("\0")
+    # Whitespace is never given back, or a long run of it would take quadratic time.
+    parts = pattern.replace(r"\s*", r"\s*+").split("\0")
     parts[1::2] = [regex.escape(mark(marker)) for marker in parts[1::2]]
     return regex.compile("".join(parts), regex.DOTALL)
 
@@ -46,7 +49,7 @@ class Ahead(NamedTuple):
         )
         if found is None or not found.partial:
             return found
-        self._wait()
+        self._wait(len(self.text) - self.at + 1)
         return None
 
     def has(self, pattern: str) -> bool:
@@ -54,25 +57,28 @@ class Ahead(NamedTuple):
 
     def stray(self, opener: str, closer: str, depth: int) -> bool | None:
         """Whether a closer follows that closes nothing. None if the reply ends out of sight."""
+        sees_end = self._wait(MAX_AHEAD)
         tags = _compiled(f"({opener})|{closer}", self.mark)
-        for found in tags.finditer(self.text, self.at, self.at + MAX_AHEAD):
+        for count, found in enumerate(tags.finditer(self.text, self.at, self.at + MAX_AHEAD)):
             depth += 1 if found[1] else -1
-            if depth < 0:
-                return True
-        return False if self._wait() else None
+            if depth < 0 or count == _MAX_TAGS:
+                return depth < 0 or None
+        return False if sees_end else None
 
     def odd(self) -> bool | None:
         """Whether the marker, a quote, comes an odd number of times more. None as for `stray`."""
-        if not self._wait():
+        if not self._wait(MAX_AHEAD):
             return None
-        rest = self.text[self.at :]
-        return (_ESCAPE.sub("", rest) if self.marker in "'\"" else rest).count(self.marker) % 2 == 1
+        rest, quote = self.text[self.at :], self.marker
+        if quote in "'\"":
+            rest = rest.replace("\\\\", "").replace(f"\\{quote}", "")
+        return rest.count(quote) % 2 == 1
 
-    def _wait(self) -> bool:
-        """Waits until all that can be seen is here. Returns whether that holds the reply's end."""
+    def _wait(self, chars: int) -> bool:
+        """Waits for that many characters, or the reply's end. Returns whether that is in sight."""
         left = len(self.text) - self.at
         if self.text[-1] in ENDINGS:
             return left <= MAX_AHEAD
         if left < MAX_AHEAD:
-            raise Undecided
+            raise Undecided(chars)
         return False

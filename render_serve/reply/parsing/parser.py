@@ -110,6 +110,8 @@ class Parser:
         flows = node.is_prose or (node.streams and memory.announced)
         if flows and not memory.tail and node.find(text) is None:
             node.sink(self._writer, text)
+        elif len(memory.tail) + len(text) < memory.awaited:
+            memory.tail += text
         else:
             self._scan(text)
         return events
@@ -136,7 +138,7 @@ class Parser:
 
     def _scan(self, text: str) -> None:
         memory, writer = self.memory, self._writer
-        text, memory.tail = memory.tail + text, ""
+        text, memory.tail, memory.awaited = memory.tail + text, "", 0
         at = trusted = 0
         while at < len(text):
             writer.trusts = at < trusted
@@ -153,8 +155,8 @@ class Parser:
                         if edge.guard(writer, Ahead(marker, text, at + len(marker), node.mark)):
                             break
                         edge = edge.otherwise
-                except Undecided:
-                    memory.tail = text[at:]
+                except Undecided as wait:
+                    memory.tail, memory.awaited = text[at:], len(marker) + wait.chars
                     return
                 if marker in ENDINGS:
                     if edge is not None:

@@ -62,8 +62,9 @@ def reply_table(
     if call_format is not None and calls != "none" and not messages:
         own = CallTable(call_format)
         table, first, unopened = own.table, own.first, own.unopened
-        in_content = {marker: edge.when(_is_apart) for marker, edge in own.unmarked.items()}
-        in_content |= dict.fromkeys(own.closers, go("content", W.drop).when(_follows_call))
+        stray = go("content", W.drop).when(_follows_call)
+        in_content |= dict.fromkeys(table["debris"].edges, stray)
+        in_content |= {marker: edge.when(_is_apart) for marker, edge in own.unmarked.items()}
         in_content |= own.marked
         in_reasoning = {marker: edge for marker, edge in own.marked.items() if is_tag(marker)}
     if calls != "none":

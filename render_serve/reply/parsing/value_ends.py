@@ -8,6 +8,7 @@ from render_serve.reply.parsing.lookahead import END, ENDINGS, Ahead, any_of
 from render_serve.reply.parsing.parser import Guard
 
 _ENDING = f"[{ENDINGS}]"
+_QUOTES = ("``", "''", '""', "()")
 _JSON_KEY = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')\s*:"""
 
 
@@ -41,11 +42,11 @@ class TagEnds:
 
     @property
     def rest_of_key(self) -> str:
-        return rf"([^<\n]*?)\s*{self.value}"
+        return rf"([^<\n]{{0,128}}?)\s*{self.value}"
 
     @property
     def rest_of_call(self) -> str:
-        return rf"(?=[\w.:/-]+\s*{self.around.after_name})"
+        return rf"(?=[\w.:/-]++\s*{self.around.after_name})"
 
     def at_closer(self, writer: ArgumentWriter, ahead: Ahead) -> bool:
         quotes = writer.memory.quoted > 0
@@ -56,7 +57,7 @@ class TagEnds:
         if not quotes:
             if is_structure:
                 return True
-            if unopened := ahead.match(rf"\s*+([\w.-]+){self.value}"):
+            if unopened := ahead.match(rf"\s*([\w.-]+){self.value}"):
                 return writer.awaits(unopened[1])
         # What is left to tell apart is a call with text after it, and a quoted call.
         if not (is_structure or ahead.has(rf"\s*{self.around.closer}")):
@@ -68,12 +69,12 @@ class TagEnds:
     def at_key(self, writer: ArgumentWriter, ahead: Ahead) -> bool:
         """The value's closer is missing, if this is where the tool's next parameter would be."""
         memory = writer.memory
-        is_placed = not memory.quoted and (ahead.marker[0] == "\n" or memory.joined)
-        key = ahead.match(self.rest_of_key) if is_placed else None
-        if key is None or not writer.awaits(key[1].strip()):
+        before = "\n" if ahead.marker[0] == "\n" else memory.last
+        key = None if memory.quoted or before == " " else ahead.match(self.rest_of_key + "(.)")
+        if key is None or before + key[2] in _QUOTES or not writer.awaits(key[1].strip()):
             return False
         closed = rf"(?:(?!{self.key}).)*?{self.end}\s*(?:{self.key}|{self.around.closer})"
-        return ahead.has(closed) and self._stray(ahead, 2) is False
+        return self._stray(ahead, 2) is False and ahead.has(closed)
 
     def at_call_end(self, rest: str) -> Guard:
         """As `at_key`, for the first of the markers that end a call. `rest` is the others."""
@@ -122,7 +123,7 @@ def lacks_comma(writer: ArgumentWriter, ahead: Ahead) -> bool:
 
 def literal_string_ends(quote: str, quotes: list[str], around: Surroundings) -> Guard:
     other = any_of(quotes)
-    key = rf"\s*,\s*(?:(?:{other}.*?{other}|[\w.$@/ -]+)\s*[=:]|[^,]{{0,64}}?{_ENDING})"
+    key = rf"\s*,\s*(?:(?:{other}.{{0,128}}?{other}|[\w.$@/ -]++)\s*[=:]|[^,]{{0,64}}?{_ENDING})"
     closing = rf"\s*(?:,\s*)?[\])}}]\s*(?:[,\])}}]|{_ENDING})"
     last = r"\s*(?:,\s*)?[)}]"
     patterns = {"{": f"{key}|{closing}", "[": rf"\s*,|{closing}", "(": rf"\s*,|{closing}"}

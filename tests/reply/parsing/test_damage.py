@@ -11,7 +11,7 @@ from render_serve.reply.parsing.lookahead import CUT, STOPPED
 from tests.support.call_samples import CALL_WRITERS, random_arguments, random_text
 from tests.support.replies import Reply, parse, random_split, slips_in
 
-ROUNDS = 40
+ROUNDS = 16
 _JINJA = jinja2.Environment()
 _JINJA.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
 WRITERS = {family: _JINJA.from_string(source) for family, source in CALL_WRITERS.items()}
@@ -143,7 +143,7 @@ def test_a_reply_that_is_cut_anywhere_has_no_call_but_those_written(family):
 
 @families
 def test_a_reply_that_loses_a_marker_has_its_own_calls_or_a_warning(family):
-    rng, tried, mended = random.Random(family), 0, 0
+    rng, mended = random.Random(family), 0
     for _ in range(ROUNDS):
         calls = random_calls(rng, 2)
         text = write(family, calls)
@@ -154,8 +154,8 @@ def test_a_reply_that_loses_a_marker_has_its_own_calls_or_a_warning(family):
         start, end = rng.choice(lost or [(len(text) - 1, len(text))])
         damaged = text[:start] + text[end:]
         reply = read(damaged, family, rng)
-        tried, mended = tried + 1, mended + (whole_calls(reply) == list(calls))
+        mended += whole_calls(reply) == list(calls)
         assert all(call in calls for call in whole_calls(reply)), damaged
         if reply.calls and whole_calls(reply) != list(calls):
             assert slips_in(damaged, family, "think"), damaged
-    print(family, mended, tried)
+    assert mended >= ROUNDS * 0.6

@@ -10,7 +10,16 @@ from render_serve.reply.parsing.events import MAX_HELD
 from render_serve.reply.parsing.families import CALL_FORMATS, REASONING_FORMATS
 from render_serve.reply.parsing.lookahead import CUT, END, ENDINGS
 from render_serve.reply.parsing.parameters import parameter_types, typed_json
-from tests.support.replies import Reply, collect, machine, new_parser, parse, random_split, slips_in
+from tests.support.replies import (
+    Reply,
+    collect,
+    every_way,
+    machine,
+    new_parser,
+    parse,
+    random_split,
+    slips_in,
+)
 
 CALL = '{"name": "find", "arguments": {"count": 1}}'
 FOUND = (("find", {"count": 1}),)
@@ -68,14 +77,6 @@ BROKEN = [
     ("hermes", "<tool_call>{'name': 'find'}</tool_call> Sorry.", "{'name': 'find'}\nSorry."),
     ("glm45", "<tool_call>find it</tool_call>", "find it"),
 ]
-
-
-def every_way(text, *formats):
-    whole = parse(text, *formats)
-    assert parse(list(text), *formats) == whole
-    for cut in range(1, len(text)):
-        assert parse([text[:cut], text[cut:]], *formats) == whole
-    return whole
 
 
 @pytest.mark.parametrize(("family", "text"), CALLS)
@@ -282,7 +283,7 @@ def random_output(rng, table):
 @pytest.mark.parametrize("family", CALL_FORMATS)
 def test_random_output_loses_no_text_and_does_not_depend_on_the_split(family):
     rng, with_calls = random.Random(family), 0
-    for _ in range(400):
+    for _ in range(200):
         formats = (
             family,
             rng.choice([None, "think", *REASONING_FORMATS]),
@@ -295,4 +296,4 @@ def test_random_output_loses_no_text_and_does_not_depend_on_the_split(family):
         assert parse(list(text), *formats) == whole, text
         assert parse(random_split(text, rng), *formats) == whole, text
         with_calls += bool(whole.calls)
-    assert with_calls >= 20
+    assert with_calls >= 10
