@@ -31,10 +31,12 @@ TURN = 50
 ROUNDS = 3
 
 PROSE = "\n".join(topics[name] for name in sorted(topics))[:150_000]
+ROWS = [{"id": at, "word": word} for at, word in enumerate(PROSE.split()[:3000])]
 OUTPUTS = {
     "content": PROSE,
     "reasoning": "<think>" + PROSE,
     "arguments": '<tool_call>\n{"name": "write", "arguments": ' + json.dumps({"text": PROSE}),
+    "records": '<tool_call>\n{"name": "write", "arguments": ' + json.dumps({"rows": ROWS}),
 }
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}}
 MESSAGE = {"messages": [{"role": "user", "content": "Write."}]}

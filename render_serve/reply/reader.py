@@ -155,37 +155,34 @@ class ReplyReader:
         step, count = self._detokenizer.step, len(token_ids)
         if stopped:
             token_ids = token_ids[:-1]
-        events: list[ReplyEvent] = []
-        if (stops := self._stops) is None:
+        parser, stops = self._parser, self._stops
+        if stops is None:
             text = step(token_ids[0]) if len(token_ids) == 1 else "".join(map(step, token_ids))
-        else:
-            text = ""
-            for position, token_id in enumerate(token_ids, self.tokens_read):
-                piece = step(token_id)
-                if self._spares_reasoning and self._parser is not None:
-                    piece = self._past_reasoning(self._parser, piece, events)
-                    events += self._parser.feed(stops.feed(piece, position >= self._min_tokens))
-                else:
-                    text += stops.feed(piece, position >= self._min_tokens)
-                if stops.met is not None:
-                    self.stop_string = stops.met.translate(self._marks.shown)
-                    count = position + 1 - self.tokens_read
-                    break
+            self.tokens_read += count
+            return parser.feed(text) if parser and text else self._parse(text)
+        events: list[ReplyEvent] = []
+        pieces = []
+        for position, token_id in enumerate(token_ids, self.tokens_read):
+            text, may_stop = step(token_id), position >= self._min_tokens
+            if parser and self._spares_reasoning:  # The parser must keep up, to say where it is.
+                while text and (chars := parser.before_answer(text)):
+                    events += parser.feed(stops.finish() + text[:chars])
+                    text = text[chars:]
+                if text and (text := stops.feed(text, may_stop)):
+                    events += parser.feed(text)
+            else:
+                pieces.append(stops.feed(text, may_stop))
+            if stops.met is not None:
+                self.stop_string = stops.met.translate(self._marks.shown)
+                count = position + 1 - self.tokens_read
+                break
         self.tokens_read += count
-        if not text:
-            return events
-        return [ContentDelta(text)] if self._parser is None else self._parser.feed(text)
+        return self._parse("".join(pieces)) if pieces else events
 
-    def _past_reasoning(self, parser: Parser, text: str, events: list[ReplyEvent]) -> str:
-        """Parses what comes before the answer, and returns the rest."""
-        assert self._stops is not None
-        if parser.memory.state == "content" or parser.memory.announced:
-            return text
-        at = 0
-        while count := parser.before_answer(text[at:]):
-            events += parser.feed(self._stops.finish() + text[at : at + count])
-            at += count
-        return text[at:]
+    def _parse(self, text: str) -> list[ReplyEvent]:
+        if not text:
+            return []
+        return [ContentDelta(text)] if self._parser is None else self._parser.feed(text)
 
     def finish(self, *, chosen: bool = False) -> list[ReplyEvent]:
         """`chosen`: the model ended its turn, and no limit did."""

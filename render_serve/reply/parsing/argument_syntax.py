@@ -124,7 +124,13 @@ def tagged_arguments(
         unclosed = finish[tail[0]].after(W.mend, W.close_value)
         in_value[marker] = unclosed.when(at_call_end, kept(marker, -1))
     between = dict.fromkeys(markers_of(tags.between), go("arguments"))
+    raw_open, raw_close = tags.raw
+    if raw_open:
+        key_ends = key_ends | {
+            tags.values["string"] + raw_open: go("raw", W.end_key, W.open_string)
+        }
     return {
+        "raw": State(W.value, {raw_close + end: in_value[end]._replace(otherwise=None)}),
         "arguments": State(W.space, {**finish, **between, key: go("key")}, None, go("key", W.mend)),
         "key": State(W.key, key_ends),
         "before_value": State(W.space, before_value, None, go("value", W.mend, W.open_value)),

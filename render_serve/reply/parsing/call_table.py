@@ -29,6 +29,8 @@ from render_serve.reply.parsing.value_ends import Surroundings, followed_by
 _FOREIGN = ("<tool_call>", "<tool_calls>", "<function_call>", "<function_calls>", "<tools>")
 _FENCE = "```"
 _FENCES = [_FENCE + language for language in ("", "json", "xml", "python", "tool_call")]
+# Only a keyword or an empty list shows a call: positional arguments have no JSON form.
+_KEYWORD = r"\s*(?:\)|[\w.$@/-]++\s*[=:])"
 
 Edges = dict[str, Edge]
 
@@ -87,12 +89,15 @@ class CallTable:
         self.table["debris"] = State(W.content, debris, "content")
 
     def _surroundings(self) -> Surroundings:
-        openers, after_name = any_of([*self._opening, *_FOREIGN]), any_of(self._frame.after_name)
-        start = rf"(?:[\w.:/-]+\s*{after_name}|\[?\s*\{{{self._keys.first})"
+        frame = self._frame
+        openers, after_name = any_of([*self._opening, *_FOREIGN]), any_of(frame.after_name)
+        start = rf"(?:[\w.:/-]++\s*{after_name}|\[?\s*\{{{self._keys.first})"
         next_call = rf"(?:{openers}\s*)++{start}"
-        if isinstance(tags := self._frame.arguments, Tags):  # Its opener may be missing.
-            inside = any_of([tags.key.strip(), *self._frame.tail[:1]])
-            next_call += rf"|[\w.:/-]+{after_name}?\s*{inside}"
+        if isinstance(frame.arguments, Tags):  # Its opener may be missing.
+            inside = any_of([frame.arguments.key.strip(), *frame.tail[:1]])
+            next_call += rf"|[\w.:/-]++{after_name}?\s*{inside}"
+        elif frame.arguments and not frame.head:
+            next_call += rf"|[\w.-]++\({_KEYWORD}"
         return Surroundings(any_of(self._closing), next_call, after_name)
 
     def _between_calls(self, only_first: Edges) -> Table:
@@ -112,9 +117,11 @@ class CallTable:
         after = _before(only_first, _is_read_again) | self.unmarked | self.marked
         after[_FENCE] = fence._replace(otherwise=after[_FENCE])
         closed = dict.fromkeys([*_tags(self._closing), *frame.final], go("after", W.after_call))
+        edges |= {END: unclosed} if frame.final else {}
+        is_led = frame.head or frame.between or not frame.header  # Else a name follows a call.
         sink = W.noise if has_section or named else W.space
         return {
-            "calls": State(sink, edges | ({END: unclosed} if frame.final else {})),
+            "calls": State(sink, edges, None, None if is_led else go("header.0")),
             "after": State(
                 W.space, closed | after, None, self.unopened and self.unopened.after(_is_read_again)
             ),
@@ -148,8 +155,7 @@ class CallTable:
         if isinstance(literals := frame.arguments, Literals):
             opens = {b: go("literal", partial(W.open_arguments, bracket=b)) for b in "({"}
             opens = {b: e if b in literals.brackets else e.after(W.mend) for b, e in opens.items()}
-            # Only a keyword or an empty list shows a call: positional arguments have no JSON form.
-            opens["("] = opens["("].when(followed_by(r"\s*(?:\)|[\w.$@/-]+\s*[=:])"))
+            opens["("] = opens["("].when(followed_by(_KEYWORD))
             return literal_arguments(literals, then, breaks, around), opens
         table, opens = json_arguments("json", then, breaks, around), {"{": go("json")}
         if isinstance(tags := frame.arguments, Tags):

@@ -26,6 +26,8 @@ class Frame:
         last = parts.index(ARGUMENTS)
         # Each slot before the arguments, and the markers after it.
         self.header = [(parts[at], markers_of(parts[at + 1])) for at in range(1, last, 2)]
+        for (_, markers), text in zip(self.header[:-1], parts[2::2], strict=False):
+            markers += [] if markers else [text]  # Only whitespace divides two slots.
         self.head, self.tail = markers_of(parts[0]), markers_of(parts[last + 1])
         self.between = markers_of(syntax.between)
         self.opening = markers_of(syntax.begin) + self.head

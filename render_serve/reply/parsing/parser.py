@@ -126,14 +126,15 @@ class Parser:
     def before_answer(self, text: str) -> int:
         """How much of `text` can be told to be reasoning, a header or the space after them."""
         memory = self.memory
+        if memory.state == "content" or memory.announced:
+            return 0
         node = self._machine[memory.state]
         if memory.home == "reasoning" or memory.state == "header":
-            is_plain = node.is_prose and not memory.tail and node.find(text) is None
-            return len(text) if is_plain else len(text[:1])
-        if memory.state == "answer" and not memory.tail and text[:1].isspace():
+            return len(text) if node.is_prose and not memory.tail and not node.find(text) else 1
+        if memory.state == "answer" and not memory.tail and text[0].isspace():
             return 1
-        begun = memory.tail + text[:1] if text and memory.state in ("start", "answer") else "\0"
-        pairs = node.edges.get(begun[0], ())
+        begun = memory.tail + text[0]
+        pairs = node.edges.get(begun[0], ()) if memory.state in ("start", "answer") else ()
         return int(any(m.startswith(begun) and edge.to in _BEFORE_ANSWER for m, edge in pairs))
 
     def _scan(self, text: str) -> None:

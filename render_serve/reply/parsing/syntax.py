@@ -24,6 +24,7 @@ class Tags(NamedTuple):
     values: Mapping[str, str]  # For each of `JSON_TYPES`. Most formats have one text for all.
     end: str
     between: str = ""
+    raw: tuple[str, str] = ("", "")  # What may stand around a string, such as XML's CDATA.
 
 
 class Literals(NamedTuple):
