@@ -107,6 +107,23 @@ INVENTED = {
             end="</runs>",
         ),
     ),
+    "tags with brackets around a string that has markup": Invented(
+        chat(
+            TEXT
+            + each(
+                "<run {{ c.name }}>"
+                + pairs(
+                    "<arg {{ k }}>{% if v is string and '<' in v %}<![RAW[{{ v }}]]>"
+                    "{% else %}" + _BARE + "{% endif %}</arg>"
+                )
+                + "</run>"
+            )
+        ),
+        CallSyntax(
+            "<run $name>$arguments</run>",
+            _tags("<arg ", ">", "</arg>")._replace(raw=("<![RAW[", "]]>")),
+        ),
+    ),
     "literals, and an answer with markers of its own": Invented(
         chat(
             thought("[PLAN]", "[/PLAN]")

@@ -55,7 +55,8 @@ def learn_arguments(markup: Markup, call: Callable[[Json], str]) -> Arguments | 
     if not (assign and gap):
         return None
     typed = call(dict(TYPED.values()) | {LAST_KEY: "last"})
-    return Arguments(Tags(key, _value_openers(typed, assign, gap), end, between), key + inner + end)
+    tags = Tags(key, _value_openers(typed, assign, gap), end, between, _raw_brackets(call, text))
+    return Arguments(tags, key + inner + end)
 
 
 def _literals(lead: str, assign: str, gap: str, tail: str) -> Literals | None:
@@ -78,3 +79,12 @@ def _value_openers(typed: str, before_string: str, gap: str) -> dict[str, str]:
         found = re.search(pattern, typed, re.DOTALL)
         openers[kind] = found[1] if found else openers["number"]
     return openers
+
+
+def _raw_brackets(call: Callable[[Json], str], plain: str) -> tuple[str, str]:
+    """What the template puts around a string only when it has markup in it, such as CDATA."""
+    lead, _, tail = plain.partition(TEXTS["qb_text"])
+    value = "a < b &\nc"
+    pattern = "(.+)".join(map(re.escape, (lead, value, tail)))
+    found = re.fullmatch(pattern, call(TEXTS | {"qb_text": value}), re.DOTALL)
+    return (found[1], found[2]) if found else ("", "")

@@ -9,7 +9,9 @@ from render_serve.protocol.conversation import Conversation, Message, ToolCall
 from render_serve.reply.parsing.families import CALL_FORMATS
 from render_serve.reply.reader import ReadOptions
 from tests.support.call_samples import CALL_WRITERS, random_arguments, template_for
+from tests.support.code_formats import stand_in
 from tests.support.data import shared
+from tests.support.invented_formats import INVENTED
 from tests.support.replies import TOOLS, Model, Reply, random_split, write_model
 
 QUESTION = Message("user", "Go on.")
@@ -18,6 +20,7 @@ ENDS_OF_TURN = ["[e~[", "</s>", "<end_of_sentence>"]
 
 # Each template's call parser and reasoning parser.
 SHARED = {
+    "CohereForAI-c4ai-command-r7b-12-2024-tool_use": ("template", "template"),
     "GLM-4.6": ("glm45", "think"),
     "GLM-5.2": ("glm45", "think"),
     "Kimi-K2-Instruct": ("kimi_k2", None),
@@ -38,6 +41,7 @@ SHARED = {
     "google-gemma-4-31B-it": ("gemma4", "gemma4"),
     "google-gemma-4-31B-it-interleaved": ("gemma4", "gemma4"),
     "ibm-granite-granite-4.0": ("hermes", None),
+    "meetkai-functionary-medium-v3.2": ("template", None),
     "meta-llama-Llama-3.1-8B-Instruct": ("llama3_json", None),
     "meta-llama-Llama-3.2-3B-Instruct": ("llama3_json", None),
     "mistralai-Mistral-Nemo-Instruct-2407": ("mistral", None),
@@ -56,6 +60,12 @@ SHARED = {
     "vllm-llama4_pythonic": ("pythonic", None),
     "vllm-minimax_m1": ("minimax", None),
     "vllm-mistral3": ("mistral", None),
+}
+IN_CODE = {
+    "harmony": ("openai", "openai_gptoss"),
+    "deepseek_v32": ("deepseek_v32", "think"),
+    "deepseek_v4": ("deepseek_v4", "think"),
+    "inkling": ("inkling", "inkling"),
 }
 ONE_CALL = ("meta-llama", "openai-gpt-oss")
 
@@ -105,13 +115,21 @@ def check_round_trip(model, message, rng):
 
 
 def test_every_format_has_a_sample():
-    assert {*CALL_WRITERS, "openai"} == set(CALL_FORMATS)
+    assert {*CALL_WRITERS, *(calls for calls, _ in IN_CODE.values())} == set(CALL_FORMATS)
+
+
+@pytest.mark.parametrize("name", IN_CODE)
+def test_prompt_formats_in_code_pass_the_proof(name):
+    replies = stand_in(name).format
+    assert (replies.tool_call_parser, replies.reasoning_parser) == IN_CODE[name]
+    assert replies.faults == ()
 
 
 @pytest.mark.parametrize("family", CALL_WRITERS)
 def test_our_own_templates(family, tmp_path):
     model = Model(write_model(tmp_path, template_for(family)))
     assert (model.format.tool_call_parser, model.format.reasoning_parser) == (family, "think")
+    assert model.format.faults == ()
     rng = random.Random(family)
     for _ in range(25):
         check_round_trip(model, random_message(rng, 3), rng)
@@ -129,6 +147,8 @@ def test_real_templates(name, tmp_path):
     added = ["<think>", "</think>"] if "think>" in template else []
     model = Model(write_model(tmp_path, template, ENDS_OF_TURN, added))
     assert (model.format.tool_call_parser, model.format.reasoning_parser) == SHARED[name]
+    kinds = [fault.partition(",")[0] for fault in model.format.faults]
+    assert kinds == (["A call with quotes and markup in a string"] if "pythonic" in name else [])
     rng = random.Random(name)
     for _ in range(8):
         make_arguments = _without_escapes if "pythonic" in name else random_arguments
@@ -138,16 +158,34 @@ def test_real_templates(name, tmp_path):
         check_round_trip(model, message, rng)
 
 
+@pytest.mark.parametrize("name", INVENTED)
+def test_invented_templates(name, tmp_path):
+    model = Model(write_model(tmp_path, INVENTED[name].template))
+    assert (model.format.tool_call_parser, model.format.faults) == ("template", ())
+    rng = random.Random(name)
+    for _ in range(12):
+        check_round_trip(model, random_message(rng, 3), rng)
+
+
+def test_the_other_real_templates_pass_the_proof(tmp_path):
+    failed = {}
+    for path in sorted(shared("templates").glob("*.jinja")):
+        if path.stem not in SHARED:  # Those are checked above.
+            failed[path.stem] = Model(write_model(tmp_path, path.read_text())).format.faults
+    assert len(failed) > 10
+    assert {name: faults for name, faults in failed.items() if faults} == {}
+
+
 @pytest.mark.parametrize(
     ("name", "parsers"),
     [
         ("ibm-granite-granite-3.3-2B-Instruct", ("granite", "think_response")),
         ("HuggingFaceTB-SmolLM3-3B", (None, "think")),
-        ("CohereForAI-c4ai-command-r7b-12-2024-tool_use", (None, None)),
-        ("meetkai-functionary-medium-v3.2", (None, None)),
+        ("CohereForAI-c4ai-command-r-plus-tool_use", ("template", None)),
+        ("vllm-phi4_mini", ("phi4_mini_json", None)),
         ("google-gemma-2-2b-it", (None, None)),
     ],
 )
-def test_real_templates_that_write_no_call_of_a_known_family(name, parsers, tmp_path):
+def test_the_choice_for_other_real_templates(name, parsers, tmp_path):
     model = Model(write_model(tmp_path, shared(f"templates/{name}.jinja").read_text()))
     assert (model.format.tool_call_parser, model.format.reasoning_parser) == parsers
