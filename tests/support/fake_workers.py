@@ -223,6 +223,7 @@ class FakeWorker:
 
 
 class FakeOurs(FakeWorker):
+    capabilities = ("logprobs", "min_tokens", "resume", "something_newer")
     failed_status = 503
 
     def __init__(self, renderer, model="m", **info):
@@ -237,7 +238,7 @@ class FakeOurs(FakeWorker):
             "accepted_digests": [self.renderer.fingerprint.digest],
             "accepts_text": True,
             "escapes_control_tokens": self.renderer.fingerprint.escapes,
-            "capabilities": ["logprobs", "min_tokens", "resume", "something_newer"],
+            "capabilities": self.capabilities,
             "max_model_len": self.max_model_len,
             "vocab_size": 49152,
             "block_size": 16,

@@ -43,7 +43,7 @@ class ScriptedEngine:
         self.chunk = chunk  # Tokens in one delta.
         self.eos = eos if eos is not None else renderer.eos_token_ids[0] if renderer else 2
         self.cached_tokens = 0
-        self.headers = {}
+        self.headers, self.warnings = {}, []
         self.info = {}
         self.requests = []
         self.streams = []
@@ -93,7 +93,7 @@ class ScriptedEngine:
 
 class ScriptedStream:
     def __init__(self, engine, request, items):
-        self.headers, self.warnings = engine.headers, ()
+        self.headers, self.warnings = engine.headers, engine.warnings
         self.closed = False
         self.finished = False  # Closed but not finished means aborted.
         self._engine, self._request, self._items = engine, request, items

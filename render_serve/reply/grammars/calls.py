@@ -1,12 +1,14 @@
 """A turn's calls in one syntax."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from render_serve.protocol.conversation import Json
 from render_serve.reply.grammars.literals import LiteralArguments
 from render_serve.reply.grammars.nodes import (
+    SPACE,
     Marker,
     Node,
     Pattern,
@@ -17,11 +19,12 @@ from render_serve.reply.grammars.nodes import (
     row,
 )
 from render_serve.reply.grammars.shapes import LOCATION, Shapes
-from render_serve.reply.grammars.spelling import SPACE, Spelling
+from render_serve.reply.grammars.spelling import Spelling
 from render_serve.reply.grammars.tags import TaggedArguments
 from render_serve.reply.parsing.families import CallFormat
 from render_serve.reply.parsing.syntax import ARGUMENTS, ID, INDEX, NAME, Literals, Tags
 
+MENTION = Pattern(r"""[`'".,;:)]| [a-z]""")  # What follows a marker that prose only mentions.
 _SLOTS = {ID: Pattern(r"[A-Za-z0-9_\-]{1,64}"), INDEX: Pattern("[0-9]{1,4}")}
 
 
@@ -29,13 +32,17 @@ class Calls(NamedTuple):
     whole: Node  # From the start of the answer.
     # From the marker that opens them in free text. Empty if nothing would tell them from text.
     exits: tuple[tuple[Marker, Node], ...]
+    mentionable: bool = False  # Whether `MENTION` tells such a marker in prose from a call.
 
 
 class CallWriter:
     def __init__(self, form: CallFormat, spelling: Spelling, exact: bool) -> None:
         """Unless it is to be `exact`, whitespace beside a tag may differ from the syntax's."""
         syntax, self._spelling = form.syntax, spelling
-        self._wrappers, self._closers = form.wrappers, form.closers
+        self._wrappers = form.wrappers
+        closers = filter(None, (*map(closer_of, form.wrappers), *form.closers))
+        ends = [row(SPACE, *spelling.exact(text)) for text in closers]
+        self._closer = optional(either(ends)) if ends else ""
         self._spell = spelling.exact if exact else spelling.loose
         self._arguments: TaggedArguments | LiteralArguments | None = None
         if isinstance(shape := syntax.arguments, Literals):
@@ -50,6 +57,7 @@ class CallWriter:
         self._head, *self._parts = syntax.parts
         self._lead = (syntax.begin + self._head) if exact else (syntax.begin + self._head).lstrip()
         self._marker = "" if syntax.in_prompt else spelling.first_marker(self._lead)
+        self._inside = self._lead.removeprefix(self._marker)
         self._after_slot: dict[str, Sequence[Node]] = {
             text: [SPACE] if text.isspace() and isinstance(shape, Tags) else self._spell(text)
             for text in self._parts[1::2]
@@ -78,17 +86,16 @@ class CallWriter:
         if not self._marker:
             whole = row(*spell(self._lead), one, rest)
             return self._unmarked(whole, self._by_name(bodies, rest))
-        inside = self._lead.removeprefix(self._marker)
+        inside = self._inside
         gap = SPACE if inside.lstrip()[:1] in ("[", "{") or inside[:1].isspace() else ""
         calls = row(gap, *spell(inside.lstrip()), one, rest)
-        exits = [(self._spelling.exact(self._marker), calls)]
-        exits += [self._wrapped(wrapper, calls) for wrapper in self._wrappers]
+        exits = [self._wrapped(marker, calls) for marker in (self._marker, *self._wrappers)]
         whole = either(row(*marker, rest) for marker, rest in exits)
         if syntax.begin and (own := self._spelling.first_marker(self._head)):
             # Parsers read a call even if the model skips what opens the section.
             inside = self._head.removeprefix(own)
-            exits.append((self._spelling.exact(own), row(*spell(inside), one, rest)))
-        return Calls(whole, tuple(exits))
+            exits.append(self._wrapped(own, row(*spell(inside), one, rest)))
+        return Calls(whole, tuple(exits), not re.match(MENTION.regex, self._inside))
 
     def _body(self, name: str, arguments: Node) -> list[Node]:
         """One call, from its first slot."""
@@ -97,9 +104,7 @@ class CallWriter:
         return [node for slot, text in pairs for node in (slots[slot], *self._after_slot[text])]
 
     def _wrapped(self, wrapper: str, calls: Node) -> tuple[Marker, Node]:
-        closers = [text for text in (closer_of(wrapper), *self._closers) if text]
-        ends = [row(SPACE, *self._spelling.exact(text)) for text in closers]
-        return self._spelling.exact(wrapper), row(calls, optional(either(ends)) if ends else "")
+        return self._spelling.exact(wrapper), row(calls, self._closer)
 
     def _unmarked(self, whole: Node, exits: Sequence[tuple[Marker, Node]]) -> Calls:
         wrapped = [self._wrapped(wrapper, row(SPACE, whole)) for wrapper in self._wrappers]

@@ -11,7 +11,7 @@ from render_serve.reply.grammars.nodes import Free, Inexpressible, Marker, Node,
 
 # With no bound on whitespace, a model can write it until it runs out of tokens.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ ]|\n[ \t]{0,32}"}}
-_TEXT = "/(?s:.*)/"
+_TEXT, _BLANK = "/(?s:.*)/", r"/[ \n]{0,2}/"
 
 
 def of_schema(schema: Json) -> str:
@@ -78,6 +78,8 @@ class _Writer:
             case nodes.Repeat(item, least, most):
                 counts = f"{{{least},{'' if most is None else most}}}"
                 return self._rule(self.name(item) + {"{0,}": "*", "{0,1}": "?"}.get(counts, counts))
+            case nodes.Opener(marker):
+                return self._up_to(marker, _BLANK)
             case nodes.Recursion():
                 name = self._by_node[node] = f"again{len(self._by_node)}"
                 self._add(f"{name}: {self.name(node.body)}\n")
@@ -87,7 +89,8 @@ class _Writer:
 
     def _free(self, node: Free) -> str:
         text = self._rule(_TEXT, "T")
-        exits = [f"{self._up_to(marker)} {self.name(rest)}" for marker, rest in node.exits]
+        taken = ((marker, rest) for marker, rest in node.exits if rest is not None)
+        exits = [f"{self._up_to(marker)} {self.name(rest)}" for marker, rest in taken]
         marks = (piece for marker, _ in node.exits for piece in marker)
         tokens = node.tokens.difference(piece.id for piece in marks if isinstance(piece, Token))
         loops = [f"{text} {_ids(tokens)}"] if tokens else []
@@ -97,18 +100,18 @@ class _Writer:
         before = f"({' | '.join(loops)})* " if loops else ""
         return self._rule(f"{before}({' | '.join(exits + [text] * node.may_end)})")
 
-    def _up_to(self, marker: Marker) -> str:
-        """Free text and then the marker. Its first token ends the text, or else a lazy match."""
+    def _up_to(self, marker: Marker, before: str = _TEXT) -> str:
+        """Text and then the marker. Its first token ends the text, or else a lazy match."""
         ways, spelled = [], ""
         for at, piece in enumerate(marker):
             if isinstance(piece, Token):
-                text = self._rule(f"{_TEXT} {_literal(spelled)}" if spelled else _TEXT, "T")
+                text = self._rule(f"{before} {_literal(spelled)}" if spelled else before, "T")
                 ways.append(" ".join([text, _ids([piece.id]), *map(self.name, marker[at + 1 :])]))
                 if piece.special:
                     break
             spelled += nodes.text_of((piece,))
         else:
-            ways.append(self._rule(f"{_TEXT} {_literal(spelled)}", options="[lazy]"))
+            ways.append(self._rule(f"{before} {_literal(spelled)}", options="[lazy]"))
         return self._rule(" | ".join(ways))
 
     def _rule(self, body: str, kind: str = "r", options: str = "") -> str:

@@ -64,10 +64,17 @@ Marker: TypeAlias = tuple[str | Token, ...]
 class Free:
     """Any text up to the first of the markers, and then what goes with that marker."""
 
-    exits: tuple[tuple[Marker, "Node"], ...]
+    exits: tuple[tuple[Marker, "Node | None"], ...]  # With None, the marker is only ruled out.
     may_end: bool = False  # Without any marker.
     tokens: frozenset[int] = frozenset()  # The added tokens that it may hold.
     resume: Pattern | None = None  # After a marker that is not special, this shows it to be text.
+
+
+@dataclass(frozen=True)
+class Opener:
+    """A marker, perhaps after whitespace, in a place where free text may begin instead."""
+
+    marker: Marker
 
 
 @dataclass(eq=False)
@@ -78,7 +85,7 @@ class Recursion:
 
 
 Node: TypeAlias = (
-    str | Token | AnyToken | Pattern | Value | Row | Either | Repeat | Free | Recursion
+    str | Token | AnyToken | Pattern | Value | Row | Either | Repeat | Free | Opener | Recursion
 )
 
 
@@ -102,6 +109,9 @@ def either(items: Iterable[Node]) -> Node:
 
 def optional(item: Node) -> Node:
     return item and Repeat(item, 0, 1)
+
+
+SPACE = Repeat(Pattern(r"[ \n]{1,2}"), 0, 1)
 
 
 def text_of(marker: Marker) -> str:

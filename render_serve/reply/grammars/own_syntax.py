@@ -34,9 +34,9 @@ def own_syntax(
     if not 0 < len(functions) <= _MAX_TOOLS:
         return None
     several = parallel_calls and mode != "named"
-    tools = _Tools(writer)
+    tools, is_free = _Tools(writer), mode == "auto" and answer is None
     try:
-        if mode == "auto" and answer is None:
+        if is_free:
             check_length([f.get("parameters") for f in functions.values() if f.get("strict")], "")
             for function in functions.values():
                 tools.add_if_strict(function)
@@ -45,7 +45,7 @@ def own_syntax(
             for function in functions.values():
                 tools.add(function, forced=mode != "auto")
             turn = writer.bound(tools.arguments, several, answer, opening)
-        return OwnSyntax(_written(turn), tools.loosened, tools.skipped)
+        return OwnSyntax(_written(turn, is_free), tools.loosened, tools.skipped)
     except (Inexpressible, LimitError, RecursionError):
         return None
 
@@ -85,11 +85,11 @@ class _Tools:
         return self._shapes.lost
 
 
-def _written(turn: Turn) -> StructuredOutputs:
+def _written(turn: Turn, is_free: bool) -> StructuredOutputs:
     grammar, tag = lark.write(turn.start), None
     check_constraint("grammar", grammar, "tools")
     with contextlib.suppress(Inexpressible, LimitError):
-        text = structural_tag.write(turn.start)
+        text = structural_tag.write(turn.start, is_free)
         check_constraint("structural_tag", text, "tools")
         tag = text
     return StructuredOutputs(

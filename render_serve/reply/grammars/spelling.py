@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable
 
 from render_serve.reply.detokenizer import Vocabulary
-from render_serve.reply.grammars.nodes import Marker, Node, Pattern, Token, optional
+from render_serve.reply.grammars.nodes import SPACE, Marker, Node, Token
 
-SPACE = optional(Pattern(r"[ \n]{1,2}"))
 # Templates of one family differ in the whitespace beside their tags, which parsers skip.
 _BESIDE_TAG = re.compile(r"(?<=>)\s+|\s+(?=<)")
 _TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")

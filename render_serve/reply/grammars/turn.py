@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from render_serve.protocol.conversation import Json
 from render_serve.reply.detokenizer import Vocabulary
-from render_serve.reply.grammars.calls import Calls, CallWriter, closer_of
+from render_serve.reply.grammars.calls import MENTION, Calls, CallWriter, closer_of
 from render_serve.reply.grammars.nodes import (
+    SPACE,
     AnyToken,
     Free,
     Inexpressible,
     Marker,
     Node,
-    Pattern,
+    Opener,
     Token,
     Value,
     either,
@@ -21,14 +22,12 @@ from render_serve.reply.grammars.nodes import (
     row,
 )
 from render_serve.reply.grammars.shapes import Shapes
-from render_serve.reply.grammars.spelling import SPACE, Spelling
+from render_serve.reply.grammars.spelling import Spelling
 from render_serve.reply.parsers import Parsers
 from render_serve.reply.parsing import families
 from render_serve.reply.parsing.reply_table import Opening
 from render_serve.reply.parsing.syntax import CallSyntax, ReasoningFormat
 
-# What follows a marker that prose only mentions.
-_MENTION = Pattern(r"""[`'".,;:)]| [a-z]""")
 _HARMONY_CALLS = [
     CallSyntax(f"{header}{kind}<|message|>$arguments")
     for header in (
@@ -121,13 +120,10 @@ class TurnWriter:
         if is_special(self._answer_end):
             exits += ((self._answer_end, row(SPACE, optional(whole), SPACE)),)
         header = optional(row(SPACE, *self._header)) if is_special(self._header) else ""
-        text = row(header, Free(exits, True, self._in_text, _MENTION))
+        mention = MENTION if all(each.mentionable for each in found) else None
+        text = row(header, Free(exits, True, self._in_text, mention))
         if self._writers[0].syntax.in_prompt:
             return self._after_reasoning(either([whole, row(self._no_call, text)]), opening, True)
-        if opening == "start" and self._open and not is_special(self._open):
-            # The lexer could not tell text from reasoning that opens with plain text.
-            exits += ((self._open, self._thought(text, may_end=True)),)
-            return Turn(row(header, Free(exits, True, self._in_text, _MENTION), self._stop))
         return self._after_reasoning(text, opening, may_end=True)
 
     def _calls(
@@ -148,9 +144,6 @@ class TurnWriter:
         following = optional(row(*self._close[1:], either([calls, message("")])))
         return either([calls, message(following)])
 
-    def _thought(self, then: Node, may_end: bool) -> Node:
-        return Free(((self._close, then),), may_end, self._in_thought)
-
     def _after_reasoning(self, answer: Node, opening: Opening, may_end: bool) -> Turn:
         """With `may_end`, the model may end its turn before it has closed its reasoning."""
         if not self._close or opening in ("answer", "content"):
@@ -160,9 +153,12 @@ class TurnWriter:
         match self._close:
             case [Token(close)] if opening != "start" and not self._header:
                 return Turn(row(answer, self._stop), (close,))
-        start = self._thought(answer, may_end)
-        if opening == "start":
-            start = either([row(self._space, *self._open, start), answer])
+        opener = Opener(self._open) if opening == "start" else ""
+        thought = row(opener, Free(((self._close, ""),), tokens=self._in_thought))
+        start = row(optional(thought) if opener else thought, answer)
+        if may_end:
+            unclosed = Free(((self._close, None),), may_end=True, tokens=self._in_thought)
+            start = either([start, row(opener, unclosed)])
         return Turn(row(start, self._stop))
 
 

@@ -244,12 +244,6 @@ def test_a_stream_does_not_offer_a_malformed_call_as_complete(stream, engine):
     assert delta["stop_reason"] == "end_turn"
 
 
-def test_a_strict_tool_that_is_not_enforced_earns_a_warning(post):
-    strict = {"messages": HI, "tools": [TOOL | {"function": TOOL["function"] | {"strict": True}}]}
-    assert codes(post(CHAT, strict)) == ["strict_not_enforced"]
-    assert codes(post(CHAT, strict | {"tool_choice": "required"})) == []
-
-
 def test_a_format_becomes_a_constraint(post, engine):
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
     for path in (CHAT, COMPLETIONS):

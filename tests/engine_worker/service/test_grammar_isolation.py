@@ -1,6 +1,7 @@
 """Real grammars crash and overrun the real llguidance. SIGSTOP makes a mask as late as needed."""
 
 import asyncio
+import re
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -10,10 +11,11 @@ import pytest
 
 from render_serve.engine_worker.grammars.limits import Limits
 from render_serve.engine_worker.sampling.grammar import GrammarCompiler
-from render_serve.protocol.engine import StructuredOutputs
+from render_serve.protocol.engine import NOT_STRICT, StructuredOutputs
 from render_serve.protocol.errors import Overloaded, RenderError
 from tests.support.data import ROOT, SMOL, model_folder
 from tests.support.engines import drain, generate, request, run, tiny_engine, tiny_model
+from tests.support.fleet import tokens_of
 from tests.support.processes import is_running, wait_until
 
 SIZE = 49155
@@ -246,6 +248,20 @@ def test_an_unused_process_serves_the_next_request_and_gives_way_to_another_gram
     assert run(engine, constrained(DIGITS))[0].tokens == alone["digits"]
     wait_until(lambda: not is_running(kept.pid))
     server.kill()
+
+
+async def test_a_grammar_in_own_syntax_is_used_if_it_compiles(start, compiler, smol):
+    worker, portable = await start(engine_with(compiler)), StructuredOutputs(regex="2{40}")
+    good, bad = (StructuredOutputs(grammar=f"start: {body}") for body in ("/1{40}/", "missing"))
+    for own, shape, pattern, warnings in [
+        (good, portable, "1+", ()),
+        (good, None, "1+", ()),
+        (bad, portable, "2+", ()),
+        (bad, None, "(?s).*[^12].*", (NOT_STRICT,)),
+    ]:
+        stream = await worker.generate(request([5, 6], own_syntax=own, structured_outputs=shape))
+        assert re.fullmatch(pattern, smol.tokenizer.decode(await tokens_of(stream)))
+        assert stream.warnings == warnings
 
 
 HOLDER = """
