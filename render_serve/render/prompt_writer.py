@@ -13,8 +13,8 @@ from render_serve.protocol.rendered import Feature
 from render_serve.render import budget, deadline
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.efforts import fit_effort
-from render_serve.render.adapt.prefill import END_THINK
 from render_serve.render.adapt.media import asks_about_media, with_placeholders
+from render_serve.render.adapt.prefill import END_THINK
 from render_serve.render.adapt.settings import (
     has_settings,
     note_unread,

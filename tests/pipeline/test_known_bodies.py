@@ -76,6 +76,10 @@ def test_conversations_whose_ids_or_endings_are_mended(folder, name):
     assert compare(folder, QUIRKS[name], [name]) > 0.25
 
 
+def test_conversations_in_inklings_format(folder):
+    assert compare(folder, None, ["inkling"], prompt_format="inkling") > 0.25
+
+
 @pytest.mark.parametrize("name", OWN)
 def test_young_conversations_that_open_alike(folder, name):
     assert compare(folder, OWN[name], [f"{name}{i}" for i in range(3)], young=True) > 0.1

@@ -19,11 +19,12 @@ from render_serve.pipeline.renderer import Renderer
 from render_serve.protocol.errors import RenderError
 from render_serve.render.formats.deepseek import DeepSeekV4, DeepSeekV32
 from render_serve.render.formats.harmony import Harmony
+from render_serve.render.formats.inkling import Inkling
 from render_serve.render.formats.kimi_k3 import KimiK3
 from render_serve.render.loading.model_files import load_model_files
 from render_serve.render.options import RenderOptions
 from tests.support import chats, toy_model
-from tests.support.chat_templates import TEMPLATES
+from tests.support.chat_templates import QUIRKS, TEMPLATES
 from tests.support.dialects import CHAT, body_ids
 from tests.support.toy_model import FULL, PARTS, STRICT, write_toy_model
 
@@ -46,11 +47,15 @@ def conversation(seed):
 
 
 RESULT_IN_PARTS = [ASK, chats.calling(chats.call("{}")), chats.answer(chats.parts("a", "b"))]
+BEGUN = [ASK, chats.say("assistant", "", reasoning="First")]
+SPOKEN = [ASK, chats.calling(chats.call("{}"), content="Checking."), chats.answer("41")]
 PROBES = [
     *FIXED_PROBES,
     *comparison_probes(toy_model.SPECIAL),
     *map(conversation, range(36)),
     Probe("result-in-parts", None, CHAT, {"messages": RESULT_IN_PARTS}),
+    Probe("reasoning-continued", None, CHAT, {"messages": BEGUN, "continue_final_message": True}),
+    Probe("text-beside-call", None, CHAT, {"messages": SPOKEN}),
 ]
 # Shows every key of every message. The loop makes vLLM's profile pass content as parts.
 DUMP = "{{ [tools, messages] | tojson }}"
@@ -58,12 +63,12 @@ LOOP = "{% for m in messages %}{% for part in m.content %}{% endfor %}{% endfor 
 TOYS = {"full": FULL, "strict": STRICT, "parts": PARTS, "dump": DUMP, "dump parts": DUMP + LOOP}
 CASES = {
     f"{name}, match {match}": (write, template, {"match": match})
-    for write, templates in ((write_toy_model, TOYS), (chats.write_model, TEMPLATES))
+    for write, templates in ((write_toy_model, TOYS), (chats.write_model, TEMPLATES | QUIRKS))
     for name, template in templates.items()
     for match in ("none", "vllm")
 } | {
     kind.name: (write_toy_model, FULL if kind is KimiK3 else None, {"prompt_format": kind.name})
-    for kind in (DeepSeekV32, DeepSeekV4, KimiK3, Harmony)
+    for kind in (DeepSeekV32, DeepSeekV4, Inkling, KimiK3, Harmony)
 }
 
 

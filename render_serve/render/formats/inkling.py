@@ -16,8 +16,8 @@ from render_serve.protocol.conversation import Conversation, Json, Message, Noti
 from render_serve.protocol.errors import refuse
 from render_serve.render import budget, turns
 from render_serve.render.adapt.audit import first_lossy_tool
-from render_serve.render.adapt.tool_calls import fit_arguments, parse_object
-from render_serve.render.adapt.traits import INSTRUCTION_ROLES, TemplateTraits, text_of, texts_of
+from render_serve.render.adapt.tool_calls import fit_arguments
+from render_serve.render.adapt.traits import INSTRUCTION_ROLES, TemplateTraits, texts_of
 from render_serve.render.formats.checks import check, message_tools
 from render_serve.render.formats.extension import Draft, Extension
 
@@ -56,7 +56,7 @@ class Inkling(Extension):
 
     _xml = XML
     _header = MODEL
-    _vllm_spelling = False  # Of JSON, of the effort 0 and of empty turns.
+    _vllm_quirks = False  # vLLM keeps closer to the library for Inkling 2 than for the first.
 
     def make_tokenizer(self, own: Tokenizer | None) -> None:
         if own is not None and own.token_to_id(XML) is None and own.token_to_id(_UNNAMED_XML):
@@ -64,7 +64,7 @@ class Inkling(Extension):
 
     def matching_vllm(self) -> Self:
         twin = super().matching_vllm()
-        twin._vllm_spelling, twin.escapes_all_roles = True, False
+        twin._vllm_quirks, twin.escapes_all_roles = True, False
         return twin
 
     def build(self, conversation: Conversation, date: datetime.date) -> Draft:
@@ -93,7 +93,7 @@ class Inkling(Extension):
                 level = _EFFORTS[level] if level in _EFFORTS else float(level)
         if type(level) not in (int, float) or not 0 <= level <= 1:
             refuse("reasoning_effort", "must be a level's name or a number from 0 to 1 for Inkling")
-        if self._vllm_spelling:
+        if self._vllm_quirks:
             return str(round(float(level), 2))
         return f"{round(round(level * 1000) / 1000 * 100) / 100:g}"
 
@@ -141,7 +141,7 @@ class Inkling(Extension):
         answers = message.role == "assistant"
         if answers and message.reasoning:
             yield f"{MODEL}{THINKING}{message.reasoning}{END}"
-        texts = self._texts(message, notes)
+        texts = self._texts(message)
         budget.spend(len(author) * len(texts) * budget.CHAR_BYTES, "a tool's name, repeated")
         for text in texts:
             yield f"{_SPEAKERS[message.role]}{author}{TEXT}{text}{END}"
@@ -149,22 +149,20 @@ class Inkling(Extension):
             yield from (self._call(call, notes) for call in message.tool_calls)
             yield END_TURN
 
-    def _texts(self, message: Message, notes: Notices) -> Sequence[str]:
-        texts = [text_of(message, notes)] if self.like_vllm else texts_of(message)
+    def _texts(self, message: Message) -> Sequence[str]:
+        texts = texts_of(message)
+        if self._vllm_quirks and message.role == "tool":
+            return ["".join(texts)]
         if len(texts) > 1 or any(texts):
             return texts
         # An empty block stands for a message that would otherwise leave no trace.
-        if self._vllm_spelling:
-            return [""] if message.role == "tool" else []
         says_more = message.role == "assistant" and (message.reasoning or message.tool_calls)
-        return [] if says_more else [""]
+        return [] if says_more or self._vllm_quirks else [""]
 
     def _call(self, call: ToolCall, notes: Notices) -> str:
         arguments = cast(Json, fit_arguments(call, _AS_OBJECT, notes))
-        if self.like_vllm and parse_object(call.arguments) is None:
-            arguments = {}
         # The library sorts the parameters, and leaves the keys inside them as they are.
-        shown = self._json(dict(sorted(arguments.items())), sort=self._vllm_spelling)
+        shown = self._json(dict(sorted(arguments.items())), sort=self._vllm_quirks)
         return f'{MODEL}{call.name}{CALL}{{"name":{self._json(call.name)},"args":{shown}}}{END}'
 
     def _unfinished(self, message: Message, notes: Notices) -> str:
@@ -172,7 +170,7 @@ class Inkling(Extension):
 
     def _json(self, value: Any, sort: bool = False, plus: str = "") -> str:
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort)
-        if self._vllm_spelling or not _HAS_EXPONENT.search(text):
+        if self._vllm_quirks or not _HAS_EXPONENT.search(text):
             return text
         return _STRING_OR_EXPONENT.sub(lambda found: _like_rust(found, plus), text)
 

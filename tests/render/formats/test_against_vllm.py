@@ -38,6 +38,9 @@ def vllm_renderer(name, folder):
     if name == "harmony":
         config = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}
         flags = ["--tool-call-parser", "openai"]
+    if name == "inkling2":
+        config = {"model_type": name, "architectures": ["Inkling2ForConditionalGeneration"]}
+        flags = ["--language-model-only"]
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 131072}))
 
     def render(request):
@@ -74,12 +77,12 @@ def test_the_real_server(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", ["inkling", "deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize("name", ["inkling", "inkling2", "deepseek_v32", "deepseek_v4"])
 def test_matching_the_real_server_where_we_depart_from_it(name, tmp_path):
     renderer, rng = stand_in(name, match="vllm").renderer, random.Random(name)
     odd = calling(call('{"z": {"b": 1e-5, "a": 1e22}, "a": "<|end_message|>"}'))
-    endings = [[], [say("assistant", "A")], [say("system", "S")], [odd, answer("")]]
-    if name == "inkling":
+    endings = [[], [say("assistant", "A", reasoning="R")], [say("system", "S")], [odd, answer("")]]
+    if name in INKLING_TYPES:
         endings.append([say("assistant", ""), say("user", "")])
     compared = 0
     with vllm_renderer(name, tmp_path) as render:

@@ -105,10 +105,10 @@ def test_a_vocabulary_that_has_no_name_for_the_tools_marker(tmp_path):
 
 
 def test_vllms_own_ways():
-    messages = [say("user", parts("a", "b")), say("assistant", ""), ASK]
+    messages = [answer(parts("a", "b")), say("assistant", ""), ASK]
     first = render(*messages, reasoning_effort="none", options=AS_VLLM).text
     assert first == (
-        f"{block('system', 'Thinking effort level: 0.0')}{block('user', 'a' + chr(10) + 'b')}"
+        f"{block('system', 'Thinking effort level: 0.0')}{block('tool', 'ab')}"
         f"<|content_model_end_sampling|>{block('user', 'Q')}<|message_model|>"
     )
     second = render(ASK, name="inkling2", options=AS_VLLM, tools=[tool()], tool_choice="none").text
