@@ -12,9 +12,9 @@ from render_serve.render.renderer import PromptRenderer
 from render_serve.reply import constraints
 from render_serve.reply.detection import choose_parsers
 from render_serve.reply.detokenizer import Vocabulary
-from render_serve.reply.grammars.own_syntax import OwnSyntax, own_syntax
 from render_serve.reply.grammars.turn import TurnWriter
 from render_serve.reply.openings import OpeningFinder
+from render_serve.reply.own_syntax import OwnSyntax, own_syntax
 from render_serve.reply.parsing import families
 from render_serve.reply.parsing.reply_table import Opening
 from render_serve.reply.readers import Readers

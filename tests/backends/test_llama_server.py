@@ -25,6 +25,7 @@ from tests.support.fake_llamacpp import FakeLlamaCpp
 from tests.support.fake_workers import CHAT
 from tests.support.fleet import ids_request, tokens_of, until
 from tests.support.habits import agent_outcomes, mode_of
+from tests.support.own_syntax_fleet import FITTING, asking
 from tests.support.processes import free_port
 from tests.support.scripted_engine import make_service
 
@@ -167,6 +168,15 @@ async def test_a_forced_call_goes_as_ids(server, fleet, smol):
     assert reply.headers["x-render-mode"] == "tokens"
     (call,) = reply.json()["choices"][0]["message"]["tool_calls"]
     assert re.fullmatch(r"\d\d", json.loads(call["function"]["arguments"])["item"])
+
+
+async def test_it_gets_the_portable_form_of_a_constraint(server):
+    async with asking(server.run()) as ask:
+        forced, strict = await ask(tool_choice="required"), await ask()
+    assert forced.text.startswith("[")
+    assert forced.calls in FITTING
+    assert strict.calls == [("weather", {"city": "Cairo"})]
+    assert "strict_not_enforced" in strict.warnings
 
 
 def events_of(reply):

@@ -18,12 +18,13 @@ from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import Feature
 from render_serve.render.renderer import utc_today
 from tests.support import mutations
-from tests.support.chat_templates import TEMPLATES
+from tests.support.chat_templates import QUIRKS, TEMPLATES
 from tests.support.chats import agent_request, parts, say, tool, write_model
 from tests.support.data import ROOT, SMOL, model_folder, shared
 from tests.support.fake_sglang import FakeSglang
 from tests.support.fake_workers import CHAT
 from tests.support.fleet import ids_request, metric, until
+from tests.support.own_syntax_fleet import check_own_syntax
 from tests.support.processes import Server, free_port
 
 pytestmark = pytest.mark.slow
@@ -32,6 +33,7 @@ CAPACITY = 600  # Of its KV cache. The model's context is 8192.
 SHARED_TEMPLATES = (
     *("trl-qwen3", "trl-qwen3_5_think", "trl-nemotron_3_super", "GLM-5.2", "openai-gpt-oss-120b"),
     *("google-gemma-4-31B-it", "meta-llama-Llama-3.1-8B-Instruct", "deepseek-ai-DeepSeek-V3.1"),
+    "Kimi-K2.5",
 )
 OPTIONS = (
     {},
@@ -142,6 +144,10 @@ def test_with_default_flags_all_kinds_of_chat_go_as_ids(front):
     )
     (call,) = forced["choices"][0]["message"]["tool_calls"]
     assert json.loads(call["function"]["arguments"]).keys() == {"on"}
+
+
+async def test_calls_are_constrained_in_own_syntax(default):
+    await check_own_syntax(default.url)
 
 
 def test_a_reply_and_its_logprobs_equal_those_of_its_own_chat_route(front, default):
@@ -306,11 +312,11 @@ async def test_the_stand_in_answers_as_it_does(fleet, default):
             assert mine.json().get("tokens") == real.json().get("tokens")
 
 
-@pytest.mark.parametrize("name", ["smol", *TEMPLATES, *SHARED_TEMPLATES])
+@pytest.mark.parametrize("name", ["smol", *TEMPLATES, *QUIRKS, *SHARED_TEMPLATES])
 async def test_its_habits_are_predicted(default, use_files, tmp_path, name):
     folder = model_folder(SMOL)
     if name != "smol":
-        source = TEMPLATES.get(name) or shared(f"templates/{name}.jinja").read_text()
+        source = (TEMPLATES | QUIRKS).get(name) or shared(f"templates/{name}.jinja").read_text()
         folder = write_model(tmp_path, source)
     use_files(folder)
     bodies = [agent_request(seed, ["<|close|>"]) | OPTIONS[seed % 5] for seed in range(30)]

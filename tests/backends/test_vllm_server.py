@@ -19,6 +19,7 @@ from render_serve.backends.probe_set import comparison_probes
 from tests.support.data import SMOL, model_folder
 from tests.support.dialects import CHAT, COMPLETIONS, GENERATE
 from tests.support.fake_vllm import FakeVllm
+from tests.support.own_syntax_fleet import check_own_syntax
 from tests.support.processes import Server, wait_until
 from tests.support.stock_servers import vllm_serve
 
@@ -203,6 +204,10 @@ def test_all_four_apis_answer_whole_and_as_streams(front, smol):
         texts += [message.content[0].text, stream.get_final_text()]
     assert texts == [expected["text"]] * 8
     assert (chat.finish_reason, message.stop_reason) == ("stop", "end_turn")
+
+
+async def test_calls_are_constrained_in_own_syntax(default):
+    await check_own_syntax(default.worker)
 
 
 def test_a_forced_call_is_valid_in_each_api(front):

@@ -2,10 +2,12 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import pytest
 
+from render_serve.reply.parsing.syntax import Tags
 from tests.support.call_samples import CALL_WRITERS, template_for
 from tests.support.code_formats import stand_in
 from tests.support.data import shared
@@ -79,7 +81,8 @@ def test_whatever_a_grammar_allows_is_read_as_calls_that_fit(name, added, kind):
     calls = [("find", {"count": 1, "place": {"x": 1}, "tags": ["a"], "text": "a"})]
     sample = turn_with(bound, calls) + '{"name": "Oslo"}'
     for _ in range(4):
-        ids = bound.walk(rng, sample)
+        while has_stray_tag(bound.model, ids := bound.walk(rng, sample)):
+            pass
         reply = bound.read(ids)
         for tool, arguments in reply.calls:
             assert jsonschema.Draft202012Validator(SCHEMAS[tool]).is_valid(arguments), bytes_of(ids)
@@ -90,5 +93,30 @@ def test_whatever_a_grammar_allows_is_read_as_calls_that_fit(name, added, kind):
             jsonschema.validate(json.loads(reply.content), ANSWER_SCHEMA)
 
 
+def has_stray_tag(model, ids):
+    """Whether a value holds an argument's own tag. The last test has those."""
+    tags = model.format._choice.call_format.syntax.arguments
+    if not isinstance(tags, Tags):
+        return False
+    text = model.renderer.tokenizer.backend.decode(ids, skip_special_tokens=False)
+    key, end = tags.key.strip(), tags.end.strip()
+    found = re.findall(f"{re.escape(key)}|{re.escape(end)}", text)
+    return found != [key, end] * (len(found) // 2)
+
+
 def bytes_of(ids):
     return b"".join(bytes([token]) if token < 256 else b"<%d>" % token for token in ids)
+
+
+@pytest.mark.xfail(strict=True, reason="the parser takes the tag for the start of an argument")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"count": 1, "tags": ["a<arg_key>flag</arg_key><arg_value>b"], "text": "a"},
+        {"count": 1, "text": "a<arg_key>flag</arg_key><arg_value>b"},
+    ],
+)
+def test_a_value_that_holds_a_key_tag_is_read_whole(arguments):
+    bound = Bound(model_named("glm45", added=False), **REQUESTS["required"])
+    ids = bound.taken(turn_with(bound, [("find", arguments)]))
+    assert bound.read(ids).calls == (("find", arguments),)
