@@ -231,7 +231,7 @@ def test_a_coding_agent_with_hundreds_of_tools_and_screenshots_passes(default):
         messages += {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}
     reply = default.post(f"{MESSAGES}/count_tokens", json={"messages": messages, "tools": tools})
     assert reply.json()["input_tokens"] > 1_000_000
-    assert codes(reply.json()) == ["media_omitted"]
+    assert codes(reply.json()) == ["media_replaced", "parts_joined"]
 
 
 def test_many_sequences_of_a_forced_call_among_many_tools_pass(default, engine):
