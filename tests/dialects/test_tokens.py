@@ -45,6 +45,7 @@ EVERY_FIELD = SamplingParams(
     logprobs_mode="processed_logprobs",
     structured_outputs=StructuredOutputs(json={"maximum": 10**30}, after_token_ids=(8, 9)),
     resumed_tokens=1,
+    own_syntax=StructuredOutputs(grammar='start: "a"', after_token_ids=(8,)),
 )
 
 

@@ -132,7 +132,8 @@ def test_what_stopped_the_engine_is_not_shown(post, engine):
 
 
 def test_derender_says_what_it_could_not_do(post, engine):
-    source = generated(engine.encode('<tool_call>{"name": "count", "arguments": {"item": nut}}'))
+    broken = '<tool_call>{"name": "count", "arguments": {"item": nut}}</tool_call>'
+    source = generated(engine.encode(broken))
     assert codes(post(f"{CHAT}/derender", {"generate_response": source})) == ["no_chat_request"]
     body = {"generate_response": source, "chat_request": REQUEST | {"echo": True}}
     assert codes(post(f"{CHAT}/derender", body)) == ["echo_ignored", "malformed_tool_call"]
