@@ -15,12 +15,12 @@ from render_serve.protocol.errors import RenderError
 from render_serve.protocol.reply import ContentDelta, ReplyEvent
 from render_serve.reply.detokenizer import Detokenizer, Marks
 from render_serve.reply.parsing.events import MAX_HELD, ParserState
-from render_serve.reply.parsing.lookahead import CUT, END, MAX_AHEAD, STOPPED
+from render_serve.reply.parsing.lookahead import CUT, END, MAX_FAR, STOPPED
 from render_serve.reply.parsing.parser import Parser
 from render_serve.reply.parsing.slips import NOTICES
 
 _MAX_STATE_CHARS = 2 << 20
-_MAX_TAIL_CHARS = MAX_AHEAD + 256
+_MAX_TAIL_CHARS = MAX_FAR + 256
 _MAX_SAVED_THOUGHT = 4096  # The caller sends the state back with every chunk.
 _UNSET, _ALWAYS = msgspec.to_builtins(ParserState("")), ("state", "content")
 
@@ -115,6 +115,8 @@ def load_state(state: str, marks: dict[int, str]) -> StreamState:
             # These go out as they are, so they can hold no marks.
             for text in (memory.name, memory.id, memory.early, saved.stop_string, *thought):
                 (text or "").encode()
+            if memory.value == "undecided":
+                memory.word.encode()
             for prose in (memory.content, memory.reasoning):
                 if (prose.trailing + (prose.leading or "")).strip():
                     raise ValueError("it holds text in place of whitespace")
@@ -125,6 +127,8 @@ def load_state(state: str, marks: dict[int, str]) -> StreamState:
                 raise ValueError("it holds too much")
             if memory.announced and not (memory.flowing or memory.early):
                 raise ValueError("its call has no arguments")
+            if memory.flowing and not memory.announced:
+                raise ValueError("its arguments have no call")
             if not int(memory.announced) <= memory.calls <= 1 << 32:
                 raise ValueError("its count of calls is wrong")
     except (ValueError, RecursionError, msgspec.ValidationError) as error:

@@ -26,6 +26,7 @@ class Readers:
         markers = {marker for state in tables["named"].values() for marker in state.edges}
         self._marks = Marks(vocabulary, markers)
         self._machines = {kind: compile_table(tables[kind], self._marks.apply) for kind in tables}
+        self._always_parses = bool(self._reasoning or (calls and calls.syntax.in_prompt))
         self._openings = OpeningFinder(vocabulary, self._reasoning)
 
     def reader(
@@ -38,14 +39,15 @@ class Readers:
         tools = self._callable_tools(options)
         calls: Calls = "named" if options.tool_choice.mode == "named" else "any"
         calls = calls if tools else "none"
-        parses = options.parse and (bool(tools) or self._reasoning is not None)
+        parses = options.parse and (bool(tools) or self._always_parses)
         layout = f"{self._names} {calls}" if parses else ""
         machine, marks = self._machines[calls], self._marks
 
         earlier = None if state is None else load_state(state, marks.hidden if parses else {})
         if earlier is not None:
             memory = earlier.memory
-            fits = memory.state in machine.table if memory else True
+            needed = {memory.state, *["after"] * (memory.doubt != "none")} if memory else set()
+            fits = needed <= machine.table.keys()
             if earlier.layout != layout or parses != (memory is not None) or not fits:
                 raise damaged("it belongs to another model or request")
         else:

@@ -1,14 +1,18 @@
 """What depends on where the reasoning ends: stop strings, and a turn that ends within it."""
 
+from dataclasses import replace
+
 import pytest
 
 from render_serve.protocol.call import ReplyOptions
 from render_serve.protocol.engine import TokenDelta
+from render_serve.protocol.errors import RenderError
 from render_serve.protocol.reply import Usage
 from render_serve.reply.parsing.events import MAX_THOUGHT
-from render_serve.reply.reader import ReadOptions
+from render_serve.reply.reader import ReadOptions, dump_state, load_state
 from render_serve.reply.sequence import SequenceReader
 from tests.support.call_samples import template_for
+from tests.support.data import shared
 from tests.support.replies import NO_PROMPT, TOOLS, Model, Reply, collect, write_model
 
 OPENED = "<|turn|>assistant\n<think>\n"
@@ -42,6 +46,23 @@ def test_a_header_does_not_meet_a_stop_string(tmp_path):
     model = Model(write_model(tmp_path, special=special), reasoning_parser="harmony")
     reply = model.read_text(HARMONY + "Yes, and", ReadOptions(stop=["a"]))
     assert reply == Reply("Yes, ", "a stop")
+
+
+def test_a_header_is_no_content_in_a_request_without_tools(tmp_path):
+    template = shared("templates/meetkai-functionary-medium-v3.2.jinja").read_text()
+    model = Model(write_model(tmp_path, template))
+    assert model.read_text("all\nYes.", ReadOptions()) == Reply("Yes.")
+
+
+@pytest.mark.parametrize(
+    "changes", [{"flowing": True}, {"doubt": "open"}, {"value": "undecided", "word": "\udd00"}]
+)
+def test_a_state_that_no_reply_leads_to_is_refused(tmp_path, changes):
+    model = Model(write_model(tmp_path, special=["<|start|>"]), reasoning_parser="harmony")
+    state = load_state(model.format.reader(NO_PROMPT, ReadOptions()).save(), {})
+    state.memory = replace(state.memory, **changes)
+    with pytest.raises(RenderError, match="stream_state"):
+        model.format.reader(NO_PROMPT, ReadOptions(), dump_state(state))
 
 
 def test_a_reply_that_an_engine_stopped_ends_there_too(model):

@@ -95,7 +95,7 @@ def tagged_arguments(
     before_value: dict[str, Edge] = {}
     key_ends: dict[str, Edge] = {}
     for kind, text in tags.values.items():
-        opens = (W.open_string if kind == "string" else W.open_json) if says_type else W.open_value
+        opens = (W.open_quoted if kind == "string" else W.open_json) if says_type else W.open_value
         *first, last = markers_of(text) or [text]
         spellings = (last, text[text.rindex(last) :])
         key_ends |= dict.fromkeys(first, go("before_value", W.end_key))
@@ -146,6 +146,7 @@ def literal_arguments(
     escapes = len(literals.quote) == 1
     quotes = python if escapes else [literals.quote, '"']
     table: Table = {}
+    raw_openers: dict[str, Edge] = {}
     edges = {
         ",": go("literal", W.end_scalar).when(_separates),
         "=": go("literal", W.end_key).when(_is_key),
@@ -167,18 +168,30 @@ def literal_arguments(
         unopened = go("literal", W.mend, W.close_unopened).when(ends)
         edges[quote] = go(name, W.open_quoted).when(_is_bare, unopened)
         kept = go(name, W.keep_quote, text=quote if quote in python else '"')
-        inside = {quote: go("literal", W.close_value).when(ends, kept)}
+        close = go("literal", W.close_value)
+        inside = {quote: close.when(ends, kept)}
+        if escapes:
+            raw = f"{name}.raw"
+            raw_openers[quote] = go(raw, W.open_quoted)
+            pairs = {f"\\{char}": go(raw, text=f"\\{char}") for char in ("\\", quote[0])}
+            table[raw] = State(W.value, {**pairs, quote: close.when(ends, kept._replace(to=raw))})
         if quote in python:
             inside |= {f"\\{code}": go(name, text=char) for code, char in PYTHON_ESCAPES.items()}
             inside |= {f"\\{code}": go(name, json=f"\\{code}") for code in "bf"}
             inside["\\u"] = go(name, json="\\u").when(followed_by(_HEX * 4))
             inside["\\x"] = go(name, json="\\u00").when(followed_by(_HEX * 2))
         table[name] = State(W.value, inside)
+    if raw_openers:
+        table["literal.raw"], edges["r"] = gap(raw_openers), go("literal.raw").when(_is_raw)
     return table | {"literal": State(W.word, edges)}
 
 
 def _is_bare(writer: W, _: Ahead) -> bool:
     return not writer.has_word()
+
+
+def _is_raw(writer: W, ahead: Ahead) -> bool:
+    return not writer.has_word() and ahead.has("['\"]")
 
 
 def _separates(writer: W, ahead: Ahead) -> bool:

@@ -101,7 +101,7 @@ class ArgumentWriter(CallWriter):
 
     def open_json(self) -> bool:
         """Begins a value that the model says is no string."""
-        self.memory.types = []
+        self.memory.types = ["null", "string"] if self.memory.types == ["string"] else []
         return self.open_value()
 
     def open_string(self) -> bool:

@@ -54,7 +54,8 @@ class CallTable:
         self._opening, self._closing = _opening(frame, call_format), _closing(frame, call_format)
         self._around = self._surroundings()
         # What ends a call that lacks its last bracket.
-        self._breaks = _before(_tags(self._closing), W.end_call)
+        fenced = {marker: self._closing[marker] for marker in frame.tail if marker == _FENCE}
+        self._breaks = _before(_tags(self._closing) | fenced, W.end_call)
         self._breaks |= _before(_tags(self._opening), W.mend, W.end_call)
         self._breaks[END] = go("after", W.mend, W.end_call)
         slip = () if object_keys(call_format.syntax.form) else (W.mend,)
@@ -64,7 +65,7 @@ class CallTable:
         openers = {m: e if m in usual else e.after(W.mend) for m, e in self._opening.items()}
         is_own = {m for m in openers if is_tag(m) or (m in usual and len(m) > 2)}
         # Markers that begin a call anywhere, between sentences, and at the start of the answer.
-        self.marked = _before({marker: openers[marker] for marker in is_own}, W.open_marked)
+        self.marked = {m: openers[m].after(W.open_marked).when(_may_open) for m in is_own}
         bare = dict.fromkeys(_FOREIGN, go("calls", W.mend))
         bare["{"] = go("call") if frame.first == "{" else go("call", W.mend)
         bare |= {marker: openers[marker] for marker in ("[", frame.first) if marker in openers}
@@ -102,7 +103,7 @@ class CallTable:
 
     def _between_calls(self, only_first: Edges) -> Table:
         frame = self._frame
-        among = _before(self._closing, W.after_call) | self._opening
+        among = _before(self._closing, W.after_call) | _before(self._opening, W.no_echo)
         # Stray words can be told from an answer only where a tag of the call must follow them.
         has_section = sum(map(is_tag, frame.opening)) > 1
         among = _before(among, W.drop_noise if has_section else W.no_word)
@@ -183,6 +184,11 @@ def _closing(frame: Frame, call_format: CallFormat) -> Edges:
     if frame.header and not frame.head:
         edges |= dict.fromkeys(frame.between[-1:], go("header.0"))
     return edges
+
+
+def _may_open(_: W, ahead: Ahead) -> bool:
+    is_index = ahead.marker.endswith("[") and not (is_tag(ahead.marker) or ahead.is_token)
+    return not (ahead.has(r"""[\w'"]""") if is_index else ahead.begins_sentence())
 
 
 def _closes_fence(writer: W, _: Ahead) -> bool:

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from render_serve.protocol.reply import (
     ArgumentsDelta,
@@ -24,6 +24,10 @@ _MAX_DEPTH, _MAX_NAME, _MAX_NOISE = 256, 1024, 256
 _ID = re.compile(r"[\w\s.:/-]*")
 _NAME = re.compile(r"[\w.:/-]*")
 
+# A call in doubt counts if it ends the turn. One that is `open` also counts if it grows long, or
+# a stop string follows it. An `echo` never does.
+Doubt: TypeAlias = Literal["none", "open", "quoted", "echo"]
+
 
 @dataclass(slots=True)
 class ParserState:
@@ -42,7 +46,7 @@ class ParserState:
     calls: int = 0
     after_call: bool = False
     # Calls in doubt are read without events. If they end the turn, they are read again.
-    doubt: Literal["none", "open", "echo"] = "none"
+    doubt: Doubt = "none"
     marked: bool = False  # Whether the last call began with a marker of the model's format.
     mended: bool = False  # Counts only once it turns out to be a call.
     name: str = ""
@@ -171,10 +175,18 @@ class CallWriter:
     def open_marked(self) -> bool:
         """A marker in reasoning, in code or within a sentence may only be spoken of."""
         memory = self.memory
-        if memory.home == "reasoning" or memory.content.place() in ("sentence", "code"):
-            self._doubt("open")
+        if not self.no_echo():
+            return False
+        if memory.home == "reasoning":
+            self._doubt("quoted" if memory.reasoning.place() in ("sentence", "code") else "open")
+        elif (place := memory.content.place()) in ("sentence", "code"):
+            self._doubt("quoted" if place == "code" else "open")
         memory.marked = True
         return True
+
+    def no_echo(self) -> bool:
+        """A call with markers is no part of an echo that came before it."""
+        return not (self.memory.doubt == "echo" and self.memory.after_call)
 
     def open_message(self) -> bool:
         """A header has said that a call follows, so there is no doubt."""
@@ -211,6 +223,8 @@ class CallWriter:
             return False
         if not (is_known or (memory.marked and self._any_name and _NAME.fullmatch(name))):
             return False
+        if memory.mended and not (is_known or memory.name or memory.has_arguments):
+            self._doubt("quoted")  # With a marker missing too, it may only show a call's form.
         spelled = prefix + name + (f":{number or memory.calls}" if numbered else "")
         memory.name, memory.id = name, spelled if numbered else memory.id
         memory.mended |= word != spelled
@@ -279,9 +293,8 @@ class CallWriter:
     def ends_turn(self, ending: str) -> bool:
         """Whether the calls in doubt are whole, and were the model's last words."""
         memory = self.memory
-        return (
-            memory.doubt == "open" and memory.after_call and not (memory.name or memory.word)
-        ) and ending in (END, STOPPED)
+        counts = {END: ("open", "quoted"), STOPPED: ("open",)}.get(ending, ())
+        return memory.doubt in counts and memory.after_call and not (memory.name or memory.word)
 
     def finish(self, ending: str) -> None:
         memory = self.memory
@@ -296,9 +309,10 @@ class CallWriter:
         word, self.memory.word = self.memory.word.strip(), ""
         return word
 
-    def _doubt(self, kind: Literal["open", "echo"]) -> None:
-        if not self.trusts and self.memory.doubt != "echo":
-            self.memory.doubt = kind
+    def _doubt(self, kind: Doubt) -> None:
+        memory = self.memory
+        if not self.trusts and memory.doubt == "none":
+            memory.doubt, memory.after_call = kind, False
 
     def _forget_call(self) -> None:
         memory = self.memory

@@ -8,7 +8,8 @@ import regex
 
 Mark: TypeAlias = Callable[[str], str]  # Puts marks in place of special tokens.
 
-MAX_AHEAD, _MAX_TAGS = 4096, 64
+MAX_AHEAD, MAX_FAR = 4096, 32768
+_CHARS_PER_TAG = 64  # A look ends early where tags are denser, which bounds its cost.
 # One of these follows a reply's last character. No text holds a lone surrogate.
 END, STOPPED, CUT = "\udc00", "\udc01", "\udc02"  # By the model, a stop string, or a limit.
 ENDINGS = END + STOPPED + CUT
@@ -36,12 +37,21 @@ def _compiled(pattern: str, mark: Mark) -> regex.Pattern[str]:
 
 
 class Ahead(NamedTuple):
-    """Sees `MAX_AHEAD` characters, so that a verdict does not depend on how the text is split."""
+    """Sees a fixed distance, so that a verdict does not depend on how the text is split."""
 
     marker: str
     text: str
     at: int  # Just after the marker.
     mark: Mark
+
+    @property
+    def is_token(self) -> bool:
+        """Whether the marker begins with a special token."""
+        return "\udd00" <= self.marker[0] <= "\udfff"
+
+    def begins_sentence(self) -> bool:
+        """Whether the marker is spoken of. A special token that is would not be seen."""
+        return not self.is_token and self.has(r" [a-z]++,? [^\s<{(\[]")
 
     def match(self, pattern: str) -> regex.Match[str] | None:
         found = _compiled(pattern, self.mark).match(
@@ -55,13 +65,13 @@ class Ahead(NamedTuple):
     def has(self, pattern: str) -> bool:
         return self.match(pattern) is not None
 
-    def stray(self, opener: str, closer: str, depth: int) -> bool | None:
+    def stray(self, opener: str, closer: str, depth: int, chars: int = MAX_AHEAD) -> bool | None:
         """Whether a closer follows that closes nothing. None if the reply ends out of sight."""
-        sees_end = self._wait(MAX_AHEAD)
+        sees_end = self._wait(chars, chars)
         tags = _compiled(f"({opener})|{closer}", self.mark)
-        for count, found in enumerate(tags.finditer(self.text, self.at, self.at + MAX_AHEAD)):
+        for count, found in enumerate(tags.finditer(self.text, self.at, self.at + chars)):
             depth += 1 if found[1] else -1
-            if depth < 0 or count == _MAX_TAGS:
+            if depth < 0 or count == chars // _CHARS_PER_TAG:
                 return depth < 0 or None
         return False if sees_end else None
 
@@ -74,11 +84,11 @@ class Ahead(NamedTuple):
             rest = rest.replace("\\\\", "").replace(f"\\{quote}", "")
         return rest.count(quote) % 2 == 1
 
-    def _wait(self, chars: int) -> bool:
+    def _wait(self, chars: int, sight: int = MAX_AHEAD) -> bool:
         """Waits for that many characters, or the reply's end. Returns whether that is in sight."""
         left = len(self.text) - self.at
         if self.text[-1] in ENDINGS:
-            return left <= MAX_AHEAD
-        if left < MAX_AHEAD:
+            return left <= sight
+        if left < sight:
             raise Undecided(chars)
         return False

@@ -16,7 +16,7 @@ Sink: TypeAlias = Callable[[ArgumentWriter, str], int]
 Action: TypeAlias = Callable[[ArgumentWriter], bool]
 Guard: TypeAlias = Callable[[ArgumentWriter, Ahead], bool]  # It changes nothing.
 _SLICE = 1024  # Bounds the strings that are built by appending.
-_BEFORE_ANSWER = ("reasoning", "aside", "header", "answer")
+_BEFORE_ANSWER = ("thinking", "reasoning", "aside", "header", "answer")
 
 
 class Edge(NamedTuple):

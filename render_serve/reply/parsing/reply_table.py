@@ -3,7 +3,7 @@
 Every table has these states, and a reply begins in one of them:
 
     start       the model may yet open its reasoning
-    thinking    the prompt has just opened it
+    thinking    it has just been opened
     reasoning   within it
     answer      it is over, or there is none
     content     within the answer
@@ -18,9 +18,9 @@ from render_serve.reply.parsing.call_objects import Keys
 from render_serve.reply.parsing.call_table import CallTable, call_list
 from render_serve.reply.parsing.families import MESSAGE_CALLS, CallFormat
 from render_serve.reply.parsing.frames import Frame
-from render_serve.reply.parsing.lookahead import Ahead
+from render_serve.reply.parsing.lookahead import ENDINGS, Ahead, any_of
 from render_serve.reply.parsing.messages import MESSAGE_TABLES
-from render_serve.reply.parsing.parser import Edge, State, Table, go
+from render_serve.reply.parsing.parser import Edge, Guard, State, Table, go
 from render_serve.reply.parsing.syntax import ReasoningFormat, is_tag
 from render_serve.reply.parsing.value_ends import Surroundings, followed_by
 
@@ -29,7 +29,6 @@ Opening: TypeAlias = Literal["start", "thinking", "reasoning", "answer", "conten
 Calls: TypeAlias = Literal["none", "any", "named"]
 
 _LABEL = re.compile(r"(?<=>)\w+$")
-_MARK = re.compile("[\udd00-\udfff]")
 
 
 def _is_apart(writer: W, _: Ahead) -> bool:
@@ -39,9 +38,23 @@ def _is_apart(writer: W, _: Ahead) -> bool:
 def _is_markup(writer: W, ahead: Ahead) -> bool:
     """Within an answer, a tag may be spoken of. A special token that is would not be seen."""
     content = writer.memory.content
-    if _MARK.match(ahead.marker):
+    if ahead.is_token:
         return content.place() != "code"
     return content.place() in ("apart", "joined") and not content.quotes_markup
+
+
+def _opens_aside(writer: W, ahead: Ahead) -> bool:
+    return _is_markup(writer, ahead) and not ahead.begins_sentence()
+
+
+def _ends_reasoning(writer: W, ahead: Ahead) -> bool:
+    return not (writer.memory.reasoning.opens_span() and ahead.has("`"))
+
+
+def _ends_answer(ends: list[str]) -> Guard:
+    """An answer in JSON, or with a fence left open, looks like code to its end."""
+    last = rf"(?:\s*{any_of(ends)})*+\s*[{ENDINGS}]"
+    return lambda writer, ahead: writer.memory.content.place() != "code" or ahead.has(last)
 
 
 def _follows_call(writer: W, ahead: Ahead) -> bool:
@@ -85,17 +98,17 @@ def reply_table(
     if reasoning is not None:
         opener, close, answer, *ends = (marker.strip() for marker in reasoning)
         openers = {opener, _LABEL.sub("", opener)}
-        begin = dict.fromkeys(openers, go("reasoning", W.cut))
-        in_reasoning[close] = in_aside[close] = go("answer", W.cut)
+        begin = dict.fromkeys(openers, go("thinking", W.cut))
+        in_reasoning[close] = in_aside[close] = go("answer", W.cut).when(_ends_reasoning)
         first |= dict.fromkeys(openers, go("aside", W.cut))
         first |= {close: go("answer", W.drop), answer: go("answer", W.cut)}
         if is_tag(close):
             for marker in openers:
                 kept = go("content", W.quote_markup, text=marker)
-                in_content[marker] = go("aside", W.cut).when(_is_markup, kept)
+                in_content[marker] = go("aside", W.cut).when(_opens_aside, kept)
             in_content[close] = go("content", W.drop).when(_is_markup)
         for edges in (first, in_content):
-            edges |= dict.fromkeys(ends, go("content", W.cut))
+            edges |= dict.fromkeys(ends, go("content", W.cut).when(_ends_answer(ends)))
     start = State(W.space, first | begin, "content", unopened)
     if call_format is not None and call_format.syntax.in_prompt:
         # The prompt has opened a call, so the reply begins with a name or says that it has none.

@@ -4,10 +4,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from render_serve.reply.parsing.arguments import ArgumentWriter
-from render_serve.reply.parsing.lookahead import END, ENDINGS, Ahead, any_of
+from render_serve.reply.parsing.lookahead import (
+    END,
+    ENDINGS,
+    MAX_AHEAD,
+    MAX_FAR,
+    STOPPED,
+    Ahead,
+    any_of,
+)
 from render_serve.reply.parsing.parser import Guard
 
 _ENDING = f"[{ENDINGS}]"
+_PADDING = r"[\s,]{1024}"  # Too long to see what follows it.
 _QUOTES = ("``", "''", '""', "()")
 _JSON_KEY = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')\s*:"""
 
@@ -49,7 +58,10 @@ class TagEnds:
         return rf"(?=[\w.:/-]++\s*{self.around.after_name})"
 
     def at_closer(self, writer: ArgumentWriter, ahead: Ahead) -> bool:
-        quotes = writer.memory.quoted > 0
+        memory = writer.memory
+        quotes, quotes_call = memory.quoted > 0, memory.quoted > 1
+        if quotes_call and memory.doubt != "none":
+            return False  # What began as a mention has run on into a call.
         if ahead.has(rf"(?:\s*{self.around.closer})*+\s*{END if quotes else _ENDING}"):
             return True
         key = ahead.match(rf"\s*{self.key}{self.rest_of_key}")
@@ -62,9 +74,12 @@ class TagEnds:
         # What is left to tell apart is a call with text after it, and a quoted call.
         if not (is_structure or ahead.has(rf"\s*{self.around.closer}")):
             return False
-        if (stray := self._stray(ahead, 1)) is None:
-            return key is not None and writer.memory.quoted == 1 and writer.awaits(key[1].strip())
-        return not stray and ahead.text[-1] == END
+        stray = self._stray(ahead, 1)
+        if stray is None and not quotes_call:
+            stray = self._stray(ahead, 1, MAX_FAR)
+            if stray is None:
+                return key is not None and writer.awaits(key[1].strip())
+        return stray is False and ahead.text[-1] in (END if quotes else END + STOPPED)
 
     def at_key(self, writer: ArgumentWriter, ahead: Ahead) -> bool:
         """The value's closer is missing, if this is where the tool's next parameter would be."""
@@ -86,9 +101,9 @@ class TagEnds:
             and ahead.text[-1] == END
         )
 
-    def _stray(self, ahead: Ahead, depth: int) -> bool | None:
+    def _stray(self, ahead: Ahead, depth: int, chars: int = MAX_AHEAD) -> bool | None:
         opener = f"{self.key}{self.rest_of_key}|{self.call}{self.rest_of_call}"
-        return ahead.stray(opener, f"{self.end}|{self.call_end}", depth)
+        return ahead.stray(opener, f"{self.end}|{self.call_end}", depth, chars)
 
 
 def _balanced(writer: ArgumentWriter, ahead: Ahead) -> bool:
@@ -101,6 +116,7 @@ def json_string_ends(around: Surroundings) -> Guard:
     finish = rf"[\s\]}}]*+{around.finish}"
     in_object = rf"""\s*(?:,\s*{_JSON_KEY}|(?:,\s*)?\}}[^"'\\]|,?{finish}|,\s*{_KEY_AT_CUT})"""
     in_array = rf"""\s*(?:,|\][^"'\\]|{finish})"""
+    in_object, in_array = f"{_PADDING}|{in_object}", f"{_PADDING}|{in_array}"
 
     def guard(writer: ArgumentWriter, ahead: Ahead) -> bool:
         memory = writer.memory
@@ -123,7 +139,9 @@ def lacks_comma(writer: ArgumentWriter, ahead: Ahead) -> bool:
 
 def literal_string_ends(quote: str, quotes: list[str], around: Surroundings) -> Guard:
     other = any_of(quotes)
-    key = rf"\s*,\s*(?:(?:{other}.{{0,128}}?{other}|[\w.$@/ -]++)\s*[=:]|[^,]{{0,64}}?{_ENDING})"
+    # Where a token is the quote, keys have none, whatever characters they hold.
+    bare = r"[\w.$@/ -]++" if len(quote) == 1 else rf"(?:(?!{other})[^\n,:=]){{1,128}}+"
+    key = rf"\s*,\s*(?:(?:{other}.{{0,128}}?{other}|{bare})\s*[=:]|[^,]{{0,64}}?{_ENDING})"
     closing = rf"\s*(?:,\s*)?[\])}}]\s*(?:[,\])}}]|{_ENDING})"
     last = r"\s*(?:,\s*)?[)}]"
     patterns = {"{": f"{key}|{closing}", "[": rf"\s*,|{closing}", "(": rf"\s*,|{closing}"}

@@ -68,6 +68,7 @@ NOT_CALLS = [
     ("pythonic", "[find] or [1, 2] or [find('x')]"),
     ("pythonic", "Write rows[find(count=1)]"),
     ("phi4_mini_json", "functools has `reduce`."),
+    ("phi4_mini_json", "functools['a'] is a KeyError."),
 ]
 # A marked call that cannot be read, and what is left of it without its markup.
 BROKEN = [
@@ -270,7 +271,7 @@ def random_output(rng, table):
         if roll < 0.8 and edges:
             marker, edge = rng.choice(edges)
             pieces.append(marker)
-            state = (edge.closed or edge).to
+            state = (edge.closed or edge).to.replace("thinking", "reasoning")
         elif roll < 0.88:
             pieces.append("¤")
             words += 1

@@ -4,7 +4,7 @@ import pytest
 
 from render_serve.protocol.reply import ArgumentsDelta, CallStart, ContentDelta, ReasoningDelta
 from render_serve.reply.parsing.events import MAX_HELD
-from render_serve.reply.parsing.lookahead import CUT, END, MAX_AHEAD
+from render_serve.reply.parsing.lookahead import CUT, END, MAX_AHEAD, STOPPED
 from tests.support.replies import Reply, collect, every_way, new_parser, parse, slips_in
 
 CALL = '{"name": "find", "arguments": {"text": "a"}}'
@@ -47,6 +47,7 @@ NEAR_MISSES = [
     ("kimi_k2", KIMI.format("functions_find_1")),
     ("kimi_k2", KIMI.format("find:0")),
     ("mistral", 'find[ARGS]{"text": "a"}'),
+    ("deepseek_v3", '<｜tool▁calls▁begin｜>function<｜tool▁sep｜>find\n```json\n{"text": "a"\n```'),
     ("pythonic", "find(text='a')"),
     ("lfm2", "[find(text='a')]<|tool_call_end|>"),
     ("openai", '<|channel|>commentary to=functions.find<|message|>{"text": "a"'),
@@ -79,6 +80,10 @@ def hermes(arguments):
         ("gemma4", f"<|tool_call>call:find{{text:{Q}f({Q}a{Q}){Q}}}", {"text": 'f("a")'}),
         ("gemma4", f"<|tool_call>call:find{{text:a, b (c){Q}}}", {"text": "a, b (c)"}),
         ("gemma4", "<|tool_call>call:find{text:http://a/b}", {"text": "http://a/b"}),
+        ("gemma4", f"<|tool_call>call:find{{a:{Q}b{Q},c++:{Q}d{Q}}}", {"a": "b", "c++": "d"}),
+        ("pythonic", r"[find(text=r'\d\n\'', r=red)]", {"text": r"\d\n\'", "r": "red"}),
+        ("deepseek_v4", DSML.format('count" string="true">4'), {"count": 4}),
+        ("deepseek_v4", DSML.format('text" string="false">4'), {"text": "4"}),
         (
             "deepseek_v4",
             DSML.format('text" string="true">a<｜DSML｜parameter name="count" string="false">4'),
@@ -99,8 +104,10 @@ def test_values_are_read_as_they_were_meant(family, text, arguments):
         "It ends so:\n</parameter>\n</function>\n</tool_call>\nThen the turn does.",
         "<parameter=count>\n1\n</parameter>\n<parameter=flag>\ntrue\n</parameter>",
         QWEN.format("x") * 2 + "word " * MAX_AHEAD,
+        "It ends so:\n</parameter>\n</function>\n</tool_call>\n" + "word " * MAX_AHEAD,
+        "<parameter=ratio>1</parameter><parameter=count>1</parameter>" + " word" * MAX_AHEAD,
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_file_about_tool_calls_is_not_cut(value):
     text = QWEN.format(value)
@@ -114,6 +121,80 @@ def test_text_may_follow_a_call():
     assert reply.parsed() == Reply("That is all.", "", FOUND)
     reply = every_way(hermes('{"text": "a"}') + "\n```py\nx\n```", "hermes")
     assert reply.parsed() == Reply("```py\nx\n```", "", FOUND)
+    assert slips_in(hermes('{"text": "a"}') + '\n{"a": 1}', "hermes") == []
+
+
+LONG = "word " * (MAX_AHEAD // 4)
+
+
+@pytest.mark.parametrize(
+    ("text", "ending", "values"),
+    [
+        (QWEN.format("a") + "\n" + LONG, END, ["a"]),
+        (QWEN.format("a") + "\nResult", STOPPED, ["a"]),
+        (QWEN.format("a") + "\nNext.\n" + QWEN.format(LONG), END, ["a", LONG]),
+        (QWEN.format("<parameter=x>") + QWEN.format(LONG), END, ["<parameter=x>", LONG]),
+        ((QWEN.format("a") + "\nNext.\n") * 20, END, ["a"] * 20),
+    ],
+    ids=range(5),
+)
+def test_a_value_does_not_swallow_what_follows_its_call(text, ending, values):
+    for pieces in (text, list(text)):
+        calls = parse(pieces, "qwen3_coder", ending=ending).parsed().calls
+        assert calls == tuple(("find", {"text": value}) for value in values)
+
+
+def test_valid_json_may_have_any_amount_of_whitespace():
+    text = hermes('{"text": "a"' + " " * (MAX_AHEAD + 1) + "}")
+    assert parse(text, "hermes").parsed() == Reply(calls=FOUND)
+
+
+MARKED = f"<tool_call>{CALL}</tool_call>"
+MENTION = "<function=find><parameter=text>"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"So:\n\n    {MARKED}\n\nSee?",
+        f"So:\n~~~\n{MARKED}\n~~~\nSee?",
+        f"So:\n```md\nOpen with ``` or ```py.\n{MARKED}\n```\nSee?",
+        f"Steps:\n1. {MARKED}\n2. Wait.",
+        f"Send e.g. {MARKED} then.",
+        f"Send <code>{MARKED}</code> then.",
+        f'["first",\n{CALL}]',
+        "The form:\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\nSee?",
+        f"It begins with `{MENTION}`.\n" + QWEN.format("a"),
+        "Two tags.\n<tool_call> opens a call, and\n</tool_call> closes it.",
+        "Two tags.\n<think> opens a thought, and\n</think> closes it.",
+        "|<think>|</think>|",
+    ],
+)
+def test_an_answer_that_shows_markup_is_unchanged(text):
+    assert every_way(text, "qwen3_coder", "think") == Reply(text)
+
+
+@pytest.mark.parametrize(
+    "before",
+    ["[1] says so.", '```py\nx = "```"\n```', "```\nx\n````", "```\nx```", "Use ```x``` or ~y."],
+)
+def test_a_call_after_code_that_has_closed_is_one(before):
+    reply = every_way(f"{before}\n{MARKED}\nDone.", "hermes")
+    assert reply.parsed() == Reply(f"{before}\nDone.", "", FOUND)
+
+
+def test_neither_its_length_nor_a_stop_string_makes_a_quotation_a_call():
+    words = "word " * (MAX_HELD // 4)
+    text = f"So:\n```\n{QWEN.format(words)}\n```"
+    assert parse(text, "qwen3_coder") == Reply(text)
+    thought = f"I use {MENTION} {words}".strip()
+    assert parse(f"<think>{thought}</think>No.", "qwen3_coder", "think") == Reply("No.", thought)
+    text = f"So:\n```\n{MARKED}\n"
+    assert parse(text, "hermes", ending=STOPPED) == Reply(text)
+
+
+def test_a_call_after_an_echo_is_no_part_of_it():
+    assert every_way(f"{MARKED}\n{CALL}\n{MARKED}", "hermes").parsed() == Reply(CALL, "", FOUND * 2)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +230,16 @@ DROPPED, IGNORED = ["markup_dropped"], ["tool_call_ignored"]
         ("hermes", "think", "Write <think>x</think>.", Reply("Write <think>x</think>."), []),
         ("hermes", "think", "```\n</think>\n```", Reply("```\n</think>\n```"), []),
         ("hermes", "think", "<think>Hm.", Reply("", "Hm."), ["reasoning_not_closed"]),
+        ("hermes", "think", "<think>`</think>`</think>Yes.", Reply("Yes.", "`</think>`"), []),
+        ("hermes", "think", "<think>`a`</think>`b`", Reply("`b`", "`a`"), []),
+        (
+            "hermes",
+            "think_response",
+            '<response>{"a": "</response>"}</response>',
+            Reply('{"a": "</response>"}'),
+            [],
+        ),
+        ("gemma4", "gemma4", "<|channel><|channel>thought\n<channel|>Yes.", Reply("Yes."), []),
         ("gemma4", "gemma4", "<|channel>Hm.<channel|>Yes.", Reply("Yes.", "Hm."), []),
         ("gemma4", "gemma4", "Yes.<|channel>thought\n<channel|>", Reply("Yes."), []),
         ("lfm2", None, ECHO, Reply("[find(text='a')]", "", FOUND), IGNORED),
