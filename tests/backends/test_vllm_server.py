@@ -15,12 +15,14 @@ import jsonschema
 import openai
 import pytest
 
+from render_serve import Renderer
 from render_serve.backends.probe_set import comparison_probes
 from tests.support.data import SMOL, model_folder
 from tests.support.dialects import CHAT, COMPLETIONS, GENERATE
 from tests.support.fake_vllm import FakeVllm
 from tests.support.own_syntax_fleet import check_own_syntax
 from tests.support.processes import Server, wait_until
+from tests.support.scripted_engine import make_service, serving
 from tests.support.stock_servers import vllm_serve
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -208,6 +210,20 @@ def test_all_four_apis_answer_whole_and_as_streams(front, smol):
 
 async def test_calls_are_constrained_in_own_syntax(default):
     await check_own_syntax(default.worker)
+
+
+def test_it_takes_a_render_reply_in_either_form(scale_out, folder):
+    renderer = Renderer.from_pretrained(folder, tool_call_parser="hermes")
+    body = {**GREEDY, "messages": ASK, "tools": TOOLS, "tool_choice": "required", "max_tokens": 12}
+    with serving(make_service(renderer)) as url:
+        rendered = httpx.post(f"{url}{CHAT}/render", json=body, timeout=60).json()
+    params = rendered["sampling_params"]
+    own = {"structured_outputs": {"grammar": params["extra_args"]["own_syntax"]["grammar"]}}
+    for change, start in (({}, "["), (own, "<tool_call>")):
+        sent = rendered | {"sampling_params": params | change}
+        reply = httpx.post(scale_out.worker + GENERATE, json=sent, timeout=300).raise_for_status()
+        text = renderer.tokenizer.decode(reply.json()["choices"][0]["token_ids"])
+        assert text.lstrip().startswith(start)
 
 
 def test_a_forced_call_is_valid_in_each_api(front):
