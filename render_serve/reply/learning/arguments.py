@@ -35,7 +35,7 @@ def learn_arguments(markup: Markup, call: Callable[[Json], str]) -> Arguments | 
         return Arguments(None, found[0])
     if (pairs := _PAIRS.match(text)) is None or any(text.count(word) > 1 for word in _WORDS):
         return None
-    lead, assign, gap, _, tail = pairs.groups()
+    lead, assign, gap, tail = pairs[1], pairs[2], pairs[3], pairs[5]
     inner = text[len(lead) : len(text) - len(tail)]
     if literals := _literals(lead, assign, gap, tail):
         opening, closing = literals.brackets
