@@ -18,6 +18,7 @@ from render_serve.engine_worker.core.batching import lay_out, to_device
 from render_serve.engine_worker.core.block_pool import BlockPool, BlockTable
 from render_serve.engine_worker.core.graphs import DecodeGraphs, cuda_capture
 from render_serve.engine_worker.core.job import Chunk, Job
+from render_serve.engine_worker.core.out_of_memory import StepOutOfMemory, is_out_of_memory, remedy
 from render_serve.engine_worker.core.scheduler import Scheduler
 from render_serve.engine_worker.core.sizing import count_blocks, new_caches, warm_up
 from render_serve.engine_worker.core.step_timer import StepTimer
@@ -67,6 +68,7 @@ class Engine:
         """Allocates the KV cache. Without `vocabulary` it refuses grammars. Raises `SetupError`."""
         self.model = model
         self._clock = clock
+        self._remedy = remedy(options, model.kernels.device)
         self._woken = threading.Event()
         size = model.config.vocab_size
         ends = (*model.config.eos_token_ids, *(vocabulary.eos_token_ids if vocabulary else ()))
@@ -151,8 +153,14 @@ class Engine:
         """Runs one forward pass. A step that only advances prompts, or waits, has no output."""
         began, outputs = self._clock(), []
         if chunks := self.scheduler.plan():
-            with torch.inference_mode():
-                outputs = self._run(chunks)
+            try:
+                with torch.inference_mode():
+                    outputs = self._run(chunks)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                cause = f"a step ran out of memory on {self.model.kernels.device}"
+                raise StepOutOfMemory(f"{cause}: {self._remedy}") from error
         elif self.scheduler.running:
             self._woken.wait(_IDLE_SECONDS)
             self._woken.clear()

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from xxhash import xxh3_128
 
 from render_serve.engine_worker.core.engine import Engine, TokenizerInfo
+from render_serve.engine_worker.core.out_of_memory import is_out_of_memory, remedy
 from render_serve.engine_worker.core.sizing import block_bytes
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.loader import load_model
@@ -64,13 +67,11 @@ def load_engine(
     vocabulary: TokenizerInfo | None = None,
 ) -> Engine:
     """Raises `SetupError`."""
-    try:
+    smaller = "--dtype bfloat16" if options.dtype == "float32" else "a smaller model"
+    with _fitting("the weights", f"use {smaller}, or a --device with more free memory"):
         model = load_model(folder, open_kernels(options), max_model_len)
+    with _fitting("the KV cache and a step", remedy(options, model.kernels.device)):
         engine = Engine(model, options, vocabulary)
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and "memory" not in str(error):
-            raise
-        raise SetupError(f"the weights and the KV cache do not fit in memory: {error}") from error
     config, pool, limit = model.config, engine.pool, engine.max_model_len
     if max_model_len is not None and limit < max_model_len:
         cause = "the KV cache" if limit < config.max_model_len else "the model's context"
@@ -88,6 +89,16 @@ def load_engine(
             limit,
         )
     return engine
+
+
+@contextmanager
+def _fitting(what: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SetupError(f"{what} do not fit in memory: {advice}. {error}".strip()) from error
 
 
 def weights_identity(folder: Path, dtype: torch.dtype) -> str:

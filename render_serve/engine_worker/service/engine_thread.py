@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from render_serve.engine_worker.core.engine import Engine, Output
+from render_serve.engine_worker.core.out_of_memory import StepOutOfMemory
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,8 @@ class EngineThread:
             self._run(engine)
         except BaseException as error:  # A panic in a Rust library is not an Exception.
             logger.exception("The engine has failed")
-            self.failure = f"the engine has failed: {type(error).__name__}"
+            cause = error if isinstance(error, StepOutOfMemory) else type(error).__name__
+            self.failure = f"the engine has failed: {cause}"
             self.on_failure(self.failure)
 
     def _run(self, engine: Engine) -> None:

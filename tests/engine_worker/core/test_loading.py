@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from render_serve.engine_worker.core import sizing
+from render_serve.engine_worker.core import loading, sizing
 from render_serve.engine_worker.core.loading import load_engine, weights_identity
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.protocol.errors import SetupError
@@ -44,6 +44,35 @@ def test_the_context_is_cut_to_the_cache_with_a_warning(folder, caplog):
 def test_settings_that_cannot_work_are_refused(folder, values, limit, message):
     with pytest.raises(SetupError, match=message):
         load_engine(folder, options(**values), limit)
+
+
+def failing(error):
+    def fail(*args):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("stage", "error", "message"),
+    [
+        ("load_model", torch.OutOfMemoryError(), "the weights do not fit.*--dtype bfloat16"),
+        ("Engine", RuntimeError("CUDA error: out of memory"), "lower --kv-cache-memory-bytes"),
+        ("Engine", RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), "the KV cache and a step do not"),
+    ],
+)
+def test_a_lack_of_memory_names_the_flag(folder, monkeypatch, stage, error, message):
+    monkeypatch.setattr(loading, stage, failing(error))
+    with pytest.raises(SetupError, match=message):
+        load_engine(folder, options())
+
+
+def test_an_illegal_access_is_not_taken_for_a_lack_of_memory(folder, monkeypatch):
+    error = RuntimeError("CUDA error: an illegal memory access was encountered")
+    monkeypatch.setattr(loading, "Engine", failing(error))
+    with pytest.raises(RuntimeError) as caught:
+        load_engine(folder, options())
+    assert caught.value is error
 
 
 @pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])

@@ -4,6 +4,7 @@ import threading
 from dataclasses import replace
 
 import pytest
+import torch
 from prometheus_client import REGISTRY
 
 from render_serve.protocol.engine import Origin
@@ -101,6 +102,18 @@ async def test_load_overload_and_health_answer_during_a_step(start):
     assert worker.health().alive
     assert REGISTRY.get_sample_value("vllm:generation_tokens_total", labels) == len(tokens)
     assert REGISTRY.get_sample_value("vllm:prompt_tokens_total", labels) == 6
+
+
+async def test_a_step_that_runs_out_of_memory_names_the_flag(start, monkeypatch):
+    def full(*args):
+        raise torch.OutOfMemoryError
+
+    engine = tiny_engine()
+    monkeypatch.setattr(engine.model, "forward", full)
+    worker = await start(engine)
+    with pytest.raises(Unavailable, match="out of memory on cpu: lower --kv-cache-memory-bytes"):
+        await generate(worker, ENDLESS)
+    assert "--max-num-batched-tokens" in worker.health().detail
 
 
 async def test_a_dead_engine_fails_health_and_everything_that_waits_for_it(start):
