@@ -136,12 +136,12 @@ class CallTable:
         later = ends | arguments
         table[f"header.{len(frame.header)}"] = gap({**later, END: self._breaks[END]})
         end_name = partial(W.end_name, prefix=frame.prefix, numbered=frame.numbered)
-        ends: dict[str, Action] = {NAME: end_name, ID: W.end_id}
+        slot_ends: dict[str, Action] = {NAME: end_name, ID: W.end_id}
         for at, (slot, markers) in reversed(list(enumerate(frame.header))):
             later = later | dict.fromkeys(markers, go(f"header.{at}.rest"))
             later |= dict.fromkeys(markers[-1:], go(f"header.{at + 1}"))
             table[f"header.{at}.rest"] = gap(later)
-            edges = _before(later, ends.get(slot, W.skip_id))
+            edges = _before(later, slot_ends.get(slot, W.skip_id))
             for marker, edge in self._as_object.items() if at == 0 else ():
                 edges[marker] = edge.when(lambda writer, _: writer.no_word(), edges.get(marker))
             table[f"header.{at}"] = State(W.name if slot == NAME else W.id, edges)

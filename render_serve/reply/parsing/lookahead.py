@@ -75,9 +75,9 @@ class Ahead(NamedTuple):
                 return depth < 0 or None
         return False if sees_end else None
 
-    def odd(self) -> bool | None:
+    def odd(self, chars: int = MAX_AHEAD) -> bool | None:
         """Whether the marker, a quote, comes an odd number of times more. None as for `stray`."""
-        if not self._wait(MAX_AHEAD):
+        if not self._wait(chars, chars):
             return None
         rest, quote = self.text[self.at :], self.marker
         if quote in "'\"":

@@ -228,7 +228,8 @@ class Parser:
         # The end of the reasoning may hide in a draft's value, or begin in its last characters.
         closes = [m for pairs in home.edges.values() for m, edge in pairs if edge.to == "answer"]
         closes = closes if memory.home == "reasoning" else []
-        ends = [at for close in closes if (at := held.find(close)) >= 0]
+        found = (re.search(f"(?<!`){c}|{c}(?!`)", held) for c in map(re.escape, closes))
+        ends = [end.start() for end in found if end]
         if is_call and not ends:
             memory.state = "after"
             if memory.home == "reasoning":

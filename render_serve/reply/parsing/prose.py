@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 MAX_HELD_SPACE = 64
-_FENCE, _MAX_RUN, _RECENT = 3, 1024, 5
+_FENCE, _MAX_RUN, _RECENT = 3, 1024, slice(-5, None)
 _RUNS = re.compile(r"`+|~+|\n|[^`~\n]+")
 _ENDS_SENTENCE, _OPENS_QUOTE = ".!?\u3002\uff01\uff1f", "\"'([*|>\u201c\u2018\u00ab\u300c\uff08"
 _NO_END = re.compile(r"(?:(?:^|\n) *\d+|\be\.g|\bi\.e)\.\Z")  # A list's number, or an abbreviation.
@@ -46,8 +46,12 @@ class Prose:
             self.leading, text = None, body
         body = text.rstrip()
         if body:
-            ready, self.trailing = self.trailing + body, text[len(body) :]
-            self.last = (self.last + ready)[-_RECENT:]
+            ready = self.trailing + body
+            self.last = (self.last + ready)[_RECENT]
+            if body == text:
+                self.trailing = ""
+                return ready
+            self.trailing = text[len(body) :]
         else:
             ready, self.trailing = "", self.trailing + text
         if len(self.trailing) > MAX_HELD_SPACE:

@@ -75,10 +75,13 @@ class TagEnds:
         if not (is_structure or ahead.has(rf"\s*{self.around.closer}")):
             return False
         stray = self._stray(ahead, 1)
-        if stray is None and not quotes_call:
-            stray = self._stray(ahead, 1, MAX_FAR)
+        if stray is None:
+            # A far look holds the stream up, so the inner tags of a quoted call get none.
+            is_awaited = key is not None and writer.awaits(key[1].strip())
+            if not quotes_call or (is_awaited if key else is_structure):
+                stray = self._stray(ahead, 1, MAX_FAR)
             if stray is None:
-                return key is not None and writer.awaits(key[1].strip())
+                return is_awaited and not quotes_call
         return stray is False and ahead.text[-1] in (END if quotes else END + STOPPED)
 
     def at_key(self, writer: ArgumentWriter, ahead: Ahead) -> bool:
@@ -159,7 +162,7 @@ def literal_string_ends(quote: str, quotes: list[str], around: Surroundings) -> 
             return _balanced(writer, ahead)
         # Text follows the call, or the value quotes a call's end. Apostrophes tell nothing.
         return ahead.has(rf"{last}\s*{around.closer}") and (
-            not memory.quoted if len(quote) == 1 else ahead.odd() is False
+            not memory.quoted if len(quote) == 1 else ahead.odd(MAX_FAR) is False
         )
 
     return guard

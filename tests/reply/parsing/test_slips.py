@@ -134,14 +134,20 @@ LONG = "word " * (MAX_AHEAD // 4)
         (QWEN.format("a") + "\nResult", STOPPED, ["a"]),
         (QWEN.format("a") + "\nNext.\n" + QWEN.format(LONG), END, ["a", LONG]),
         (QWEN.format("<parameter=x>") + QWEN.format(LONG), END, ["<parameter=x>", LONG]),
+        (QWEN.format(QWEN[:45]) + QWEN.format(LONG), END, [QWEN[:45], LONG]),
         ((QWEN.format("a") + "\nNext.\n") * 20, END, ["a"] * 20),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_value_does_not_swallow_what_follows_its_call(text, ending, values):
     for pieces in (text, list(text)):
         calls = parse(pieces, "qwen3_coder", ending=ending).parsed().calls
         assert calls == tuple(("find", {"text": value}) for value in values)
+
+
+def test_long_text_may_follow_a_call_whose_quote_is_a_token():
+    text = f"<|tool_call>call:find{{text:{Q}a{Q}}}<tool_call|>{LONG}"
+    assert parse(list(text), "gemma4").parsed() == Reply(LONG, "", FOUND)
 
 
 def test_valid_json_may_have_any_amount_of_whitespace():
@@ -191,6 +197,11 @@ def test_neither_its_length_nor_a_stop_string_makes_a_quotation_a_call():
     assert parse(f"<think>{thought}</think>No.", "qwen3_coder", "think") == Reply("No.", thought)
     text = f"So:\n```\n{MARKED}\n"
     assert parse(text, "hermes", ending=STOPPED) == Reply(text)
+
+
+def test_a_call_from_open_reasoning_may_quote_the_end_of_reasoning():
+    reply = every_way("<think>Hm." + QWEN.format("`</think>`"), "qwen3_coder", "think")
+    assert reply.parsed() == Reply("", "Hm.", (("find", {"text": "`</think>`"}),))
 
 
 def test_a_call_after_an_echo_is_no_part_of_it():
