@@ -35,10 +35,10 @@ def learn_arguments(markup: Markup, call: Callable[[Json], str]) -> Arguments | 
         return Arguments(None, found[0])
     if (pairs := _PAIRS.match(text)) is None or any(text.count(word) > 1 for word in _WORDS):
         return None
-    lead, assign, gap, tail = pairs[1], pairs[2], pairs[3], pairs[5]
+    lead, assign, gap, _, tail = pairs.groups()
     inner = text[len(lead) : len(text) - len(tail)]
     if literals := _literals(lead, assign, gap, tail):
-        opening, closing = literals.brackets
+        opening, closing = literals.brackets[0], literals.brackets[1]
         before, behind = lead[lead.rindex(opening) :], tail[: tail.index(closing) + 1]
         return Arguments(literals, before + inner + behind)
     key, end, between = markup.split_repeat(lead, gap, tail)
