@@ -7,6 +7,7 @@ from typing import NamedTuple
 from render_serve.protocol.conversation import Conversation, Json
 from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import LimitError, RenderError
+from render_serve.render import deadline
 from render_serve.reply import constraints
 from render_serve.reply.bounds.fields import check_constraint, check_length
 from render_serve.reply.grammars import lark, structural_tag
@@ -79,6 +80,7 @@ class _Tools:
 
     def _enforce(self, function: Json, loosened: set[str] | None) -> set[str]:
         """Returns the keywords that the syntax cannot enforce."""
+        deadline.expect(0)
         schema = constraints.parameters_of(function, "tools", LOCATION, loosened, bare=True)
         self._shapes.lost = set()
         self.arguments[function["name"]] = self._writer.arguments(schema, self._shapes)

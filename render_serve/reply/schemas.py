@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import count
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from render_serve.protocol.errors import RenderError
 
 _MAX_DEPTH = 100
+_MAX_COPIES = 4  # Of a whole schema, as parts that lie in one another are each made a definition.
 _MAX_KEY, _MAX_PATH = 64, 256  # In an error.
 _MAX_ITEMS = 10_000  # A larger `maxItems` stands for "any number", and is costly to compile.
 _UNREACHABLE_ITEMS = 400_000  # No reply has this many, and one compiler writes a rule for each.
@@ -122,6 +124,8 @@ def checked(
     With `loosened`, keywords that no grammar can enforce move from the copy to that set.
     A `bare` copy has no annotations.
     """
+    copies: dict[int, dict[str, Any]] = {}  # By their `id`.
+    references: list[tuple[dict[str, Any], str]] = []
 
     def visit(node: Any, path: tuple[str | int, ...], depth: int) -> Any:
         if isinstance(node, bool):
@@ -145,13 +149,35 @@ def checked(
                     complaint = "must point into the same schema, as '#/$defs/Name' does"
                     _refuse(param, (*path, key), complaint)
                 copy[key] = location + value[1:]
+                references.append((copy, value))
         if location != "#":
             copy.pop("$id", None)  # It would make this schema the base of its references.
         if loosened is not None:
             _loosen(copy, loosened)
+        copies[id(copy)] = copy
         return copy
 
-    return visit(schema, (), 0)
+    root = visit(schema, (), 0)
+    if location == "#" and loosened is None and not bare:
+        return root
+    # A reference may lead into a keyword that is gone, or that holds no schemas by the standard,
+    # as OpenAPI's `components`. What it meant becomes a definition.
+    moved: dict[str, str] = {}
+    room = 0
+    for holder, reference in references:  # The list grows meanwhile.
+        if reference not in moved:
+            if isinstance(found := resolve(reference, root), bool) or id(found) in copies:
+                continue
+            target = resolve(reference, schema)
+            room = (room if moved else _MAX_COPIES * len(str(schema))) - len(str(target))
+            if room < 0:
+                _refuse(param, (), "has too many references to parts that are not in $defs")
+            definitions = root.setdefault("$defs", {})
+            name = next(n for at in count(len(definitions)) if (n := f"d{at}") not in definitions)
+            moved[reference] = f"{location}/$defs/{name}"
+            definitions[name] = visit(target, tuple(unquote(reference).split("/")[1:]), 0)
+        holder["$ref"] = moved[reference]
+    return root
 
 
 def _refuse(param: str, path: Iterable[str | int], complaint: str) -> NoReturn:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Collection
 
 from render_serve.protocol.conversation import Json
+from render_serve.render import deadline
 from render_serve.reply.bounds.meter import MAX_CHARACTERS
 from render_serve.reply.grammars import nodes
 from render_serve.reply.grammars.nodes import Free, Inexpressible, Marker, Node, Token
@@ -52,6 +53,7 @@ class _Writer:
         if isinstance(node, str):
             return _literal(node)
         if node not in self._by_node:
+            deadline.expect(0)
             self._by_node[node] = self._define(node)
         return self._by_node[node]
 

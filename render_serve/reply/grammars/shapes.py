@@ -22,6 +22,7 @@ LOCATION = "#/$defs/tool"  # Where the schema's references must take it to be.
 PYTHON_WORDS = {"true": "True", "false": "False", "null": "None"}
 
 _MAX_STEPS = 20_000  # For one request. References can multiply alternatives.
+_STEP_CHARS = 128  # A long schema takes more steps, each time that it is reached.
 _MAX_MEMBERS = 200  # llguidance gives up in mid-reply where too many things may come next.
 _KINDS = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 _COMBINING = {"allOf", "oneOf", "not", "if"}
@@ -77,7 +78,9 @@ class Shapes:
             values = schema.get("enum", [True, False] if branch.kind == "boolean" else [None])
             words = [*map(json.dumps, values)]
             return either([*words, *map(PYTHON_WORDS.__getitem__, words)])
-        return Value(schema | self._root if '"$ref"' in json.dumps(schema) else schema)
+        if '"$ref"' in json.dumps(schema):
+            schema = self._paid(schema | self._root)
+        return Value(schema)
 
     def members(self, branch: Branch) -> tuple[list[Member], Any]:
         """An object's named members, and the schema of any others: False if there are none."""
@@ -93,13 +96,9 @@ class Shapes:
         return [Member(n, named.get(n, others or True), n in required) for n in names], others
 
     def _branches(self, schema: Any, beside: Json) -> Iterator[Branch]:
-        self._steps += 1 + len(beside) // 8
-        deadline.expect(0)
-        if self._steps > _MAX_STEPS:
-            raise Inexpressible("the schemas have too many alternatives")
         if schema is False:
             return
-        schema = self._merged({} if schema is True else schema, beside)
+        schema = self._paid(self._merged({} if schema is True else schema, beside))
         if "$ref" in schema:
             yield from self._branches(resolve(schema.pop("$ref"), self._root), schema)
         elif len(schema.get("allOf", ())) == 1:
@@ -109,6 +108,13 @@ class Shapes:
                 yield from self._branches(one, schema)
         else:
             yield from _by_type(schema)
+
+    def _paid(self, schema: Json) -> Json:
+        deadline.expect(0)
+        self._steps += 1 + len(json.dumps(schema)) // _STEP_CHARS
+        if self._steps > _MAX_STEPS:
+            raise Inexpressible("the schemas have too many alternatives")
+        return schema
 
     def _merged(self, schema: Json, beside: Json) -> Json:
         merged = {k: v for k, v in (beside | schema).items() if k not in ("$defs", "definitions")}

@@ -3,6 +3,7 @@
 import json
 from itertools import takewhile
 
+from render_serve.render import deadline
 from render_serve.reply.bounds.meter import MAX_CHARACTERS
 from render_serve.reply.grammars import nodes
 from render_serve.reply.grammars.nodes import Free, Inexpressible, Node, Token
@@ -50,6 +51,7 @@ class _Writer:
 
     def text(self, node: Node) -> str:
         if node not in self._texts:
+            deadline.expect(0)
             self._texts[node] = text = self._write(node)
             self._length += len(text)
             if self._length > 4 * MAX_CHARACTERS:  # Each level holds a copy of those in it.

@@ -5,6 +5,9 @@ import json
 import pytest
 
 from render_serve.protocol.conversation import ToolChoice
+from render_serve.protocol.errors import RenderError
+from render_serve.render import deadline
+from render_serve.reply import own_syntax
 from render_serve.reply.bounds.fields import check_constraint
 from tests.support.call_samples import template_for
 from tests.support.data import shared
@@ -157,6 +160,63 @@ def test_no_strict_schema_is_refused_on_auto():
     assert not bound.allows(hermes("f", {"x": 1}))
 
 
+TEXT = {"enum": ["a"]}
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm45", "gemma4"])
+@pytest.mark.parametrize(
+    "beside",
+    [
+        # Zod refers to a schema where it first stood, even in a keyword that is then left out.
+        {"properties": {"y": {"oneOf": [TEXT]}, "x": {"$ref": "#/properties/y/oneOf/0"}}},
+        {"propertyNames": TEXT, "properties": {"x": {"$ref": "#/propertyNames"}}},
+        {
+            "properties": {"x": {"$ref": "#/components/A"}},
+            "components": {"A": {"$ref": "#/components/B"}, "B": {"$ref": "#/$defs/d1"}},
+            "$defs": {"d1": TEXT},
+        },
+    ],
+)
+def test_a_reference_holds_wherever_it_leads(name, beside):
+    tools = tools_of({"f": closed() | beside})
+    before = json.dumps(tools)
+    bound = Bound(family(name), tools)
+    assert bound.allows(bound.turn_with([("f", {"x": "a"})]))
+    assert not bound.allows(bound.turn_with([("f", {"x": "b"})]))
+    assert json.dumps(tools) == before
+
+
+def test_what_a_reference_leads_to_is_checked():
+    schema = closed(x={"$ref": "#/components/A"}) | {"components": {"A": {"anyOf": 1}}}
+    assert messages(Bound(family("glm45"), tools_of({"f": schema}))) == [
+        ("strict_not_enforced", "f.")
+    ]
+    with pytest.raises(RenderError, match=r"parameters\.components\.A\.anyOf must be"):
+        Bound(family("glm45"), tools_of({"f": schema}), **REQUIRED)
+
+
+def test_references_cannot_multiply_a_schema():
+    part = {"enum": ["a" * 9000]}
+    for _ in range(9):
+        part = {"items": part}
+    references = [{"$ref": "#/components" + "/items" * n} for n in range(9)]
+    schema = closed(x={"anyOf": references}) | {"components": part}
+    with pytest.raises(RenderError, match="too many references"):
+        Bound(family("hermes"), tools_of({"f": schema}), turn="", **REQUIRED)
+
+
+LONG = {"$ref": "#/$defs/B"}
+
+
+@pytest.mark.parametrize(
+    ("name", "part"), [("glm45", LONG), ("gemma4", LONG), ("glm45", closed(y=LONG))]
+)
+def test_a_long_schema_is_paid_for_each_time_that_it_is_reached(name, part):
+    schema = closed(x={"anyOf": [part] * 300}) | {"$defs": {"B": {"enum": ["a" * 90_000]}}}
+    bound = Bound(family(name), tools_of({"f": schema}), turn="")
+    assert messages(bound) == [("strict_not_enforced", "f.")]
+
+
 def chain(length, link):
     links = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(length)}
     return closed(x={"$ref": "#/$defs/d0"}) | {"$defs": links | {f"d{length}": {"type": "null"}}}
@@ -182,6 +242,14 @@ def test_a_costly_strict_schema_gives_no_grammar_past_the_limits(name, schema):
         assert [notice.code for notice in model.format.warnings(bound.chat)] == [
             "strict_not_enforced"
         ]
+
+
+def test_the_event_loop_can_give_up_before_a_grammar_is_made(monkeypatch):
+    bound = Bound(family("hermes"))
+    monkeypatch.setattr(own_syntax, "check_length", lambda *_: None)
+    monkeypatch.setattr(own_syntax, "_written", None)
+    with pytest.raises(deadline.DeadlineExceeded):
+        deadline.within(-1, lambda: bound.model.format.own_syntax(bound.chat, bound.prompt))
 
 
 def test_a_grammar_never_looks_like_gbnf():
