@@ -157,16 +157,20 @@ def _sequence_cost(request: TokenRequest, reply: Reply, options: ReadOptions | N
     call, sampling, length = reply.call, request.sampling, len(request.token_ids)
     size = length * budget.TOKEN_BYTES + len(options.tools if options else ()) * budget.VALUE_BYTES
     if call.n > 1 or len(call.prompts) > 1:
-        # A worker holds one constraint, and all the sequences of one in own syntax share it.
-        params = write_sampling_params(dataclasses.replace(sampling, own_syntax=None))
-        # A worker only holds a schema, which takes far less than a template's copies of it.
-        size += budget.json_cost(json_bytes(params.pop("structured_outputs", None))) // 4
-        size += 2 * budget.json_cost(json_bytes(params))  # The router's copy, and the worker's.
+        forms = (False, True) if sampling.own_syntax else (False,)  # A worker gets one of them.
+        size += max(_sampling_cost(request.with_one_constraint(own).sampling) for own in forms)
     if sampling.prompt_logprobs is not None:
         size += length * (sampling.prompt_logprobs + 1) * budget.LOGPROB_BYTES
     if call.reply.echo:
         size += sum(map(len, reply.prompt_texts)) * budget.CHAR_BYTES // len(reply.prompt_ids)
     return size
+
+
+def _sampling_cost(sampling: SamplingParams) -> int:
+    params = write_sampling_params(sampling)
+    # A worker only holds a schema, which takes far less than a template's copies of it.
+    size = budget.json_cost(json_bytes(params.pop("structured_outputs", None))) // 4
+    return size + 2 * budget.json_cost(json_bytes(params))  # The router's copy, and the worker's.
 
 
 def _require_logprobs(sampling: SamplingParams, call: Call) -> None:

@@ -108,6 +108,11 @@ def derendered(*choices, **more):
     return {"generate_response": {"choices": list(choices)}, **more}
 
 
+def in_own_syntax(grammar, after=()):
+    extra = {"own_syntax": {"grammar": grammar, "after_token_ids": after}}
+    return {"token_ids": [5], "sampling_params": {"n": 128, "extra_args": extra}}
+
+
 NAMESPACE = {"type": "namespace", "name": "n", "description": "word " * 2000}
 KEYS = dict.fromkeys(map(str, range(10_000)), 1)
 SEQUENCES = "for each sequence"
@@ -119,6 +124,8 @@ COSTLY = {
         {"token_ids": [5], "sampling_params": {"n": 128, "stop_token_ids": [7] * 9000}},
         SEQUENCES,
     ),
+    "n, own grammar": (GENERATE, in_own_syntax(f'start: "{"a" * 760_000}"'), SEQUENCES),
+    "n, own marker": (GENERATE, in_own_syntax('start: "a"', [7] * 9000), SEQUENCES),
     "n, prompt": (COMPLETIONS, {"prompt": [5] * 8000, "n": 128}, SEQUENCES),
     "prompt logprobs": (COMPLETIONS, {"prompt": [5] * 2000, "prompt_logprobs": 20}, SEQUENCES),
     "n, echo": (COMPLETIONS, {"prompt": [LONG_TOKEN] * 999, "n": 64, "echo": True}, SEQUENCES),
