@@ -51,7 +51,7 @@ class Prose:
             if body == text:
                 self.trailing = ""
                 return ready
-            self.trailing = text[len(body) :]
+            self.trailing = text.removeprefix(body)
         else:
             ready, self.trailing = "", self.trailing + text
         if len(self.trailing) > MAX_HELD_SPACE:

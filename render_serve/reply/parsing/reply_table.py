@@ -47,6 +47,10 @@ def _opens_aside(writer: W, ahead: Ahead) -> bool:
     return _is_markup(writer, ahead) and not ahead.begins_sentence()
 
 
+def _is_repeated(writer: W, _: Ahead) -> bool:
+    return writer.memory.reasoning.leading is not None
+
+
 def _ends_reasoning(writer: W, ahead: Ahead) -> bool:
     return not (writer.memory.reasoning.opens_span() and ahead.has("`"))
 
@@ -100,6 +104,7 @@ def reply_table(
         openers = {opener, _LABEL.sub("", opener)}
         begin = dict.fromkeys(openers, go("thinking", W.cut))
         in_reasoning[close] = in_aside[close] = go("answer", W.cut).when(_ends_reasoning)
+        in_aside |= dict.fromkeys(openers, go("aside", W.cut).when(_is_repeated))
         first |= dict.fromkeys(openers, go("aside", W.cut))
         first |= {close: go("answer", W.drop), answer: go("answer", W.cut)}
         if is_tag(close):

@@ -251,6 +251,7 @@ DROPPED, IGNORED = ["markup_dropped"], ["tool_call_ignored"]
             [],
         ),
         ("gemma4", "gemma4", "<|channel><|channel>thought\n<channel|>Yes.", Reply("Yes."), []),
+        ("gemma4", "gemma4", "Yes.<|channel><|channel>thought\n<channel|>", Reply("Yes."), []),
         ("gemma4", "gemma4", "<|channel>Hm.<channel|>Yes.", Reply("Yes.", "Hm."), []),
         ("gemma4", "gemma4", "Yes.<|channel>thought\n<channel|>", Reply("Yes."), []),
         ("lfm2", None, ECHO, Reply("[find(text='a')]", "", FOUND), IGNORED),
