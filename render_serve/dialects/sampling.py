@@ -112,7 +112,8 @@ def refuse_foreign_sampling(foreign: Mapping[str, Any], prefix: str = "") -> lis
             key += "." + next(name for name in _FOREIGN_CONSTRAINTS if value.get(name))
         if key != "extra_args":
             refuse(prefix + key, "is not supported")
-    unread = [key for key in foreign.get("extra_args", ()) if key not in _OWN_EXTRA_ARGS]
+    read = _OWN_EXTRA_ARGS if prefix else ()  # Only a token request's are read.
+    unread = [key for key in foreign.get("extra_args", ()) if key not in read]
     return skipped(
         "extra_args_ignored",
         "the extra arguments",

@@ -225,9 +225,10 @@ def _sampling(
         except RenderError as error:
             raise locate_error(error, call.sources) from None
         has_own = "structured_outputs" in values or "structured_outputs" in call.foreign_sampling
-        # Such output must go on past the point at which a grammar would end it.
+        # Such output must go on where a grammar would end it, or end where a grammar would not.
         runs_on = values.get("ignore_eos") or values.get("min_tokens")
-        if constraint is not None or not (has_own or runs_on):
+        stops_apart = replies.grammars_forbid(call.sampling.get("stop_token_ids", ()))
+        if constraint is not None or not (has_own or runs_on or stops_apart):
             values["own_syntax"] = replies.own_syntax(prompt, ids, parallel, notices)
         if constraint is not None:
             if has_own:

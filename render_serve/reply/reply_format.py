@@ -1,6 +1,7 @@
 """How one model writes its replies: what the routes need to know for the way back."""
 
 import sys
+from collections.abc import Iterable
 
 import msgspec
 
@@ -47,10 +48,10 @@ class ReplyFormat:
         )
         self.reader = Readers(vocabulary, choice, self._calls_off).reader
         self._openings = OpeningFinder(vocabulary, self._reasoning)
+        self._ends = {*renderer.eos_token_ids, *self.stop_token_ids}
         self._turns = None
         if calls and not choice.faults:
-            stops = {*renderer.eos_token_ids, *self.stop_token_ids}
-            self._turns = TurnWriter(vocabulary, choice, stops)
+            self._turns = TurnWriter(vocabulary, choice, self._ends)
 
     def reasoning_ended(self, prompt_ids: TokenIds) -> bool | None:
         """Whether the prompt has closed the reasoning. None without a reasoning parser."""
@@ -117,6 +118,11 @@ class ReplyFormat:
                 why = f"No grammar can be made of the schema of: {', '.join(found.skipped)[:200]}."
                 notices.append(Notice(NOT_STRICT.code, why, "tools"))
         return found.constraint if found else None
+
+    def grammars_forbid(self, stop_token_ids: Iterable[int]) -> bool:
+        """Whether one is a special token that ends no turn, which free text cannot hold."""
+        special = self._vocabulary.special
+        return any(token in special and token not in self._ends for token in stop_token_ids)
 
     def after_reasoning(self, answer: StructuredOutputs, prompt_ids: TokenIds) -> StructuredOutputs:
         """A constraint that binds the answer alone."""

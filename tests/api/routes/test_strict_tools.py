@@ -25,6 +25,19 @@ def test_a_strict_tool_that_is_not_enforced_earns_a_warning(post, engine, fields
     assert codes(post(CHAT, STRICT | {"tool_choice": "required"})) == []
 
 
+def test_a_grammar_does_not_keep_the_model_from_a_callers_stop_token(post, engine):
+    ends, word = engine.eos, engine.encode("a")[0]
+    assert codes(post(CHAT, STRICT | {"stop_token_ids": [ends, word]})) == []
+    special = min(token for token in engine.renderer.tokenizer.added_tokens if token != ends)
+    assert codes(post(CHAT, STRICT | {"stop_token_ids": [special]})) == ["strict_not_enforced"]
+    assert engine.requests[-1].sampling.own_syntax is None
+
+
+def test_a_chat_cannot_bring_a_grammar_in_its_extra_arguments(post):
+    body = {"messages": HI, "vllm_xargs": {"own_syntax": {"grammar": 'start: "a"'}}}
+    assert codes(post(CHAT, body)) == ["extra_args_ignored"]
+
+
 def test_an_engine_that_leaves_the_grammar_has_its_warning_passed_on(post, client, engine):
     engine.warnings.append(NOT_STRICT)
     assert codes(post(CHAT, STRICT)) == ["strict_not_enforced"]
