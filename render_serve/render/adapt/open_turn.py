@@ -54,7 +54,8 @@ def open_prompt(conversation: Conversation, render: Render, usual: TurnEnds, not
     ends = turns.apart(partial(learn_ends, render, conversation))
     if text.endswith(ends.opener or ends.cue):
         return text
-    if not ends.opener:
+    # A turn that is still open after its calls waits for their results.
+    if not ends.opener or (conversation.messages[-1].tool_calls and not text.endswith(ends.closer)):
         return _with_empty_turn(conversation, render, notes) or text
     unopened = replace(conversation, add_generation_prompt=False)
     if role != "tool" and text != attempt(render, unopened, Notices()):
@@ -64,10 +65,10 @@ def open_prompt(conversation: Conversation, render: Render, usual: TurnEnds, not
 
 
 def _with_empty_turn(conversation: Conversation, render: Render, notes: Notices) -> str | None:
-    """For a template with no generation prompt. After calls, it may take only their results."""
+    """Adds results for any calls in the last turn, or else a user's turn."""
     messages = conversation.messages
     results = [Message("tool", "", tool_call_id=call.id) for call in messages[-1].tool_calls]
-    for added in filter(None, ([Message("user", "")], results)):
+    for added in filter(None, (results, [Message("user", "")])):
         if text := attempt(render, replace(conversation, messages=[*messages, *added]), notes):
             notes.add("turn_added", "The template opens a reply only after a turn: it is empty.")
             return text

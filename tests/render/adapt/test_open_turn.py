@@ -21,6 +21,13 @@ def test_a_turn_that_is_still_open_after_a_result_is_left(render):
     assert out.warnings == ()
 
 
+def test_a_turn_that_is_still_open_after_a_call_gets_a_result(render):
+    template = INLINE + "{{ '<|result|>' if messages[-1].tool_calls }}"
+    out = render(template, ASK, calling(call("{}")))
+    assert out.text == render(template, ASK, calling(call("{}")), answer("")).text
+    assert codes(out) == {"turn_added"}
+
+
 @pytest.mark.parametrize("last", [ANSWER, say("system", "A")])
 def test_a_last_turn_that_is_not_a_users(render, last):
     assert render(INLINE, ASK, last).text.endswith("A<|close|><|open|>assistant\n")
