@@ -60,9 +60,9 @@ def _as_dicts(messages: Sequence[Message], traits: TemplateTraits, notes: Notice
         }
         if calls:
             item["tool_calls"] = [_call(call, traits, notes) for call in calls]
-        if reasoning is not None:
+        if reasoning is not None or (traits.needs_reasoning and role == "assistant"):
             for key in traits.reasoning_keys:
-                item[key] = reasoning
+                item[key] = reasoning or ""
         if call_id is not None:
             item["tool_call_id"] = call_id
         if name is not None:

@@ -69,11 +69,12 @@ class _Prober:
 
     def learn_content(self) -> bool:
         user = frozenset({"user"})
-        forms = [
+        forms: list[Json] = [
             {"wrapped_roles": roles, "tool_list": tool_list}
             for tool_list in (False, True)
             for roles in (frozenset(), STANDARD_ROLES, user, STANDARD_ROLES - user)
         ]
+        forms.append({"needs_reasoning": True})
         return self._adopt(forms, [ASK, ANSWER, ASK_AGAIN]) or self._adopt(forms, [ASK])
 
     def learn_order(self) -> None:

@@ -33,6 +33,7 @@ class TemplateTraits:
     part_roles: frozenset[str] = frozenset()  # Roles for which it shows several parts.
     reasoning_keys: tuple[str, ...] = REASONING_KEYS
     reasoning_part: bool = False  # It reads reasoning as a part of the content.
+    needs_reasoning: bool = False  # It refuses an assistant turn that has none, not even "".
     empty_turns: bool = True
 
     system: bool = True

@@ -86,6 +86,14 @@ def test_tools_that_depend_on_a_system_turn_are_always_shown(render, needed):
         assert codes(out) == (set() if first == needed else {"tools_as_text"})
 
 
+def test_a_template_that_demands_reasoning_gets_an_empty_one(render):
+    lacks = "m.role == 'assistant' and m.reasoning is not defined"
+    template = each_turn("{{ raise_exception('think') if " + lacks + " else m.content }}")
+    said = [("user", "Q"), ("assistant", "A"), ("user", "R")]
+    out = render(template, *(say(*pair) for pair in said))
+    assert (out.text, out.warnings) == (turns(*said), ())
+
+
 def test_reasoning_becomes_a_part_for_a_template_that_reads_it_there(render):
     template = each_turn(
         "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
