@@ -1,6 +1,7 @@
 """Reads what a model wrote by the tool's schema: its parameters, and the types of their values."""
 
 import ast
+import json
 from json.encoder import encode_basestring as quote
 from typing import Any
 
@@ -100,7 +101,8 @@ def _as_json(text: str) -> str:
     try:
         orjson.loads(text)
     except orjson.JSONDecodeError:
-        return orjson.dumps(ast.literal_eval(text)).decode()
+        value = ast.literal_eval(text)
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     return text
 
 

@@ -1,5 +1,6 @@
 """Tells where a value ends: at a closing tag or quote that structure follows, and at no other."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from render_serve.reply.parsing.parser import Guard
 
 _ENDING = f"[{ENDINGS}]"
 _PADDING = r"[\s,]{1024}"  # Too long to see what follows it.
+_QUOTE = re.compile(r'(?<!\\)"')
 _QUOTES = ("``", "''", '""', "()")
 _JSON_KEY = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')\s*:"""
 
@@ -88,7 +90,12 @@ class TagEnds:
         """The value's closer is missing, if this is where the tool's next parameter would be."""
         memory = writer.memory
         before = "\n" if ahead.marker[0] == "\n" else memory.last
-        key = None if memory.quoted or before == " " else ahead.match(self.rest_of_key + "(.)")
+        in_json = memory.word.startswith(("[", "{")) and len(_QUOTE.findall(memory.word)) % 2
+        key = (
+            None
+            if memory.quoted or in_json or before == " "
+            else ahead.match(self.rest_of_key + "(.)")
+        )
         if key is None or before + key[2] in _QUOTES or not writer.awaits(key[1].strip()):
             return False
         closed = rf"(?:(?!{self.key}).)*?{self.end}\s*(?:{self.key}|{self.around.closer})"

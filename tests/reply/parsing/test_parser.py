@@ -210,6 +210,7 @@ def test_a_model_that_calls_from_within_its_reasoning():
         ({"type": "integer"}, " 4\n", 4),
         ({"type": "integer"}, "four", "four"),
         ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "number"}, "1e803", "1e803"),
         ({"type": "boolean"}, "True", True),
         ({"type": ["string", "null"]}, "null", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
