@@ -24,6 +24,7 @@ from render_serve.protocol.reply import (
     ReplyEvent,
     Step,
     Usage,
+    add_events,
 )
 
 DONE = b"data: [DONE]\n\n"
@@ -117,12 +118,7 @@ def add_step(steps: list[Step], step: Step) -> None:
     ):
         steps.append(step)
         return
-    events = last.events
-    for event in step.events:
-        if events and not isinstance(event, CallStart) and type(events[-1]) is type(event):
-            events[-1].text += event.text
-        else:
-            events.append(event)
+    add_events(last.events, step.events)
     last.token_ids = [*last.token_ids, *step.token_ids]
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 
 from render_serve.dialects.chat.reader import read_chat_fields
@@ -162,7 +163,7 @@ class Derender:
             saved[str(index)] = (
                 {"finished": True}
                 if step.finish_reason
-                else {"reader": reader.save(), **dataclasses.asdict(progress)}
+                else {"reader": reader.save(), **msgspec.to_builtins(progress)}
             )
         if source.json.get("usage") is not None:
             generated = source.child("usage").integer("completion_tokens", 0) or 0

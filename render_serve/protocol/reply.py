@@ -38,6 +38,15 @@ class ArgumentsDelta:
 ReplyEvent: TypeAlias = ContentDelta | ReasoningDelta | CallStart | ArgumentsDelta
 
 
+def add_events(events: list[ReplyEvent], more: Sequence[ReplyEvent]) -> None:
+    """Text of the last event's kind joins that event."""
+    for event in more:
+        if events and not isinstance(event, CallStart) and type(events[-1]) is type(event):
+            events[-1].text += event.text
+        else:
+            events.append(event)
+
+
 @dataclass(slots=True)
 class Step:
     """What one sequence added to the reply: one delta's worth, or all of them joined."""

@@ -12,7 +12,7 @@ import msgspec
 
 from render_serve.protocol.conversation import Json, Notice, ToolChoice
 from render_serve.protocol.errors import RenderError
-from render_serve.protocol.reply import ContentDelta, ReplyEvent
+from render_serve.protocol.reply import ContentDelta, ReplyEvent, add_events
 from render_serve.reply.detokenizer import Detokenizer, Marks
 from render_serve.reply.parsing.events import MAX_HELD, ParserState
 from render_serve.reply.parsing.lookahead import CUT, END, MAX_FAR, STOPPED
@@ -107,8 +107,9 @@ def load_state(state: str, marks: dict[int, str]) -> StreamState:
         raw = base64.urlsafe_b64decode(state)
         if zlib.crc32(raw[4:]).to_bytes(4) != raw[:4]:
             raise ValueError("its checksum is wrong")
-        fields = json.loads(raw[4:])
-        json.dumps(fields, ensure_ascii=False).translate(marks).encode()
+        fields = json.loads(data := raw[4:].decode())
+        if "\\u" in data:  # Only an escape can give a lone surrogate, which must be a mark.
+            json.dumps(fields, ensure_ascii=False).translate(marks).encode()
         saved = msgspec.convert(fields, StreamState)
         if (memory := saved.memory) is not None:
             thought = memory.thought or ()
@@ -156,32 +157,45 @@ class ReplyReader:
     def feed(self, token_ids: Sequence[int], *, stopped: bool = False) -> list[ReplyEvent]:
         if self.stop_string is not None:
             return []
-        step, count = self._detokenizer.step, len(token_ids)
-        if stopped:
-            token_ids = token_ids[:-1]
-        parser, stops = self._parser, self._stops
-        if stops is None:
-            text = step(token_ids[0]) if len(token_ids) == 1 else "".join(map(step, token_ids))
-            self.tokens_read += count
-            return parser.feed(text) if parser and text else self._parse(text)
-        events: list[ReplyEvent] = []
-        pieces = []
-        for position, token_id in enumerate(token_ids, self.tokens_read):
-            text, may_stop = step(token_id), position >= self._min_tokens
-            if parser and self._spares_reasoning:  # The parser must keep up, to say where it is.
-                while text and (chars := parser.before_answer(text)):
-                    events += parser.feed(stops.finish() + text[:chars])
-                    text = text[chars:]
-                if text and (text := stops.feed(text, may_stop)):
-                    events += parser.feed(text)
+        step, count, parser = self._detokenizer.step, len(token_ids), self._parser
+        if count != 1 or stopped:
+            return self._feed_many(token_ids[:-1] if stopped else token_ids, count)
+        self.tokens_read += 1
+        text = step(token_ids[0])
+        if (stops := self._stops) is not None and text:
+            if self._spares_reasoning and parser and (chars := parser.before_answer(text)):
+                if chars < len(text) or stops.held:
+                    return self._feed_across(parser, stops, text)
             else:
-                pieces.append(stops.feed(text, may_stop))
-            if stops.met is not None:
-                self.stop_string = stops.met.translate(self._marks.shown)
-                count = position + 1 - self.tokens_read
-                break
-        self.tokens_read += count
-        return self._parse("".join(pieces)) if pieces else events
+                text = stops.feed(text, self.tokens_read > self._min_tokens)
+                if stops.met is not None:
+                    self.stop_string = stops.met.translate(self._marks.shown)
+        if not text:
+            return []
+        return parser.feed(text) if parser else [ContentDelta(text)]
+
+    def _feed_many(self, token_ids: Sequence[int], count: int) -> list[ReplyEvent]:
+        """`count` includes a stop token that is left out."""
+        total = self.tokens_read + count
+        events: list[ReplyEvent] = []
+        if self._stops is None:
+            events = self._parse("".join(map(self._detokenizer.step, token_ids)))
+        else:
+            for token_id in token_ids:
+                add_events(events, self.feed((token_id,)))
+        if self.stop_string is None:
+            self.tokens_read = total
+        return events
+
+    def _feed_across(self, parser: Parser, stops: StopFilter, text: str) -> list[ReplyEvent]:
+        """For a token within which the answer may begin."""
+        events: list[ReplyEvent] = []
+        while text and (chars := parser.before_answer(text)):
+            events += parser.feed(stops.finish() + text[:chars])
+            text = text[chars:]
+        events += self._parse(stops.feed(text, self.tokens_read > self._min_tokens) if text else "")
+        self.stop_string = stops.met and stops.met.translate(self._marks.shown)
+        return events
 
     def _parse(self, text: str) -> list[ReplyEvent]:
         if not text:

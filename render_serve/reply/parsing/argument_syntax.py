@@ -68,6 +68,8 @@ def json_arguments(
         '"': go(f"{name}.string", json='"'),
         "'": go(f"{name}.single", W.mend, json='"'),
         ",": go(name, W.mend).when(followed_by(r"\s*[\]}]"), go(name, W.start_item, json=",")),
+        # The usual ways to go on, which need no look ahead.
+        **{m: go(f"{name}.string", W.start_item, json=m) for m in (',"', ', "')},
         **{word: go(name, W.end_item, json=word) for word in _PYTHON_WORDS.values()},
         **{word: go(name, W.mend, W.end_item, json=to) for word, to in _PYTHON_WORDS.items()},
         **{
