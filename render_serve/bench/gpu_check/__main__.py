@@ -13,15 +13,18 @@ from itertools import chain, islice
 import numpy as np
 import torch
 
-from render_serve.bench.gpu_check.engine_runs import engine_checks, engine_timings
+from render_serve.bench.gpu_check.engine_runs import engine_checks
+from render_serve.bench.gpu_check.engine_timings import engine_timings
 from render_serve.bench.gpu_check.kernel_checks import kernel_checks
 from render_serve.bench.gpu_check.kernel_timings import kernel_timings
+from render_serve.bench.gpu_check.serving import serving_checks
 
 _PARTS = {
     "kernels": kernel_checks,
     "engine": engine_checks,
     "kernel-speed": kernel_timings,
     "engine-speed": engine_timings,
+    "serving": serving_checks,
 }
 _GRACE_SECONDS = 70  # For the case that is running when time is up.
 

@@ -12,6 +12,7 @@ from render_serve.kernels.interface import Batch, Experts, Kernels
 
 # A label, and a function that returns what it found or raises.
 Cases: TypeAlias = Iterator[tuple[str, Callable[[], str]]]
+Calls: TypeAlias = Sequence[Callable[[], Tensor]]
 Spans: TypeAlias = Sequence[tuple[int, int]]
 
 PAGE = 16

@@ -58,7 +58,9 @@ def kernel_checks(device: torch.device) -> Cases:
 def _full_size() -> dict[str, Check]:
     decode = [(n, n + 1) for n in (0, 15, 16, 700, 4095, 30_000)]
     mixed = [(0, 1500), *decode, (0, 0), (3000, 3777), (9, 11)]
-    crowd = [(17 * n, 17 * n + 1) for n in range(160)]
+    crowd = [(17 * n, 17 * n + 1 + (n % 70 == 69) * 5) for n in range(300)]
+    agents = [(9000, 9001), (20_000, 20_130), (500, 520), (7000, 7002), (4000, 4001)]
+    batches = {"mixed": mixed, "decode": decode, "crowd": crowd, "agents": agents}
     checks: dict[str, Check] = {
         "norms of Llama 8B": partial(_norms, tokens=2049, hidden=4096),
         "swiglu of Llama 8B": partial(_swiglu, tokens=513, width=14336),
@@ -68,12 +70,14 @@ def _full_size() -> dict[str, Check]:
             _attention, shape=inputs.LLAMA_8B, spans=[(0, 40), (700, 701)], unused=2**17
         ),
     }
+    wide = partial(_attention, shape=AttentionShape(8, 1, 256), spans=agents)
+    checks["attention, wide heads"] = wide
     for name, shape in (
         ("Llama 8B", inputs.LLAMA_8B),
         ("Qwen2 7B", inputs.QWEN2_7B),
         ("gpt-oss", inputs.GPT_OSS_SLIDING),
     ):
-        for kind, spans in (("mixed", mixed), ("decode", decode), ("crowd", crowd)):
+        for kind, spans in batches.items():
             checks[f"attention of {name}, {kind}"] = partial(_attention, shape=shape, spans=spans)
     for name, moe in (
         ("Mixtral", inputs.MIXTRAL),

@@ -15,14 +15,15 @@ from tests.support.data import ROOT
 pytest.importorskip("triton")
 
 CPU = torch.device("cpu")
+MAIN = 'import runpy; runpy.run_module("render_serve.bench.gpu_check", run_name="__main__")'
 # The command promises to need none of these.
-BARE_HOST = """
-import runpy, sys
+BARE_HOST = f"""
+import sys
 for name in ("fastapi starlette uvicorn pydantic httpx aiohttp orjson msgspec zmq click "
              "prometheus_client llguidance fastokens openai_harmony uvloop httptools tqdm "
              "jinja2 tokenizers transformers huggingface_hub").split():
     sys.modules[name] = None
-runpy.run_module("render_serve.bench.gpu_check", run_name="__main__")
+{MAIN}
 """
 
 
@@ -44,6 +45,13 @@ def test_triton_agrees_with_the_reference(dry_run, label):
 def test_the_timings_run_too(dry_run):
     assert dry_run.returncode == 0, dry_run.stdout + dry_run.stderr
     assert "decode, batch 1, top-p" in dry_run.stdout
+    assert "The HTTP worker is left out" in dry_run.stdout
+
+
+@pytest.mark.slow
+def test_agents_are_served_over_http_where_the_packages_exist():
+    done = gpu_check("--dry-run", "--only", "serving", script=MAIN)
+    assert "ok    serving, tiny: 2 agents" in done.stdout, done.stdout + done.stderr
 
 
 def test_what_there_was_no_time_for_counts_as_failed():

@@ -1,0 +1,53 @@
+"""The models that the engine runs with random weights, and how requests are put to it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from render_serve.engine_worker.core.engine import Engine
+from render_serve.engine_worker.core.job import Job
+from render_serve.protocol.engine import SamplingParams, TokenDelta, TokenRequest
+from render_serve.protocol.errors import ServeError
+
+Config = Mapping[str, Any]
+
+
+def _config(
+    model_type: str, layers: int, hidden: int, width: int, heads: tuple[int, int, int], **more: Any
+) -> Config:
+    names = ("num_attention_heads", "num_key_value_heads", "head_dim")
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": width}
+    fixed = {"model_type": model_type, "vocab_size": 300, "max_position_embeddings": 16384}
+    return fixed | sizes | dict(zip(names, heads, strict=True)) | more
+
+
+_MOE = {"num_local_experts": 4, "num_experts_per_tok": 2}
+TINY_GPT_OSS = _config("gpt_oss", 2, 32, 32, (2, 1, 16), sliding_window=9, **_MOE)
+TINY_LLAMA = _config("llama", 1, 32, 32, (2, 1, 16))
+TINY_QWEN3 = _config("qwen3", 2, 256, 512, (8, 2, 128))
+LLAMA_1B = _config("llama", 16, 2048, 8192, (32, 8, 64), vocab_size=128256)
+LLAMA_8B = _config("llama", 32, 4096, 14336, (32, 8, 128), vocab_size=128256)
+QWEN3_30B_PART = _config(
+    "qwen3_moe", 4, 2048, 768, (32, 4, 128),
+    vocab_size=151936, num_local_experts=128, num_experts_per_tok=8,
+)  # fmt: skip
+
+
+def request(tokens: Any, **sampling: Any) -> TokenRequest:
+    params = SamplingParams(ignore_eos=True, **sampling)
+    return TokenRequest(request_id="", token_ids=np.array(tokens, np.uint32), sampling=params)
+
+
+def run(
+    engine: Engine, requests: list[TokenRequest], staggered: bool = False
+) -> list[list[TokenDelta]]:
+    """Staggered, two requests join each step, so that prompts run beside decoding."""
+    deltas: dict[Job, list[TokenDelta]] = {}
+    while (left := requests[len(deltas) :]) or engine.busy:
+        deltas |= {engine.add(one): [] for one in (left[:2] if staggered else left)}
+        for job, result in engine.step():
+            if isinstance(result, ServeError):
+                raise result
+            deltas[job].append(result)
+    return list(deltas.values())
