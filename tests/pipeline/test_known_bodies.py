@@ -80,7 +80,9 @@ def test_conversations_in_inklings_format(folder):
     assert compare(folder, None, ["inkling"], prompt_format="inkling") > 0.25
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in ("able", "nine") else pytest.mark.slow) for n in OWN]
+)
 def test_young_conversations_that_open_alike(folder, name):
     assert compare(folder, OWN[name], [f"{name}{i}" for i in range(3)], young=True) > 0.1
 
