@@ -27,7 +27,7 @@ class Readers:
         self._marks = Marks(vocabulary, markers)
         self._machines = {kind: compile_table(tables[kind], self._marks.apply) for kind in tables}
         self._always_parses = bool(self._reasoning or (calls and calls.syntax.in_prompt))
-        self._openings = OpeningFinder(vocabulary, self._reasoning)
+        self.openings = OpeningFinder(vocabulary, self._reasoning)
 
     def reader(
         self, prompt_ids: TokenIds, options: ReadOptions, state: str | None = None
@@ -78,7 +78,7 @@ class Readers:
         return reader
 
     def _first_memory(self, prompt_ids: TokenIds, options: ReadOptions) -> ParserState:
-        opening = self._openings.find(prompt_ids)
+        opening = self.openings.find(prompt_ids)
         if opening == "content" and options.tool_choice.mode in ("required", "named"):
             opening = "answer"  # The constraint's list of calls starts here.
         memory = ParserState(

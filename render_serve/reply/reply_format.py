@@ -14,7 +14,6 @@ from render_serve.reply import constraints
 from render_serve.reply.detection import choose_parsers
 from render_serve.reply.detokenizer import Vocabulary
 from render_serve.reply.grammars.turn import TurnWriter
-from render_serve.reply.openings import OpeningFinder
 from render_serve.reply.own_syntax import OwnSyntax, own_syntax
 from render_serve.reply.parsing import families
 from render_serve.reply.parsing.reply_table import Opening
@@ -39,15 +38,15 @@ class ReplyFormat:
         self.faults = choice.faults
         calls, self._reasoning = choice.call_format, choice.reasoning_format
         self._calls_off = renderer.options.tool_call_parser == "none"
-        stop_tokens = calls.stop_tokens if calls else ()
-        if self._reasoning is families.HARMONY_REASONING:
-            stop_tokens = families.HARMONY_CALLS.stop_tokens
+        # A row of messages ends on its own stop tokens, even where calls are not read.
+        framing = families.MESSAGE_CALLS.get(self._reasoning, calls) if self._reasoning else calls
+        stop_tokens = framing.stop_tokens if framing else ()
         # What ends a turn, beyond the model's EOS.
         self.stop_token_ids: tuple[int, ...] = tuple(
             vocabulary.added_ids[token] for token in stop_tokens if token in vocabulary.added_ids
         )
-        self.reader = Readers(vocabulary, choice, self._calls_off).reader
-        self._openings = OpeningFinder(vocabulary, self._reasoning)
+        readers = Readers(vocabulary, choice, self._calls_off)
+        self.reader, self._openings = readers.reader, readers.openings
         self._ends = {*renderer.eos_token_ids, *self.stop_token_ids}
         self._turns = None
         if calls and not choice.faults:

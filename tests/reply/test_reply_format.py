@@ -81,6 +81,15 @@ def test_the_prompt_may_open_or_close_the_reasoning(model, turn, ended, expected
     assert model.read_text("\nA</think>B", ReadOptions(), prompt) == expected
 
 
+@pytest.mark.parametrize(
+    ("parser", "token"), [("harmony", "<|return|>"), ("inkling", "<|content_model_end_sampling|>")]
+)
+def test_a_row_of_messages_stops_on_its_own_token_with_calls_off(tmp_path, parser, token):
+    folder = write_model(tmp_path, special=[token])
+    model = Model(folder, reasoning_parser=parser, tool_call_parser="none")
+    assert model.format.stop_token_ids == tuple(model.encode(token))
+
+
 def test_a_special_token_that_is_spelled_out_is_text(model):
     assert model.read_text(CALL, WITH_TOOLS) == FOUND
     assert model.read([list(CALL.encode())], WITH_TOOLS) == Reply(CALL)
