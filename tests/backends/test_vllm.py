@@ -322,6 +322,12 @@ async def test_an_error_event_that_blames_the_caller_is_not_retried(fleet, vllm)
         ({"type": "error", "message": "dead"}, True),
         ({"type": "response.failed", "response": {"error": {"message": "dead"}}}, True),
         ({"type": "error", "error": {"type": "invalid_request_error", "message": "no"}}, False),
+        ({"type": "response.failed", "response": {"error": {"code": "server_error"}}}, True),
+        ({"type": "response.failed", "response": {"error": {"code": "invalid_prompt"}}}, False),
+        ({"type": "error", "code": "context_length_exceeded", "message": "no"}, False),
+        ({"type": "error", "error": {"type": "rate_limit_error", "message": "full"}}, False),
+        ({"type": "error", "error": {"type": "request_too_large", "message": "no"}}, False),
+        ({"error": {"message": "full", "code": 429}}, False),
         ({"type": "response.created", "response": {"metadata": {"error": "a word"}}}, False),
     ],
 )
@@ -339,3 +345,4 @@ async def test_only_a_workers_own_error_in_a_relayed_stream_makes_it_suspect(
     )
     assert event(said) in b"".join([data async for data in reply.body])
     assert bool(lost) == suspected
+    assert fleet.router.workers[0].failures == suspected

@@ -15,6 +15,8 @@ from render_serve.backends.exchange import Exchange
 from render_serve.backends.ours import Ours
 from render_serve.backends.streams import Event, EventDecoder
 from render_serve.dialects.tokens.writer import DATE_HEADER
+from render_serve.dialects.writing import ERROR_TYPES
+from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import RelayedReply, TokenRequest
 from render_serve.protocol.errors import ServeError, Unavailable
 from render_serve.router import metrics
@@ -37,6 +39,7 @@ class Attempt:
         self.group = group
         self.own_syntax = False  # Which of a request's two constraints the worker gets.
         self._dispatcher = dispatcher
+        self._failed = False
         self.worker.exchanges.add(self.exchange)
         group.workers.add(self.worker)
 
@@ -69,8 +72,16 @@ class Attempt:
 
     def fail(self, fault: WorkerFault) -> None:
         """Tells the worker's monitor before the place is freed, so that no one else takes it."""
+        self.report(fault)
+        self._end()
+
+    def report(self, fault: WorkerFault) -> None:
+        """Only the first fault counts: a worker that sends an error may then hang up too."""
+        if self._failed:
+            return
+        self._failed = True
         metrics.RETRIES.labels(fault.kind).inc()
-        self.suspect(fault)
+        self._suspect(fault)
         if fault.status == 409:
             metrics.MISMATCHES.labels("request").inc()
         if fault.status != 429:
@@ -78,9 +89,8 @@ class Attempt:
             if self.worker.state is State.UP and fault.kind in ("failed", "silent", "broken"):
                 self.worker.failures += 1
             self.worker.doubt(fault.summary, stale=fault.kind in ("stale", "unreachable"))
-        self._end()
 
-    def suspect(self, fault: WorkerFault) -> None:
+    def _suspect(self, fault: WorkerFault) -> None:
         """Has it looked into whether the worker died, if this is how a death would show."""
         if self.worker.state is State.DRAINING or fault.message == drain_ended().message:
             return
@@ -93,8 +103,7 @@ class Attempt:
             self.group.lost(self.worker, had_output=self.lease.prefilled)
 
     def close(self) -> None:
-        """Ends a try that the worker did not fail."""
-        if self.lease.prefilled and not self.lease.released:
+        if self.lease.prefilled and not (self.lease.released or self._failed):
             self.worker.failures = 0
         self._end()
 
@@ -138,6 +147,7 @@ def _body_for(backend: Backend, body: bytes) -> bytes:
 
 class _AnyEvent(Event):
     type: Any = None
+    code: Any = None
     message: Any = None
     response: Any = None
 
@@ -152,9 +162,19 @@ class _ErrorFinder(EventDecoder[_AnyEvent]):
         if event is None:
             return
         if event.type == "response.failed" and isinstance(event.response, dict):
-            raise error_of(500, event.response)
-        if event.type == "error":
-            raise error_of(500, {"message": event.message})
+            error = event.response.get("error")
+        elif event.type == "error":
+            error = {"code": event.code, "message": event.message}
+        else:
+            return
+        # The Responses API has one code for the server's own fault.
+        code = error.get("code") if isinstance(error, dict) else None
+        raise error_of(500 if code in (None, "server_error") else 400, error)
+
+    def status_of(self, error: Json) -> int:
+        """Whatever is not the worker's own fault is the caller's to deal with."""
+        named = (status for status, kind in ERROR_TYPES.items() if kind == error.get("type"))
+        return 500 if next(named, super().status_of(error)) >= 500 else 400
 
 
 @dataclass(frozen=True)
@@ -185,7 +205,7 @@ class _Body:
         try:
             errors.feed(data)
         except WorkerFault as fault:
-            self.attempt.suspect(fault)
+            self.attempt.report(fault)
         except ServeError:  # The caller's fault.
             pass
         else:

@@ -173,6 +173,8 @@ class Monitor:
             worker.become(State.DOWN, detail)
         elif now < worker.ejected_until and self._shared.has_other(worker):
             worker.stale = False
+        elif worker.state is State.CHECKING and worker.wake.is_set():
+            return  # This check may be older than the doubt, and the next one starts at once.
         elif not worker.stale:  # It is stale again if a request got a 409 during the check.
             worker.become(State.UP)
 

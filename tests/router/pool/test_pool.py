@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from render_serve.protocol.errors import Unavailable
-from tests.support.fake_workers import FakeOurs, continuation
+from render_serve.protocol.worker import LOAD_PATH
+from tests.support.fake_workers import DONE, FakeOurs, continuation, event
 from tests.support.fleet import ids_request, metric, tokens_of, until
+
+FAILURE = event({"error": {"message": "dead", "code": 500}})
 
 
 def prompt(number, length=600):
@@ -98,6 +101,55 @@ async def test_a_worker_that_passes_checks_but_fails_requests_is_ejected(fleet, 
     await until(lambda: "failed 3 requests in a row" in caplog.text)
     await fleet.state(bad, "up")
     assert await fleet.served_by(ids_request()) == bad.url
+
+
+async def relayed(fleet):
+    reply = await fleet.router.generate(fleet.chat(stream=True))
+    return reply.headers["x-render-worker"], b"".join([data async for data in reply.body])
+
+
+async def test_a_worker_that_fails_a_relayed_stream_gets_nothing_until_it_is_checked(fleet, odd):
+    bad, good = await fleet.add(FakeOurs, odd), await fleet.add(FakeOurs, odd)
+    good.other_load = 100
+    await fleet.route(bad, good, policy="least-loaded", health_interval=600)
+    bad.faults.append((1, FAILURE))
+    bad.stalled_path, before = LOAD_PATH, metric("retries_total", reason="failed")
+    url, data = await relayed(fleet)
+    assert url == bad.url
+    assert FAILURE in data
+    assert data.endswith(DONE)
+    assert [(await relayed(fleet))[0] for _ in range(3)] == [good.url] * 3
+    assert metric("retries_total", reason="failed") == before + 1
+
+
+async def test_a_worker_that_fails_three_relayed_streams_is_ejected(fleet, odd, caplog):
+    bad, good = await fleet.add(FakeOurs, odd), await fleet.add(FakeOurs, odd)
+    good.other_load = 100
+    await fleet.route(bad, good, policy="least-loaded", health_interval=600)
+    bad.faults.extend([(1, FAILURE)] * 3)
+    for _ in range(3):
+        await fleet.state(bad, "up")
+        assert (await relayed(fleet))[0] == bad.url
+    await until(lambda: fleet.row(bad)["state"] != "checking")
+    assert "failed 3 requests in a row" in caplog.text
+
+
+async def test_a_check_that_began_before_a_failure_does_not_clear_it(fleet, monkeypatch):
+    router = await fleet.route(await fleet.add(FakeOurs), health_interval=600)
+    (record,) = router.workers
+    poll, states = record.known.backend.poll, []
+
+    async def overtaken():
+        states.append(record.state)
+        report = await poll()
+        if len(states) == 1:
+            record.doubt("a request failed")
+        return report
+
+    monkeypatch.setattr(record.known.backend, "poll", overtaken)
+    record.wake.set()
+    await until(lambda: len(states) == 2 and record.state == "up")
+    assert states == ["up", "checking"]
 
 
 async def test_failures_at_once_count_as_one_and_any_good_reply_clears_them(fleet):
