@@ -16,6 +16,7 @@ from render_serve.dialects.registry import CHAT, COMPLETIONS
 from render_serve.dialects.tokens.writer import DATE_HEADER, json_with_ids
 from render_serve.fingerprint.manifest import Manifest
 from render_serve.pipeline.model import ServedModel
+from render_serve.pipeline.overflow import reports_overflow
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import TokenRequest
@@ -117,6 +118,10 @@ class Backend(ABC):
         if body.get("structured_outputs") and not self.reads_structured_outputs:
             refuse("structured_outputs", f"cannot be sent as IDs here, and {self.name} ignores it")
         check_relayed(body, compiles_all_tools=self.compiles_all_tools)
+
+    def blames_caller(self, message: str) -> bool:
+        """Whether an error that it labels as its own is about the request."""
+        return reports_overflow(message)
 
     def max_tokens(self, request: TokenRequest) -> int | None:
         """Stock engines refuse a limit past their context, and default to a short one."""

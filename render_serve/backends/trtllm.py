@@ -42,6 +42,9 @@ class Trtllm(Backend):
     async def identify(self) -> bool:
         return bool(self.info.keys() & {"render_fingerprint", "disaggregated_params"})
 
+    def blames_caller(self, message: str) -> bool:
+        return _CALLERS_ERROR.search(message) is not None or super().blames_caller(message)
+
     async def render(self, path: str, body: Json, date: datetime.date) -> JsonReply:
         answer = await self.transport.ask(self.url, path + "/render", body)
         if answer.status != 404:

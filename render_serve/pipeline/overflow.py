@@ -18,10 +18,14 @@ _REPORTS = re.compile(
 _TOO_LONG = "This model's maximum context length is exceeded. The prompt is too long"
 
 
+def reports_overflow(message: str) -> bool:
+    return _REPORTS.search(message) is not None
+
+
 def as_overflow(error: RenderError, param: str | None) -> ContextOverflow | None:
     """`param` is where the caller's body holds the prompt."""
     said = error.message
-    if not (_REPORTS.search(said) or (error.param in PROMPT_PARAMS and "context" in said)):
+    if not (reports_overflow(said) or (error.param in PROMPT_PARAMS and "context" in said)):
         return None
     message = said if "The prompt is too long" in said else f"{_TOO_LONG}: {said}"
     return ContextOverflow(message, param=param)
@@ -35,5 +39,5 @@ def check_relayed(data: bytes) -> None:
         return
     error = reply.get("error", reply) if isinstance(reply, dict) else None
     message = error.get("message") if isinstance(error, dict) else error
-    if isinstance(message, str) and _REPORTS.search(message):
+    if isinstance(message, str) and reports_overflow(message):
         raise RenderError(message)

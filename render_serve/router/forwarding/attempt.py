@@ -205,7 +205,8 @@ class _Body:
         try:
             errors.feed(data)
         except WorkerFault as fault:
-            self.attempt.report(fault)
+            if not self.attempt.lease.known.backend.blames_caller(fault.message):
+                self.attempt.report(fault)
         except ServeError:  # The caller's fault.
             pass
         else:
