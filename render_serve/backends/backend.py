@@ -58,6 +58,7 @@ class Backend(ABC):
     name: str  # As in `--worker URL,engine=NAME`.
     owner: str | None = None  # The `owned_by` of its models at /v1/models.
     load_gauges: tuple[str, ...] = ()  # They add up to its running and waiting requests.
+    excuses: re.Pattern[str] | None = None  # The words of a 5xx that it sends in good health.
     reuses_connections = True
     compiles_all_tools = False  # In text mode it builds a grammar of tools that are not forced too.
     reads_structured_outputs = True  # In text mode. One that refuses the field has read it.
@@ -119,9 +120,9 @@ class Backend(ABC):
             refuse("structured_outputs", f"cannot be sent as IDs here, and {self.name} ignores it")
         check_relayed(body, compiles_all_tools=self.compiles_all_tools)
 
-    def blames_caller(self, message: str) -> bool:
-        """Whether an error that it labels as its own is about the request."""
-        return reports_overflow(message)
+    def is_blameless(self, message: str) -> bool:
+        """Whether an error that it labels as its own is about the request, or about its load."""
+        return reports_overflow(message) or bool(self.excuses and self.excuses.search(message))
 
     def max_tokens(self, request: TokenRequest) -> int | None:
         """Stock engines refuse a limit past their context, and default to a short one."""

@@ -41,6 +41,8 @@ class LlamaCpp(Backend):
     compiles_all_tools, reads_structured_outputs = True, False
     load_gauges = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
     reuses_connections = False  # It hangs up after a stream, without saying that it will.
+    # Its KV cache is full, or its parser cannot read what the model wrote.
+    excuses = re.compile("^(?:Context size has been exceeded|Failed to parse input|Invalid diff)")
 
     async def identify(self) -> bool:
         props = (await self.transport.ask(self.url, "/props")).fields

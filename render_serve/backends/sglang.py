@@ -34,6 +34,13 @@ class Sglang(Backend):
     tokenize_ignores = ()  # Nothing that its chat route would use.
     reads_structured_outputs = False
     load_gauges = ("sglang:num_running_reqs", "sglang:num_queue_reqs")
+    excuses = re.compile(
+        "^(?:The request queue is full|Request waiting timeout"
+        "|The request is aborted by a higher priority"
+        r"|(?:Malformed|Incomplete) \w+ tool call|Model returned an invalid"
+        # Its Responses route turns these 400s into a "server_error".
+        r"|Failed to compile \w+ grammar|Grammar preprocessing timed out|Grammar-based generation)"
+    )
     _info_path = "/server_info"
     _has_ready = _loads_show_start = False
 

@@ -38,12 +38,10 @@ class Trtllm(Backend):
     name, owner = "trtllm", "tensorrt_llm"
     how_to_enable = ": start it with TRTLLM_ENABLE_RENDER_ENDPOINTS=1"
     loads_with_transformers = True
+    excuses = _CALLERS_ERROR
 
     async def identify(self) -> bool:
         return bool(self.info.keys() & {"render_fingerprint", "disaggregated_params"})
-
-    def blames_caller(self, message: str) -> bool:
-        return _CALLERS_ERROR.search(message) is not None or super().blames_caller(message)
 
     async def render(self, path: str, body: Json, date: datetime.date) -> JsonReply:
         answer = await self.transport.ask(self.url, path + "/render", body)

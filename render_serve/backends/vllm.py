@@ -41,6 +41,7 @@ class Vllm(Backend):
     match: str | None = "vllm"
     how_to_enable = ": start it with --enable-scale-out"
     load_gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+    excuses = re.compile("^The engine (?:is currently busy|has reached its prefill token backlog)")
     _generates = _publishes = _has_tokenizer = _is_rust = False
     _output_limit: int | None = None
 

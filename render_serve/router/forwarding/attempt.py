@@ -1,5 +1,6 @@
 """One try at one worker: the booking and the HTTP exchange, which begin and end together."""
 
+import logging
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,8 @@ from render_serve.router import metrics
 from render_serve.router.forwarding.quarantine import SequenceGroup
 from render_serve.router.pool.worker import State
 from render_serve.router.scheduling.dispatch import Dispatcher, Lease
+
+log = logging.getLogger(__name__)
 
 _PASSED_HEADERS = ("content-type", "cache-control")
 # An engine that lacks the caller's route is not at fault either.
@@ -80,6 +83,7 @@ class Attempt:
         if self._failed:
             return
         self._failed = True
+        log.info("worker %s failed a request: %s", self.worker.url, fault.summary)
         metrics.RETRIES.labels(fault.kind).inc()
         self._suspect(fault)
         if fault.status == 409:
@@ -176,6 +180,13 @@ class _ErrorFinder(EventDecoder[_AnyEvent]):
         named = (status for status, kind in ERROR_TYPES.items() if kind == error.get("type"))
         return 500 if next(named, super().status_of(error)) >= 500 else 400
 
+    def _read(self, name: bytes, value: bytes) -> None:
+        try:
+            super()._read(name, value)
+        except WorkerFault as fault:
+            if fault.kind != "broken":  # The client may well read an event that we cannot.
+                raise
+
 
 @dataclass(frozen=True)
 class _Body:
@@ -205,7 +216,7 @@ class _Body:
         try:
             errors.feed(data)
         except WorkerFault as fault:
-            if not self.attempt.lease.known.backend.blames_caller(fault.message):
+            if not self.attempt.lease.known.backend.is_blameless(fault.message):
                 self.attempt.report(fault)
         except ServeError:  # The caller's fault.
             pass

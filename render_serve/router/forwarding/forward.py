@@ -1,7 +1,6 @@
 """Carries a request to a worker, and to another when that one fails."""
 
 import dataclasses
-import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
@@ -34,8 +33,6 @@ from render_serve.router.kv.index import KvIndex
 from render_serve.router.pool.worker import Inspected, Worker
 from render_serve.router.scheduling.dispatch import Dispatcher
 from render_serve.router.scheduling.gate import Needs, capabilities_for, needs_of
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -155,7 +152,6 @@ class _Retries:
 
     def count(self, attempt: Attempt, fault: WorkerFault) -> None:
         """Ends the attempt. Raises `ServeError` if it was the last one allowed."""
-        log.info("worker %s failed a request: %s", attempt.worker.url, fault.summary)
         attempt.fail(fault)
         # A rollout can take away or change many workers at once, and such a try costs nothing.
         gone = fault.kind == "unreachable" or fault.status == 409
