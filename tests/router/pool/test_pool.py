@@ -35,7 +35,7 @@ async def test_each_new_cause_of_an_outage_is_logged_once(fleet, caplog):
     await fleet.route(worker)
     worker.healthy = False
     await worker.start()
-    await until(lambda: "503" in fleet.row(worker)["detail"])
+    await until(lambda: "HTTP 503" in fleet.row(worker)["detail"])
     await fleet.set_timeout(60)
     assert caplog.text.count("is down: HTTP 503") == 1
 
