@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,6 +19,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # As the servers do. With torch and transformers imported, a collection takes half a second.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -34,6 +34,10 @@ REWRITING = """
 OWN = {**TEMPLATES, "rewriting": REWRITING}
 
 
+def slow_but(names, *quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("tiny"))
@@ -66,7 +70,7 @@ def compare(folder, template, seeds, steps=12, young=False, **options):
     return sum(reused) / len(reused)
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", slow_but(OWN, "able", "nine", "rewriting"))
 def test_conversations_that_grow_fork_change_and_cross_midnight(folder, name):
     assert compare(folder, OWN[name], [f"{name}{i}" for i in range(2)]) > 0.25
 
@@ -80,9 +84,7 @@ def test_conversations_in_inklings_format(folder):
     assert compare(folder, None, ["inkling"], prompt_format="inkling") > 0.25
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in ("able", "nine") else pytest.mark.slow) for n in OWN]
-)
+@pytest.mark.parametrize("name", slow_but(OWN, "able", "nine"))
 def test_young_conversations_that_open_alike(folder, name):
     assert compare(folder, OWN[name], [f"{name}{i}" for i in range(3)], young=True) > 0.1
 
@@ -112,8 +114,9 @@ def test_a_shared_system_prompt_is_parsed_once(folder):
         {"cache_size": 1 << 20},
     ],
 )
-def test_under_other_flags(folder, options):
-    compare(folder, REWRITING, range(3), **options)
+@pytest.mark.parametrize("seeds", [[0], pytest.param(range(3), marks=pytest.mark.slow)])
+def test_under_other_flags(folder, options, seeds):
+    compare(folder, REWRITING, seeds, **options)
 
 
 @pytest.mark.slow
@@ -259,7 +262,7 @@ def emptied(renderer):
     return before - tracemalloc.get_traced_memory()[0]
 
 
-@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize("name", slow_but(BODIES, "text", "emoji", "unread fields"))
 def test_memory_stays_within_the_cache_size(folder, name):
     renderer, size = load(folder, REWRITING, cache_size=8 << 20), 8 << 20
     tracemalloc.start()

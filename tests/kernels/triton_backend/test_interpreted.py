@@ -34,7 +34,7 @@ def gpu_check(*args, script=BARE_HOST):
 
 @pytest.fixture(scope="module")
 def dry_run():
-    return gpu_check("--dry-run")
+    return gpu_check("--dry-run", "--only", "kernels", "--only", "engine")
 
 
 @pytest.mark.parametrize("label", [case[0] for case in (*kernel_checks(CPU), *engine_checks(CPU))])
@@ -42,10 +42,12 @@ def test_triton_agrees_with_the_reference(dry_run, label):
     assert f"ok    {label}: " in dry_run.stdout, dry_run.stdout + dry_run.stderr
 
 
-def test_the_timings_run_too(dry_run):
-    assert dry_run.returncode == 0, dry_run.stdout + dry_run.stderr
-    assert "decode, batch 1, top-p" in dry_run.stdout
-    assert "The HTTP worker is left out" in dry_run.stdout
+@pytest.mark.slow
+def test_the_timings_run_too():
+    done = gpu_check("--dry-run")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "decode, batch 1, top-p" in done.stdout
+    assert "The HTTP worker is left out" in done.stdout
 
 
 @pytest.mark.slow
@@ -86,6 +88,7 @@ sys.exit(check.main())
 """
 
 
+@pytest.mark.slow
 def test_a_fault_that_spoils_the_process_hides_no_later_case():
     done = gpu_check("--dry-run", script=STICKY_FAULT)
     starts = [line[:7] for line in done.stdout.splitlines()]

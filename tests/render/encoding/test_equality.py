@@ -59,7 +59,7 @@ def test_any_text(name):
     run()
 
 
-@pytest.mark.parametrize("rounds", [200, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [80, pytest.param(5000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", BUILDS)
 def test_dense_mixtures_with_and_without_literal_ranges(name, rounds):
     rng, parts = random.Random(0), fragments(name)

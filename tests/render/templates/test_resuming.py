@@ -132,7 +132,7 @@ def in_turn(template, variables, earlier):
 MORE_SEEDS = [pytest.param(range(i, 5000, 5), marks=pytest.mark.slow) for i in range(5)]
 
 
-@pytest.mark.parametrize("seeds", [range(150), *MORE_SEEDS])
+@pytest.mark.parametrize("seeds", [range(60), *MORE_SEEDS])
 def test_random_loops(seeds):
     for seed in seeds:
         rng = random.Random(seed)
