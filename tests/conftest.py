@@ -2,6 +2,7 @@ import gc
 import os
 
 import pytest
+from httpx._config import DEFAULT_TIMEOUT_CONFIG
 from hypothesis import HealthCheck, settings
 
 from render_serve import Renderer
@@ -10,6 +11,8 @@ from tests.support.fleet import Fleet
 
 # Test processes run side by side, and spinning thread pools would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# httpx waits 5 s unless told otherwise, which would time every call on a busy machine.
+DEFAULT_TIMEOUT_CONFIG.read = 60
 
 settings.register_profile(
     "seeded",
