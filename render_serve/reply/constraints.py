@@ -54,11 +54,15 @@ def checked_format(schema: Json, param: str) -> Json:
     return dict(checked(schema, param))
 
 
+def has_format(conversation: Conversation) -> bool:
+    return bool((conversation.response_format or {}).get("type", "text") != "text")
+
+
 def format_schema(conversation: Conversation) -> Json | None:
-    response_format = conversation.response_format or {}
-    kind = response_format.get("type", "text")
-    if kind == "text":
+    if not has_format(conversation):
         return None
+    response_format = conversation.response_format or {}
+    kind = response_format["type"]
     if kind == "json_object":
         return {"type": "object"}
     if kind != "json_schema":

@@ -99,8 +99,8 @@ class ReplyFormat:
         writer, mode = self._turns, conversation.tool_choice.mode
         if writer is None or mode == "none" or not conversation.opens_reply:
             return None
-        kind = (conversation.response_format or {}).get("type", "text")
-        if mode == "auto" and kind == "text" and not constraints.has_strict_tool(conversation):
+        is_free = mode == "auto" and not constraints.has_format(conversation)
+        if is_free and not constraints.has_strict_tool(conversation):
             return None
         opening = self._opening(prompt_ids)
 
@@ -133,8 +133,7 @@ class ReplyFormat:
         free_to_call = conversation.tools and conversation.tool_choice.mode == "auto"
         unknown = self.tool_call_parser is None and not self._calls_off
         notices = (_NO_PARSER,) if free_to_call and unknown else ()
-        kind = (conversation.response_format or {}).get("type", "text")
-        unconstrained = free_to_call and kind == "text" and not has_grammar
+        unconstrained = free_to_call and not (has_grammar or constraints.has_format(conversation))
         if unconstrained and constraints.has_strict_tool(conversation):
             return (*notices, NOT_STRICT)
         return notices

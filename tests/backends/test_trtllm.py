@@ -71,23 +71,6 @@ async def test_a_constraint_can_start_after_the_reasoning(fleet):
     assert sent == [([5, 6, 7], False), ([5, 6, 7, *TOKENS[:3]], True)]
 
 
-@pytest.mark.parametrize(
-    ("said", "failures"),
-    [
-        ("Guided decoding error: the schema is invalid", 0),
-        ("The prompt length (90) exceeds maximum input length (64)", 0),
-        ("Guided decoding error: internal", 1),
-    ],
-)
-async def test_only_its_own_errors_count_against_it_in_text_mode(fleet, said, failures):
-    worker = await fleet.add(FakeTrtllm)
-    router = await fleet.route(f"{worker.url},digest=another")
-    worker.faults.append((0, stream_error(said)))
-    reply = await router.generate(fleet.chat(stream=True))
-    assert stream_error(said) in b"".join([data async for data in reply.body])
-    assert router.workers[0].failures == failures
-
-
 async def test_a_prompt_past_its_context_is_the_callers_error(fleet):
     workers = await vouched_for(fleet, 2, max_model_len=5)
     with pytest.raises(RenderError, match="max_seq_len"):

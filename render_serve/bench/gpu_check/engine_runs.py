@@ -84,14 +84,10 @@ def _check_engine(config: Config, device: torch.device, dtype: torch.dtype) -> s
     return f"{len(errors)} logprobs within {max(errors):.1e}"
 
 
-def _small_engine(device: torch.device) -> Engine:
-    model = random_model(TINY_QWEN3, select_kernels("triton", device, torch.bfloat16))
-    return Engine(model, EngineOptions(kv_cache_memory_bytes=64 << 20, max_num_seqs=8))
-
-
 def _check_full_gpu(device: torch.device) -> str:
     """Torch's allocator is held to what it has, so other users of the GPU are not starved."""
-    engine = _small_engine(device)
+    model = random_model(TINY_QWEN3, select_kernels("triton", device, torch.bfloat16))
+    engine = Engine(model, EngineOptions(kv_cache_memory_bytes=64 << 20, max_num_seqs=8))
     engine.add(request([1] * 8000))
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(0.0, device)

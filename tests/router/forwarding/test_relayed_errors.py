@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.fake_llamacpp import FakeLlamaCpp
 from tests.support.fake_sglang import FakeSglang
+from tests.support.fake_trtllm import FakeTrtllm, stream_error
 from tests.support.fake_vllm import FakeVllm
 from tests.support.fake_workers import FakeOurs, event
 
@@ -52,6 +53,9 @@ async def failures_after(fleet, worker, said):
         (FakeLlamaCpp, chat(500, "Failed to parse input at pos 12: <tool_call>"), 0),
         (FakeLlamaCpp, chat(500, "Invalid diff: now finding less tool calls!"), 0),
         (FakeLlamaCpp, chat(500, "Compute error."), 1),
+        (FakeTrtllm, stream_error("Guided decoding error: the schema is invalid"), 0),
+        (FakeTrtllm, stream_error("The prompt length (90) exceeds maximum input length (64)"), 0),
+        (FakeTrtllm, stream_error("Guided decoding error: internal"), 1),
     ],
 )
 async def test_a_5xx_for_load_or_for_one_request_does_not_count(fleet, kind, said, failures):
