@@ -11,7 +11,6 @@ from render_serve.reply.parsing.lookahead import CUT, STOPPED
 from tests.support.call_samples import CALL_WRITERS, random_arguments, random_text
 from tests.support.replies import Reply, parse, random_split, slips_in
 
-ROUNDS = 16
 _JINJA = jinja2.Environment()
 _JINJA.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
 WRITERS = {family: _JINJA.from_string(source) for family, source in CALL_WRITERS.items()}
@@ -19,6 +18,11 @@ UNMARKED = ("llama3_json", "pythonic", "phi4_mini_json")
 TAG = re.compile(r"</?[^<>\s={]+(?:=| name=\"|>)|\[[A-Z_]{4,}\]")
 QUOTE = '<|"|>'
 families = pytest.mark.parametrize("family", CALL_WRITERS)
+
+
+@pytest.fixture(params=[16, pytest.param(40, marks=pytest.mark.slow)])
+def rounds(request):
+    return request.param
 
 
 def write(family, calls):
@@ -50,9 +54,9 @@ def whole_calls(reply):
 
 
 @families
-def test_a_sound_reply_gives_no_warning(family):
+def test_a_sound_reply_gives_no_warning(family, rounds):
     rng = random.Random(family)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         calls, before = random_calls(rng), rng.choice(["", "I will look.\n", "<think>Hm.</think>"])
         text = before + write(family, calls)
         assert read(text, family, rng).parsed().calls == calls, text
@@ -60,9 +64,9 @@ def test_a_sound_reply_gives_no_warning(family):
 
 
 @families
-def test_a_draft_in_reasoning_that_closes_is_reasoning(family):
+def test_a_draft_in_reasoning_that_closes_is_reasoning(family, rounds):
     rng = random.Random(family)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         draft, calls = write(family, random_calls(rng)), random_calls(rng)[: rng.randint(0, 1)]
         draft = draft[: rng.choice([len(draft), rng.randrange(len(draft))])]
         thought = rng.choice(["Maybe ", "Maybe:\n"]) + draft + rng.choice(["", "\n", " but no."])
@@ -72,9 +76,9 @@ def test_a_draft_in_reasoning_that_closes_is_reasoning(family):
 
 
 @pytest.mark.parametrize("family", [family for family in CALL_WRITERS if family not in UNMARKED])
-def test_calls_that_end_open_reasoning_count_only_if_the_model_ended_the_turn(family):
+def test_calls_that_end_open_reasoning_count_only_if_the_model_ended_the_turn(family, rounds):
     rng = random.Random(family)
-    for _ in range(ROUNDS // 4):
+    for _ in range(rounds // 4):
         calls = random_calls(rng)
         thought = "The tool knows." + rng.choice(["", "\n\n"]) + write(family, calls)
         text = f"<think>{thought}"
@@ -84,7 +88,7 @@ def test_calls_that_end_open_reasoning_count_only_if_the_model_ended_the_turn(fa
 
 
 @families
-def test_a_quoted_call_is_content(family):
+def test_a_quoted_call_is_content(family, rounds):
     rng = random.Random(family)
     quotes = [
         "It would be {} if I sent it.",
@@ -94,15 +98,15 @@ def test_a_quoted_call_is_content(family):
         "Like this:\n```\n{}\n```",
         "Like this:\n\n````json\n{}\n````\nSee?",
     ]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         text = rng.choice(quotes).format(write(family, random_calls(rng)))
         assert read(text, family, rng) == Reply(text)
 
 
 @families
-def test_an_echo_without_markers_is_no_second_call(family):
+def test_an_echo_without_markers_is_no_second_call(family, rounds):
     rng = random.Random(family)
-    for _ in range(ROUNDS // 4 if family not in UNMARKED else 0):
+    for _ in range(rounds // 4 if family not in UNMARKED else 0):
         calls = random_calls(rng, 1)
         echo = json.dumps({"name": calls[0][0], "arguments": calls[0][1]})
         text = f"{write(family, calls)}\nI sent this.\n{echo}"
@@ -110,9 +114,9 @@ def test_an_echo_without_markers_is_no_second_call(family):
 
 
 @families
-def test_a_value_may_quote_markup_and_whole_calls(family):
+def test_a_value_may_quote_markup_and_whole_calls(family, rounds):
     rng = random.Random(family)
-    for _ in range(ROUNDS * 2):
+    for _ in range(rounds * 2):
         example = write(family, random_calls(rng, 2))
         tags = [tag for tag in TAG.findall(example) if tag != QUOTE]
         pieces = [
@@ -131,9 +135,9 @@ def test_a_value_may_quote_markup_and_whole_calls(family):
 
 
 @families
-def test_a_reply_that_is_cut_anywhere_has_no_call_but_those_written(family):
+def test_a_reply_that_is_cut_anywhere_has_no_call_but_those_written(family, rounds):
     rng = random.Random(family)
-    for _ in range(ROUNDS // 8):
+    for _ in range(rounds // 8):
         calls = random_calls(rng, 2)
         text = write(family, calls)
         for cut in range(len(text)):
@@ -142,9 +146,9 @@ def test_a_reply_that_is_cut_anywhere_has_no_call_but_those_written(family):
 
 
 @families
-def test_a_reply_that_loses_a_marker_has_its_own_calls_or_a_warning(family):
+def test_a_reply_that_loses_a_marker_has_its_own_calls_or_a_warning(family, rounds):
     rng, mended = random.Random(family), 0
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         calls = random_calls(rng, 2)
         text = write(family, calls)
         markers = {tag for tag in TAG.findall(CALL_WRITERS[family]) if tag != QUOTE}
@@ -158,4 +162,4 @@ def test_a_reply_that_loses_a_marker_has_its_own_calls_or_a_warning(family):
         assert all(call in calls for call in whole_calls(reply)), damaged
         if reply.calls and whole_calls(reply) != list(calls):
             assert slips_in(damaged, family, "think"), damaged
-    assert mended >= ROUNDS * 0.6
+    assert mended >= rounds * 0.6

@@ -263,13 +263,17 @@ def random_output(rng, table):
     """Mostly follows the table, so as to get deep into it, and puts in words that must survive."""
     state, pieces, words = "start", [], 0
     everything = [marker for name in table.table for marker in table[name].markers]
-    everything = [marker for marker in everything if marker not in ENDINGS]
+    everything = sorted(marker for marker in everything if marker not in ENDINGS)
     for _ in range(rng.randint(1, 40)):
         node, roll = table[state], rng.random()
         edges = [pair for pairs in node.edges.values() for pair in pairs if pair[0] not in ENDINGS]
+        edges.sort(key=lambda pair: pair[0])  # Some come from sets, whose order varies by process.
         if node.sink.__name__ in ("name", "id") and roll < 0.9:
             pieces.append("find")
-        if roll < 0.8 and edges:
+        if state == "call" and roll < 0.4:  # Chance alone seldom gives a call's keys in order.
+            pieces.append('"name": "find", "arguments": {')
+            state = "call.json"
+        elif roll < 0.8 and edges:
             marker, edge = rng.choice(edges)
             pieces.append(marker)
             state = (edge.closed or edge).to.replace("thinking", "reasoning")
@@ -283,9 +287,10 @@ def random_output(rng, table):
 
 
 @pytest.mark.parametrize("family", CALL_FORMATS)
-def test_random_output_loses_no_text_and_does_not_depend_on_the_split(family):
+@pytest.mark.parametrize("rounds", [200, pytest.param(400, marks=pytest.mark.slow)])
+def test_random_output_loses_no_text_and_does_not_depend_on_the_split(family, rounds):
     rng, with_calls = random.Random(family), 0
-    for _ in range(200):
+    for _ in range(rounds):
         formats = (
             family,
             rng.choice([None, "think", *REASONING_FORMATS]),
@@ -298,4 +303,4 @@ def test_random_output_loses_no_text_and_does_not_depend_on_the_split(family):
         assert parse(list(text), *formats) == whole, text
         assert parse(random_split(text, rng), *formats) == whole, text
         with_calls += bool(whole.calls)
-    assert with_calls >= 10
+    assert with_calls >= rounds // 20
