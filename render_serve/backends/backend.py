@@ -82,6 +82,10 @@ class Backend(ABC):
     def model(self) -> str:
         return self.models[0] if self.models else ""
 
+    def name_for(self, request: TokenRequest) -> str:
+        """The `model` by which it knows the request's weights."""
+        return request.adapter or self.model
+
     @property
     def longest_prompt(self) -> int | None:
         return self.max_model_len and self.max_model_len - _REPLY_ROOM

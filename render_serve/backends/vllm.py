@@ -154,7 +154,7 @@ class Vllm(Backend):
             key = "extra_args" if generates else "vllm_xargs"
             params[key] = {"kv_cache_report_mode": "full"}
         body: Json = {
-            "model": self.model,
+            "model": self.name_for(request),
             "cache_salt": request.cache_salt,
             "priority": max(-INT32_MAX, min(request.priority, INT32_MAX)),
         }

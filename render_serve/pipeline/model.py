@@ -1,7 +1,7 @@
 """All that belongs to one model. A server looks one up for each request."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from render_serve.fingerprint.manifest import Manifest
 from render_serve.render.renderer import PromptRenderer
@@ -14,6 +14,15 @@ class ModelIdentity:
 
     names: Sequence[str]  # The first is the one that replies carry.
     manifest: Manifest
+    parent: str | None = field(default=None, kw_only=True)  # For a LoRA adapter: its base model.
+
+    @property
+    def base(self) -> str:
+        return self.parent or self.names[0]
+
+    @property
+    def adapter(self) -> str | None:
+        return self.names[0] if self.parent else None
 
 
 @dataclass(frozen=True)

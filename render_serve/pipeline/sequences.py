@@ -69,6 +69,8 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
             token_ids=rendered.ids,
             segments=rendered.segments,
             sampling=sampling,
+            model=model.base,
+            adapter=model.adapter,
             fingerprint=None if _is_ids(prompt) else rendered.fingerprint,
             cache_salt=prompt.cache_salt,
             priority=call.priority,
@@ -85,8 +87,15 @@ def generation_from_ids(
 ) -> Generation:
     asked = read_generate(body.json, limits)
     call, mode, options = asked.call, asked.output_mode, None
-    given, name = asked.request, _sequence_name(asked.request.request_id)
-    request = dataclasses.replace(given, request_id=name, trace_headers=trace, stop_hints=call.stop)
+    given = asked.request
+    request = dataclasses.replace(
+        given,
+        request_id=_sequence_name(given.request_id),
+        model=model.base,
+        adapter=model.adapter,
+        stop_hints=call.stop,
+        trace_headers=trace,
+    )
     replies = model.replies if isinstance(model, ServedModel) else None
     if call.stop or mode != "tokens":
         if replies is None:

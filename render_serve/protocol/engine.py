@@ -96,6 +96,8 @@ class TokenRequest:
     sampling: SamplingParams
     # Those that `token_ids` begins with, if known. An engine may use and keep what they hold.
     segments: Sequence[Segment] = field(default=(), repr=False)
+    model: str | None = None  # Its first name. None: the engine's first model.
+    adapter: str | None = None  # A LoRA adapter of that model.
     fingerprint: str | None = None  # None: the caller's own IDs.
     cache_salt: str | None = None
     priority: int = 0  # Lower runs first.

@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 from render_serve.protocol.flags import header_key, option, positive_int, seconds
 
-_SETTINGS = ("engine", "digest", "events", "replay")
+_SETTINGS = ("engine", "digest", "events", "replay", "role")
+_ROLES = ("prefill", "decode")
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Target:
     digest: str | None = None  # The operator's word, for a worker that cannot be probed.
     events: str | None = None  # ZMQ endpoints, where the worker does not report its own.
     replay: str | None = None
+    role: str | None = None  # None: it does both.
 
 
 def parse_url(text: str) -> str:
@@ -35,7 +37,7 @@ def parse_url(text: str) -> str:
 
 
 def parse_target(text: str) -> Target:
-    """Reads `URL[,engine=NAME][,digest=DIGEST][,events=tcp://*:PORT][,replay=tcp://*:PORT]`."""
+    """Reads `URL[,SETTING=VALUE...]`. The settings are the other fields of `Target`."""
     from render_serve.backends.registry import ENGINES  # Slow to import, and `--help` is not.
 
     address, *items = (item.strip() for item in text.split(","))
@@ -48,6 +50,8 @@ def parse_target(text: str) -> Target:
             raise ValueError(f"{value!r} is not one of the engines {', '.join(ENGINES)}")
         if name in ("events", "replay") and not re.fullmatch(r"tcp://\S+:\d{1,5}", value):
             raise ValueError(f"{value!r} is not an endpoint such as tcp://*:5557")
+        if name == "role" and value not in _ROLES:
+            raise ValueError(f"{value!r} is not one of the roles {', '.join(_ROLES)}")
         settings[name] = value
     return Target(url, **settings)
 
@@ -73,7 +77,7 @@ class RouterOptions:
     worker: tuple[Target, ...] = option(
         (),
         "A worker; repeat it for more. After the URL may come ,engine=NAME ,digest=DIGEST "
-        ",events=tcp://*:PORT and ,replay=tcp://*:PORT.",
+        ",events=tcp://*:PORT ,replay=tcp://*:PORT and ,role=prefill or decode.",
         parse=parse_target,
         metavar="URL",
     )

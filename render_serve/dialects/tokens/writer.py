@@ -27,6 +27,7 @@ from render_serve.protocol.reply import Step
 from render_serve.render import deadline, turns
 
 # Request headers, so that a gateway can set them and still pass the caller's bytes on untouched.
+MODEL_HEADER = "x-render-model"  # The base model, where the body names an adapter.
 DATE_HEADER = "x-render-date"
 IDS_HEADER = "x-render-ids"  # "base64" asks for `token_ids_b64` in place of `token_ids`.
 _calls_of = operator.attrgetter("tool_calls")

@@ -121,7 +121,8 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     """Raises `WorkerFault` while nothing has been passed on, so that another worker can try."""
     origin, exchange = request.origin, attempt.exchange
     assert origin is not None
-    body = await offload(lambda: _body_for(attempt.lease.known.backend, origin.body))
+    backend = attempt.lease.known.backend
+    body = await offload(lambda: _body_for(backend, origin.body, request))
     headers = {**request.trace_headers, DATE_HEADER: origin.date.isoformat()}
     await attempt.send(origin.path, body, headers)
     if exchange.status != 200 and exchange.status not in _CALLERS_FAULT:
@@ -139,14 +140,15 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     return RelayedReply(exchange.status, passed | attempt.headers, _Body(attempt, first, streams))
 
 
-def _body_for(backend: Backend, body: bytes) -> bytes:
-    """The same bytes, unless they name an alias that the worker lacks, or no model at all."""
+def _body_for(backend: Backend, body: bytes, request: TokenRequest) -> bytes:
+    """The same bytes, unless the worker knows their model by another name, or they name none."""
     fields = msgspec.json.decode(body)
     backend.check_text(fields)
-    model = fields.get("model")
-    if model in backend.models or (not model and isinstance(backend, Ours)):
+    model, name = fields.get("model"), backend.name_for(request)
+    names = (name,) if request.adapter else backend.models
+    if model in names or (not model and isinstance(backend, Ours)):
         return body
-    return msgspec.json.encode({**fields, "model": backend.model})
+    return msgspec.json.encode({**fields, "model": name})
 
 
 class _AnyEvent(Event):
