@@ -7,11 +7,14 @@ from xxhash import xxh3_64_intdigest
 from render_serve.protocol.rendered import TokenIds
 
 
-def root_hash(cache_salt: str | None) -> int:
+def root_hash(cache_salt: str | None, adapter: str | None = None) -> int:
     """The parent of a prompt's first block."""
-    if cache_salt is None:
-        return 0
-    return xxh3_64_intdigest(cache_salt.encode("utf-8", "surrogatepass"))
+    root = 0
+    if cache_salt is not None:
+        root = xxh3_64_intdigest(cache_salt.encode("utf-8", "surrogatepass"))
+    if adapter is not None:  # The seed is changed, so that no salt can pass for an adapter.
+        root = xxh3_64_intdigest(adapter.encode("utf-8", "surrogatepass"), root ^ 1)
+    return root
 
 
 def block_hashes(token_ids: TokenIds, block_size: int, parent: int) -> list[int]:

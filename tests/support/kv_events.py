@@ -10,28 +10,31 @@ import zmq
 CLEARED = {"type": "AllBlocksCleared"}
 
 
-def handles(tokens, size, salt=None):
+def handles(tokens, size, salt=None, adapter=None):
     """An engine's own names for the blocks, unrelated to the router's hashes."""
     ends = range(size, len(tokens) + 1, size)
-    digests = (hashlib.sha256(repr((salt, list(tokens[:end]))).encode()).digest() for end in ends)
-    return [int.from_bytes(digest[-8:]) for digest in digests]
+    texts = (repr((salt, adapter, list(tokens[:end]))) for end in ends)
+    return [int.from_bytes(hashlib.sha256(text.encode()).digest()[-8:]) for text in texts]
 
 
-def stored(tokens, size=16, first=0, salt=None, **more):
+def stored(tokens, size=16, first=0, salt=None, adapter=None, **more):
     """The prompt's full blocks, from block number `first` on."""
-    names = handles(tokens, size, salt)
+    names = handles(tokens, size, salt, adapter)
     event = {
         "type": "BlockStored",
         "block_hashes": names[first:],
         "parent_block_hash": names[first - 1] if first else None,
         "token_ids": list(tokens[first * size : len(names) * size]),
         "block_size": size,
-        "lora_id": None,
+        "lora_id": adapter and 1,
         "medium": "GPU",
-        "lora_name": None,
+        "lora_name": adapter,
     }
+    if adapter is not None:
+        event["extra_keys"] = [[adapter] for _ in names[first:]]
     if salt is not None and not first:
-        event["extra_keys"] = [[salt], *[None] * (len(names) - 1)]
+        keys = adapter and [adapter]
+        event["extra_keys"] = [[*(keys or ()), salt], *[keys] * (len(names) - 1)]
     return event | more
 
 

@@ -54,6 +54,10 @@ class Chains:
             return True
 
         for segment, kept in zip(self._segments[known:], self._kept[known:], strict=True):
+            # Adapters and salts take a shared first segment from each other, and no later one.
+            if (part := kept.chains.get(name)) is not None:
+                chain.frombytes(part)
+                continue
             first = len(chain)
             if not extend(kept.end):
                 return chain

@@ -21,6 +21,8 @@ class Stored(NamedTuple):
     cache_salt: str | None = None
     group: int = 0  # Hybrid models keep several caches, and report each.
     copies: bool = False  # Whether a block that is already known is now held once more.
+    adapter: str | None = None
+    names_adapters: bool = False  # Whether the event shows that its engine names them.
 
 
 class Removed(NamedTuple):
@@ -60,7 +62,7 @@ class _Wire(msgspec.Struct, gc=False):
     block_size: Any = None
     lora_id: Any = None
     medium: Any = None
-    lora_name: Any = None
+    lora_name: Any = msgspec.UNSET
     extra_keys: Any = None
     group_idx: Any = msgspec.UNSET
     kv_cache_spec_kind: Any = None
@@ -88,7 +90,7 @@ _ARRAY_FIELDS = {
     "BlockRemoved": ("block_hashes", "medium", "group_idx"),
 }
 _WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
-# In no prompt, so neither its block nor a later one can match. It stands for an image or adapter.
+# In no prompt, so neither its block nor a later one can match. It stands for an image, say.
 _FOREIGN = 2**32 - 1
 
 
@@ -171,10 +173,18 @@ def _stored(item: _Wire, handles: list[Handle], group: int) -> Stored:
     salt, extra_keys = item.cache_salt, item.extra_keys or []
     if not (salt is None or isinstance(salt, str)) or not isinstance(extra_keys, list):
         raise BadEvents("cache_salt must be a string, and extra_keys an array")
-    if item.lora_id is not None or item.lora_name is not None:
+    names_adapters = item.lora_name is not msgspec.UNSET
+    adapter = item.lora_name if names_adapters else None
+    if not (adapter is None or isinstance(adapter, str)):
+        raise BadEvents("lora_name must be a string")
+    if adapter is None and item.lora_id is not None:
         token_ids[0] = _FOREIGN
-    has_keys = extra_keys.count(None) < len(extra_keys)
+    # vLLM begins the keys of each of an adapter's blocks with its name.
+    plain = None if adapter is None else [adapter]
+    has_keys = extra_keys.count(plain) < len(extra_keys)
     for position, keys in enumerate(extra_keys[: len(handles)]) if has_keys else ():
+        if plain and isinstance(keys, list) and keys[:1] == plain:
+            keys = keys[1:]
         match keys:
             case None | []:
                 pass
@@ -187,7 +197,7 @@ def _stored(item: _Wire, handles: list[Handle], group: int) -> Stored:
     # reports of reuse look like stores from a prompt's start, so those cannot count: a copy too few
     # is mended by the next report, and one too many would stay for good.
     copies = parent is not None and item.group_idx is not msgspec.UNSET
-    return Stored(handles, parent, token_ids, size, salt, group, copies)
+    return Stored(handles, parent, token_ids, size, salt, group, copies, adapter, names_adapters)
 
 
 def _token_ids(values: object) -> TokenIds:

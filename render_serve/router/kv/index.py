@@ -27,6 +27,10 @@ class WorkerCache:
         self.group: int | None = None  # Which of its caches is indexed.
         self.unusable = False  # Whether it has stored blocks of a kind that is not indexed.
         self.recurrent = False  # Whether one such kind is the state of recurrent layers.
+        # The adapter that prompts without one run under. Set it before any event is applied.
+        self.own_adapter: str | None = None
+        self.names_adapters = False  # Whether its events are known to.
+        self.muddled = False  # Whether they may have passed an adapter's blocks off as the base's.
         self.block_size = BLOCK  # What is indexed: a page, or pages that were joined.
         # For each of its blocks: how many come before it, our hash of its parent (0 if it has
         # none), and our hash of it. They share an integer, which the collector need not visit.
@@ -45,7 +49,13 @@ class WorkerCache:
     @property
     def from_events(self) -> bool:
         """False too if all its events are left out, as with a model that has only windows."""
-        return self.following and (self.group is not None or not self.unusable)
+        return self.following and not self.muddled and (self.group is not None or not self.unusable)
+
+    def root(self, event: Stored) -> int:
+        """Our hash of the parent of a prompt's first block."""
+        if event.adapter == self.own_adapter:
+            return root_hash(event.cache_salt)
+        return root_hash(event.cache_salt, event.adapter or "")  # No prompt's adapter is "".
 
     def predictions(self, keys: PromptKeys) -> Predictions:
         return self.sent_as_text if keys.as_text else self.sent
@@ -109,7 +119,7 @@ class KvIndex:
             return [cache.sent_as_text.overlap(marks) for cache in caches]
         masks: dict[int, int] = {}
         for cache in caches:
-            if cache.hashes:
+            if cache.hashes and not cache.muddled:
                 masks[cache.block_size] = masks.get(cache.block_size, 0) | cache.bit
         overlaps = [cache.sent.overlap(marks) for cache in caches]
         if not masks:
@@ -165,6 +175,8 @@ class KvIndex:
     def book(self, cache: WorkerCache, keys: PromptKeys) -> None:
         """The prompt counts as held from now until `release`."""
         cache.predictions(keys).hold(keys)
+        if (keys.adapter or cache.own_adapter) and not cache.names_adapters:
+            cache.muddled |= keys.length >= cache.page_size
 
     def release(self, cache: WorkerCache, keys: PromptKeys, computed: bool) -> None:
         cache.predictions(keys).release(keys, self._clock() if computed else None)
@@ -217,6 +229,8 @@ class KvIndex:
         if event.block_size > cache.page_size:
             self._start_over(cache, event.block_size)
         cache.group, pages = event.group, cache.pages
+        if event.names_adapters:
+            cache.names_adapters, cache.muddled = True, False
         # The pages of a joined block take about as much memory as its entry, and count as another.
         needed = len(event.handles) if pages is None else 2 * (len(event.token_ids) // BLOCK + 2)
         if self.blocks + needed > self._max_blocks:
@@ -230,7 +244,7 @@ class KvIndex:
             event = joined
         hashes, holders = cache.hashes, self._holders
         if event.parent is None:
-            depth, parent, seed = 0, 0, root_hash(event.cache_salt)
+            depth, parent, seed = 0, 0, cache.root(event)
         elif (entry := hashes.get(event.parent)) is None:
             return False
         else:

@@ -1,11 +1,15 @@
 """Joins tiny pages, such as SGLang's single tokens, into blocks that are worth indexing."""
 
+from typing import TypeAlias
+
 import numpy as np
 
 from render_serve.router.kv.events import Removed, Stored
 
 BLOCK = 16
 _EMPTY = -1  # `hash` never gives it.
+# What a row follows: the name of a block, or at the start of a prompt its salt and adapter.
+_Parent: TypeAlias = int | tuple[str | None, str | None]
 
 
 class Pages:
@@ -22,8 +26,7 @@ class Pages:
         self._names = np.empty((0, self._width), np.int64)
         self._tags = np.empty((0, self._width), np.uint16)  # A name's low bits: quick to search.
         self._tokens = np.empty((0, BLOCK), np.uint32)
-        # What each row follows: the name of a block, or at the start of a prompt its salt.
-        self._parents: list[int | str | None] = []
+        self._parents: list[_Parent] = []
         self._rows: dict[int, int] = {}  # By the name of the row's last page.
         self._free: list[int] = []
 
@@ -34,7 +37,7 @@ class Pages:
         """The blocks that these pages complete. None if their parent is unknown."""
         names = np.fromiter(map(hash, event.handles), np.int64, len(event.handles))
         tokens = event.token_ids
-        parent: int | str | None = event.cache_salt
+        parent: _Parent = event.cache_salt, event.adapter
         if event.parent is not None:
             parent = name = hash(event.parent)
             if (place := self._find(name)) is None:
@@ -48,8 +51,10 @@ class Pages:
                     self._release([self._rows.pop(name)])
         blocks: list[int] = names[self._width - 1 :: self._width].tolist()
         self._write(names, tokens, [parent, *blocks])
-        block, salt = (None, parent) if isinstance(parent, str) else (parent, None)
-        return Stored(blocks, block, tokens[: len(blocks) * BLOCK], BLOCK, salt)
+        tokens = tokens[: len(blocks) * BLOCK]
+        if isinstance(parent, int):
+            return Stored(blocks, parent, tokens, BLOCK)
+        return Stored(blocks, None, tokens, BLOCK, parent[0], adapter=parent[1])
 
     def remove(self, event: Removed) -> Removed:
         """Engines evict from the end of a prompt, so the start of a row may stay."""
@@ -76,9 +81,7 @@ class Pages:
             return at // self._width, at % self._width + 1
         return None
 
-    def _write(
-        self, names: np.ndarray, tokens: np.ndarray, parents: list[int | str | None]
-    ) -> None:
+    def _write(self, names: np.ndarray, tokens: np.ndarray, parents: list[_Parent]) -> None:
         count = -(-len(names) // self._width)
         table = np.full((count, self._width), _EMPTY)
         table.flat[: len(names)] = names
@@ -97,7 +100,7 @@ class Pages:
             self._names = np.pad(self._names, ((0, more), (0, 0)), constant_values=_EMPTY)
             self._tags = np.pad(self._tags, ((0, more), (0, 0)))
             self._tokens = np.pad(self._tokens, ((0, more), (0, 0)))
-            self._parents += [None] * more
+            self._parents += [_EMPTY] * more
             self._free += range(size, size + more)
         return [self._free.pop() for _ in range(count)]
 

@@ -40,10 +40,12 @@ class PromptKeys:
         cache_salt: str | None,
         as_text: bool = False,
         segments: Sequence[Segment] = (),
+        adapter: str | None = None,
     ) -> None:
         self.length = len(token_ids)
         self.as_text = as_text
-        self._root = root = root_hash(cache_salt) ^ as_text
+        self.adapter = adapter
+        self._root = root = root_hash(cache_salt, adapter) ^ as_text
         self.marks = array("Q", block_hashes(token_ids[:_FINE_TOKENS], _FINE, root))
         long = self.length > _FINE_TOKENS
         self._chains = Chains(token_ids, root, segments if long else ())

@@ -40,7 +40,9 @@ def test_kept_hashes_equal_plain_ones(seed):
         prompts.append(segments)
         ids = joined([*segments, segment(rng, rng.choice((0, 0, 40)))])  # As after a failover.
         salt, as_text = rng.choice([None] * 6 + ["a", "b"]), rng.random() < 0.1
-        keys, root = PromptKeys(ids, salt, as_text, segments), root_hash(salt) ^ as_text
+        adapter = rng.choice([None] * 4 + ["a"])
+        keys = PromptKeys(ids, salt, as_text, segments, adapter)
+        root = root_hash(salt, adapter) ^ as_text
         marks = block_hashes(ids[:512], 16, root)
         assert list(keys.marks) == marks + block_hashes(ids[512:], 128, marks[-1] if marks else 0)
         for size in rng.sample((3, 16, 16, 16, 24, 32, 128, 1000), 2):
@@ -77,6 +79,18 @@ def test_a_next_turn_hashes_only_what_is_new_and_another_salt_all(hashed):
         totals.append(sum(hashed))
         hashed.clear()
     assert totals[1] < 600 < 40_000 < min(totals[0], totals[2])
+
+
+def test_adapters_that_share_a_system_prompt_keep_the_rest_of_their_hashes(hashed):
+    rng = random.Random(0)
+    system = segment(rng, 600)
+    chats = {adapter: [system, segment(rng, 20_000)] for adapter in "ab"}
+    for adapter in "aba":
+        hashed.clear()
+        ids = joined(chats[adapter])
+        blocks = PromptKeys(ids, None, False, chats[adapter], adapter).blocks(16)
+        assert list(blocks) == block_hashes(ids, 16, root_hash(None, adapter))
+    assert sum(hashed) < 1000
 
 
 def test_blocks_that_no_worker_holds_are_hardly_hashed():

@@ -12,8 +12,8 @@ from tests.support.kv_events import CLEARED, batch, check_index, handles, remove
 PROMPT = list(range(100))
 
 
-def keys(tokens=PROMPT, salt=None, as_text=False):
-    return PromptKeys(np.array(tokens, np.uint32), salt, as_text)
+def keys(tokens=PROMPT, salt=None, as_text=False, adapter=None):
+    return PromptKeys(np.array(tokens, np.uint32), salt, as_text, adapter=adapter)
 
 
 class One:
@@ -160,6 +160,7 @@ def test_blocks_with_an_unknown_parent_turn_predictions_on():
     ("more", "held"),
     [
         ({"lora_name": "a"}, 0),
+        ({"lora_id": 1}, 0),
         ({"extra_keys": [None, [["image", 0]]]}, 16),
         ({"token_ids": [*range(20), *(2**62 + n for n in range(20, 32))]}, 16),
     ],
@@ -168,6 +169,47 @@ def test_adapters_and_images_match_nothing_and_nor_do_their_children(more, held)
     one = One(following=True)
     one.hear(stored(PROMPT[:32], **more), stored(PROMPT, first=2))
     assert (one.overlap(keys()), one.index.is_precise(one.cache)) == (held, True)
+
+
+OWNERS = [(salt, adapter) for salt in (None, "a", "b") for adapter in (None, "a", "b")]
+
+
+@pytest.mark.parametrize("size", [1, 4, 16])
+@pytest.mark.parametrize("owner", OWNERS)
+def test_blocks_match_only_their_own_salt_and_adapter(size, owner):
+    one = One()
+    one.hear(stored(PROMPT[: 2 * size], size, 0, *owner), stored(PROMPT, size, 2, *owner))
+    found = {(s, a): one.overlap(keys(salt=s, adapter=a)) for s, a in OWNERS}
+    assert found == dict.fromkeys(OWNERS, 0) | {owner: 96}
+
+
+def test_an_adapters_image_matches_nothing():
+    one = One()
+    one.hear(stored(PROMPT[:32], adapter="a", extra_keys=[["a"], ["a", ["image", 0]]]))
+    assert one.overlap(keys(adapter="a")) == 16
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_a_workers_own_adapter_stands_in_for_the_base(size):
+    one = One()
+    one.cache.own_adapter = "a"
+    for length, adapter in ((32, "a"), (64, "b"), (96, None)):
+        one.hear(stored(PROMPT[:length], size, adapter=adapter))
+    assert (one.overlap(keys()), one.overlap(keys(adapter="b"))) == (32, 64)
+
+
+@pytest.mark.parametrize("own", [None, "a"])
+def test_events_that_name_no_adapter_give_way_to_predictions(own):
+    one, unnamed = One(following=True), stored(PROMPT)
+    del unnamed["lora_name"]
+    one.cache.own_adapter, adapter = own, None if own else "a"
+    one.serve(keys(PROMPT[:50], adapter=adapter))
+    one.hear(unnamed)
+    assert one.overlap(keys(adapter=adapter), after=50) == 48
+    assert one.overlap(keys()) == (48 if own else 0)
+    assert not one.cache.from_events
+    one.hear(stored(PROMPT, adapter="a"))
+    assert (one.overlap(keys(adapter=adapter)), one.index.is_precise(one.cache)) == (96, True)
 
 
 def test_a_block_that_vllm_holds_twice_stays_until_both_are_gone():
