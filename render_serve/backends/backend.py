@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from render_serve.backends.client import JsonReply, ProbeError, Transport, WorkerFault
+from render_serve.backends.listing import Listing, cards_in, read_listing
 from render_serve.backends.prediction import Imitation
 from render_serve.backends.profile import LoadReport, Profile
 from render_serve.backends.streams import EventDecoder
@@ -26,6 +27,8 @@ from render_serve.reply.bounds.fields import check_relayed
 
 # vLLM answers 403 on its render routes unless it was started with --enable-scale-out.
 _NO_ROUTE = (403, 404, 405, 501)
+# With a KV connector, vLLM would take its prompt from the transfer parameters.
+_NOT_RENDERED = ("stream", "stream_options", "kv_transfer_params", "ec_transfer_params")
 _REPLY_ROOM = 17  # A stock engine may keep room for the reply, which is 16 tokens by default.
 _FEW_TOKENS = 2048  # Printing these again takes less than gathering their segments.
 
@@ -64,6 +67,7 @@ class Backend(ABC):
     reads_structured_outputs = True  # In text mode. One that refuses the field has read it.
     takes_date = False  # False: it renders by its own clock, in its own time zone.
     tokenize_ignores: tuple[str, ...] = ("truncate_prompt_tokens",)
+    loads_adapters = True  # While it runs, so it is asked when a request names an unknown model.
     renders = True  # False once it has shown that it has no render route for chats.
     how_to_enable = ""  # Its render routes.
     # To advise an operator when probes differ: the `--match` that imitates it, or else its loader.
@@ -73,8 +77,9 @@ class Backend(ABC):
     def __init__(self, transport: Transport, url: str, info: Json, cards: Sequence[Json]) -> None:
         self.transport, self.url, self.info = transport, url, info
         self.card = cards[0] if cards else {}
-        # Requests to it name the first.
-        self.models = strings([card.get("id") for card in cards] or [info.get("model")])
+        # Requests to it name the first of `models`.
+        self.models, self.adapters = read_listing(cards or [{"id": info.get("model")}])
+        self.own_adapter: str | None = None  # Requests that name no adapter are for this one.
         self.max_model_len = positive(self.card.get("max_model_len"))
         self.manifest: Manifest | None = None
 
@@ -84,7 +89,23 @@ class Backend(ABC):
 
     def name_for(self, request: TokenRequest) -> str:
         """The `model` by which it knows the request's weights."""
-        return request.adapter or self.model
+        return self.model if request.adapter is None else self.adapter_as_model(request.adapter)
+
+    def adapter_as_model(self, adapter: str) -> str:
+        return adapter
+
+    def prefer(self, names: Sequence[str], own_adapter: str | None = None) -> None:
+        """From now on, requests ask for the model that the router knows by `names`."""
+        self.own_adapter = own_adapter
+        if own_adapter is None:
+            self.models = tuple(sorted(self.models, key=lambda name: name not in names))
+        else:
+            self.models, self.adapters = (self.adapter_as_model(own_adapter),), {}
+
+    async def listing(self) -> Listing | None:
+        """What it serves by now. None if it does not say. Raises `WorkerFault`."""
+        cards = cards_in(await self.transport.json(self.url + "/v1/models"))
+        return read_listing(cards) if cards else None
 
     @property
     def longest_prompt(self) -> int | None:
@@ -138,7 +159,7 @@ class Backend(ABC):
 
     async def ids(self, probe: Probe, date: datetime.date) -> list[int]:
         """The IDs that it makes of a body's first prompt. Raises `Refused` or `ProbeError`."""
-        body = {k: v for k, v in probe.body.items() if k not in ("stream", "stream_options")}
+        body = {k: v for k, v in probe.body.items() if k not in _NOT_RENDERED}
         if self.models and body.get("model") not in self.models:
             body["model"] = self.model
         value = _first_of_batch(

@@ -38,6 +38,7 @@ _RANDOM_MARKER = re.compile(r"<__media_\w{16,}__>")
 
 class LlamaCpp(Backend):
     name, owner = "llama.cpp", "llamacpp"
+    loads_adapters = False
     compiles_all_tools, reads_structured_outputs = True, False
     load_gauges = ("llamacpp:requests_processing", "llamacpp:requests_deferred")
     reuses_connections = False  # It hangs up after a stream, without saying that it will.

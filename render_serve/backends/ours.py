@@ -21,6 +21,7 @@ from render_serve.protocol.worker import LOAD_PATH, EngineInfo, Load
 class Ours(Backend):
     name = "render-serve"
     takes_date = True
+    loads_adapters = False
     manifest_error: str | None = None  # Why it has no manifest: damaged, or too new.
 
     @property
@@ -68,6 +69,9 @@ class Ours(Backend):
             boot_id=info["boot_id"],
             events=EventSource(**events, snapshots=True) if events else None,
         )
+
+    async def listing(self) -> None:
+        """Its names change only with a restart."""
 
     def check_text(self, body: Json) -> None:
         """It bounds every field that it reads."""

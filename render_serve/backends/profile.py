@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from render_serve.protocol.rendered import Feature
 
+KV_TRANSFER = "kv_transfer"  # The capability to run one leg of a request that is split.
+
 
 class Grade(StrEnum):
     MATCHED = "matched"  # It reports the router's digest, and checks each request's.
@@ -28,6 +30,9 @@ class EventSource(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Profile:
     ours: bool = False
+    model: str | None = None  # The router's first name for what it serves. None: no model of its.
+    adapters: Mapping[str, str | None] = field(default_factory=dict)  # Their reported paths.
+    prefills_only: bool = False
     grade: Grade = Grade.UNPROBED
     explanation: str = ""
     digests: tuple[str, ...] = ()  # Those whose IDs it may be sent.

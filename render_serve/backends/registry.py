@@ -2,6 +2,7 @@
 
 from render_serve.backends.backend import Backend
 from render_serve.backends.client import ProbeError, Transport
+from render_serve.backends.listing import cards_in
 from render_serve.backends.llamacpp import LlamaCpp
 from render_serve.backends.ours import Ours
 from render_serve.backends.sglang import Sglang
@@ -21,8 +22,7 @@ async def detect(transport: Transport, url: str, engine: str | None = None) -> B
     # Our fingerprint outranks any model card, which a gateway in between may have written.
     if engine is None and await (ours := Ours(transport, url, info, [])).identify():
         return ours
-    listed = (await transport.ask(url, "/v1/models")).fields.get("data")
-    cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
+    cards = cards_in((await transport.ask(url, "/v1/models")).fields)
     candidates = [kind(transport, url, info, cards) for kind in BACKENDS]
     named = [b for b in candidates if (b.name == engine if engine else b.owns_card())]
     for backend in named or candidates:

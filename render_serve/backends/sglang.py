@@ -4,12 +4,14 @@ import contextlib
 import datetime
 import logging
 import re
+from itertools import islice
 from typing import Any
 
 import orjson
 
 from render_serve.backends.backend import Backend, TokenCall, dumps, dumps_with_prompt, positive
 from render_serve.backends.client import WorkerFault
+from render_serve.backends.listing import MOST_CARDS, Listing
 from render_serve.backends.prediction import Imitation
 from render_serve.backends.profile import EventSource, LoadReport, Profile
 from render_serve.backends.sampling import logit_bias, regex, shared_sampling
@@ -96,6 +98,19 @@ class Sglang(Backend):
             return report._replace(boot_id=_joined(info, "random_seed", "startup_time"))
         return report
 
+    def adapter_as_model(self, adapter: str) -> str:
+        """It takes any other name for its base model."""
+        return f"{self.card.get('id')}:{adapter}"
+
+    async def listing(self) -> Listing | None:
+        listing = await super().listing()
+        if listing is None or not self.info.get("max_host_loras"):
+            return listing
+        # Past that limit it drops adapters from its list, and loads them again when asked for one.
+        seen = {**listing.adapters, **self.adapters, **listing.adapters}
+        self.adapters = dict(islice(seen.items(), MOST_CARDS))
+        return listing._replace(adapters=self.adapters)
+
     def predict_chat(self, probe: Probe, date: datetime.date, files: Imitation) -> list[int]:
         return chat_ids(probe.body, date, files)
 
@@ -112,6 +127,8 @@ class Sglang(Backend):
         if counts := [n for n in (sampling.logprobs, sampling.prompt_logprobs) if n is not None]:
             body |= {"return_logprob": True, "top_logprobs_num": max(counts)}
             body["logprob_start_len"] = -1 if sampling.prompt_logprobs is None else 0
+        if adapter := request.adapter or self.own_adapter:
+            body["lora_path"] = adapter
         if request.cache_salt is not None:
             body["cache_salt"] = request.cache_salt
         if info.get("enable_priority_scheduling"):  # Otherwise it may refuse a priority.

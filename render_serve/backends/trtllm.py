@@ -36,6 +36,7 @@ _OPENAI_KEYS = {"role", "content", "name", "refusal", "audio", "function_call", 
 
 class Trtllm(Backend):
     name, owner = "trtllm", "tensorrt_llm"
+    loads_adapters = False
     how_to_enable = ": start it with TRTLLM_ENABLE_RENDER_ENDPOINTS=1"
     loads_with_transformers = True
     excuses = _CALLERS_ERROR

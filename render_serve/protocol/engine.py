@@ -200,8 +200,13 @@ class TokenEngine(Protocol):
         Only a request with a relayable `origin` may get a `RelayedReply`.
         """
 
-    async def truncate_cache(self, token_ids: TokenIds, keep: int, cache_salt: str | None) -> None:
-        """Frees the cached blocks of this prompt that lie past its first `keep` tokens."""
+    async def truncate_cache(
+        self, token_ids: TokenIds, keep: int, cache_salt: str | None, model: str | None = None
+    ) -> None:
+        """Frees the cached blocks of this prompt that lie past its first `keep` tokens.
+
+        `model` is the first name of a model, or an adapter's.
+        """
 
     def health(self) -> Health: ...
 

@@ -34,6 +34,12 @@ REMOTE_RENDERS = Counter(
 QUEUE_DEPTH = Gauge("render_serve_router_queue_depth", "Sequences that wait for a worker.")
 INDEX_BLOCKS = Gauge("render_serve_router_index_blocks", "KV blocks known from events.")
 WORKERS = Gauge("render_serve_router_workers", "Workers in the pool.", ["state", "grade"])
+MODEL_WORKERS = Gauge(
+    "render_serve_router_model_workers", "Workers that can take a model's requests.", ["model"]
+)
+MODEL_QUEUE_DEPTH = Gauge(
+    "render_serve_router_model_queue_depth", "Sequences that wait for a model's workers.", ["model"]
+)
 
 
 @functools.cache

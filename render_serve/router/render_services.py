@@ -5,13 +5,20 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
+from urllib.parse import quote
 
 import orjson
 from xxhash import xxh3_64_intdigest
 
 from render_serve.api.logs import current_trace
 from render_serve.backends.client import Transport, WorkerFault
-from render_serve.dialects.tokens.writer import DATE_HEADER, IDS_HEADER, read_render_reply
+from render_serve.dialects.tokens.writer import (
+    DATE_HEADER,
+    IDS_HEADER,
+    MODEL_HEADER,
+    read_render_reply,
+)
 from render_serve.pipeline.body import Body
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.prepare import PrepareOptions
@@ -26,6 +33,13 @@ log = logging.getLogger(__name__)
 
 _REST_S = 5.0  # How long a service is left alone after it failed.
 _KEY_CHARS = 2048
+
+
+class _Use(NamedTuple):
+    """A service that lacks one model may be good for another."""
+
+    url: str
+    model: str
 
 
 def conversation_key(prompt: Prompt) -> int:
@@ -44,7 +58,7 @@ class RenderServices:
     clock: Callable[[], float] = time.monotonic
 
     def __post_init__(self) -> None:
-        self._resting: dict[str, tuple[float, str]] = {}  # Until when, and why.
+        self._resting: dict[_Use, tuple[float, str]] = {}  # Until when, and why.
 
     async def render(
         self, model: ServedModel, path: str, body: Body, call: Call, options: PrepareOptions
@@ -52,28 +66,32 @@ class RenderServices:
         if options.purpose not in ("generate", "render") or not _suits(model, call):
             return ()
         now, key = self.clock(), conversation_key(call.prompts[0])
-        awake = [url for url in self.urls if self._resting.get(url, (now,))[0] <= now]
+        uses = (_Use(url, model.base) for url in self.urls)
+        awake = [use for use in uses if self._resting.get(use, (now,))[0] <= now]
         result, rendered = "unavailable", list[Rendered]()
         if awake:
             # Rendezvous hashing: when a service goes, only its own conversations move.
-            url = max(awake, key=lambda url: xxh3_64_intdigest(url.encode(), key))
-            if url in self._resting:  # One request finds out, as it may wait out a timeout.
-                self._rest(url, self._resting[url][1])
+            use = max(awake, key=lambda use: xxh3_64_intdigest(use.url.encode(), key))
+            if use in self._resting:  # One request finds out, as it may wait out a timeout.
+                self._rest(use, self._resting[use][1])
             date = (options.date or utc_today()).isoformat()
-            result, rendered = await self._ask(url, path, body, len(call.prompts), date)
+            # The service knows no adapters, and may know the model by another alias.
+            headers = {DATE_HEADER: date, MODEL_HEADER: quote(model.base)}
+            result, rendered = await self._ask(use, path, body, len(call.prompts), headers)
             if result == "ok":
-                result = self._verdict(url, model, rendered)
+                result = self._verdict(use, model, rendered)
             if result in ("ok", "refused"):
-                self._resting.pop(url, None)
+                self._resting.pop(use, None)
         metrics.REMOTE_RENDERS.labels(result).inc()
         return rendered if result == "ok" else ()
 
     async def _ask(
-        self, url: str, path: str, body: Body, count: int, date: str
+        self, use: _Use, path: str, body: Body, count: int, headers: dict[str, str]
     ) -> tuple[str, list[Rendered]]:
-        headers = {**current_trace(), DATE_HEADER: date, IDS_HEADER: "base64"}
+        headers = {**current_trace(), **headers, IDS_HEADER: "base64"}
+        url = f"{use.url}{path}/render"
         try:
-            status, data = await self.transport.fetch(f"{url}{path}/render", body.raw, headers)
+            status, data = await self.transport.fetch(url, body.raw, headers)
             if status in (400, 413):  # Limits may differ, and it is the router's that count.
                 return "refused", []
             if status != 200:
@@ -87,23 +105,23 @@ class RenderServices:
             return "ok", [_without_context(read_render_reply(item)) for item in items]
         except (WorkerFault, ValueError) as error:
             why = error.summary if isinstance(error, WorkerFault) else f"a bad reply: {error}"
-            self._rest(url, why)
+            self._rest(use, why)
             return "failed", []
 
-    def _verdict(self, url: str, model: ServedModel, rendered: Sequence[Rendered]) -> str:
+    def _verdict(self, use: _Use, model: ServedModel, rendered: Sequence[Rendered]) -> str:
         digests, limit = {item.fingerprint for item in rendered}, model.renderer.max_model_len
         if None in digests or (limit and any(len(item.ids) >= limit for item in rendered)):
             return "refused"
         if not all(model.manifest.accepts(digest or "") for digest in digests):
             metrics.MISMATCHES.labels("render_service").inc()
-            self._rest(url, "it has another fingerprint; `render-serve diff` shows how")
+            self._rest(use, "it has another fingerprint; `render-serve diff` shows how")
             return "mismatch"
         return "ok"
 
-    def _rest(self, url: str, why: str) -> None:
-        if self._resting.get(url, (0, ""))[1] != why:
-            log.warning("rendering without %s: %s", url, why)
-        self._resting[url] = self.clock() + _REST_S, why
+    def _rest(self, use: _Use, why: str) -> None:
+        if self._resting.get(use, (0, ""))[1] != why:
+            log.warning("rendering without %s for %s: %s", *use, why)
+        self._resting[use] = self.clock() + _REST_S, why
 
 
 def _suits(model: ServedModel, call: Call) -> bool:

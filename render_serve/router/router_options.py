@@ -119,11 +119,16 @@ class RouterOptions:
     policy: Literal["kv", "least-loaded", "round-robin"] = option(
         "kv", "How to choose a worker. 'kv' weighs cached prefix against load."
     )
+    split_min_tokens: int = option(
+        512,
+        "A role=decode worker that lacks this much of a prompt gets it from a role=prefill worker.",
+        parse=positive_int,
+    )
     max_worker_requests: int = option(
         1024, "Sequences that this router runs on one worker at once.", parse=positive_int
     )
     max_queue: int = option(
-        1024, "Sequences that may wait for a worker; more get 429.", parse=_count
+        1024, "Sequences that may wait for one model's workers; more get 429.", parse=_count
     )
     queue_timeout: float = option(
         30.0, "How long a request waits for a busy worker.", parse=seconds
@@ -153,6 +158,12 @@ class RouterOptions:
         "The share of requests that a stock worker renders too, to catch drift.",
         parse=_share,
         metavar="SHARE",
+    )
+    spot_check_interval: float = option(
+        600.0,
+        "The time between comparisons of the logprobs of a model's workers. 0 turns them off.",
+        parse=_seconds_or_zero,
+        metavar="SECONDS",
     )
     prediction_ttl: float = option(
         600.0, "How long a worker without KV events is taken to keep a prompt.", parse=seconds

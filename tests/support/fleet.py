@@ -50,12 +50,14 @@ class Fleet:
         self.cleanup.push_async_callback(worker.kill)
         return worker
 
-    async def route(self, *workers, **options):
+    async def route(self, *workers, names=("m", "alias"), added=(), **options):
         """Returns once each worker has been looked at. One may be given as the flag's text."""
         targets = tuple(parse_target(getattr(worker, "url", worker)) for worker in workers)
         defaults = {"health_interval": 0.02, "health_timeout": 60, "outage_wait": 0}
-        settings = RouterOptions(worker=targets, **defaults | {"recheck_rate": 0} | options)
-        self.router = Router(self.renderer.served_as("m", "alias"), settings, Discovery(settings))
+        defaults |= {"recheck_rate": 0, "spot_check_interval": 0}
+        settings = RouterOptions(worker=targets, **defaults | options)
+        model = self.renderer.served_as(*names)
+        self.router = Router(model, settings, Discovery(settings), added)
         await self.router.start()
         self.cleanup.push_async_callback(self.router.stop)
         await until(lambda: all(row["state"] != "starting" for row in self.rows()))

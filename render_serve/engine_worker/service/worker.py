@@ -99,7 +99,9 @@ class Worker:
         self._thread.post(partial(self._engine.add, job))
         return stream
 
-    async def truncate_cache(self, token_ids: TokenIds, keep: int, cache_salt: str | None) -> None:
+    async def truncate_cache(
+        self, token_ids: TokenIds, keep: int, cache_salt: str | None, model: str | None = None
+    ) -> None:
         prompt = token_ids[: self._engine.max_model_len]
         await self._between_steps(partial(self._engine.truncate, prompt, keep, cache_salt))
 

@@ -1,10 +1,13 @@
 """Finds out what a worker is, and how far its rendering can be trusted."""
 
 import dataclasses
+import logging
+from collections.abc import Sequence
 
 from render_serve.backends.backend import Backend, Unprobeable
 from render_serve.backends.client import ProbeError, Transport, WorkerFault
 from render_serve.backends.grading import Grader
+from render_serve.backends.listing import Listing
 from render_serve.backends.ours import Ours
 from render_serve.backends.profile import EventSource, Grade, Profile
 from render_serve.backends.registry import detect
@@ -13,41 +16,78 @@ from render_serve.fingerprint.differences import explain, printable
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.rendered import Feature
 from render_serve.router.kv.subscriber import reachable
+from render_serve.router.pool.matching import Match, matches
 from render_serve.router.pool.worker import Inspected
 from render_serve.router.router_options import Target
+
+log = logging.getLogger(__name__)
 
 _NAMES = ("router", "worker")
 
 
 class Inspector:
-    def __init__(self, model: ServedModel, transport: Transport, strict: bool) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        transport: Transport,
+        strict: bool,
+        added: Sequence[ServedModel] = (),
+    ) -> None:
         self.model, self.transport = model, transport
-        self._strict = strict
-        self._grader = Grader(model)
+        self._models = [model, *added]
+        self._graders = {each.base: _ModelGrader(each, strict) for each in self._models}
 
     async def inspect(self, target: Target) -> Inspected:
         """Raises `WorkerFault`."""
         try:
             backend = await detect(self.transport, target.url, target.engine)
-            # Requests name the first, so a name that both sides know goes there.
-            backend.models = tuple(sorted(backend.models, key=lambda n: n not in self.model.names))
-            profile = await backend.describe(self.model)
-            profile = dataclasses.replace(profile, events=_events(target, profile.events))
-            if graded := await self._graded(target, backend, profile):
-                return Inspected(backend, graded)
-            return await self._probed(backend, profile)
+            match = self._match(backend)
+            if match is not None:
+                backend.prefer(match.model.names, match.own_adapter)
+            profile = await backend.describe(match.model if match else self.model)
+            if match is None:
+                return Inspected(backend, self._of_other_model(backend, profile))
+            profile = dataclasses.replace(
+                profile,
+                model=match.model.base,
+                adapters=backend.adapters,
+                prefills_only=target.role == "prefill",
+                events=_events(target, profile.events),
+            )
+            return await self._graders[match.model.base].grade(target, backend, profile)
         except ProbeError as error:
             raise WorkerFault("failed", str(error)) from error
 
+    def _match(self, backend: Backend) -> Match | None:
+        found = matches(self._models, Listing(backend.models, backend.adapters))
+        if len(found) > 1:
+            first, *others = (match.model.base for match in found)
+            said = "worker %s is used for %s alone, though it also lists %s: a worker has one model"
+            log.warning(said, backend.url, first, ", ".join(others))
+        return found[0] if found else None
+
+    def _of_other_model(self, backend: Backend, profile: Profile) -> Profile:
+        served = printable(", ".join(backend.models)) or "no model"
+        why = (
+            f"it serves {served}, not {' or '.join(self._graders)}; if they are the same model, "
+            "give the router that name too with --served-model-name, and else use --add-model"
+        )
+        return dataclasses.replace(profile, grade=Grade.OTHER_MODEL, explanation=why)
+
+
+class _ModelGrader:
+    def __init__(self, model: ServedModel, strict: bool) -> None:
+        self.model = model
+        self._strict = strict
+        self._grader = Grader(model)
+
+    async def grade(self, target: Target, backend: Backend, profile: Profile) -> Inspected:
+        if graded := await self._graded(target, backend, profile):
+            return Inspected(backend, graded)
+        return await self._probed(backend, profile)
+
     async def _graded(self, target: Target, backend: Backend, profile: Profile) -> Profile | None:
         """None: only probes can tell."""
-        if not set(backend.models) & set(self.model.names):
-            served = printable(", ".join(backend.models)) or "no model"
-            why = (
-                f"it serves {served}, not {self.model.names[0]}; if they are the same model, "
-                "give the router that name too with --served-model-name"
-            )
-            return dataclasses.replace(profile, grade=Grade.OTHER_MODEL, explanation=why)
         if isinstance(backend, Ours):
             return await self._compared(backend, profile)
         if isinstance(backend, Unknown) and target.digest is None:

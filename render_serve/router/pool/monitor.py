@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import zmq.asyncio
 
 from render_serve.backends.client import Transport, WorkerFault
-from render_serve.backends.profile import Grade, LoadReport, Profile
+from render_serve.backends.profile import KV_TRANSFER, Grade, LoadReport, Profile
 from render_serve.protocol.worker import SNAPSHOT_PATH
 from render_serve.router import metrics
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.subscriber import EventSubscriber
 from render_serve.router.pool.inspection import Inspector
+from render_serve.router.pool.names import Names
 from render_serve.router.pool.rechecks import demoted
 from render_serve.router.pool.worker import Inspected, State, Uptime, Worker
 from render_serve.router.router_options import RouterOptions, Target
@@ -34,10 +35,11 @@ class PoolContext:
     options: RouterOptions
     transport: Transport
     inspector: Inspector
+    names: Names
     index: KvIndex
     zmq: zmq.asyncio.Context
-    on_change: Callable[[], None]  # A worker's state or profile is not what it was.
-    has_other: Callable[[Worker], bool]  # Whether any other worker is up.
+    on_change: Callable[[], None]  # Workers have come or gone, or a state or profile has changed.
+    has_other: Callable[[Worker], bool]  # Whether any other worker of its model is up.
 
 
 class Monitor:
@@ -47,7 +49,6 @@ class Monitor:
         self._options = shared.options
         self._subscriber: EventSubscriber | None = None
         self._following: asyncio.Task[None] | None = None
-        self._boot_id: str | None = None
         self._silences = 0
 
     async def run(self) -> None:
@@ -99,6 +100,7 @@ class Monitor:
         worker = self._worker
         if worker.known is not None and (not worker.stale or worker.state is State.DRAINING):
             if not self._restarted(await self._poll(worker.known)):
+                await self._shared.names.follow(worker)
                 return
             self._note_outage()
             worker.doubt("it restarted", stale=True)
@@ -108,7 +110,7 @@ class Monitor:
         status, _ = await self._shared.transport.fetch(worker.url + "/health")
         if status >= 500:
             raise WorkerFault("failed", "it is not healthy", status)
-        worker.stale = False
+        worker.stale, worker.listed_at = False, time.monotonic()
         known = await self._shared.inspector.inspect(worker.target)
         report = await self._poll(known)
         if known.profile.boot_id not in (None, report.boot_id):
@@ -124,32 +126,35 @@ class Monitor:
             worker.other_requests = worker.other_tokens = 0
             raise
         worker.take_report(report, *booked)
-        self._boot_id = self._boot_id or report.boot_id
+        worker.boot_id = worker.boot_id or report.boot_id
         if self._subscriber is not None and not self._restarted(report):
             self._subscriber.published = report.next_event_seq
         return report
 
     def _restarted(self, report: LoadReport) -> bool:
-        return None not in (report.boot_id, self._boot_id) and report.boot_id != self._boot_id
+        boots = report.boot_id, self._worker.boot_id
+        return None not in boots and boots[0] != boots[1]
 
     async def _adopt(self, known: Inspected, report: LoadReport) -> None:
         worker = self._worker
         old = worker.known.profile if worker.known else None
-        same_boot = report.boot_id is not None and report.boot_id == self._boot_id
+        same_boot = report.boot_id is not None and report.boot_id == worker.boot_id
         if self._restarted(report):
             self._note_outage()
-        if not same_boot:
+        same_use = same_boot and _use(worker.known) == _use(known)
+        if not same_use:
             worker.demotions.clear()
         known = demoted(known, worker.demotions)
         profile = known.profile
-        if not same_boot or old is None or old.events != profile.events:
+        if not same_use or old is None or old.events != profile.events:
             await self._unfollow()
             self._shared.index.clear(worker.cache)
+            worker.cache.own_adapter = known.backend.own_adapter
             self._follow(profile)
-        worker.known, self._boot_id = known, report.boot_id
+        worker.known, worker.boot_id = known, report.boot_id
         worker.cache.capacity = profile.cache_tokens
-        if old is None or _verdict(old) != _verdict(profile):
-            _announce(worker.url, known.backend.name, profile)
+        if old is None or (old.model, _verdict(old)) != (profile.model, _verdict(profile)):
+            _announce(worker.target, known.backend.name, profile)
 
     def _note_outage(self, refuses: bool = False) -> None:
         """A worker that drains looks as dead to a check, but its open requests carry on."""
@@ -205,16 +210,25 @@ class Monitor:
             await asyncio.wait([task])
 
 
+def _use(known: Inspected | None) -> tuple[str | None, str | None] | None:
+    return known and (known.profile.model, known.backend.own_adapter)
+
+
 def _verdict(profile: Profile) -> str:
     habits = "".join(f"\nhabit, {name}: it {habit}" for name, habit in profile.habits.items())
     return f"{profile.grade}{': ' if profile.explanation else ''}{profile.explanation}{habits}"
 
 
-def _announce(url: str, engine: str, profile: Profile) -> None:
+def _announce(target: Target, engine: str, profile: Profile) -> None:
     if profile.explanation:
         metrics.MISMATCHES.labels("inspection").inc()
     level = logging.WARNING if profile.explanation else logging.INFO
-    log.log(level, "worker %s (%s) is %s", url, engine, _verdict(profile))
+    what = f"{engine}, {profile.model}" if profile.model else engine
+    log.log(level, "worker %s (%s) is %s", target.url, what, _verdict(profile))
+    if target.role and profile.model and KV_TRANSFER not in profile.capabilities:
+        fate = "gets no requests" if profile.prefills_only else "does all its own prefill"
+        why = "only a vLLM with a NixlConnector can share a request"
+        log.warning("worker %s has role=%s and %s: %s", target.url, target.role, fate, why)
 
 
 class Pool:
@@ -239,7 +253,7 @@ class Pool:
                 task = asyncio.create_task(self._watch(worker))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
-        if leaving:
+        if staying.keys() != set(targets):
             self._shared.on_change()
 
     async def close(self) -> None:
@@ -253,4 +267,5 @@ class Pool:
         await Monitor(worker, self._shared).run()
         self._workers.remove(worker)
         self._shared.index.discard(worker.cache)
+        self._shared.on_change()
         log.info("worker %s has left", worker.url)

@@ -63,6 +63,8 @@ class Worker:
         self.uptime = Uptime()
         self.changes = 0  # Of state. One may be made and undone during a single check.
         self.known: Inspected | None = None
+        self.boot_id: str | None = None
+        self.listed_at = 0.0  # When it was last asked for its models.
         self.stale = True  # Whether `known` must be fetched again.
         self.demotions: dict[Feature, str] = {}  # What live requests disproved, and how.
         self.unexplained: Inspected | None = None  # What was known when a re-check last warned.
@@ -78,6 +80,10 @@ class Worker:
         self.last_used = 0
         self.hits = Hits()
         self.forwards: Counter[str] = Counter()
+
+    @property
+    def model(self) -> str | None:
+        return self.known.profile.model if self.known else None
 
     def become(self, state: State, detail: str = "") -> None:
         if self.state is State.DRAINING:

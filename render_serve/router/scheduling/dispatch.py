@@ -3,12 +3,13 @@
 import asyncio
 import bisect
 import time
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import count
 from typing import TypeAlias
 
+from render_serve.backends.profile import KV_TRANSFER
 from render_serve.protocol.engine import TokenRequest
 from render_serve.protocol.errors import Overloaded
 from render_serve.router import metrics
@@ -21,6 +22,7 @@ from render_serve.router.scheduling.policy import COSTS, Candidate, choose
 
 _Choice: TypeAlias = tuple[Worker, Inspected, Decision]
 _KINDS = 64  # Of request, whose decisions are kept.
+_TRANSFERS_PER_TOKEN = 16  # Moving a token's KV takes about this much less than computing it.
 
 
 @dataclass(slots=True, eq=False)
@@ -34,15 +36,27 @@ class Lease:
     overlap: int
     prefilled: bool = False
     released: bool = False
+    queued: int = 0  # What it adds to the worker's prefill load.
+    # At a decode worker: how much of the overlap other requests have yet to bring there.
+    awaited: int = 0
 
     @property
     def new_tokens(self) -> int:
         return self.keys.length - self.overlap
 
+    def prefill_here(self) -> None:
+        if not (self.prefilled or self.released):
+            self.worker.prefill_tokens += self.new_tokens - self.queued
+            self.queued = self.new_tokens
+
+    def prefill_elsewhere(self) -> None:
+        self.worker.prefill_tokens -= self.queued
+        self.queued = 0
+
     def first_output(self) -> None:
         if not (self.prefilled or self.released):
             self.prefilled = True
-            self.worker.prefill_tokens -= self.new_tokens
+            self.prefill_elsewhere()
             predictions = self.worker.cache.predictions(self.keys)
             predictions.stop_computing(self.keys.marks_past(self.overlap))
 
@@ -61,6 +75,8 @@ class Dispatcher:
     def __init__(self, workers: Sequence[Worker], index: KvIndex, options: RouterOptions) -> None:
         """`workers` is the pool's own list, which changes as workers join and leave."""
         self._workers = workers
+        self.differ: Callable[[Worker, Worker], bool] = lambda a, b: False  # In their weights.
+        self._can_split = False
         self._index = index
         self._options = options
         self._fallback = options.on_mismatch == "fallback"
@@ -112,6 +128,32 @@ class Dispatcher:
             raise
         return ticket.lease
 
+    def prefiller(
+        self, request: TokenRequest, needs: Needs, decode: Lease, avoid: Collection[Worker] = ()
+    ) -> Lease | None:
+        """A worker to compute the prompt for `decode`, if that is worth it and one has room now.
+
+        It is none of `avoid`.
+        """
+        if not self._splits(decode.worker) or decode.decision.mode != "tokens":
+            return None
+        if decode.new_tokens + decode.awaited < self._options.split_min_tokens:
+            return None
+        # It writes one token, which is dropped, so of the sampling it needs to support nothing.
+        capabilities = needs.capabilities & {"cache_salt"} | {KV_TRANSFER}
+        first_leg = replace(
+            needs,
+            capabilities=capabilities,
+            has_text=False,
+            early_grammar=False,
+            weights=None,
+            prefill=True,
+            like=decode.worker,
+        )
+        if (lease := self._place(_Ticket(request, first_leg, (), avoid))) is not None:
+            decode.prefill_elsewhere()
+        return lease
+
     def release(self, lease: Lease) -> None:
         """A second call does nothing."""
         if lease.released:
@@ -126,6 +168,7 @@ class Dispatcher:
 
     def pool_changed(self) -> None:
         self._decided.cache_clear()
+        self._can_split = any(w.state is State.UP and _acts_as(w, "prefill") for w in self._workers)
         self._serve_queue()
         for ticket in self._queue:
             ticket.changed.set()
@@ -142,21 +185,29 @@ class Dispatcher:
     def _has_room(self, worker: Worker) -> bool:
         return worker.state is State.UP and worker.requests < self._options.max_worker_requests
 
+    def _splits(self, worker: Worker) -> bool:
+        return self._can_split and _acts_as(worker, "decode")
+
     def _place(self, ticket: _Ticket) -> Lease | None:
         if not (choices := self._choices(ticket)):
             return None
         request, as_text = ticket.request, choices[0][2].mode == "text"
-        keys = PromptKeys(request.token_ids, request.cache_salt, as_text, request.segments)
+        keys = PromptKeys(
+            request.token_ids, request.cache_salt, as_text, request.segments, request.adapter
+        )
         workers = [worker for worker, _, _ in choices]
         overlaps = self._index.hits(keys, [worker.cache for worker in workers])
         best = self._choose(keys, workers, overlaps) if len(workers) > 1 else 0
         lease = Lease(*choices[best], keys, overlaps[best])
         worker = lease.worker
         worker.requests += 1
-        worker.prefill_tokens += lease.new_tokens
         worker.last_used = next(self._turns)
+        lease.prefill_here()
+        predictions = worker.cache.predictions(keys)
+        if self._splits(worker):
+            lease.awaited = min(predictions.underway(keys.marks), lease.overlap)
         self._index.book(worker.cache, keys)
-        worker.cache.predictions(keys).start_computing(keys.marks_past(lease.overlap))
+        predictions.start_computing(keys.marks_past(lease.overlap))
         return lease
 
     def _choices(self, ticket: _Ticket) -> list[_Choice]:
@@ -168,7 +219,7 @@ class Dispatcher:
             known = worker.known
             if not known or worker.state is not up or worker.requests >= room or worker in full:
                 continue
-            if not fits(needs, known.profile):
+            if not fits(needs, known.profile) or (needs.like and self.differ(needs.like, worker)):
                 continue
             if (choice := decided.get(worker)) is None or choice[1] is not known:
                 decision = decide(needs, known.profile, self._fallback)
@@ -191,16 +242,28 @@ class Dispatcher:
             )
             for worker, overlap in zip(workers, overlaps, strict=True)
         ]
+        if self._can_split:
+            candidates = [*map(self._as_split, workers, candidates)]
         return choose(self._cost, candidates, [worker.last_used for worker in workers])
+
+    def _as_split(self, worker: Worker, candidate: Candidate) -> Candidate:
+        """A decode worker fetches what it lacks. At full price, a hot prefix would never spread."""
+        least = self._options.split_min_tokens
+        if candidate.new_tokens <= least or not self._splits(worker):
+            return candidate
+        fetched = (candidate.new_tokens - least) // _TRANSFERS_PER_TOKEN
+        return candidate._replace(new_tokens=least + fetched)
 
     def _time_left(self, ticket: _Ticket, waited_s: float) -> float:
         """How much longer the request may wait. Raises `ServeError` if that is no time."""
-        options, limit, busy = self._options, 0.0, False
+        options, needs, limit, busy = self._options, ticket.needs, 0.0, False
         decisions = {}
         for worker in self._workers:
             if worker.state is State.DRAINING:
                 continue
-            decision = worker.known and decide(ticket.needs, worker.known.profile, self._fallback)
+            decision = worker.known and decide(needs, worker.known.profile, self._fallback)
+            if needs.like and self.differ(needs.like, worker):
+                decision = Decision(None, "weights")
             decisions[worker] = decision
             usable = decision is None or decision.mode is not None
             if worker in ticket.full:
@@ -214,9 +277,14 @@ class Dispatcher:
             limit = options.outage_wait
         if waited_s < limit:
             return limit - waited_s
-        reason, error = refusal(ticket.needs, decisions, busy)
+        reason, error = refusal(needs, decisions, busy)
         metrics.REFUSALS.labels(reason).inc()
         raise error
+
+
+def _acts_as(worker: Worker, role: str) -> bool:
+    known = worker.known
+    return worker.target.role == role and bool(known and KV_TRANSFER in known.profile.capabilities)
 
 
 def _no_choices(kind: Hashable) -> dict[Worker, _Choice]:

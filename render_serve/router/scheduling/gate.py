@@ -6,14 +6,17 @@ from operator import attrgetter
 from typing import Literal, NamedTuple, TypeAlias
 
 from render_serve.backends.profile import Grade, Profile
+from render_serve.dialects.fields import quoted
 from render_serve.protocol.engine import SamplingParams, TokenRequest
-from render_serve.protocol.errors import Overloaded, RenderError, ServeError, Unavailable
+from render_serve.protocol.errors import NotFound, Overloaded, RenderError, ServeError, Unavailable
 from render_serve.protocol.rendered import Feature
 from render_serve.router.pool.worker import State, Worker
 
 Mode: TypeAlias = Literal["tokens", "text"]
 _CAUSES = {
     "other_model": "serves another model",
+    "prefill_only": "has role=prefill",
+    "adapter": "does not have this adapter",
     "weights": "does not report the same weights",
     "context_length": "has a context of {} tokens",
     "capability": "does not support {}",
@@ -44,30 +47,34 @@ class Needs:
 
     digest: str | None  # None: the IDs are not exact, or nothing can vouch for them.
     length: int
+    adapter: str | None = None
     features: frozenset[Feature] = frozenset({Feature.TEXT})
     capabilities: frozenset[str] = frozenset()
     has_text: bool = False
     escaped: bool = False
     early_grammar: bool = False  # Its constraint applies before the reasoning has ended.
     weights: str | None = None  # Set for a mid-stream failover.
+    prefill: bool = False  # It is the first leg of a request that is split.
+    like: Worker | None = None  # It has the rest of the work, so their weights must not differ.
 
     @property
     def kind(self) -> Hashable:
         """Requests of one kind get the same decision from any worker that they fit."""
-        return _all_but_length(self)
+        return _kind(self)
 
 
-_all_but_length = attrgetter(*(field.name for field in fields(Needs) if field.name != "length"))
+_kind = attrgetter(*(f.name for f in fields(Needs) if f.name not in ("length", "adapter", "like")))
 
 
 def needs_of(request: TokenRequest, own_digest: str | None) -> Needs:
     digest, length = request.fingerprint or own_digest, len(request.token_ids)
-    capabilities = capabilities_for(request.sampling, request.cache_salt)
+    adapter, capabilities = request.adapter, capabilities_for(request.sampling, request.cache_salt)
     if (origin := request.origin) is None:
-        return Needs(digest=digest, length=length, capabilities=capabilities)
+        return Needs(digest=digest, length=length, adapter=adapter, capabilities=capabilities)
     return Needs(
         digest=digest if origin.exact and own_digest else None,
         length=length,
+        adapter=adapter,
         features=origin.features | {Feature.TEXT},
         capabilities=capabilities,
         has_text=origin.relayable,
@@ -102,6 +109,8 @@ def capabilities_for(sampling: SamplingParams, cache_salt: str | None) -> frozen
 
 
 def fits(needs: Needs, profile: Profile) -> bool:
+    if needs.adapter is not None and needs.adapter not in profile.adapters:
+        return False
     return profile.max_model_len is None or needs.length < profile.max_model_len
 
 
@@ -109,6 +118,10 @@ def decide(needs: Needs, profile: Profile, fallback: bool) -> Decision:
     """`fallback` lets a worker that does not match have the text."""
     if profile.grade is Grade.OTHER_MODEL:
         return Decision(None, "other_model")
+    if profile.prefills_only != needs.prefill:
+        return Decision(None, "prefill_only")
+    if needs.adapter is not None and needs.adapter not in profile.adapters:
+        return Decision(None, "adapter")
     if needs.weights is not None and profile.weights != needs.weights:
         return Decision(None, "weights")
     if not fits(needs, profile):
@@ -164,8 +177,11 @@ def refusal(
     if len(refused) < len(decisions) or not decisions:
         also = f" (any other {' or '.join(causes)})" if causes else ""
         return "no_worker", Unavailable(f"no worker that could take this request is up{also}")
-    serving = [d for d in refused if d.reason != "other_model"]
+    serving = [d for d in refused if d.reason not in ("other_model", "prefill_only", "adapter")]
     all_up = all(worker.state is State.UP for worker in decisions)
+    if not serving and all_up and any(d.reason == "adapter" for d in refused):
+        why = f"no worker has the adapter {quoted(needs.adapter or '')} any more"
+        return "adapter", NotFound(why, param="model")
     if serving and all_up and all(d.reason == "context_length" for d in serving):
         longest = max(int(d.subject) for d in serving)
         message = f"the prompt has {needs.length} tokens, and the workers' context is {longest}"
