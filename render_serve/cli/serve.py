@@ -3,6 +3,7 @@
 import os
 import socket
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import click
 
 from render_serve.api.server_options import ServerOptions
+from render_serve.cli.added_models import ModelSpec, add_model_flag, model_specs
 from render_serve.cli.flags import flags, gather
 from render_serve.protocol.flags import option, positive_int
 from render_serve.render.options import RenderOptions
@@ -24,29 +26,29 @@ class ScaleOptions:
 
 @click.command("serve")
 @click.argument("model")
+@add_model_flag
 @flags(ServerOptions, ScaleOptions, RenderOptions)
 def command(model: str, **values: Any) -> None:
     """Run the render service: no weights, no torch, no GPU."""
-    options, render = gather(ServerOptions, values), gather(RenderOptions, values)
+    options, specs = gather(ServerOptions, values), model_specs(model, values)
     if (count := gather(ScaleOptions, values).api_server_count) == 1:
-        _serve(model, options, render)
+        _serve(specs, options)
     else:
-        _serve_many(model, options, render, count)
+        _serve_many(specs, options, count)
 
 
 def _serve(
-    model: str, options: ServerOptions, render: RenderOptions, listener: socket.socket | None = None
+    specs: Sequence[ModelSpec], options: ServerOptions, listener: socket.socket | None = None
 ) -> None:
     from render_serve.api.server import serve, set_up
     from render_serve.api.service import Service
-    from render_serve.cli.served_model import load_model
+    from render_serve.cli.served_model import load_models
 
     listener = set_up(options, listener)
-    models = [load_model(model, options, render)]
-    serve(Service(role="renderer", options=options, models=models), listener)
+    serve(Service(role="renderer", options=options, models=load_models(specs)), listener)
 
 
-def _serve_many(model: str, options: ServerOptions, render: RenderOptions, count: int) -> None:
+def _serve_many(specs: Sequence[ModelSpec], options: ServerOptions, count: int) -> None:
     from render_serve.api.listener import bind
     from render_serve.api.logs import configure_logging
     from render_serve.cli.supervisor import Child, Supervisor
@@ -57,9 +59,11 @@ def _serve_many(model: str, options: ServerOptions, render: RenderOptions, count
         bind(options.host, options.port) as listener,
         tempfile.TemporaryDirectory(prefix="render-serve-metrics-") as metrics,
     ):
-        locate(model, render.revision)  # One download, not one for each process.
+        for spec in specs:  # One download, not one for each process.
+            with spec.named_in_errors():
+                locate(spec.model, spec.options.revision)
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics
-        run = partial(_serve, model, options, render, listener)
+        run = partial(_serve, specs, options, listener)
         children = [Child(f"server-{index}", run) for index in range(count)]
 
         def is_listening() -> bool:

@@ -1,8 +1,10 @@
-"""Loads the model that a server is to serve."""
+"""Loads the models that a server is to serve."""
 
 import logging
+from collections.abc import Sequence
 
 from render_serve.api.server_options import ServerOptions
+from render_serve.cli.added_models import ModelSpec
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.renderer import Renderer
 from render_serve.protocol.errors import SetupError
@@ -14,14 +16,29 @@ logger = logging.getLogger(__name__)
 
 
 def load_model(model: str, server: ServerOptions, options: RenderOptions) -> ServedModel:
-    check_parser_names(options)
-    renderer = Renderer(load_model_files(model, options.revision), options)
-    if not renderer.templates and not renderer.extension.builds_prompt:
-        raise SetupError(f"{model} has no chat template: give one with --chat-template")
-    served = renderer.served_as(*server.served_model_name)
+    return load_models([ModelSpec(model, server.served_model_name or (model,), options)])[0]
+
+
+def load_models(specs: Sequence[ModelSpec]) -> list[ServedModel]:
+    found, models = [], []
+    for spec in specs:  # Before any is loaded, so that a mistake in the last one fails fast.
+        with spec.named_in_errors():
+            check_parser_names(spec.options)
+            found.append(load_model_files(spec.model, spec.options.revision))
+    for spec, files in zip(specs, found, strict=True):
+        with spec.named_in_errors():
+            renderer = Renderer(files, spec.options)
+            if not renderer.templates and not renderer.extension.builds_prompt:
+                why = "has no chat template: give one with --chat-template"
+                raise SetupError(f"{spec.model} {why}")
+        models.append(renderer.served_as(*spec.names))
+        _log_parsers(models[-1], f"{spec.names[0]}: " if len(specs) > 1 else "")
+    return models
+
+
+def _log_parsers(served: ServedModel, lead: str) -> None:
     calls = served.replies.tool_call_parser or "none (set one with --tool-call-parser)"
     reasoning = served.replies.reasoning_parser or "none"
-    logger.info("tool-call parser: %s; reasoning parser: %s", calls, reasoning)
+    logger.info("%stool-call parser: %s; reasoning parser: %s", lead, calls, reasoning)
     for fault in served.replies.faults:
-        logger.warning("replies may be misread. %s", fault)
-    return served
+        logger.warning("%sreplies may be misread. %s", lead, fault)
