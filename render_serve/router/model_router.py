@@ -5,6 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Iterable
 
+from render_serve.backends.client import Transport
 from render_serve.backends.connections import Connections
 from render_serve.backends.profile import Profile
 from render_serve.dialects.fields import check_vocabulary
@@ -14,6 +15,7 @@ from render_serve.router.forwarding.forward import Forwarder
 from render_serve.router.forwarding.quarantine import Quarantine
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.pool.rechecks import Rechecks
+from render_serve.router.pool.weights import WeightChecks
 from render_serve.router.pool.worker import State, Worker
 from render_serve.router.router_options import RouterOptions
 from render_serve.router.scheduling.dispatch import Dispatcher
@@ -35,7 +37,14 @@ class ModelRouter:
         self._options = options
         self._index = index
 
-    def start(self, connections: Connections, cleanup: contextlib.AsyncExitStack) -> None:
+    def start(
+        self, transport: Transport, connections: Connections, cleanup: contextlib.AsyncExitStack
+    ) -> None:
+        self.weights = WeightChecks(
+            self._model, self.workers, transport, connections, self._options
+        )
+        cleanup.push_async_callback(self.weights.close)
+        self.dispatcher.differ = self.weights.differ
         rechecks = Rechecks(self._model, self._options.recheck_rate)
         cleanup.push_async_callback(rechecks.close)
         cleanup.callback(self.quarantine.close)
@@ -66,6 +75,7 @@ class ModelRouter:
     def pool_changed(self, workers: Iterable[Worker]) -> None:
         self.workers[:] = [worker for worker in workers if worker.model in (None, self.name)]
         self.dispatcher.pool_changed()
+        self.weights.pool_changed()
         # A worker that is down still counts: a prompt is not too long, nor an adapter unknown,
         # because it restarts.
         staying = [p for w, p in self._suitable().items() if w.state is not State.DRAINING]

@@ -81,7 +81,7 @@ class Router:
         connections = Connections(transport)
         cleanup.callback(connections.close)
         for router in self._routers.values():
-            router.start(connections, cleanup)
+            router.start(transport, connections, cleanup)
         metrics.QUEUE_DEPTH.set_function(self._queued)
         metrics.INDEX_BLOCKS.set_function(lambda: self.index.blocks)
         pool.reconcile(await self._discovery.targets())
@@ -141,11 +141,13 @@ class Router:
                 }
                 for name, router in self._routers.items()
             ],
-            "workers": [
-                describe_worker(worker, self._router_of(worker).served.manifest.digest)
-                for worker in self.workers
-            ],
+            "workers": [self._describe(worker) for worker in self.workers],
         }
+
+    def _describe(self, worker: Worker) -> Json:
+        router = self._router_of(worker)
+        row = describe_worker(worker, router.served.manifest.digest)
+        return {**row, "weights": router.weights.describe(worker)}
 
     def _router_of(self, worker: Worker) -> ModelRouter:
         return self._first if worker.model is None else self._routers[worker.model]

@@ -17,8 +17,7 @@ from render_serve.router.pool.worker import State, Worker
 log = logging.getLogger(__name__)
 
 _INTERVALS = 5  # Health intervals between two readings.
-# For readings that an unknown name asks for: the least time between two, and the longest wait.
-_PAUSE_S, _PATIENCE_S = 0.5, 1.0
+_PAUSE_S = 0.5  # The least time between two rounds that unknown names ask for.
 
 
 class Names:
@@ -65,11 +64,7 @@ class Names:
     async def _round(self) -> None:
         await asyncio.sleep(max(self._asked_at + _PAUSE_S - time.monotonic(), 0))
         self._next, self._asked_at = None, time.monotonic()
-        readings = asyncio.gather(*map(self._read, self._with_adapters()))
-        try:
-            await asyncio.wait_for(readings, _PATIENCE_S)
-        except TimeoutError:
-            log.debug("not every worker listed its models in time")
+        await asyncio.gather(*map(self._read, self._with_adapters()))
 
     async def _read(self, worker: Worker) -> None:
         if worker.known is None:
