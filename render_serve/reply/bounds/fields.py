@@ -1,11 +1,13 @@
 """Finds the constraints in a request's fields, and checks them against the limits.
 
-Each function raises `LimitError`, or `RenderError` for text that should be JSON and is not.
+Each function raises `LimitError`, or `RenderError` for text that should be JSON and is not, and
+for a field that is not the caller's to set.
 """
 
 from typing import Any
 
 from render_serve.protocol.conversation import Json
+from render_serve.protocol.errors import refuse
 from render_serve.reply.bounds.grammar import measure_grammar
 from render_serve.reply.bounds.meter import Meter
 from render_serve.reply.bounds.schema import measure_schema
@@ -18,6 +20,13 @@ _ONLY_SHOWN = {"description", "input_examples"}
 # vLLM's, SGLang's and llama.cpp's.
 _RELAYED = ["response_format", "text", "output_config", "output_format", "structured_outputs"]
 _RELAYED += ["json_schema", "regex", "ebnf", "grammar", "grammar_triggers", "structural_tag"]
+# They name a host for the engine to connect to, or blocks for it to read or to hold.
+TRANSFER_FIELDS = (
+    *("kv_transfer_params", "ec_transfer_params"),  # vLLM
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room", "disagg_prefill_dp_rank"),  # SGLang
+    "disaggregated_params",  # TensorRT-LLM
+)
+NO_TRANSFER = "transfer parameters are never taken from a caller"
 
 
 def check_length(value: Any, param: str) -> None:
@@ -43,6 +52,7 @@ def check_relayed(body: Json, *, compiles_all_tools: bool = True) -> None:
 
     Unless it `compiles_all_tools`, it does so only if a call is forced or some tool is strict.
     """
+    _refuse_transfer(body)
     for key in _RELAYED:
         check_constraint(key, body.get(key), key)
     choice = body.get("tool_choice") or "auto"
@@ -66,6 +76,14 @@ def check_relayed(body: Json, *, compiles_all_tools: bool = True) -> None:
     meter.counts_items = mode != "auto"  # Only forced calls reach llguidance as a schema.
     meter.admit(tools)
     _measure("tools", tools, meter)
+
+
+def _refuse_transfer(body: Json) -> None:
+    places = {"": body, **{f"{key}.": body.get(key) for key in ("vllm_xargs", "extra_args")}}
+    for path, fields in places.items():
+        for key in TRANSFER_FIELDS:
+            if isinstance(fields, dict) and fields.get(key) not in (None, {}):
+                refuse(path + key, f"must be left out: {NO_TRANSFER}")
 
 
 def _function(tool: Any) -> Json:
