@@ -135,13 +135,13 @@ class _Details(msgspec.Struct):
     cached_tokens: Count | None = None
 
 
-class _Usage(msgspec.Struct):
+class Usage(msgspec.Struct):
     prompt_tokens_details: _Details | None = None
 
 
 class _Chunk(Event):
     choices: list[_Choice] = []
-    usage: _Usage | None = None
+    usage: Usage | None = None
     prompt_logprobs: Any = None
 
 

@@ -1,5 +1,6 @@
 """vLLM: its generate route where that is enabled, and otherwise completions of token arrays."""
 
+import contextlib
 import dataclasses
 import re
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import orjson
 
 from render_serve.backends.backend import Backend, TokenCall, dumps, dumps_with_prompt, positive
-from render_serve.backends.client import JsonReply, ProbeError
-from render_serve.backends.profile import EventSource, Profile
+from render_serve.backends.client import JsonReply, ProbeError, WorkerFault
+from render_serve.backends.kv_transfer import HOLD, Transfer
+from render_serve.backends.profile import KV_TRANSFER, EventSource, Profile
 from render_serve.backends.sampling import logit_bias, regex, shared_sampling
 from render_serve.backends.streams import ChunkDecoder
 from render_serve.dialects.fields import INT32_MAX
@@ -26,6 +28,7 @@ _GENERATE_SINCE = (0, 33)
 _LARK_SINCE = (0, 35)
 
 _MOST_STOPS = 4  # It refuses more. The routes check them all.
+_NO_MODEL = "render-serve: free the prefill's blocks"
 
 _TELLTALE = "~"  # No model would write it unasked.
 _TRIALS = (
@@ -64,7 +67,7 @@ class Vllm(Backend):
         _, metrics = await self.transport.fetch(self.url + "/metrics")
         root = self.card.get("root")
         return Profile(
-            capabilities=_CAPABILITIES | constraints,
+            capabilities=_CAPABILITIES | constraints | _connector(metrics),
             waits_for_reasoning=waits,
             max_model_len=self.max_model_len,
             cache_tokens=_cache_tokens(metrics),
@@ -133,6 +136,23 @@ class Vllm(Backend):
         if decoder.streams:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         return TokenCall(path, dumps_with_prompt(body, request), decoder)
+
+    def prefill_call(self, request: TokenRequest, whole_cache: bool) -> tuple[str, bytes]:
+        """The path and body of a prefill leg. Its token is dropped, so no sampling matters."""
+        sampling = SamplingParams(max_tokens=1, temperature=0)
+        request = dataclasses.replace(request, sampling=sampling, stop_hints=())
+        path, body = self._request(request, reports_reuse=self._publishes and not whole_cache)
+        body.pop("return_token_ids", None)  # It would send the prompt back.
+        return path, dumps_with_prompt(body | {"kv_transfer_params": HOLD}, request)
+
+    async def decline(self, transfer: Transfer) -> None:
+        """Has it tell the prefill worker to free the blocks now, and not when their lease ends.
+
+        No route is meant for that, but it does so for a completion that it refuses.
+        """
+        body = transfer.added_to(dumps({"model": _NO_MODEL, "prompt": [0], "max_tokens": 1}))
+        with contextlib.suppress(WorkerFault):
+            await self.transport.fetch(self.url + COMPLETIONS.path, body)
 
     def _request(self, request: TokenRequest, reports_reuse: bool = False) -> tuple[str, Json]:
         sampling, limit = request.sampling, self.max_tokens(request)
@@ -218,6 +238,12 @@ def _event_source(sources: Json) -> EventSource | None:
             replay = config.get("replay_endpoint")
             return EventSource(endpoint, replay if isinstance(replay, str) else None)
     return None
+
+
+def _connector(metrics: bytes) -> set[str]:
+    """Only its metrics show NixlConnector. With `--disable-log-stats`, `role=` must be trusted."""
+    is_ruled_out = b"vllm:num_requests_running" in metrics and b"vllm:nixl_" not in metrics
+    return set() if is_ruled_out else {KV_TRANSFER}
 
 
 def _cache_tokens(metrics: bytes) -> int | None:

@@ -33,6 +33,7 @@ class FakeVllm(FakeWorker):
     reasoning_parser = False
     refused_constraints = ()
     cache_config = 'block_size="16",num_gpu_blocks="1000"'
+    has_connector = False
 
     def status(self):
         card = {"id": self.model, "owned_by": "vllm", "root": "/weights", "permission": []}
@@ -45,7 +46,9 @@ class FakeVllm(FakeWorker):
             "/metrics": f"process_start_time_seconds {int(self.boot_id, 16)}.0\n"
             f"vllm:num_requests_running{labels} {self.other_load}.0\n"
             f'vllm:num_requests_waiting_by_reason{{reason="capacity"}} 50.0\n'
-            f"vllm:cache_config_info{{{self.cache_config}}} 1.0\n",
+            f"vllm:cache_config_info{{{self.cache_config}}} 1.0\n"
+            + f"vllm:nixl_num_failed_transfers_total{labels} 0.0\n"
+            * self.has_connector,
         }
 
     async def post(self, request, body):
@@ -151,6 +154,54 @@ class FakeVllm(FakeWorker):
             yield choice
             if finish:
                 return
+
+
+class FakeNixlVllm(FakeVllm):
+    """With NixlConnector. `test_vllm_split.py` runs the real one.
+
+    For a prefill leg, an entry of `faults` is a status, "hang", "die", or the body to answer with.
+    """
+
+    has_connector = True
+    prefill_cached = 32
+
+    def __init__(self, renderer, model="m"):
+        super().__init__(renderer, model)
+        self.held, self.declined = [], []  # The `kv_transfer_params` of each.
+
+    async def post(self, request, body):
+        if "kv_transfer_params" in body and body["model"].startswith("render-serve"):
+            self.declined.append(body["kv_transfer_params"])
+            return error(404, "no such model")
+        return await super().post(request, body)
+
+    async def _generate(self, request, body, prompt, params):
+        if not body.get("kv_transfer_params", {}).get("do_remote_decode"):
+            return await super()._generate(request, body, prompt, params)
+        tokens = self.output(body, prompt, params["max_tokens"])
+        self.headers.append(request.headers)
+        match self.faults.popleft() if self.faults else None:
+            case int(status):
+                return error(status, "as scripted")
+            case bytes(reply):
+                return web.Response(body=reply)
+            case "hang":
+                self.open_streams += 1
+                try:
+                    await self.resume.wait()
+                finally:
+                    self.open_streams -= 1
+            case "die":
+                await self._succumb("die")
+        held = {
+            "do_remote_prefill": True,
+            "remote_block_ids": [[len(self.held) + 1]],
+            "remote_port": self.port,
+            "remote_prefill_cached_tokens": self.prefill_cached,
+            "of_a_later_release": [1 << 70, None],
+        }
+        self.held.append(held)
+        return web.json_response({"choices": [{"token_ids": tokens}], "kv_transfer_params": held})
 
 
 _VARIABLES = (

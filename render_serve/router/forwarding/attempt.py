@@ -44,7 +44,6 @@ class Attempt:
         self._dispatcher = dispatcher
         self._failed = False
         self.worker.exchanges.add(self.exchange)
-        group.workers.add(self.worker)
 
     @property
     def headers(self) -> dict[str, str]:
@@ -62,8 +61,26 @@ class Attempt:
         mode, reason, _ = self.lease.decision
         metrics.child(metrics.FORWARDS, mode, reason).inc()
         self.worker.forwards[str(mode)] += 1
+        self.count_routed()
+
+    def count_routed(self) -> None:
         self.worker.hits.routed += self.lease.keys.length
         self.worker.hits.predicted += self.lease.overlap
+
+    async def recovers_from(self, error: WorkerFault | ServeError) -> bool:
+        """Whether to send the call that met this error once more, to the same worker."""
+        return False
+
+    def excused(self, fault: WorkerFault) -> WorkerFault:
+        """A 5xx that the engine sends in good health, as the 429 that it stands for."""
+        excuses = self.lease.decision.mode == "tokens" and (fault.status or 0) >= 500
+        if excuses and self.lease.known.backend.is_blameless(fault.message):
+            return WorkerFault("busy", fault.message, 429)
+        return fault
+
+    def cached_tokens(self, reported: int) -> int | None:
+        """How many of the prompt's tokens no worker computed, given what this one reports."""
+        return reported
 
     def count_hit(self, cached_tokens: int) -> None:
         length = self.lease.keys.length
@@ -85,16 +102,19 @@ class Attempt:
         self._failed = True
         log.info("worker %s failed a request: %s", self.worker.url, fault.summary)
         metrics.RETRIES.labels(fault.kind).inc()
-        self._suspect(fault)
+        self.suspect(fault)
         if fault.status == 409:
             metrics.MISMATCHES.labels("request").inc()
         if fault.status != 429:
             # One event can fail many requests, so only the first since a check counts.
             if self.worker.state is State.UP and fault.kind in ("failed", "silent", "broken"):
                 self.worker.failures += 1
-            self.worker.doubt(fault.summary, stale=fault.kind in ("stale", "unreachable"))
+            # An adapter has been unloaded, which its list of models shows with no new probes.
+            unloaded = fault.status == 404 and self.lease.keys.adapter is not None
+            stale = fault.kind in ("stale", "unreachable") and not unloaded
+            self.worker.doubt(fault.summary, stale)
 
-    def _suspect(self, fault: WorkerFault) -> None:
+    def suspect(self, fault: WorkerFault) -> None:
         """Has it looked into whether the worker died, if this is how a death would show."""
         if self.worker.state is State.DRAINING or fault.message == drain_ended().message:
             return

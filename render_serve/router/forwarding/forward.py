@@ -9,6 +9,7 @@ from render_serve.backends.connections import Connections
 from render_serve.backends.profile import Profile
 from render_serve.backends.streams import EventDecoder, next_delta
 from render_serve.pipeline.generation import Tappable
+from render_serve.pipeline.overflow import reports_overflow
 from render_serve.protocol.conversation import Notice
 from render_serve.protocol.engine import (
     Origin,
@@ -18,6 +19,7 @@ from render_serve.protocol.engine import (
     TokenStream,
 )
 from render_serve.protocol.errors import (
+    NotFound,
     Overloaded,
     Quarantined,
     RenderError,
@@ -28,10 +30,11 @@ from render_serve.reply.reply_format import ReplyFormat
 from render_serve.router import metrics
 from render_serve.router.forwarding import legs
 from render_serve.router.forwarding.attempt import Attempt, relay
+from render_serve.router.forwarding.prefill import DecodeAttempt, PausedPairs
 from render_serve.router.forwarding.quarantine import Quarantine, SequenceGroup
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.pool.worker import Inspected, Worker
-from render_serve.router.scheduling.dispatch import Dispatcher
+from render_serve.router.scheduling.dispatch import Dispatcher, Lease
 from render_serve.router.scheduling.gate import Needs, capabilities_for, needs_of
 
 
@@ -45,6 +48,7 @@ class Forwarder:
     max_retries: int
     on_tokens: Callable[[Worker, Inspected, Origin | None], None]  # A worker has accepted IDs.
     replies: ReplyFormat
+    paused: PausedPairs = dataclasses.field(default_factory=PausedPairs)
 
     async def forward(self, request: TokenRequest) -> TokenStream | RelayedReply:
         needs, sampling = self._needs(request), request.sampling
@@ -70,6 +74,12 @@ class Forwarder:
             # GBNF cannot say that reasoning comes first, so the engine would have to know.
             needs = dataclasses.replace(needs, capabilities=needs.capabilities | {legs.DELAYED})
         return dataclasses.replace(needs, early_grammar=not ended)
+
+    def attempt_at(self, lease: Lease, group: SequenceGroup) -> Attempt:
+        group.workers.add(lease.worker)
+        if lease.worker.target.role == "decode":
+            return DecodeAttempt(lease, group, self.dispatcher, self.connections, self.paused)
+        return Attempt(lease, group, self.dispatcher, self.connections)
 
     async def begin(self, attempt: Attempt, request: TokenRequest) -> EventDecoder[Any]:
         """Sends the grammar in own syntax if the worker takes it, and else the portable form."""
@@ -104,9 +114,11 @@ class Forwarder:
         except TypeError as error:  # Such as an integer in a schema that is too large for JSON.
             raise RenderError(f"the request cannot be written for the worker: {error}") from error
         await attempt.send(call.path, call.body, request.trace_headers)
-        if attempt.exchange.status != 200:
-            raise await attempt.exchange.error()
-        return call.decoder
+        if attempt.exchange.status == 200:
+            return call.decoder
+        if await attempt.recovers_from(refusal := await attempt.exchange.error()):
+            return await self.send(attempt, request)
+        raise refusal
 
 
 class _Retries:
@@ -136,10 +148,12 @@ class _Retries:
             if group.is_held():  # Since it joined the queue.
                 forwarder.dispatcher.release(lease)
                 continue
-            attempt = Attempt(lease, group, forwarder.dispatcher, forwarder.connections)
+            attempt = forwarder.attempt_at(lease, group)
             try:
                 if lease.decision.mode == "text":
                     return await relay(attempt, request)
+                if isinstance(attempt, DecodeAttempt):
+                    await attempt.prefill(request, needs, forwarder.index)
                 decoder = await forwarder.begin(attempt, request)
                 attempt.accepted()
                 forwarder.on_tokens(attempt.worker, lease.known, request.origin)
@@ -152,6 +166,10 @@ class _Retries:
 
     def count(self, attempt: Attempt, fault: WorkerFault) -> None:
         """Ends the attempt. Raises `ServeError` if it was the last one allowed."""
+        said, fault = fault, attempt.excused(fault)
+        if fault is not said and reports_overflow(fault.message):
+            attempt.close()
+            raise RenderError(fault.message)
         attempt.fail(fault)
         # A rollout can take away or change many workers at once, and such a try costs nothing.
         gone = fault.kind == "unreachable" or fault.status == 409
@@ -161,7 +179,7 @@ class _Retries:
         if self._in_a_row > self._forwarder.max_retries:
             metrics.REFUSALS.labels("retries").inc()
             kind = Overloaded if fault.status == 429 else Unavailable
-            raise kind(f"no worker could serve the request (--max-retries); the last: {fault}")
+            raise kind(f"no worker could serve the request (--max-retries); the last: {said}")
 
 
 @dataclasses.dataclass(eq=False)
@@ -203,12 +221,14 @@ class _Stream(Tappable):
                 if self._closed:
                     return
                 if self._is_full():
-                    attempt.fail(fault)
+                    attempt.fail(attempt.excused(fault))
                     yield TokenDelta([], "length")
                     return
-                await self._fail_over(fault)
+                if not (is_due := await attempt.recovers_from(fault)):
+                    await self._fail_over(fault)
                 continue
-            except RenderError:
+            except RenderError as error:
+                await attempt.recovers_from(error)
                 # SGLang refuses a grammar in its stream, and a delayed one is sent only now.
                 if self._closed or not attempt.own_syntax or len(self._output) > self._before_leg:
                     raise
@@ -251,14 +271,15 @@ class _Stream(Tappable):
             self._request = dataclasses.replace(request, sampling=sampling)
         if (cached := delta.cached_tokens) is None:
             return delta
-        if self._past_first_leg:  # It would count what the first leg has cached.
+        # A later leg would count what the first has cached.
+        if self._past_first_leg or (cached := attempt.cached_tokens(cached)) is None:
             return delta._replace(cached_tokens=None)
         if self._resumed:  # The new worker's prompt held earlier output too.
             return delta._replace(cached_tokens=min(cached, len(request.token_ids)))
         if not self._counted:
             self._counted = True
             attempt.count_hit(cached)
-        return delta
+        return delta if cached == delta.cached_tokens else delta._replace(cached_tokens=cached)
 
     def _ends_only_leg(self, delta: TokenDelta) -> bool:
         if delta.finish_reason is None:
@@ -282,6 +303,7 @@ class _Stream(Tappable):
         return done > 0 and (done in limits or len(self._request.token_ids) + done == context)
 
     async def _fail_over(self, fault: WorkerFault) -> None:
+        was_full = not self._output and self._attempt.excused(fault).status == 429
         self._tries.count(self._attempt, fault)
         request = legs.remainder(self._request, self._output)
         weights = self._attempt.lease.known.profile.weights
@@ -292,11 +314,12 @@ class _Stream(Tappable):
                 needs_of(request, self._needs.digest) if self._output else self._needs,
                 has_text=False,
                 weights=weights if self._output else None,
+                like=self._attempt.worker if self._output else None,
             )
             started = await self._tries.start(request, needs)
-        except Quarantined:
-            raise
         except ServeError as error:
+            if was_full or isinstance(error, Quarantined | NotFound):
+                raise
             why = f"mid-stream failover failed: {error.message}"
             raise Unavailable(f"the worker failed ({fault}), and {why}") from error
         assert not isinstance(started, RelayedReply)

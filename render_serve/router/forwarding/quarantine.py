@@ -107,7 +107,7 @@ class SequenceGroup:
         if first.origin is not None:
             return xxh3_128(first.origin.body, _SEED).intdigest()
         digest = xxh3_128(first.token_ids.tobytes(), _SEED)
-        digest.update(ascii((first.sampling, first.cache_salt)).encode())
+        digest.update(ascii((first.sampling, first.cache_salt, first.adapter)).encode())
         return digest.intdigest()
 
 

@@ -4,11 +4,13 @@ import logging
 
 import pytest
 
+from render_serve.protocol.errors import Overloaded
 from tests.support.fake_llamacpp import FakeLlamaCpp
 from tests.support.fake_sglang import FakeSglang
 from tests.support.fake_trtllm import FakeTrtllm, stream_error
 from tests.support.fake_vllm import FakeVllm
-from tests.support.fake_workers import FakeOurs, event
+from tests.support.fake_workers import FakeOurs, continuation, event
+from tests.support.fleet import ids_request, tokens_of
 
 
 def chat(code, message):
@@ -76,3 +78,21 @@ async def test_an_error_event_is_logged_without_its_words(fleet, odd, caplog):
     await failures_after(fleet, worker, chat(500, "a prompt"))
     assert caplog.text.count(f"worker {worker.url} failed a request: HTTP 500") == 1
     assert "a prompt" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"),
+    [(FakeVllm, "The engine is currently busy."), (FakeSglang, "The request queue is full.")],
+)
+async def test_a_full_queue_is_no_failure_in_token_mode_either(fleet, kind, said):
+    workers = [await fleet.add(kind), await fleet.add(kind)]
+    targets = [f"{worker.url},digest={fleet.renderer.digest}" for worker in workers]
+    router = await fleet.route(*targets, policy="round-robin")
+    workers[0].faults.append((0, chat(503, said)))
+    assert await tokens_of(await router.generate(ids_request())) == continuation([5, 6, 7], 6)
+    assert [len(worker.token_requests) for worker in workers] == [1, 1]
+    for worker in workers:
+        worker.faults.append((0, chat(503, said)))
+    with pytest.raises(Overloaded):
+        await tokens_of(await router.generate(ids_request()))
+    assert [(w.failures, w.state) for w in router.workers] == [(0, "up")] * 2
