@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from render_serve.dialects.fields import Fields, skipped
-from render_serve.protocol.conversation import Notice
+from render_serve.protocol.conversation import Json, Notice
+from render_serve.reply.bounds.fields import NO_TRANSFER, TRANSFER_FIELDS
 
 
 class _Wish(NamedTuple):
@@ -36,6 +37,7 @@ _WISHES = (
 )
 _BY_PATH = [(*wish.param.partition(".")[::2], wish) for wish in _WISHES]
 _KEYS = frozenset(key for key, _, _ in _BY_PATH)
+_TRANSFER_KEYS = frozenset(TRANSFER_FIELDS)
 
 
 def unmet_wishes(body: Fields) -> list[Notice]:
@@ -50,6 +52,14 @@ def unmet_wishes(body: Fields) -> list[Notice]:
             why = f"{wish.param} has no effect: {wish.effect}"
             notices.append(Notice(wish.code, why, wish.param))
     return notices
+
+
+def dropped_transfer(body: Json) -> list[Notice]:
+    """For a route that generates. A render route hands them back to its caller."""
+    if _TRANSFER_KEYS.isdisjoint(body):
+        return []
+    keys = [key for key in TRANSFER_FIELDS if body.get(key) not in (None, {})]
+    return [Notice("parameter_ignored", f"{key} has no effect: {NO_TRANSFER}", key) for key in keys]
 
 
 def unmet_tool_wishes(tools: Sequence[Fields]) -> list[Notice]:

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from render_serve.dialects.fields import DEFAULT_RULES, Rules, check_count
 from render_serve.dialects.registry import HISTORY_KEYS, READERS
 from render_serve.dialects.sampling import refuse_foreign_sampling
+from render_serve.dialects.wishes import dropped_transfer
 from render_serve.pipeline.body import Body
 from render_serve.pipeline.field_paths import locate_error, locate_notice
 from render_serve.pipeline.known_bodies import Recall
@@ -92,7 +93,8 @@ def read_request(model: ServedModel, path: str, body: Body, options: PrepareOpti
     """The first half of `prepare`, for a router that has a render service do the rendering."""
     call = READERS[path](body.json, rules_for(model, options.limits))
     if options.purpose == "generate":
-        call.warnings = [*call.warnings, *refuse_foreign_sampling(call.foreign_sampling)]
+        unread = refuse_foreign_sampling(call.foreign_sampling) + dropped_transfer(body.json)
+        call.warnings = [*call.warnings, *unread]
         check_count("prompt", len(call.prompts) * call.n, options.limits.max_n, "--max-n")
     return call
 

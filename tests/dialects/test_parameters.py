@@ -135,6 +135,7 @@ WARNED = {
     **each("reasoning.summary reasoning.generate_summary", "concise"),
     **each("return_token_offsets return_weight_versions tools.async", True),
     **each("vllm_xargs reasoning.experimental tools.output_schema", {"a": 1}),
+    **each("kv_transfer_params ec_transfer_params", {"remote_port": 1}),
     "enable_response_messages": True,
     "routed_experts_prompt_start": 2,
     "reasoning.context": "current_turn",
@@ -155,7 +156,7 @@ NO_EFFECT = {
     "accounts and logs": "user metadata safety_identifier user_profile_id workspace_id store "
     "billing_policy session_id diagnostics access_programs storage_routing betas",
     "where and how fast it runs": "service_tier speed inference_geo prediction "
-    "server_timeout_minutes kv_transfer_params ec_transfer_params",
+    "server_timeout_minutes",
     "caching": "cache_control tools.cache_control prompt_cache_key prompt_cache_retention "
     "prompt_cache_options.mode prompt_cache_options.ttl "
     "prompt_cache_options.comparison_response_id",

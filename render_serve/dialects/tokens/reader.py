@@ -32,6 +32,7 @@ from render_serve.dialects.sampling import (
     read_stop,
     refuse_foreign_sampling,
 )
+from render_serve.dialects.wishes import dropped_transfer
 from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Completion, Conversation, Json, Prompt
 from render_serve.protocol.engine import FinishReason, TokenDelta, TokenRequest
@@ -65,7 +66,7 @@ def read_generate(json: Json, rules: Rules = DEFAULT_RULES) -> GenerateCall:
         refuse("token_ids", "were rendered without the request's media, and serve for routing only")
     params = body.child("sampling_params")
     foreign = read_foreign_sampling(params, "extra_args")
-    warnings = refuse_foreign_sampling(foreign, "sampling_params.")
+    warnings = refuse_foreign_sampling(foreign, "sampling_params.") + dropped_transfer(json)
     sampling = read_sampling_params(params)
     if sampling.resumed_tokens >= len(ids):
         refuse("sampling_params.extra_args.resumed_tokens", "must be less than the prompt's length")
