@@ -103,6 +103,11 @@ class Worker(WorkerBase):
         self.ends = {name: done[name] + count for name, count in step.num_scheduled_tokens.items()}
         return None if self.ends else ModelRunnerOutput(req_ids=[])
 
+    def logits(self, name, sequence, keep):
+        """Runs the tokens that its cache lacks. `keep` counts the last positions, and 0 is all."""
+        ids = torch.tensor([sequence.ids[sequence.cache.get_seq_length() :]])
+        return self.model(ids, past_key_values=sequence.cache, logits_to_keep=keep).logits[0]
+
     @torch.inference_mode()
     def sample_tokens(self, grammar):
         masks = {}
@@ -116,14 +121,9 @@ class Worker(WorkerBase):
                 sampled.append([])
                 rows.append(ranked(torch.zeros(1, MOST_LOGPROBS), [0]))
                 continue
-            done = sequence.cache.get_seq_length()
             count = sequence.params.prompt_logprobs
-            scores_prompt = not done and count is not None
-            logits = self.model(
-                input_ids=torch.tensor([sequence.ids[done:]]),
-                past_key_values=sequence.cache,
-                logits_to_keep=0 if scores_prompt else 1,
-            ).logits[0]
+            scores_prompt = not sequence.cache.get_seq_length() and count is not None
+            logits = self.logits(name, sequence, keep=0 if scores_prompt else 1)
             if scores_prompt:
                 of_prompts[name] = LogprobsTensors(*ranked(logits[:-1], sequence.ids[1:], count))
             sequence.ids.append(sequence.sample(logits[-1], masks.get(name)))
