@@ -5,7 +5,6 @@ import dataclasses
 import logging
 from collections.abc import Iterable
 
-from render_serve.backends.client import Transport
 from render_serve.backends.connections import Connections
 from render_serve.backends.profile import Profile
 from render_serve.dialects.fields import check_vocabulary
@@ -37,12 +36,8 @@ class ModelRouter:
         self._options = options
         self._index = index
 
-    def start(
-        self, transport: Transport, connections: Connections, cleanup: contextlib.AsyncExitStack
-    ) -> None:
-        self.weights = WeightChecks(
-            self._model, self.workers, transport, connections, self._options
-        )
+    def start(self, connections: Connections, cleanup: contextlib.AsyncExitStack) -> None:
+        self.weights = WeightChecks(self._model, self.workers, connections, self._options)
         cleanup.push_async_callback(self.weights.close)
         self.dispatcher.differ = self.weights.differ
         rechecks = Rechecks(self._model, self._options.recheck_rate)

@@ -81,7 +81,7 @@ class Router:
         connections = Connections(transport)
         cleanup.callback(connections.close)
         for router in self._routers.values():
-            router.start(transport, connections, cleanup)
+            router.start(connections, cleanup)
         metrics.QUEUE_DEPTH.set_function(self._queued)
         metrics.INDEX_BLOCKS.set_function(lambda: self.index.blocks)
         pool.reconcile(await self._discovery.targets())

@@ -15,7 +15,7 @@ from prometheus_client import Gauge
 
 from render_serve.backends import spot_check
 from render_serve.backends.backend import Backend
-from render_serve.backends.client import Transport, WorkerFault
+from render_serve.backends.client import WorkerFault
 from render_serve.backends.connections import Connections
 from render_serve.backends.exchange import Exchange
 from render_serve.backends.profile import Grade, Profile
@@ -70,11 +70,13 @@ class _Check:
 
     backend: Backend | None = None  # The last one asked. Each inspection makes another.
     due_at: float = 0.0
-    reading: Reading | None = None
     group: _Group | None = None
     span: float = 0.0  # From the group's first reading.
     failures: int = 0  # In a row.
     detail: str = ""
+
+
+_UNCHECKED = _Check()
 
 
 class WeightChecks:
@@ -84,7 +86,6 @@ class WeightChecks:
         self,
         model: ServedModel,
         workers: Sequence[Worker],
-        transport: Transport,
         connections: Connections,
         options: RouterOptions,
     ) -> None:
@@ -112,7 +113,7 @@ class WeightChecks:
             self._judge()
 
     def describe(self, worker: Worker) -> Json:
-        verdict, check = self._verdicts.get(worker, Verdict()), self._checks.get(worker, _Check())
+        verdict, check = self._verdicts.get(worker, Verdict()), self._checks.get(worker, _UNCHECKED)
         group = check.group if verdict.by == "logprobs" else None
         return {
             "verdict": verdict.standing,
@@ -126,10 +127,8 @@ class WeightChecks:
 
     def differ(self, a: Worker, b: Worker) -> bool:
         """Whether their last spot checks disagree. False if either has none."""
-        one, other = (self._checks.get(worker, _Check()) for worker in (a, b))
-        if one.group is other.group or not (one.reading and other.reading):
-            return False
-        return distance(one.reading, other.reading) > TOLERANCE
+        one, other = self._checks.get(a, _UNCHECKED).group, self._checks.get(b, _UNCHECKED).group
+        return one is not other and None not in (one, other)
 
     async def close(self) -> None:
         self._is_closed = True
@@ -214,9 +213,9 @@ class WeightChecks:
             wait = min(self._interval, _FIRST_RETRY_S) * 2 ** min(check.failures, _MOST_DOUBLINGS)
             check.failures += 1
             if check.backend is not backend or check.failures >= _FAILURES_TO_FORGET:
-                check.reading = check.group = None
+                check.group = None
         else:
-            check.reading, (check.group, check.span) = found, self._group_for(found)
+            check.group, check.span = self._group_for(found)
             check.failures, check.detail, wait = 0, "", self._interval
         check.backend, check.due_at = backend, time.monotonic() + wait
 
@@ -237,7 +236,7 @@ class WeightChecks:
     def _judge(self) -> None:
         serving, askable, evidence = self._serving(), self._askable(), {}
         for worker, known in serving.items():
-            check = self._checks.get(worker, _Check())
+            check = self._checks.get(worker, _UNCHECKED)
             is_current = check.backend is known.backend
             if worker in askable and not (is_current or check.failures):
                 continue  # Its spot check is about to outrank its report.
