@@ -60,12 +60,15 @@ class Attempt:
     def accepted(self) -> None:
         mode, reason, _ = self.lease.decision
         metrics.child(metrics.FORWARDS, mode, reason).inc()
-        self.worker.forwards[str(mode)] += 1
         self.count_routed()
 
     def count_routed(self) -> None:
+        self.worker.forwards[str(self.lease.decision.mode)] += 1
         self.worker.hits.routed += self.lease.keys.length
         self.worker.hits.predicted += self.lease.overlap
+
+    def first_output(self) -> None:
+        self.lease.first_output()
 
     async def recovers_from(self, error: WorkerFault | ServeError) -> bool:
         """Whether to send the call that met this error once more, to the same worker."""
@@ -153,7 +156,7 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
         raise WorkerFault("broken", "the reply is empty")
     attempt.accepted()
     if exchange.status == 200:
-        attempt.lease.first_output()
+        attempt.first_output()
     if not streams:
         attempt.close()
     passed = {name: exchange.headers[name] for name in _PASSED_HEADERS if name in exchange.headers}

@@ -261,7 +261,8 @@ class _Stream(Tappable):
 
     def _record(self, delta: TokenDelta) -> TokenDelta:
         request, attempt = self._request, self._attempt
-        attempt.lease.first_output()
+        if not attempt.lease.prefilled:
+            attempt.first_output()
         if delta.token_ids:
             self._output += delta.token_ids
             self._tries.made_progress()

@@ -5,7 +5,8 @@ Whatever goes wrong with either, the decode worker computes the prompt itself.
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from prometheus_client import Counter
@@ -37,7 +38,6 @@ class PausedPairs:
     """A pull that fails costs a prefill and a timeout, and health checks do not show its cause."""
 
     def __init__(self) -> None:
-        self.clock: Callable[[], float] = time.monotonic
         self._until: WeakKeyDictionary[Worker, WeakKeyDictionary[Worker, float]] = (
             WeakKeyDictionary()
         )
@@ -46,19 +46,21 @@ class PausedPairs:
         if prefill not in self.of(decode):
             said = "worker %s could not pull KV from %s, so they are not paired for %g s"
             log.warning(said, decode.url, prefill.url, _PAUSE_S)
-            self._until.setdefault(decode, WeakKeyDictionary())[prefill] = self.clock() + _PAUSE_S
+            paused = self._until.setdefault(decode, WeakKeyDictionary())
+            paused[prefill] = time.monotonic() + _PAUSE_S
 
     def of(self, decode: Worker) -> list[Worker]:
         paused = self._until.get(decode)
-        return [w for w, until in paused.items() if until > self.clock()] if paused else []
+        return [w for w, until in paused.items() if until > time.monotonic()] if paused else []
+
+
+class _Held(NamedTuple):
+    leg: Attempt
+    transfer: Transfer
 
 
 class DecodeAttempt(Attempt):
     """A try at a worker with `role=decode`. Only its first call pulls."""
-
-    _source: Attempt | None = None  # The prefill leg, unless it or the pull came to nothing.
-    _transfer: Transfer | None = None
-    _has_asked = False  # For the pull.
 
     def __init__(
         self,
@@ -70,11 +72,15 @@ class DecodeAttempt(Attempt):
     ) -> None:
         super().__init__(lease, group, dispatcher, connections)
         self._connections, self._paused = connections, paused
+        self._held: _Held | None = None  # None once it has to compute the prompt itself.
+        self._has_asked = False  # For the pull.
+        self._doubted: Worker | None = None  # The call that was to pull from it failed.
+        self._is_uncounted = False
 
     @property
     def headers(self) -> dict[str, str]:
-        source = self._source
-        return super().headers | ({"x-render-prefill-worker": source.worker.url} if source else {})
+        held = self._held
+        return super().headers | ({"x-render-prefill-worker": held.leg.worker.url} if held else {})
 
     async def prefill(self, request: TokenRequest, needs: Needs, index: KvIndex) -> None:
         """Runs the prefill leg, if one is due. Raises `Quarantined`."""
@@ -84,59 +90,66 @@ class DecodeAttempt(Attempt):
         if (lease := self._dispatcher.prefiller(request, needs, self.lease, avoid)) is None:
             return
         leg = Attempt(lease, self.group, self._dispatcher, self._connections)
-        outcome = "abandoned"
+        self._is_uncounted = True
         try:
-            self._transfer = await _run(leg, request, not index.wants_reports(leg.worker.cache))
-            self._source = leg
-        except (WorkerFault, ServeError) as error:
-            outcome = "prefill_failed"
-            if isinstance(error, WorkerFault):
-                leg.fail(leg.excused(error))
+            whole_cache = not index.wants_reports(leg.worker.cache)
+            self._held = _Held(leg, await _run(leg, request, whole_cache))
+            return
+        except WorkerFault as fault:
+            leg.fail(leg.excused(fault))
+        except ServeError:
+            log.info("worker %s refused a prefill leg", leg.worker.url)
         finally:
             leg.close()
-            if self._source is None:
-                SPLITS.labels(outcome).inc()
-        if self._source is None:
-            self.lease.prefill_here()
-            await self.group.admit()  # That worker may have been the second to die under it.
+        self._count("prefill_failed")
+        self.lease.prefill_here()
+        await self.group.admit()  # That worker may have been the second to die under it.
 
     async def send(self, path: str, body: bytes, headers: Mapping[str, str]) -> None:
-        if self._transfer is not None and not self._has_asked:
-            body, self._has_asked = self._transfer.added_to(body), True
+        if self._held and not self._has_asked:
+            body, self._has_asked = self._held.transfer.added_to(body), True
         await super().send(path, body, headers)
 
     async def recovers_from(self, error: WorkerFault | ServeError) -> bool:
-        source, transfer, backend = self._source, self._transfer, self.lease.known.backend
-        if source is None or transfer is None or self.lease.prefilled:
+        if (held := self._held) is None or self.lease.prefilled:
             return False
         fault = self.excused(error) if isinstance(error, WorkerFault) else None
-        if fault is not None and fault.kind not in ("failed", "busy", "stale"):
+        if fault is not None and fault.status is None:
             return False  # No answer. It may still be pulling, so the blocks must stay.
-        self._source = self._transfer = None
+        self._held = None
         self.lease.prefill_here()
-        if fault is None or fault.kind != "failed" or (fault.status or 500) < 500:
-            SPLITS.labels("abandoned").inc()
-            assert isinstance(backend, Vllm)
-            await backend.decline(transfer)
-            return False
-        # vLLM words a failed pull like any other error. If the worker is at fault, it will show.
-        SPLITS.labels("pull_failed").inc()
-        self.suspect(fault)
-        self._paused.add(self.worker, source.worker)
-        source.worker.wake.set()
-        return True
+        if fault is not None and fault.kind == "failed" and (fault.status or 0) >= 500:
+            # vLLM words a failed pull like any other error. A second call tells them apart.
+            self._doubted = held.leg.worker
+            self.suspect(fault)
+            return True
+        self._count("abandoned")
+        backend = self.lease.known.backend
+        assert isinstance(backend, Vllm)
+        await backend.decline(held.transfer)
+        return False
+
+    def first_output(self) -> None:
+        super().first_output()
+        self._count("transferred" if self._held else "pull_failed")
+        if self._doubted is not None:
+            self._paused.add(self.worker, self._doubted)
 
     def cached_tokens(self, reported: int) -> int | None:
-        """What was pulled counts as cached for some releases, but it was computed all the same."""
-        return reported if self._transfer is None else self._transfer.cached_tokens
+        """Some releases count what was pulled as cached, but it was computed all the same."""
+        return self._held.transfer.cached_tokens if self._held else reported
 
     def count_hit(self, cached_tokens: int) -> None:
-        Attempt.count_hit(self._source or self, cached_tokens)
+        Attempt.count_hit(self._held.leg if self._held else self, cached_tokens)
 
     def _end(self) -> None:
-        if self._source is not None and not self.lease.released:
-            SPLITS.labels("transferred" if self.lease.prefilled else "abandoned").inc()
+        self._count("abandoned")
         super()._end()
+
+    def _count(self, outcome: str) -> None:
+        if self._is_uncounted:
+            self._is_uncounted = False
+            SPLITS.labels(outcome).inc()
 
 
 async def _run(leg: Attempt, request: TokenRequest, whole_cache: bool) -> Transfer:
@@ -146,7 +159,6 @@ async def _run(leg: Attempt, request: TokenRequest, whole_cache: bool) -> Transf
     if leg.exchange.status != 200:
         raise await leg.exchange.error()
     transfer = read_transfer(await leg.exchange.read_all())
-    leg.lease.first_output()
+    leg.first_output()
     leg.count_routed()
-    leg.worker.forwards["prefill"] += 1
     return transfer

@@ -8,7 +8,7 @@ import pytest
 from render_serve.backends.client import WorkerFault
 from render_serve.backends.kv_transfer import read_transfer
 from render_serve.protocol.engine import StructuredOutputs
-from render_serve.protocol.errors import Overloaded, Quarantined, RenderError
+from render_serve.protocol.errors import Overloaded, Quarantined, RenderError, Unavailable
 from tests.support.fake_vllm import FakeNixlVllm, FakeVllm
 from tests.support.fake_workers import COMPLETIONS, continuation, event
 from tests.support.fleet import ids_request, metric, tokens_of, until
@@ -181,9 +181,18 @@ async def test_a_failed_pull_blames_no_one_and_pauses_the_pair(split, fault):
     assert deltas[-1].cached_tokens == 3  # The decode worker's own.
     assert split.pulls() == [*split.prefill.held, None]
     assert (split.outcomes(), split.failures()) == ({"pull_failed": 1}, [0, 0])
-    await split.fleet.state(split.prefill, "up")
     await split.tokens(PROMPT[1:])
     assert len(split.prefill.held) == 1
+
+
+async def test_a_request_that_fails_without_a_pull_too_pauses_no_pair(split):
+    await split.start(max_retries=0)
+    split.decode.faults.extend([PULL_FAILS, PULL_FAILS])
+    with pytest.raises(Unavailable):
+        await split.tokens()
+    await split.fleet.state(split.decode, "up")
+    await split.tokens(PROMPT[1:])
+    assert split.outcomes() == {"abandoned": 1, "transferred": 1}
 
 
 async def test_a_pause_ends(split, monkeypatch):
