@@ -1,6 +1,6 @@
 """Measures how far apart the router's spot check finds equal weights, and how far fine-tunes.
 
-    python benchmarks/spot_check.py MODEL --relative OTHER --groups dtypes engines quantised tunes
+    python benchmarks/spot_check.py MODEL [--relative OTHER] [--groups dtypes engines ...]
 
 It prints each variant's distance from transformers in float32, and the widest distance between any
 two that have the same weights. The engines are found as in the slow tests (docs/testing.md), and
@@ -17,6 +17,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -36,7 +37,6 @@ from tests.support.processes import Server
 from tests.support.stock_servers import vllm_serve
 
 TOP = spot_check.SAMPLING.logprobs
-STEPS = (1, 2, 4, 8, 16, 32)
 # What the fine-tunes learn: a help desk's manner, on subjects that no prompt of the check has.
 THINGS = ("router", "printer", "kettle", "bicycle", "camera", "heater", "piano", "tent")
 TROUBLES = (
@@ -53,7 +53,7 @@ def load(name, dtype=torch.float32, **options):
 
 def tops(logits):
     values, ids = logits.float().log_softmax(-1).topk(TOP)
-    return dict(zip(ids.tolist(), values.tolist(), strict=True))
+    return spot_check.shares(dict(zip(ids.tolist(), values.tolist(), strict=True)))
 
 
 @torch.no_grad()
@@ -117,7 +117,7 @@ def llama_cpp(folder, prompts, kind):
                 body = {"prompt": ids.tolist(), "n_predict": 1, "temperature": 0, "n_probs": TOP}
                 reply = httpx.post(f"{server.url}/completion", json=body, timeout=600).json()
                 listed = reply["completion_probabilities"][0]["top_logprobs"]
-                reading.append({entry["id"]: entry["logprob"] for entry in listed})
+                reading.append(spot_check.shares({e["id"]: e["logprob"] for e in listed}))
             return reading
 
 
@@ -185,11 +185,12 @@ class LowRank(torch.nn.Module):
         self.b = torch.nn.Parameter(torch.zeros(weight.shape[0], 8))
 
     def forward(self, weight):
-        return weight + 2 * self.b @ self.a
+        merged = weight + 2 * self.b @ self.a
+        return merged if torch.is_grad_enabled() else merged.bfloat16().float()
 
 
-def train(name, model, lora, rate):
-    """Yields the weights after each of `STEPS`, in bfloat16 values as a checkpoint holds them."""
+def train(name, model, lora, rate, stops):
+    """Yields the weights after each of `stops`, in bfloat16 values as a checkpoint holds them."""
     torch.manual_seed(0)
     network = load(name).requires_grad_(not lora)
     for key, module in list(network.named_modules()) if lora else ():
@@ -203,41 +204,37 @@ def train(name, model, lora, rate):
         reply = model.renderer.encoder.encode(answer, add_special_tokens=False).ids
         chats.append((torch.tensor([asked.tolist() + reply.tolist()]), len(reply)))
     optimizer = torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], rate)
-    for step, index in enumerate(torch.randperm(len(chats))[: STEPS[-1]], 1):
+    order = itertools.cycle(torch.randperm(len(chats)).tolist())
+    for step, index in zip(range(1, max(stops) + 1), order, strict=False):
         ids, count = chats[index]
         logits = network(ids[:, :-1], logits_to_keep=count).logits[0]
         torch.nn.functional.cross_entropy(logits, ids[0, -count:]).backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step in STEPS:
-            yield saved(network, lora)
+        if step in stops:
+            yield network if lora else saved(network)
 
 
 @torch.no_grad()
-def saved(network, lora):
-    if not lora:
-        return copy.deepcopy(network).bfloat16().float()
+def saved(network):
+    network = copy.deepcopy(network)
+    for weight in network.parameters():
+        weight.copy_(weight.bfloat16())
     return network
 
 
-def tunes(name, model, prompts, lora=False):
+def tunes(name, model, prompts, lora, stops):
     label, rate = ("LoRA", 1e-4) if lora else ("full", 1e-5)
-    run = zip(STEPS, train(name, model, lora, rate), strict=True)
+    run = zip(stops, train(name, model, lora, rate, stops), strict=True)
 
     def after(steps):
         return read(next(network for done, network in run if done == steps), prompts)
 
-    for steps in STEPS:
+    for steps in stops:
         yield f"{label} at {rate:g}, {steps} steps", lambda steps=steps: after(steps)
 
 
-GROUPS = {
-    "dtypes": dtypes,
-    "engines": engines,
-    "quantised": quantised,
-    "full": tunes,
-    "lora": lambda *given: tunes(*given, lora=True),
-}
+GROUPS = ("dtypes", "engines", "quantised", "full", "lora")
 SAME_WEIGHTS = ("dtypes", "engines")
 
 
@@ -245,7 +242,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--relative", help="A released checkpoint with the same vocabulary.")
-    parser.add_argument("--groups", nargs="*", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--groups", nargs="*", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--steps", nargs="+", type=int, default=[4, 8, 16, 32])
     parser.add_argument("--keep", type=Path, help="A file of readings, to go on from a past run.")
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -269,12 +267,20 @@ def main():
         return reading
 
     reference = measure("transformers float32", lambda: read(load(args.model), prompts))
+    stops = sorted(set(args.steps))
+    groups = {
+        "dtypes": dtypes,
+        "engines": engines,
+        "quantised": quantised,
+        "full": partial(tunes, lora=False, stops=stops),
+        "lora": partial(tunes, lora=True, stops=stops),
+    }
     same = {"transformers float32": reference}
     if args.relative:
         report(args.relative, lambda: read(load(args.relative), prompts))
     for group in args.groups:
         found = {
-            label: report(label, make) for label, make in GROUPS[group](args.model, model, prompts)
+            label: report(label, make) for label, make in groups[group](args.model, model, prompts)
         }
         same |= found if group in SAME_WEIGHTS else {}
     pairs = itertools.combinations(same, 2)

@@ -5,9 +5,10 @@ the logits of a whole prompt. A change to the prompts or to `distance` needs a n
 `benchmarks/spot_check.py` measures it.
 """
 
+import contextlib
 import math
-import statistics
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import TypeAlias
 
 import numpy as np
@@ -19,13 +20,12 @@ from render_serve.protocol.engine import IMPOSSIBLE, PositionLogprobs, SamplingP
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import TokenIds
 
-# For each prompt, the logprobs of the likeliest next tokens, by ID.
+# For each prompt, the probabilities of the likeliest next tokens, by ID. They add up to 1.
 Reading: TypeAlias = Sequence[Mapping[int, float]]
 
-TOLERANCE = 0.2  # In nats.
+TOLERANCE = 0.1
 _TOP = 20  # vLLM refuses more by default.
-_FEWEST_SHARED = 5
-_FARTHEST = 2.0  # No one prompt counts for more.
+_LONGEST_CHAT = 256  # In tokens. Some templates bring a long system prompt.
 
 # Nothing here changes a logit, so processed logprobs are the raw ones.
 SAMPLING = SamplingParams(max_tokens=1, temperature=0, logprobs=_TOP)
@@ -52,36 +52,48 @@ _TEXTS = (
 
 
 def prompts(model: ServedModel) -> list[TokenIds]:
-    """In the model's chat format if it has one, since that is what most fine-tunes train on."""
-    return [_prompt(model, question, opening) for question, opening in _TEXTS]
-
-
-def _prompt(model: ServedModel, question: str, opening: str) -> TokenIds:
+    """Each question with its reply's first words, and then each one alone."""
     encode = model.renderer.encoder.encode
+    asked = [_asked(model, question) for question, _ in _TEXTS]
+    openings = [encode(opening, add_special_tokens=False).ids for _, opening in _TEXTS]
+    return [*map(np.concatenate, zip(asked, openings, strict=True)), *asked]
+
+
+def _asked(model: ServedModel, question: str) -> TokenIds:
+    """In the model's chat format if it has one, since that is what most fine-tunes train on."""
     chat = Probe("spot-check", None, CHAT.path, {"messages": [turn("user", question)]})
-    try:
-        asked = chat.ids(model, PROBE_DATE)
-    except RenderError:
-        return encode(f"{question}\n{opening}", add_special_tokens=True).ids
-    return np.array([*asked, *encode(opening, add_special_tokens=False).ids], np.uint32)
+    with contextlib.suppress(RenderError):
+        if len(ids := chat.ids(model, PROBE_DATE)) <= _LONGEST_CHAT:
+            return np.array(ids, np.uint32)
+    return model.renderer.encoder.encode(f"{question}\n", add_special_tokens=True).ids
 
 
 def likeliest(position: PositionLogprobs) -> dict[int, float] | None:
-    """None if too few are possible to compare, as when a server has cut them by top_k."""
-    entries = (position.chosen, *position.top[:_TOP])
+    """None if some are missing, as when a server has cut them by a top_k of its own."""
+    entries = position.top[:_TOP]
     found = {e.token_id: e.logprob for e in entries if IMPOSSIBLE < e.logprob < math.inf}
-    return found if len(found) >= _FEWEST_SHARED else None
+    return shares(found) if len(found) == _TOP else None
+
+
+def shares(logprobs: Mapping[int, float]) -> dict[int, float]:
+    """A softmax, so that a server may as well report logits."""
+    best = max(logprobs.values())
+    weights = {token: math.exp(logprob - best) for token, logprob in logprobs.items()}
+    total = sum(weights.values())
+    return {token: weight / total for token, weight in weights.items()}
 
 
 def distance(a: Reading, b: Reading) -> float:
-    """By how many nats a likely token's logprob typically differs."""
-    return statistics.fmean(map(_gap, a, b))
+    """The share of probability that goes to other tokens (total variation), from 0 to 1.
+
+    It is the mean over whichever half of the prompts shows more. A reply's first token shows a
+    fine-tune best, but shows nothing where it is certain, as in a model that reasons first.
+    """
+    moved = [(_excess(x, y) + _excess(y, x)) / 2 for x, y in zip(a, b, strict=True)]
+    return max(fmean(moved[: len(_TEXTS)]), fmean(moved[len(_TEXTS) :]))
 
 
-def _gap(a: Mapping[int, float], b: Mapping[int, float]) -> float:
-    gaps = [logprob - b[token] for token, logprob in a.items() if token in b]
-    if len(gaps) < _FEWEST_SHARED:
-        return _FARTHEST
-    # A shift that all tokens share does not count, so a server may as well report logits.
-    shift = statistics.median(gaps)
-    return min(statistics.fmean([abs(gap - shift) for gap in gaps]), _FARTHEST)
+def _excess(one: Mapping[int, float], other: Mapping[int, float]) -> float:
+    """A token that `other` does not list may have only just missed its list."""
+    last = min(other.values())
+    return sum([max(share - other.get(token, last), 0.0) for token, share in one.items()])

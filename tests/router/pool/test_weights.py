@@ -16,7 +16,7 @@ from tests.support.fake_workers import DONE, FakeOurs, error, event
 from tests.support.fleet import ids_request, metric, tokens_of, until
 
 HOUR = 3600
-PROMPTS = 16
+PROMPTS = 32
 
 
 class Tuned(FakeVllm):
