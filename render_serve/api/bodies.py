@@ -19,10 +19,18 @@ from render_serve.render import budget
 
 
 async def read_body(request: Request, options: ServerOptions, recall: Recall | None = None) -> Body:
-    """The JSON object that was sent, whatever the content type says. Opens the request's budget."""
+    return await parse_received(await receive_body(request, options), options, recall)
+
+
+async def receive_body(request: Request, options: ServerOptions) -> bytes:
     raw = await _receive(request, options.max_body_size)
-    budget.current.set(budget.RequestBudget(options.request_memory, len(raw)))
     client.set(request.receive)
+    return raw
+
+
+async def parse_received(raw: bytes, options: ServerOptions, recall: Recall | None) -> Body:
+    """The JSON object that was sent, whatever the content type says. Opens the request's budget."""
+    budget.current.set(budget.RequestBudget(options.request_memory, len(raw)))
     started = time.perf_counter()
     if len(raw) > LARGE_BYTES:
         body = await offload(lambda: parse_body(raw, options.max_json_depth, recall), is_slow=True)

@@ -90,7 +90,7 @@ def known_part(param: str) -> str:
 logger = logging.getLogger(__name__)
 
 # Whoever watches a full server must still be able to see it. These read no body and wait for
-# nothing, so they do not pile up. A worker's cache snapshot is costly, and is not among them.
+# no queue, so they do not pile up. A worker's cache snapshot is costly, and is not among them.
 _UNCAPPED = HEALTH_PATHS | {
     LOAD_PATH,
     "/metrics",

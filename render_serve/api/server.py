@@ -79,7 +79,7 @@ def serve(
             logger.info(
                 "%s for %s is ready at %s",
                 service.role,
-                service.models[0].names[0],
+                ", ".join(model.names[0] for model in service.catalog.bases),
                 local_url(listener, service.options),
                 extra={"fields": {"fingerprint": service.models[0].manifest.digest[:12]}},
             )

@@ -2,22 +2,27 @@
 
 import datetime
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, Protocol, cast
+from typing import Literal, Protocol
+from urllib.parse import unquote
 
 from fastapi import Request
 
-from render_serve.api.bodies import read_body
+from render_serve.api.bodies import parse_received, read_body, receive_body
+from render_serve.api.catalog import Catalog, as_adapter
+from render_serve.api.eager import own_task
 from render_serve.api.metrics import observe_render
 from render_serve.api.offload import in_thread, offload
 from render_serve.api.server_options import ServerOptions
+from render_serve.api.shares import Shares
 from render_serve.dialects.fields import Rules, quoted
 from render_serve.dialects.registry import FREE_CACHE_PATH
-from render_serve.dialects.tokens.writer import DATE_HEADER
+from render_serve.dialects.tokens.writer import DATE_HEADER, MODEL_HEADER
 from render_serve.pipeline.body import LARGE_BYTES, Body
-from render_serve.pipeline.known_bodies import Recall
+from render_serve.pipeline.known_bodies import model_names
 from render_serve.pipeline.model import ModelIdentity, ServedModel
 from render_serve.pipeline.prepare import (
     Prepared,
@@ -29,11 +34,14 @@ from render_serve.pipeline.prepare import (
     recall_for,
 )
 from render_serve.protocol.call import Call
+from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import TokenEngine
 from render_serve.protocol.errors import NotFound, refuse
 from render_serve.protocol.rendered import Rendered
 
-_DATE_HEADER = DATE_HEADER.encode()
+_DATE_HEADER, _MODEL_HEADER = DATE_HEADER.encode(), MODEL_HEADER.encode()
+# llama.cpp's and TensorRT-LLM's fields for adapters, whose numbers hold on one worker only.
+_BY_NUMBER = ("lora", "lora_request")
 
 
 class RenderPool(Protocol):
@@ -50,6 +58,7 @@ class Service:
     models: Sequence[ModelIdentity]  # The first serves requests that name none.
     engine: TokenEngine | None = None  # None on the render service.
     render_pool: RenderPool | None = None
+    refresh_models: Callable[[], Awaitable[None]] | None = None  # Brings `models` up to date.
 
     @property
     def has_tokenizer(self) -> bool:
@@ -59,32 +68,83 @@ class Service:
     def limits(self) -> Rules:
         return Rules(self.options.max_messages, self.options.max_tools, self.options.max_n)
 
-    def find(self, name: object, *, strict: bool = True) -> ModelIdentity:
-        """Unless `strict`, any name will do: a gateway may render for an adapter's name."""
-        for model in self.models:
-            if name in model.names:
-                return model
-        if strict and name and isinstance(name, str):
-            served = ", ".join(name for model in self.models for name in model.names)
-            why = f"the model {quoted(name)} is not served here: use {served}"
-            raise NotFound(why, param="model")
-        return self.models[0]
+    @functools.cached_property
+    def catalog(self) -> Catalog:
+        return Catalog(self.models)
 
-    async def read(
-        self, request: Request, *, strict: bool = False, recall: Recall | None = None
-    ) -> tuple[ServedModel, Body]:
-        body = await read_body(request, self.options, recall)
-        model = self.find(body.json.get("model"), strict=strict)
-        assert isinstance(model, ServedModel), "only a process with a tokenizer has such routes"
-        return model, body
+    @functools.cached_property
+    def shares(self) -> Shares:
+        return Shares(self.options.max_requests, len(self.catalog.bases))
+
+    def find(self, name: object, *, strict: bool = True, adapter: object = None) -> ModelIdentity:
+        """Unless `strict`, a lone model takes any name: a gateway may render for an adapter's."""
+        strict = strict or self.catalog.has_several
+        if not isinstance(name, str | None) and self.catalog.has_several:
+            refuse("model", "must be a string")
+        if not isinstance(adapter, str | None):
+            refuse("lora_path", "must be the name of one adapter")
+        return self.catalog.select(
+            name if isinstance(name, str) else None,
+            adapter,
+            any_name=not strict,
+            any_adapter=not strict or self.engine is None,  # Only workers show which there are.
+        )
+
+    async def select(
+        self, request: Request, fields: Json, *, strict: bool = False, default: object = None
+    ) -> ModelIdentity:
+        """The model of a body. `default` stands in for its `model`."""
+        name, adapter = fields.get("model"), fields.get("lora_path")
+        name = default if name in (None, "") else name
+        if stated := self._stated_base(request):
+            if base := self.catalog.get(stated):
+                model, suffix = self.catalog.split(name) if isinstance(name, str) else (None, None)
+                own = adapter or (suffix if model is base else None) or name
+                return as_adapter(base, own) if own and isinstance(own, str) else base
+            if not name and self.catalog.has_several:
+                self.catalog.refuse(stated, MODEL_HEADER)
+        for key in _BY_NUMBER if strict else ():
+            if fields.get(key):
+                refuse(key, "is not supported: name one adapter in model")
+        try:
+            return self.find(name, strict=strict, adapter=adapter)
+        except NotFound:
+            if self.refresh_models is None:
+                raise
+        await own_task()
+        await self.refresh_models()
+        return self.find(name, strict=strict, adapter=adapter)
+
+    def _stated_base(self, request: Request) -> str | None:
+        stated = header(request, _MODEL_HEADER) if self.engine is None else None
+        return stated and unquote(stated)
+
+    async def read(self, request: Request, within: Sequence[str] = ()) -> tuple[ServedModel, Body]:
+        """A body that names no model goes by the first of the objects at `within` that does."""
+        body = await read_body(request, self.options)
+        inner = (value for key in within if isinstance(value := body.json.get(key), dict))
+        default = next(filter(None, (value.get("model") for value in inner)), None)
+        return _served(await self.select(request, body.json, default=default)), body
 
     async def read_turn(
-        self, request: Request, path: str, purpose: Purpose
+        self, request: Request, path: str, purpose: Purpose, default: str | None = None
     ) -> tuple[ServedModel, Body]:
         strict = purpose == "generate" or path == FREE_CACHE_PATH
-        # The body names its model, so the first one's cache holds the bodies of all.
-        recall = recall_for(cast("ServedModel", self.models[0]), path)
-        return await self.read(request, strict=strict, recall=recall)
+        raw = await receive_body(request, self.options)
+        guess = _served(self._guess(request, raw, default))
+        body = await parse_received(raw, self.options, recall_for(guess, path))
+        model = _served(await self.select(request, body.json, strict=strict, default=default))
+        if model.renderer.beginnings is not guess.renderer.beginnings:
+            # It holds another model's objects, which a plug-in might change.
+            body = await parse_received(raw, self.options, recall_for(model, path))
+        return model, body
+
+    def _guess(self, request: Request, raw: bytes, default: str | None) -> ModelIdentity:
+        if self.catalog.has_several:
+            for name in itertools.chain([self._stated_base(request)], model_names(raw), [default]):
+                if name and (model := self.catalog.split(name)[0]):
+                    return model
+        return self.models[0]
 
     async def prepare(
         self,
@@ -114,6 +174,11 @@ class Service:
         if keep:
             await remember(prepared)
         return prepared
+
+
+def _served(model: ModelIdentity) -> ServedModel:
+    assert isinstance(model, ServedModel), "only a process with a tokenizer has such routes"
+    return model
 
 
 async def remember(prepared: Prepared) -> None:

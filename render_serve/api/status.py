@@ -1,6 +1,7 @@
 """Routes that describe the process: health, identity and models."""
 
 import time
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 
 from fastapi import APIRouter, Response
@@ -8,14 +9,24 @@ from fastapi import APIRouter, Response
 from render_serve.api.bodies import json_response
 from render_serve.api.metrics import exposition
 from render_serve.api.service import Service
-from render_serve.pipeline.model import ServedModel
+from render_serve.pipeline.model import ModelIdentity, ServedModel
+from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import Health
+
+
+def _describe(model: ModelIdentity) -> Json:
+    facts: Json = {"model": model.names[0], "model_names": list(model.names)}
+    if isinstance(model, ServedModel):
+        facts["tool_call_parser"] = model.replies.tool_call_parser
+        facts["reasoning_parser"] = model.replies.reasoning_parser
+        facts["parser_faults"] = list(model.replies.faults)
+    return facts
 
 
 def status_routes(service: Service) -> APIRouter:
     routes = APIRouter(tags=["status"])
     started, release = int(time.time()), version("render-serve")
-    engine, first = service.engine, service.models[0]
+    engine = service.engine
 
     def health() -> Health:
         return Health(alive=True, ready=True) if engine is None else engine.health()
@@ -40,44 +51,54 @@ def status_routes(service: Service) -> APIRouter:
         return verdict(state.alive and state.ready, state.detail)
 
     @routes.get("/server_info")
-    async def server_info() -> Response:
-        """The role, the model and the render fingerprint."""
-        info: dict[str, object] = {
+    async def server_info(model: str | None = None) -> Response:
+        """The role, the base models, and the render fingerprint of the first or of `model`."""
+        bases, base = service.catalog.bases, service.find(model).base
+        chosen = next(each for each in bases if each.names[0] == base)
+        info = {
             "role": service.role,
             "version": release,
-            "model": first.names[0],
-            "model_names": list(first.names),
-            "render_fingerprint": first.manifest.to_json(),
+            **_describe(chosen),
+            "render_fingerprint": chosen.manifest.to_json(),
+            "models": [
+                {
+                    **_describe(each),
+                    "source": each.manifest.info.get("model"),
+                    "fingerprint": each.manifest.digest,
+                }
+                for each in bases
+            ],
         }
-        if isinstance(first, ServedModel):
-            info["tool_call_parser"] = first.replies.tool_call_parser
-            info["reasoning_parser"] = first.replies.reasoning_parser
-            info["parser_faults"] = list(first.replies.faults)
         return json_response({**info, **(engine.describe() if engine else {})})
 
-    def card(name: str) -> dict[str, object]:
+    def cards(models: Iterable[tuple[str, ModelIdentity]]) -> Iterator[Json]:
         # A worker's KV cache may hold less than the model's context.
-        worker = engine.describe().get("engine", {}) if engine else {}
-        served = service.find(name)
-        context = served.renderer.max_model_len if isinstance(served, ServedModel) else None
-        limits = (context, worker.get("max_model_len"))
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "render-serve",
-            "max_model_len": min(filter(None, limits), default=None),
-        }
+        held = engine.describe().get("engine", {}).get("max_model_len") if engine else None
+        for name, served in models:
+            context = served.renderer.max_model_len if isinstance(served, ServedModel) else None
+            yield {
+                "id": name,
+                "object": "model",
+                "created": started,
+                "owned_by": "render-serve",
+                "parent": served.parent,
+                "max_model_len": min(filter(None, (context, held)), default=None),
+            }
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        cards = [card(name) for served in service.models for name in served.names]
-        return json_response({"object": "list", "data": cards})
+        named = ((name, served) for served in service.models for name in served.names)
+        return json_response({"object": "list", "data": list(cards(named))})
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         """One served model. Its name may hold slashes."""
-        return json_response(card(name)) if name else await models()
+        if not name:
+            return await models()
+        if service.catalog.get(name) is None and service.refresh_models:
+            await service.refresh_models()
+        served = service.catalog.get(name) or service.catalog.refuse(name)
+        return json_response(next(cards([(name, served)])))
 
     @routes.get("/metrics")
     async def metrics() -> Response:

@@ -32,6 +32,11 @@ def command(model: str, **values: Any) -> None:
     router = Router(first, routing, discovery, added)
     pool = RenderServices(routing.render_url, router.transport) if routing.render_url else None
     service = Service(
-        role="router", options=options, models=router.models, engine=router, render_pool=pool
+        role="router",
+        options=options,
+        models=router.models,
+        engine=router,
+        render_pool=pool,
+        refresh_models=router.refresh_models,
     )
     serve(service, listener, [router_routes(router.report)])

@@ -5,12 +5,13 @@ place. If it turns up where they belong, the earlier values are what those bytes
 """
 
 import bisect
+import contextlib
 import functools
 import gc
 import re
 import secrets
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -27,7 +28,9 @@ _split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _HISTORY, _TOOLS = secrets.token_hex(16), secrets.token_hex(16)
 _OPENS_ARRAY = re.compile(rb"\s*:\s*\[")
 _SALT = re.compile(rb'"cache_salt"\s*:\s*("(?:[^"\\]|\\.){0,8192}")')
+_MODEL = re.compile(rb'"model"\s*:\s*("(?:[^"\\]|\\.){0,1024}")')
 
+_HEAD_BYTES = 256
 _SMALL_BYTES = 8 << 10  # A smaller body is as quick to render again.
 _EDGE = 64
 _LAST_ITEMS = 4  # Clients edit these, for one to move a `cache_control` mark.
@@ -190,6 +193,21 @@ def _salt(raw: bytes) -> str | None:
         return str(_decode(found[1])) if at >= 0 and (found := _SALT.match(raw, at)) else None
     except ValueError:
         return None
+
+
+def model_names(raw: bytes) -> Iterator[str]:
+    """Guesses at a body's `model`, whose store is needed before the body is parsed.
+
+    Clients write it first, or after the history. So the history is searched last.
+    """
+    at = raw.find(b'"model"', 0, _HEAD_BYTES)
+    end = len(raw)
+    for _ in range(_EDGE):  # A schema or a call's arguments may have a key of that name.
+        if at >= 0 and (found := _MODEL.match(raw, at)):
+            with contextlib.suppress(ValueError):
+                yield str(_decode(found[1]))
+        if (at := (end := raw.rfind(b'"model"', 0, end))) < 0:
+            return
 
 
 def _known_items(earlier: KnownBody, raw: bytes, start: int) -> int:

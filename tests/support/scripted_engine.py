@@ -47,7 +47,7 @@ class ScriptedEngine:
         self.info = {}
         self.requests = []
         self.streams = []
-        self.truncations = []
+        self.truncations, self.truncated_model = [], None
         self.waiting = 0
 
     def say(self, *scripts):
@@ -81,8 +81,9 @@ class ScriptedEngine:
         self.streams.append(ScriptedStream(self, request, [*items, self.eos]))
         return self.streams[-1]
 
-    async def truncate_cache(self, token_ids, keep, cache_salt):
+    async def truncate_cache(self, token_ids, keep, cache_salt, model=None):
         self.truncations.append((token_ids.tolist(), keep, cache_salt))
+        self.truncated_model = model
 
     def health(self):
         return Health(alive=True, ready=True)

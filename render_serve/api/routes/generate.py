@@ -16,6 +16,7 @@ from render_serve.api.logs import current_trace
 from render_serve.api.metrics import observe_first_token, observe_output
 from render_serve.api.offload import in_thread, offload, until_disconnect
 from render_serve.api.service import Service
+from render_serve.api.shares import Shares
 from render_serve.dialects.logprobs import TokenNames
 from render_serve.dialects.registry import Dialect, error_body
 from render_serve.dialects.streams import ItemWriter
@@ -70,15 +71,15 @@ async def generate(
     if not is_router and any(Feature.MEDIA in rendered.features for rendered in prepared.rendered):
         raise RenderError("the request holds media, which this worker cannot read")
     generation = await offload(lambda: generation_for(dialect, prepared, current_trace()))
-    return _Generated(engine, generation, started, dialect.streams_overflow)
+    return _Generated(service.shares, engine, generation, started, dialect.streams_overflow)
 
 
 async def generate_from_ids(service: Service, engine: TokenEngine, request: Request) -> Response:
     started = time.perf_counter()
     body = await read_body(request, service.options)
-    model = service.find(body.json.get("model"))
+    model = await service.select(request, body.json, strict=True)
     work = partial(generation_from_ids, model, body, service.limits, current_trace())
-    return _Generated(engine, await offload(work), started)
+    return _Generated(service.shares, engine, await offload(work), started)
 
 
 def _failed_stream(writer: Writer, path: str, error: ServeError) -> Response:
@@ -117,12 +118,14 @@ class _Generated(Response):
 
     def __init__(
         self,
+        shares: Shares,
         engine: TokenEngine,
         generation: Generation,
         started: float,
         streams_overflow: bool = False,
     ) -> None:
         super().__init__()
+        self._shares = shares
         self._streams_overflow = streams_overflow and generation.writer.reply.call.stream
         self._engine, self._generation, self._writer = engine, generation, generation.writer
         self._started: float | None = started
@@ -130,6 +133,7 @@ class _Generated(Response):
         self._unpaid: list[int] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._shares.take(model := self._generation.sequences[0][0].model or "")
         try:
             await self._respond(scope, receive, send)
         except RenderError as error:
@@ -142,6 +146,8 @@ class _Generated(Response):
                 body = error_body(scope["path"], drain_ended())
                 await events.write(self._writer.fail(body), last=True)
             raise
+        finally:
+            self._shares.release(model)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with until_disconnect(receive):

@@ -30,6 +30,7 @@ from render_serve.protocol.errors import refuse
 from render_serve.render import budget, deadline, turns
 
 _IDS_HEADER = IDS_HEADER.encode()
+_NAME_A_MODEL = ("chat_request", "completion_request", "generate_response", "generate_chunk")
 _REPLY_COPIES = 4  # On its way to the socket.
 # Work that is done token by token leaves the event loop above a few thousand of them.
 _INLINE_BYTES = 32 << 10
@@ -137,7 +138,7 @@ async def detokenize(service: Service, request: Request) -> Response:
 
 
 async def derender(service: Service, chat: bool, request: Request) -> Response:
-    model, body = await service.read(request)
+    model, body = await service.read(request, _NAME_A_MODEL)
 
     def work() -> tuple[Response, Reply]:
         written, reply = Derender(model, body.json, service.limits, chat=chat).run()
@@ -156,5 +157,6 @@ async def free_cache(service: Service, engine: TokenEngine, request: Request) ->
         keep = min(len(whole), len(retained[0]))
         differences = np.flatnonzero(whole[:keep] != retained[0][:keep])
         keep = int(differences[0]) if len(differences) else keep
-    await engine.truncate_cache(whole, keep, prepared.call.prompts[0].cache_salt)
+    salt = prepared.call.prompts[0].cache_salt
+    await engine.truncate_cache(whole, keep, salt, prepared.model.names[0])
     return Response()

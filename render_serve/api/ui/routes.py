@@ -60,10 +60,12 @@ def ui_routes(service: Service) -> APIRouter:
         return Response(found[0], media_type=found[1], headers=_HEADERS)
 
     @routes.post("/inspect/{route:path}")
-    async def inspect(route: str, request: Request) -> Response:
+    async def inspect(route: str, request: Request, model: str | None = None) -> Response:
+        """`model` is for a body that names none."""
         if (dialect := DIALECTS.get(f"/{route}")) is None:
             raise NotFound(f"/inspect is followed by one of {', '.join(DIALECTS)}")
-        prepared = await service.prepare(request, dialect.path, "inspect")
+        read = await service.read_turn(request, dialect.path, "inspect", model)
+        prepared = await service.prepare(request, dialect.path, "inspect", read=read)
         if len(prepared.rendered) > 1:
             raise RenderError("the inspector shows one prompt at a time", param="prompt")
         (rendered,), renderer = prepared.rendered, prepared.model.renderer
@@ -71,6 +73,7 @@ def ui_routes(service: Service) -> APIRouter:
 
         def describe() -> Response:
             reply = {
+                "model": prepared.model.names[0],
                 "token_ids": rendered.ids,
                 "pieces": token_pieces(renderer, rendered.token_ids),
                 "kinds": token_kinds(renderer, rendered.token_ids),
