@@ -38,6 +38,12 @@ def stored(tokens, size=16, first=0, salt=None, adapter=None, **more):
     return event | more
 
 
+def offloaded(name, medium="CPU", group=0, **more):
+    """As by default: only the name of the chunk's last block."""
+    empty = stored([]) | {"block_size": 0}
+    return empty | {"block_hashes": [name], "medium": medium, "group_idx": group, **more}
+
+
 def removed(names, **more):
     return {"type": "BlockRemoved", "block_hashes": names, "medium": "GPU", **more}
 
@@ -48,7 +54,13 @@ def batch(*events, boot_id=None):
 
 def check_index(index):
     """Raises `AssertionError` if the index contradicts itself."""
-    sizes = (len(cache.hashes) + len(cache.pages or ()) for cache in index._caches)
+    sizes = [len(cache.hashes) + len(cache.pages or ()) for cache in index._caches]
+    for places in filter(None, (cache.places for cache in index._caches)):
+        sizes += [len(places._evicted), *(len(tier.handles) for tier in places.tiers)]
+        assert all(places.tiers[0].handles[name] >> group & 1 for name, group in places._copies)
+        for tier in places.tiers:
+            assert all(value % 2**64 for value in tier.handles.values())
+            assert tier.groups.keys() <= {(value >> 64) % 2**64 for value in tier.handles.values()}
     assert index.blocks == sum(sizes) <= index._max_blocks
     holders = defaultdict(int)
     for cache in index._caches:

@@ -12,6 +12,10 @@ from render_serve.protocol.rendered import TokenIds
 # An engine's own name for a block. It is never recomputed, only matched with later events.
 Handle: TypeAlias = int | bytes
 
+GPU, HOST, STORAGE = range(3)
+GROUPS = 64  # Later cache groups are left out.
+RECURRENT, WHOLE_PREFIX = 0, 2**40  # Windows: one state, or every block.
+
 
 class Stored(NamedTuple):
     handles: Sequence[Handle]
@@ -25,9 +29,28 @@ class Stored(NamedTuple):
     names_adapters: bool = False  # Whether the event shows that its engine names them.
 
 
+class Sparse(NamedTuple):
+    """Blocks on the GPU, of layers that need only the `window` tokens before where they resume."""
+
+    handles: Sequence[Handle]
+    group: int
+    block_size: int
+    window: int
+    from_start: bool  # Whether they are a prompt's first blocks, with none left out.
+
+
+class Offloaded(NamedTuple):
+    handles: Sequence[Handle]
+    group: int
+    tier: int
+    chunked: bool  # Whether each handle ends a chunk, which is loaded whole or not at all.
+    content: Stored | None = None  # If the event has tokens. Its handles end with `handles`.
+
+
 class Removed(NamedTuple):
     handles: Sequence[Handle]
     group: int = 0
+    tier: int = GPU
 
 
 class Cleared(NamedTuple):
@@ -35,12 +58,10 @@ class Cleared(NamedTuple):
 
 
 class Unusable(NamedTuple):
-    """Blocks were stored in a tier or in layers that cannot serve a whole prefix."""
-
-    recurrent: bool = False
+    """Blocks were stored in a place, or by layers, whose rules for reuse are unknown."""
 
 
-Event: TypeAlias = Stored | Removed | Cleared | Unusable
+Event: TypeAlias = Stored | Sparse | Offloaded | Removed | Cleared | Unusable
 
 
 class EventBatch(NamedTuple):
@@ -66,6 +87,7 @@ class _Wire(msgspec.Struct, gc=False):
     extra_keys: Any = None
     group_idx: Any = msgspec.UNSET
     kv_cache_spec_kind: Any = None
+    kv_cache_spec_sliding_window: Any = None
     cache_salt: Any = None
     ownership: Any = None
     locality: Any = None
@@ -85,11 +107,15 @@ _decode_batch = msgspec.msgpack.Decoder(_Batch).decode
 _UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)
 _HANDLE_TYPES = frozenset({int, bytes})
 _STORED = ("block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium")
+_GROUP = ("group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window")
 _ARRAY_FIELDS = {
-    "BlockStored": (*_STORED, "lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind"),
+    "BlockStored": (*_STORED, "lora_name", "extra_keys", *_GROUP),
     "BlockRemoved": ("block_hashes", "medium", "group_idx"),
 }
 _WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+_WINDOW_KINDS = ("sliding_window", "sliding_window_mla")
+_VLLM_TIERS = {"CPU": HOST, "STORAGE": STORAGE}
+_TIERS = _VLLM_TIERS | {"CPU_PINNED": HOST, "DISK": STORAGE, "EXTERNAL": STORAGE}
 # In no prompt, so neither its block nor a later one can match. It stands for an image, say.
 _FOREIGN = 2**32 - 1
 
@@ -130,24 +156,32 @@ def _events(items: _Items) -> list[Event]:
                 events.append(Cleared())
                 removed_group = None
             continue
-        if (
-            item.medium not in (None, "GPU")
-            or item.kv_cache_spec_kind not in _WHOLE_PREFIX_KINDS
-            or item.ownership is not None
-            or item.locality == "REMOTE"
-        ):
-            if kind == "BlockStored":
-                events.append(Unusable(item.kv_cache_spec_kind == "mamba"))
-            continue
         handles, group = item.block_hashes, item.group_idx or 0
+        if item.medium in (None, "GPU") and item.locality != "REMOTE":
+            tier: int | None = GPU
+        else:
+            tier = _tier(item)
+        # An owner is a store beside the engine, with rules of its own.
+        if tier is None or item.ownership is not None:
+            if kind == "BlockStored":
+                events.append(Unusable())
+            continue
         if not isinstance(handles, list) or not _HANDLE_TYPES.issuperset(map(type, handles)):
             raise BadEvents("block_hashes must be an array of integers or byte strings")
-        if not isinstance(group, int):
-            raise BadEvents("group_idx must be an integer")
+        if not isinstance(group, int) or group < 0:
+            raise BadEvents("group_idx must be an integer, and not negative")
         if kind == "BlockStored":
-            if handles:
+            removed_group = None
+            if group >= GROUPS:
+                events.append(Unusable())
+            elif tier != GPU:
+                events.append(_offloaded(item, handles, group, tier))
+            elif item.kv_cache_spec_kind not in _WHOLE_PREFIX_KINDS:
+                events.append(_sparse(item, handles, group))
+            elif handles:
                 events.append(_stored(item, handles, group))
-                removed_group = None
+        elif tier != GPU:
+            events.append(Removed(handles, group, tier))
         elif group == removed_group:
             removed += handles
         else:
@@ -161,6 +195,37 @@ def _from_array(item: list[Any]) -> _Wire:
         case [str(kind), *values]:
             return _Wire(kind, **dict(zip(_ARRAY_FIELDS.get(kind, ()), values, strict=False)))
     raise BadEvents("an event must be a map with a type, or an array that starts with one")
+
+
+def _tier(item: _Wire) -> int | None:
+    """Storage that is remote still serves its publisher, and other memory does not."""
+    tier = _TIERS.get(item.medium) if isinstance(item.medium, str) else None
+    return tier if item.locality != "REMOTE" or tier == STORAGE else None
+
+
+def _sparse(item: _Wire, handles: list[Handle], group: int) -> Sparse | Unusable:
+    """vLLM leaves out the handles of the blocks that it does not keep, but not their tokens."""
+    kind, size, window = item.kv_cache_spec_kind, item.block_size, item.kv_cache_spec_sliding_window
+    if kind == "mamba":
+        window = RECURRENT
+    elif kind not in _WINDOW_KINDS or not isinstance(window, int) or window < 1:
+        return Unusable()
+    if not isinstance(size, int) or size < 1 or not isinstance(item.token_ids, list):
+        raise BadEvents("block_size must be a positive integer, and token_ids an array")
+    gapless = len(item.token_ids) == size * len(handles) > 0
+    return Sparse(handles, group, size, window, gapless and item.parent_block_hash is None)
+
+
+def _offloaded(item: _Wire, handles: list[Handle], group: int, tier: int) -> Offloaded | Unusable:
+    chunked, size, tokens = item.medium in _VLLM_TIERS, item.block_size, item.token_ids
+    if not (isinstance(tokens, list) and isinstance(size, int) and handles and tokens):
+        return Offloaded(handles, group, tier, chunked)
+    if chunked and item.group_idx is msgspec.UNSET:  # From LMCache, with its own chunks.
+        return Unusable()
+    whole = item.kv_cache_spec_kind in _WHOLE_PREFIX_KINDS and len(tokens) == size * len(handles)
+    content = _stored(item, handles, group) if whole else None
+    # Chunks that begin alike share handles, so only the last one tells which is held.
+    return Offloaded(handles[-1:] if chunked else handles, group, tier, chunked, content)
 
 
 def _stored(item: _Wire, handles: list[Handle], group: int) -> Stored:

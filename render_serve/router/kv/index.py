@@ -5,67 +5,25 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
 
-from render_serve.fingerprint.blocks import block_hashes, root_hash
-from render_serve.router.kv.events import Cleared, Event, Handle, Removed, Stored, Unusable
-from render_serve.router.kv.pages import BLOCK, Pages
-from render_serve.router.kv.predictions import Predictions, PromptKeys, marks_within, subtract
+from render_serve.router.kv.cache import WorkerCache
+from render_serve.router.kv.events import (
+    RECURRENT,
+    WHOLE_PREFIX,
+    Cleared,
+    Event,
+    Offloaded,
+    Removed,
+    Sparse,
+    Stored,
+)
+from render_serve.router.kv.pages import BLOCK
+from render_serve.router.kv.predictions import PromptKeys, marks_within
+
+__all__ = ["EVENT_LAG_S", "KvIndex", "WorkerCache"]
 
 # How long a finished prompt stands in for events that may still be on their way.
 EVENT_LAG_S = 1.0
-_HASH = 2**64 - 1
-
-
-class WorkerCache:
-    """One worker's part of the index."""
-
-    def __init__(self, bit: int) -> None:
-        self.bit = bit
-        self.following = False  # Whether its events are being read.
-        self.capacity: int | None = None  # In tokens.
-        self.page_size = 0  # Learned from its events, so that it cannot be set wrong.
-        self.pages: Pages | None = None  # If those are so small that they must be joined.
-        self.group: int | None = None  # Which of its caches is indexed.
-        self.unusable = False  # Whether it has stored blocks of a kind that is not indexed.
-        self.recurrent = False  # Whether one such kind is the state of recurrent layers.
-        # The adapter that prompts without one run under. Set it before any event is applied.
-        self.own_adapter: str | None = None
-        self.names_adapters = False  # Whether its events are known to.
-        self.muddled = False  # Whether they may have passed an adapter's blocks off as the base's.
-        self.block_size = BLOCK  # What is indexed: a page, or pages that were joined.
-        # For each of its blocks: how many come before it, our hash of its parent (0 if it has
-        # none), and our hash of it. They share an integer, which the collector need not visit.
-        self.hashes: dict[Handle, int] = {}
-        self.copies: dict[Handle, int] = {}  # Beyond the first.
-        # Further handles for one hash of ours. With a drafter, theirs also cover the next token.
-        self.twins: dict[int, int] = {}
-        # For each hash, the blocks that follow it less those that have it, unless that is 0.
-        self.balance: dict[int, int] = {}
-        # Blocks that are gone though one that follows is not, and how many come before each.
-        self.holes: dict[int, int] = {}
-        self.lost_at = -math.inf  # When it last stored blocks that could not be indexed.
-        self.sent = Predictions()
-        self.sent_as_text = Predictions()
-
-    @property
-    def from_events(self) -> bool:
-        """False too if all its events are left out, as with a model that has only windows."""
-        return self.following and not self.muddled and (self.group is not None or not self.unusable)
-
-    def root(self, event: Stored) -> int:
-        """Our hash of the parent of a prompt's first block."""
-        if event.adapter == self.own_adapter:
-            return root_hash(event.cache_salt)
-        return root_hash(event.cache_salt, event.adapter or "")  # No prompt's adapter is "".
-
-    def predictions(self, keys: PromptKeys) -> Predictions:
-        return self.sent_as_text if keys.as_text else self.sent
-
-    def may_have_hole(self, hashes: Sequence[int]) -> bool:
-        """False if it holds every one of these blocks that comes before one that it holds."""
-        count = len(hashes)
-        return len(self.holes) > count // 8 or any(
-            depth < count and hashes[depth] == block for block, depth in self.holes.items()
-        )
+_SHED = 1024  # A full index frees up to this many blocks more than it needs, so as to do so seldom.
 
 
 class KvIndex:
@@ -81,7 +39,7 @@ class KvIndex:
 
     def add(self) -> WorkerCache:
         taken = {cache.bit for cache in self._caches}
-        cache = WorkerCache(next(1 << n for n in count() if 1 << n not in taken))
+        cache = WorkerCache(next(1 << n for n in count() if 1 << n not in taken), self._holders)
         self._caches.append(cache)
         return cache
 
@@ -102,40 +60,71 @@ class KvIndex:
         return cache.group is not None and not cache.recurrent and not self.is_precise(cache)
 
     def hits(self, keys: PromptKeys, caches: Sequence[WorkerCache]) -> list[int]:
-        """For each cache, how many of the prompt's tokens the engine will not compute.
+        """For each cache, how many of the prompt's tokens the engine will not compute."""
+        return self.weigh(keys, caches)[0]
 
-        It always computes the last token, for its logits, and so the whole of that token's block.
+    def weigh(self, keys: PromptKeys, caches: Sequence[WorkerCache]) -> tuple[list[int], list[int]]:
+        """The `hits`, and the same with a discount on the tokens that must be loaded first.
+
+        An engine always computes the last token, for its logits, and so the whole of its block.
         """
-        last = max(keys.length - 1, 0)
-        return [
+        last, (overlaps, spread) = max(keys.length - 1, 0), self._match(keys, caches)
+        hits = [
             (tokens := overlap if overlap < last else last) - tokens % (cache.page_size or BLOCK)
-            for overlap, cache in zip(self.overlaps(keys, caches), caches, strict=True)
+            for overlap, cache in zip(overlaps, caches, strict=True)
         ]
+        credits = hits.copy() if spread else hits
+        for at, hashes, blocks in spread:
+            hit, credit = caches[at].reuse(hashes, blocks, keys.length)
+            hits[at], credits[at] = max(hits[at], hit), max(hits[at], credit)
+        return hits, credits
 
     def overlaps(self, keys: PromptKeys, caches: Sequence[WorkerCache]) -> list[int]:
-        """For each cache, how many of the prompt's first tokens it holds."""
+        """For each cache, how many of the prompt's tokens its first group has on the GPU."""
+        overlaps, spread = self._match(keys, caches)
+        for at, _, blocks in spread:
+            overlaps[at] = max(overlaps[at], blocks * caches[at].block_size)
+        return overlaps
+
+    def _match(
+        self, keys: PromptKeys, caches: Sequence[WorkerCache]
+    ) -> tuple[list[int], list[tuple[int, Sequence[int], int]]]:
+        """The overlaps, but only as predicted for caches with other groups or tiers.
+
+        For each of those: its position, the prompt's hashes, and how many of them it holds.
+        """
         marks = keys.marks
         if keys.as_text:
-            return [cache.sent_as_text.overlap(marks) for cache in caches]
+            return [cache.sent_as_text.overlap(marks) for cache in caches], []
         masks: dict[int, int] = {}
+        with_places = with_tiers = 0
         for cache in caches:
-            if cache.hashes and not cache.muddled:
+            if (cache.hashes or cache.places) and not cache.muddled:
                 masks[cache.block_size] = masks.get(cache.block_size, 0) | cache.bit
-        overlaps = [cache.sent.overlap(marks) for cache in caches]
+                if cache.places:
+                    with_places |= cache.bit
+                    with_tiers |= cache.places.offloads and cache.bit
+        overlaps, spread = [cache.sent.overlap(marks) for cache in caches], []
         if not masks:
-            return overlaps
-        places = {cache.bit: at for at, cache in enumerate(caches)}
+            return overlaps, []
+        positions = {cache.bit: at for at, cache in enumerate(caches)}
         for block_size, mask in masks.items():
-            hashes = keys.blocks(block_size, partial(self._held, mask))
+            # Of an offloaded chunk only the end is known, so a miss before it says nothing.
+            held = None if mask & with_tiers else partial(self._held, mask)
+            hashes: Sequence[int] = keys.blocks(block_size, held)
             holed = sum([c.bit for c in caches if c.holes and c.may_have_hole(hashes)])
             ends = self._search(hashes, mask & ~holed) + self._walk(hashes, mask & holed)
             for blocks, bits in ends:
-                tokens = blocks * block_size
+                tokens, others = blocks * block_size, bits & with_places
+                bits ^= others
                 while bits and tokens:
                     bits ^= (bit := bits & -bits)
-                    if overlaps[at := places[bit]] < tokens:
+                    if overlaps[at := positions[bit]] < tokens:
                         overlaps[at] = tokens
-        return overlaps
+                while others:
+                    others ^= (bit := others & -others)
+                    spread.append((positions[bit], hashes, blocks))
+        return overlaps, spread
 
     def sharers(self, keys: PromptKeys, caches: Sequence[WorkerCache], tokens: int) -> int:
         """How many running requests begin with the prompt's first `tokens` tokens."""
@@ -196,112 +185,78 @@ class KvIndex:
 
     def drop_events(self, cache: WorkerCache, lost: bool = False) -> None:
         """Forgets what events said. With `lost`, nothing will say it again."""
-        self._start_over(cache, page_size=0)
+        cache.start_over(page_size=0)
+        self._count(cache)
         cache.group = None
         cache.lost_at = self._clock() if lost else -math.inf
 
     def apply(self, cache: WorkerCache, events: Iterable[Event]) -> None:
         for event in events:
-            if isinstance(event, Cleared):
-                self.clear(cache)
-            elif isinstance(event, Unusable):
+            if isinstance(event, Removed):
+                cache.remove(event)
+            elif isinstance(event, Stored) and cache.group in (None, event.group):
+                # A smaller size marks the start of a block, which vLLM may store for hybrids.
+                if event.block_size >= cache.page_size and not self._store(cache, event):
+                    cache.lost_at = self._clock()
+            elif isinstance(event, (Stored, Sparse)):
+                self._store_beside(cache, _as_sparse(event) if isinstance(event, Stored) else event)
+            elif isinstance(event, Offloaded):
                 cache.unusable = True
-                cache.recurrent |= event.recurrent
-            elif cache.group not in (None, event.group):
-                continue
-            elif isinstance(event, Removed):
-                self._remove(cache, event)
-            # A smaller size marks the start of a block, which vLLM may store for a hybrid model.
-            elif event.block_size >= cache.page_size and not self._store(cache, event):
-                cache.lost_at = self._clock()
-
-    def _start_over(self, cache: WorkerCache, page_size: int) -> None:
-        self.blocks -= len(cache.pages or ())
-        cache.pages, cache.page_size = None, page_size
-        cache.copies.clear()
-        self._remove(cache, Removed(list(cache.hashes)))
-        if 0 < page_size < BLOCK and BLOCK % page_size == 0:
-            cache.pages = Pages(page_size)
-        cache.block_size = page_size if page_size and cache.pages is None else BLOCK
+                if self._make_room(cache, len(event.handles)):
+                    cache.offload(event)
+            elif isinstance(event, Cleared):
+                self.clear(cache)
+            else:
+                cache.unusable = True
+        if cache.group is None:  # Without full attention, no block's place in a prompt is known.
+            cache.places = None
+        self._count(cache)
 
     def _store(self, cache: WorkerCache, event: Stored) -> bool:
         """False if the blocks have an unknown parent, or there is no room for them."""
-        if event.block_size > cache.page_size:
-            self._start_over(cache, event.block_size)
-        cache.group, pages = event.group, cache.pages
-        if event.names_adapters:
-            cache.names_adapters, cache.muddled = True, False
+        cache.learn(event)
+        # Where one group lacks a prompt's start, the others compute it again and hold it twice.
+        if cache.places and (cache.places.needs or cache.recurrent):
+            event = event._replace(copies=not self._is_report(cache, _as_sparse(event)))
         # The pages of a joined block take about as much memory as its entry, and count as another.
-        needed = len(event.handles) if pages is None else 2 * (len(event.token_ids) // BLOCK + 2)
-        if self.blocks + needed > self._max_blocks:
-            return False
-        if pages is not None:
-            self.blocks -= len(pages)
-            joined = pages.store(event)
-            self.blocks += len(pages)
-            if joined is None:
-                return False
-            event = joined
-        hashes, holders = cache.hashes, self._holders
-        if event.parent is None:
-            depth, parent, seed = 0, 0, cache.root(event)
-        elif (entry := hashes.get(event.parent)) is None:
-            return False
+        joined = cache.pages is not None
+        needed = 2 * (len(event.token_ids) // BLOCK + 2) if joined else len(event.handles)
+        return self._make_room(cache, needed) and cache.store(event)
+
+    def _store_beside(self, cache: WorkerCache, event: Sparse) -> None:
+        cache.unusable = True
+        cache.recurrent |= event.window == RECURRENT
+        cache.open_places().learn(event)
+        report = self._is_report(cache, event)
+        if self._make_room(cache, len(event.handles)):
+            cache.store_sparse(event, report)
         else:
-            depth = (entry >> 128) + 1
-            parent = seed = entry & _HASH
-        blocks = block_hashes(event.token_ids, event.block_size, seed)
-        bit, storing = cache.bit, False
-        for handle, block in zip(event.handles, blocks, strict=True):
-            if (handle not in hashes) != storing:  # Between new blocks, the balance stays.
-                storing = not storing
-                self._shift(cache, parent, depth - 1, 1 if storing else -1)
-            if storing:
-                self.blocks += 1
-                hashes[handle] = (depth << 64 | parent) << 64 | block
-                if (others := holders.get(block, 0)) & bit:
-                    cache.twins[block] = cache.twins.get(block, 0) + 1
-                holders[block] = others | bit if others else bit
-                if cache.holes:
-                    cache.holes.pop(block, None)
-            elif event.copies:
-                cache.copies[handle] = cache.copies.get(handle, 0) + 1
-            depth, parent = depth + 1, block
-        if storing:
-            self._shift(cache, parent, depth - 1, -1)
+            cache.lost_at = self._clock()
+
+    def _is_report(self, cache: WorkerCache, event: Sparse) -> bool:
+        asked = not cache.recurrent and self._clock() - cache.lost_at <= self._ttl_s
+        return cache.is_report(event, asked)
+
+    def _count(self, cache: WorkerCache) -> None:
+        size = cache.size()
+        self.blocks += size - cache.counted
+        cache.counted = size
+
+    def _make_room(self, cache: WorkerCache, needed: int) -> bool:
+        """Offloaded blocks give way, those of the worker with the most first. Storage may never
+        announce a removal, and would otherwise fill the index for good.
+        """
+        self._count(cache)
+        while (excess := self.blocks + needed - self._max_blocks) > 0:
+            tiered = [(c.places.sheddable(), c) for c in self._caches if c.places]
+            if sum([blocks for blocks, _ in tiered]) < excess:
+                return False
+            _, largest = max(tiered, key=lambda pair: pair[0])
+            largest.open_places().shed(excess + min(_SHED, self._max_blocks // 64))
+            self._count(largest)
         return True
 
-    def _remove(self, cache: WorkerCache, event: Removed) -> None:
-        if (pages := cache.pages) is not None:
-            self.blocks -= len(pages)
-            event = pages.remove(event)
-            self.blocks += len(pages)
-        hashes, holders = cache.hashes, self._holders
-        parent = depth = 0  # Of the block that went last. The parent's balance is yet to fall.
-        due = False
-        for handle in event.handles:
-            if handle in cache.copies:
-                subtract(cache.copies, [handle])
-            elif (entry := hashes.pop(handle, None)) is not None:
-                self.blocks -= 1
-                if (block := entry & _HASH) in cache.twins:
-                    subtract(cache.twins, [block])
-                elif others := holders.pop(block) ^ cache.bit:
-                    holders[block] = others
-                # A prompt goes from its end, and then the two changes cancel.
-                if not due or block != parent or block in cache.balance:
-                    if due:
-                        self._shift(cache, parent, depth - 1, -1)
-                    self._shift(cache, block, entry >> 128, 1)
-                parent, depth, due = entry >> 64 & _HASH, entry >> 128, True
-        if due:
-            self._shift(cache, parent, depth - 1, -1)
 
-    def _shift(self, cache: WorkerCache, block: int, depth: int, more: int) -> None:
-        """Changes a block's balance. The parent of a first block is 0, and is no hole."""
-        if balance := cache.balance.pop(block, 0) + more:
-            cache.balance[block] = balance
-        if balance > 0 and block and not self._held(cache.bit, block):
-            cache.holes[block] = depth
-        elif cache.holes:
-            cache.holes.pop(block, None)
+def _as_sparse(event: Stored) -> Sparse:
+    from_start = event.parent is None
+    return Sparse(event.handles, event.group, event.block_size, WHOLE_PREFIX, from_start)

@@ -1,38 +1,93 @@
-"""Runs a workload through SGLang's own radix cache, in SGLang's Python. See test_engines.py."""
+"""Runs a workload through SGLang's own radix caches, in SGLang's Python. See test_engines.py."""
 
 import json
 import sys
 from array import array
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import launch  # noqa: F401 - From tests/support/sglang_on_cpu. It stands in for GPU packages.
 import msgspec
+import torch
 from sglang.srt.disaggregation.kv_events import KVEventBatch
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams, MatchPrefixParams
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.kv.plan import TREE_TOKEN, TreeSlot
 from sglang.srt.mem_cache.radix_cache import RadixCache, RadixKey
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 IMAGE = 2**62 + 999_999
 
 
-def run(requests, size):
+def key(events, tokens, salt, adapter):
+    """As its scheduler does, which registers the adapter's name for the events."""
+    lora_id = adapter and adapter.ljust(32, "0")
+    events.lora_names.register(SimpleNamespace(lora_id=lora_id, extra_key=lora_id), adapter)
+    return RadixKey(array("q", tokens), lora_id, cache_salt=salt)
+
+
+def taken(events):
+    return [msgspec.msgpack.encode(KVEventBatch(0.0, events.take())).hex()]
+
+
+def on_gpu(requests, size):
     pool = mock.Mock(page_size=size, device="cpu")
     cache = RadixCache.create_simulated(False, pool, size, enable_kv_cache_events=True)
-    for number, (prompt, output, salt) in enumerate(requests):
-
-        def key(tokens, salt=salt):
-            return RadixKey(array("q", tokens), cache_salt=salt)
-
+    events = cache.kv_events
+    for number, (prompt, output, *owner) in enumerate(requests):
         # Its scheduler leaves out the last token in the same way.
-        hit = cache.match_prefix(MatchPrefixParams(key=key(prompt[:-1]))).device_prefix_len
-        for tokens in (prompt, prompt + output):
-            cache.insert(InsertParams(key=key(tokens)))
-        if number % 10 == 0:
-            cache.insert(InsertParams(key=key([*prompt[:20], *[IMAGE] * 20, *prompt[20:]])))
+        match = cache.match_prefix(MatchPrefixParams(key=key(events, prompt[:-1], *owner)))
+        image = [[*prompt[:20], *[IMAGE] * 20, *prompt[20:]]] * (number % 10 == 0)
+        for tokens in (prompt, prompt + output, *image):
+            cache.insert(InsertParams(key=key(events, tokens, *owner)))
         cache.evict(EvictParams(num_tokens=max(cache.total_size() - 1600, 0)))
-        yield hit, msgspec.msgpack.encode(KVEventBatch(0.0, cache.kv_events.take())).hex()
+        yield match.device_prefix_len, taken(events), 0
+
+
+def with_host(requests, size, write_back):
+    """HiCache's tree. Its controller needs a GPU, so nodes are moved between the tiers here."""
+    params = CacheInitParams(
+        False, mock.Mock(), mock.Mock(page_size=size, device="cpu"), size,
+        enable_kv_cache_events=True, tree_core_backend="python",
+        tree_slots=(TreeSlot(component="FULL", family=TREE_TOKEN),),
+    )  # fmt: skip
+    cache = UnifiedRadixCache(params)
+    tree, events = cache.tree_core, cache.tree_core.kv_events
+    tree.set_hicache_enabled()
+    tree.is_write_back, tree.write_through_threshold = write_back, sys.maxsize
+
+    def back_up(node):
+        if node.parent and not node.backuped:
+            if not write_back:
+                back_up(node.parent)
+            tree.commit_backup(node.id, torch.arange(len(node.key)), {})
+            tree.finish_write_through(tree.mark_write_through_pending([node.id], node.id), node.id)
+
+    for prompt, output, *owner in requests:
+        match = cache.match_prefix(MatchPrefixParams(key=key(events, prompt[:-1], *owner)))
+        if loaded := match.host_hit_length:
+            node = match.best_match_node
+            tree.commit_load_back(node, torch.arange(loaded), *tree.build_load_back_spec(node))
+            cache.dec_lock_ref(node, cache.inc_lock_ref(node).to_dec_params())
+            tree.finish_load_back(node)
+        for tokens in (prompt, prompt + output):
+            new = InsertParams(key=key(events, tokens, *owner), value=torch.arange(len(tokens)))
+            last = cache.insert(new).last_device_node
+        if not write_back and last is not None:
+            back_up(tree.node_by_id(last))
+        while tree.evictable_size() > 640:
+            leaf = min(tree.evictable_device_leaves, key=lambda n: (n.last_access_time, n.id))
+            back_up(leaf)
+            cache._apply_eviction_result(tree.demote(leaf.id))
+        on_host = sum(len(node.key) for node in tree._node_arena.values() if node.backuped)
+        cache.evict_host(max(on_host - 2000, 0))
+        yield match.device_prefix_len + loaded, taken(events), loaded
 
 
 work = json.load(sys.stdin)
-traces = {name: list(run(work["requests"], **case)) for name, case in work["cases"].items()}
+traces = {
+    name: list((with_host if "write_back" in case else on_gpu)(work["requests"], **case))
+    for name, case in work["cases"].items()
+}
 Path(sys.argv[1]).write_text(json.dumps(traces))

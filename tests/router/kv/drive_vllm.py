@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import torch
 from vllm.distributed.kv_events import KVEventBatch
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as layout
@@ -28,6 +29,10 @@ def group(kind, size):
     return layout.KVCacheGroup({kind: spec}, config, size)
 
 
+def lora(name):
+    return name and LoRARequest(name, ord(name[0]), f"/adapters/{name}")
+
+
 def run(requests, kinds=("full",), size=16, hash_size=None, lookahead=0, reports=False):
     groups = [group(kind, size) for kind in kinds]
     config = layout.KVCacheConfig(1600 // size * len(groups), [], groups, 0)
@@ -39,8 +44,11 @@ def run(requests, kinds=("full",), size=16, hash_size=None, lookahead=0, reports
     hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256, lookahead)
     extra = {"kv_cache_report_mode": "full"} if reports else None
     sampling, running = SamplingParams(max_tokens=99, extra_args=extra), []
-    for number, (prompt, output, salt) in enumerate(requests):
-        request = Request(str(number), prompt, sampling, None, cache_salt=salt, block_hasher=hasher)
+    for number, (prompt, output, salt, adapter) in enumerate(requests):
+        request = Request(
+            str(number), prompt, sampling, None,
+            cache_salt=salt, lora_request=lora(adapter), block_hasher=hasher,
+        )  # fmt: skip
         manager.new_step_starts()
         blocks, hit, _ = manager.get_computed_blocks(request)
         # A recurrent state is kept only where a chunk ends, so the scheduler ends one there.
@@ -60,10 +68,15 @@ def run(requests, kinds=("full",), size=16, hash_size=None, lookahead=0, reports
         if len(running) > 2:
             manager.free(running.pop(0))
         manager.block_pool.free_blocks(manager.take_kv_cache_block_copies()[1])
-        yield hit, msgspec.msgpack.encode(KVEventBatch(0.0, manager.take_events())).hex()
+        yield hit, [msgspec.msgpack.encode(KVEventBatch(0.0, manager.take_events())).hex()], 0
 
 
-kv_cache_utils.init_none_hash(sha256)
-work = json.load(sys.stdin)
-traces = {name: list(run(work["requests"], **case)) for name, case in work["cases"].items()}
-Path(sys.argv[1]).write_text(json.dumps(traces))
+def main(run):
+    kv_cache_utils.init_none_hash(sha256)
+    work = json.load(sys.stdin)
+    traces = {name: list(run(work["requests"], **case)) for name, case in work["cases"].items()}
+    Path(sys.argv[1]).write_text(json.dumps(traces))
+
+
+if __name__ == "__main__":
+    main(run)

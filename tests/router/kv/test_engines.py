@@ -27,11 +27,43 @@ VLLM_CASES = {
     "hybrid": {"kinds": ["window", "full"], "reports": True},
     "partial": {"kinds": ["full", "mamba"], "size": 64, "hash_size": 16},
 }
+FULL, WINDOW, MAMBA = ("full", 16), ("window", 16), ("mamba", 16)
+DESCRIBED, CHUNKS = {"self_describing_kv_events": True}, {"blocks_per_chunk": 3}
+SCHEDULER_CASES = {
+    "window": {"groups": [WINDOW, WINDOW, FULL]},
+    "every window": {"groups": [FULL, WINDOW], "retention": None},
+    "window, reports": {"groups": [WINDOW, FULL], "reports": True},
+    "large window": {"groups": [("window", 32), FULL]},
+    "small window": {"groups": [WINDOW, ("full", 32)]},
+    "mamba": {"groups": [MAMBA, MAMBA, FULL]},
+    "all kinds": {"groups": [FULL, FULL, WINDOW, MAMBA]},
+    "partial": {"groups": [("mamba", 64), ("full", 64)], "unit": 16},
+    "host": {"groups": [FULL], "offload": {}},
+    "host, described": {"groups": [FULL], "offload": DESCRIBED},
+    "chunks": {"groups": [FULL], "offload": CHUNKS},
+    "chunks, described": {"groups": [FULL], "offload": CHUNKS | DESCRIBED},
+    "storage": {"groups": [FULL], "offload": {}, "storage": True},
+    "storage, described": {"groups": [FULL], "offload": CHUNKS | DESCRIBED, "storage": True},
+    "window on host": {"groups": [WINDOW, FULL], "offload": {}},
+    "window in chunks": {"groups": [WINDOW, FULL], "offload": CHUNKS | DESCRIBED},
+    "mamba on host": {"groups": [MAMBA, FULL], "offload": DESCRIBED},
+    "mamba in chunks": {"groups": [MAMBA, FULL], "offload": CHUNKS},
+}
+VLLM = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "VLLM_NO_USAGE_STATS": "1"}
 ENVIRONMENTS = {
-    "vllm": {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1"},
+    "vllm": VLLM,
+    "vllm_scheduler": VLLM,
     "sglang": {"PYTHONPATH": str(Path(__file__).parents[2] / "support" / "sglang_on_cpu")},
 }
-SGLANG_CASES = {"1": {"size": 1}, "4": {"size": 4}, "64": {"size": 64}}
+SGLANG_CASES = {
+    "1": {"size": 1},
+    "4": {"size": 4},
+    "64": {"size": 64},
+    "1, write through": {"size": 1, "write_back": False},
+    "1, write back": {"size": 1, "write_back": True},
+    "32, write through": {"size": 32, "write_back": False},
+    "32, write back": {"size": 32, "write_back": True},
+}
 
 
 def workload(seed=0, count=1500):
@@ -42,15 +74,16 @@ def workload(seed=0, count=1500):
         return [rng.randrange(3)] * rng.choice((5, 11, 16, 32))
 
     for _ in range(count):
-        prompt, output, salt = rng.choice(requests[-30:] or [([], [], None)])
+        prompt, output, salt, adapter = rng.choice(requests[-30:] or [([], [], None, None)])
         move = rng.random()
         if move < 0.15 or not 0 < len(prompt) < 250:
             prompt, salt = [rng.randrange(3)] * 32 + words(), rng.choice([None, None, "salt"])
+            adapter = rng.choice([None, None, None, "a", "salt"])
         elif move < 0.5:
             prompt = prompt + output + words()
         elif move < 0.8:
             prompt = prompt[: rng.randint(min(32, len(prompt)), len(prompt))] + words()
-        requests.append((prompt, words(), salt))
+        requests.append((prompt, words(), salt, adapter))
     return requests
 
 
@@ -90,12 +123,15 @@ class Followed:
     def __init__(self, trace, start=0):
         self.index = KvIndex(10_000, 600, lambda: 0)
         self.cache = self.index.add()
-        self.cache.following, self.ours, self.theirs, self.most = True, [], [], 0
-        for (prompt, _, salt), (hit, payload) in list(zip(REQUESTS, trace, strict=True))[start:]:
-            keys = PromptKeys(np.array(prompt, np.uint32), salt)
-            self.ours += self.index.hits(keys, [self.cache])
-            self.theirs.append(hit)
-            self.index.apply(self.cache, decode_batch(bytes.fromhex(payload)).events)
+        self.cache.following, self.ours, self.credits, self.most = True, [], [], 0
+        self.theirs, payloads, self.loaded = map(list, zip(*trace[start:], strict=True))
+        for (prompt, _, salt, adapter), batches in zip(REQUESTS[start:], payloads, strict=False):
+            keys = PromptKeys(np.array(prompt, np.uint32), salt, adapter=adapter)
+            hits, credits = self.index.weigh(keys, [self.cache])
+            self.ours += hits
+            self.credits += credits
+            for payload in batches:
+                self.index.apply(self.cache, decode_batch(bytes.fromhex(payload)).events)
             self.most = max(self.most, self.index.blocks)
             check_index(self.index)
         self.precise = self.index.is_precise(self.cache)

@@ -5,12 +5,24 @@ import random
 import msgspec
 import pytest
 
-from render_serve.router.kv.events import BadEvents, Cleared, Removed, Unusable, decode_batch
+from render_serve.router.kv.events import (
+    HOST,
+    RECURRENT,
+    STORAGE,
+    BadEvents,
+    Cleared,
+    Offloaded,
+    Removed,
+    Sparse,
+    Unusable,
+    decode_batch,
+)
 from render_serve.router.kv.index import KvIndex
-from tests.support.kv_events import CLEARED, batch, check_index, handles, removed, stored
+from tests.support.kv_events import CLEARED, batch, check_index, handles, offloaded, removed, stored
 
 TOKENS = [1, 2, 3, 4]
 NAMES = handles(TOKENS, 2)
+WINDOW = {"kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 3}
 
 
 @pytest.mark.parametrize(
@@ -47,16 +59,25 @@ def test_removals_are_joined_only_within_a_group_and_never_past_another_change()
     ("event", "read"),
     [
         ({"type": "SomethingNewer"}, []),
-        (removed([1], medium="CPU"), []),
+        (removed([1], medium="CPU"), [Removed([1], 0, HOST)]),
+        (removed([1], medium="DISK"), [Removed([1], 0, STORAGE)]),
+        (removed([1], medium="CPU", ownership="a store"), []),
         (removed([1], ownership="a store"), []),
-        (stored(TOKENS, 2, medium="CPU"), [Unusable()]),
+        (offloaded(1, "STORAGE", locality="REMOTE"), [Offloaded([1], 0, STORAGE, True)]),
+        (offloaded(1, "CPU", locality="REMOTE"), [Unusable()]),
+        (offloaded(1, "CPU", ownership="a store"), [Unusable()]),
+        (offloaded(1, "tape"), [Unusable()]),
+        (stored(TOKENS, 2, medium="CPU"), [Unusable()]),  # LMCache names no group.
+        (stored(TOKENS, 2, group_idx=64), [Unusable()]),
+        (stored(TOKENS, 2, kv_cache_spec_kind="chunked_local_attention"), [Unusable()]),
+        (stored(TOKENS, 2, **WINDOW), [Sparse(NAMES, 0, 2, 3, True)]),
         (stored(TOKENS, 2, locality="REMOTE"), [Unusable()]),
         # vLLM leaves out the hashes of blocks outside the window, and keeps their tokens.
-        (stored(TOKENS, 2, kv_cache_spec_kind="sliding_window", block_hashes=[1]), [Unusable()]),
-        (stored(TOKENS, 2, kv_cache_spec_kind="mamba", block_hashes=[]), [Unusable(True)]),
+        (stored(TOKENS, 2, block_hashes=[1], **WINDOW), [Sparse([1], 0, 2, 3, False)]),
+        (stored(TOKENS, 2, 2, kv_cache_spec_kind="mamba"), [Sparse([], 0, 2, RECURRENT, False)]),
     ],
 )
-def test_what_cannot_serve_a_prefix_is_left_out(event, read):
+def test_other_tiers_and_groups_are_told_apart(event, read):
     assert decode_batch(batch(event)).events == read
 
 
@@ -106,11 +127,13 @@ def test_damaged_bytes_never_crash_the_decoder_or_the_index():
 
 ATOMS = [None, True, -1, 0, 2, 2**32, 2**64 - 1, 1.5, "", "BlockStored", b"x", {}, {"type": 1}, []]
 VALUES = [*ATOMS, *([a] * 4 for a in ATOMS), *([[a, a]] * 4 for a in ATOMS)]
-FIELDS = [*stored(TOKENS, 2, salt="s"), "cache_salt", "group_idx", "kv_cache_spec_kind"]
+FIELDS = [*stored(TOKENS, 2, salt="s"), *WINDOW, "cache_salt", "group_idx", "locality"]
+ELSEWHERE = [WINDOW | {"group_idx": 1}, {"medium": "CPU", "group_idx": 0}, {"medium": "DISK"}]
 
 
 def test_a_field_of_any_type_never_crashes_them():
     for name, value in itertools.product(FIELDS, VALUES):
         event = stored(TOKENS, 2) | {name: value}
         odd = [batch(event), batch(list(event.values())), batch(removed(NAMES) | {name: value})]
+        odd += [batch(stored(TOKENS, 2), stored(TOKENS, 2) | e | {name: value}) for e in ELSEWHERE]
         assert survives([*odd, msgspec.msgpack.encode(value), batch(CLEARED)]) >= 1
