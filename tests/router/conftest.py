@@ -15,7 +15,9 @@ def front(fleet, smol):
         service = make_service(
             smol, router, role="router", api_key="callers", max_requests=max_requests
         )
-        service = dataclasses.replace(service, models=router.models)
+        service = dataclasses.replace(
+            service, models=router.models, refresh_models=router.refresh_models
+        )
         transport = httpx.ASGITransport(create_app(service, [router_routes(router.report)]))
         headers = {"authorization": "Bearer callers", "x-api-key": "callers"}
         client = httpx.AsyncClient(transport=transport, base_url="http://router", headers=headers)

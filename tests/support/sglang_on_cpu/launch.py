@@ -56,6 +56,16 @@ def prepare():
 
     transformers.utils.is_torchvision_available()  # It remembers the true answer.
     sys.meta_path.insert(0, Finder())
+    import torch
+
+    # Its LoRA layers ask for pinned memory, which takes a GPU.
+    for name in ("tensor", "zeros", "empty"):
+        setattr(torch, name, unpinned(getattr(torch, name)))
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
+def unpinned(make):
+    return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
 
 
 async def use_files(folder: str):

@@ -1,0 +1,199 @@
+"""LoRA adapters before stand-ins. `test_real_adapters.py` has the real engines."""
+
+import asyncio
+import json
+import logging
+
+import pytest
+
+from render_serve.backends.listing import MOST_CARDS, cards_in, read_listing
+from tests.support.fake_sglang import FakeSglang
+from tests.support.fake_vllm import FakeVllm
+from tests.support.fake_workers import CHAT, GENERATE, continuation, error
+from tests.support.fleet import ids_request, tokens_of, until
+
+ASK = {"messages": [{"role": "user", "content": "Hello " * 40}], "max_tokens": 2}
+NEVER = 3600  # As the health interval.
+
+
+class WithAdapters:
+    def __init__(self, renderer, model="m", adapters=()):
+        super().__init__(renderer, model)
+        self.adapters, self.listings = list(adapters), 0
+
+    def status(self):
+        routes = super().status()
+        routes["/v1/models"]["data"] += [
+            {"id": name, "root": f"/{name}", "parent": self.model} for name in self.adapters
+        ]
+        return routes
+
+    async def _handle(self, request):
+        self.listings += request.path == "/v1/models"
+        return await super()._handle(request)
+
+
+class Vllm(WithAdapters, FakeVllm):
+    async def post(self, request, body):
+        if body.get("model") not in (None, self.model, *self.adapters):
+            return error(404, "The model does not exist.")
+        return await super().post(request, body)
+
+
+class Sglang(WithAdapters, FakeSglang):
+    pass
+
+
+async def listed(client):
+    cards = (await client.get("/v1/models")).json()["data"]
+    return {card["id"]: card.get("parent") for card in cards}
+
+
+async def test_an_adapter_goes_as_ids_to_the_workers_that_have_it(fleet, front, smol):
+    plain = await fleet.add(Vllm)
+    vllm, sglang = [await fleet.add(kind, adapters=["acme"]) for kind in (Vllm, Sglang)]
+    client = await front(plain, vllm, sglang, policy="round-robin")
+    assert await listed(client) == {"m": None, "alias": None, "acme": "m"}
+    assert [row["adapters"] for row in fleet.rows()] == [[], ["acme"], ["acme"]]
+    ids = smol.render(ASK).token_ids
+    for path, body in [(CHAT, ASK), (GENERATE, {"token_ids": ids, "sampling_params": {}})] * 2:
+        reply = await client.post(path, json={"model": "acme", **body})
+        assert reply.headers["x-render-mode"] == "tokens"
+        assert path == GENERATE or reply.json()["model"] == "acme"
+    assert not plain.token_requests
+    assert [(sent["model"], sent["ids"]) for sent in vllm.token_requests] == [("acme", ids)] * 2
+    assert [sent["lora_path"] for sent in sglang.token_requests] == ["acme"] * 2
+    for _ in range(3):
+        await client.post(CHAT, json={"model": "m", **ASK})
+    assert vllm.token_requests[-1]["model"] == "m"
+    assert "lora_path" not in sglang.token_requests[-1]
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Vllm, "acme"), (Sglang, "m:acme")])
+async def test_text_names_the_adapter_as_the_engine_does(fleet, front, kind, name):
+    worker = await fleet.add(kind, adapters=["acme"])
+    client = await front(worker.url + ",digest=other")
+    await client.post(CHAT, json={"model": "acme", **ASK})
+    assert json.loads(worker.text_requests[-1])["model"] == name
+
+
+async def test_each_adapter_has_its_own_hits(fleet):
+    worker = await fleet.add(Vllm, adapters=["a", "b"])
+    router, hits = await fleet.route(worker), []
+    for adapter in (None, "a", "b", "a", None):
+        before = router.workers[0].hits.predicted
+        await fleet.served_by(ids_request(range(100, 165), adapter=adapter))
+        hits.append(router.workers[0].hits.predicted - before)
+    assert hits == [0, 0, 0, 64, 64]
+
+
+async def test_a_stream_fails_over_to_a_worker_with_its_adapter(fleet):
+    first, second = [await fleet.add(Vllm, adapters=["acme"]) for _ in range(2)]
+    plain = await fleet.add(Vllm)
+    first.faults.append((2, "cut"))
+    router = await fleet.route(first, plain, second, policy="round-robin")
+    tokens = await tokens_of(await router.generate(ids_request(adapter="acme")))
+    assert tokens == continuation([5, 6, 7], 6)
+    assert [sent["model"] for sent in second.token_requests] == ["acme"]
+
+
+async def test_adapters_come_and_go_without_new_probes(fleet, front):
+    worker = await fleet.add(Vllm)
+    client = await front(worker)
+    probes, router = worker.rendered, fleet.router
+    worker.adapters = ["late"]
+    await until(lambda: router.models[-1].adapter == "late")
+    worker.adapters = []
+    await until(lambda: len(router.models) == 1)
+    assert (await client.post(CHAT, json={"model": "late", **ASK})).status_code == 404
+    assert worker.rendered == probes
+
+
+async def test_a_change_takes_effect_before_the_next_check(fleet, front):
+    worker = await fleet.add(Vllm)
+    client = await front(worker, health_interval=NEVER)
+    probes, worker.adapters = worker.rendered, ["late"]
+    assert (await client.post(CHAT, json={"model": "late", **ASK})).status_code == 200
+    worker.adapters = []
+    reply = await client.post(CHAT, json={"model": "late", **ASK})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (404, "model")
+    assert worker.rendered == probes
+
+
+async def test_unknown_names_share_one_question_to_each_worker(fleet):
+    worker = await fleet.add(Vllm)
+    router = await fleet.route(worker, health_interval=NEVER)
+    before = worker.listings
+    await asyncio.gather(*(router.refresh_models() for _ in range(50)))
+    await until(lambda: worker.listings > before)
+    assert worker.listings == before + 1
+
+
+async def test_an_adapter_stays_listed_while_its_worker_is_down(fleet, front):
+    plain, worker = await fleet.add(Vllm), await fleet.add(Vllm, adapters=["acme"])
+    client = await front(plain, worker)
+    await worker.kill()
+    await fleet.state(worker, "down")
+    assert (await client.post(CHAT, json={"model": "acme", **ASK})).status_code == 503
+    assert not plain.token_requests
+
+
+async def test_an_alias_that_is_an_adapter_never_reaches_the_base_again(fleet, front):
+    worker = await fleet.add(Vllm, adapters=["alias"])
+    client = await front(worker)
+    assert (await client.post(CHAT, json={"model": "alias", **ASK})).json()["model"] == "alias"
+    assert worker.token_requests[-1]["model"] == "alias"
+    worker.adapters = []
+    await until(lambda: len(fleet.router.models) == 1)
+    assert (await client.post(CHAT, json={"model": "alias", **ASK})).status_code == 404
+
+
+@pytest.mark.parametrize(("kind", "key"), [(Vllm, "model"), (Sglang, "lora_path")])
+async def test_the_router_s_model_may_be_a_worker_s_adapter(fleet, kind, key):
+    worker = await fleet.add(kind, model="base", adapters=["m", "other"])
+    router = await fleet.route(worker)
+    await fleet.served_by(ids_request())
+    assert worker.token_requests[-1][key] == "m"
+    assert len(router.models) == 1
+    worker.adapters = []
+    await until(lambda: fleet.row(worker)["grade"] == "other_model")
+
+
+async def test_a_name_that_two_models_have_stays_with_the_first(fleet, front, smol, caplog):
+    first = await fleet.add(Vllm, adapters=["acme"])
+    second = await fleet.add(Vllm, model="n", adapters=["acme"])
+    with caplog.at_level(logging.WARNING):
+        client = await front(second, first, added=[smol.served_as("n")])
+    assert await listed(client) == {"m": None, "alias": None, "n": None, "acme": "m"}
+    assert "have the name of another model" in caplog.text
+    for _ in range(2):
+        reply = await client.post(CHAT, json={"model": "acme", **ASK})
+        assert reply.headers["x-render-worker"] == first.url
+
+
+async def test_sglang_keeps_its_place_and_its_evicted_adapters(fleet):
+    worker = await fleet.add(Sglang, adapters=["a"])
+    worker.info = {"max_host_loras": 1}
+    await fleet.route(worker)
+    worker.model, worker.adapters = "/checkpoints/step-2", ["b"]  # As after an update of weights.
+    await until(lambda: fleet.row(worker)["adapters"] == ["a", "b"])
+    assert await fleet.served_by(ids_request(adapter="a")) == worker.url
+
+
+@pytest.mark.parametrize(
+    ("cards", "names", "adapters"),
+    [
+        ([{"id": "a", "parent": "m"}, {"id": "m"}], ("m",), {"a": None}),
+        ([{"id": "m"}, {"id": "a", "parent": "org/base", "root": "/a"}], ("m",), {"a": "/a"}),
+        ([{"id": "m"}, {"id": "m", "parent": "m"}], (), {"m": None}),
+        ([{"id": "m"}, {"id": "n"}, {"id": "a", "parent": "n"}], ("m", "n"), {}),
+        ([{"id": "m"}, {"id": 1, "parent": "m"}, {"id": "x" * 2000, "parent": "m"}, 7], ("m",), {}),
+    ],
+)
+def test_cards_are_read_as_a_base_and_its_adapters(cards, names, adapters):
+    assert read_listing(cards_in({"data": cards})) == (names, adapters)
+
+
+def test_a_listing_is_bounded():
+    cards = [{"id": "m"}, *({"id": f"a{n}", "parent": "m"} for n in range(2 * MOST_CARDS))]
+    assert len(read_listing(cards_in({"data": cards})).adapters) == MOST_CARDS - 1
