@@ -11,7 +11,7 @@ from render_serve.backends.profile import Grade, Profile
 from render_serve.bench.render_workloads import Request, Workloads
 from render_serve.fingerprint.blocks import block_hashes
 from render_serve.protocol.engine import SamplingParams, TokenRequest
-from render_serve.router.kv.events import Stored
+from render_serve.router.kv.events import HOST, RECURRENT, Event, Offloaded, Removed, Sparse, Stored
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.pool.worker import Inspected, State, Worker
 from render_serve.router.router_options import RouterOptions, Target
@@ -30,10 +30,24 @@ def _workers(index: KvIndex, count: int, digest: str, following: bool) -> list[W
     return workers
 
 
+def _layouts(names: range) -> dict[str, list[Event]]:
+    """What follows the event that stores these blocks. The window has 1,024 tokens."""
+    return {
+        "full attention": [],
+        "and a window": [Sparse(names[-64:], 1, BLOCK, 1024, False)],
+        "and a state": [Sparse(names[-1:], 1, BLOCK, RECURRENT, False)],
+        "all offloaded": [Offloaded(names, 0, HOST, True), Removed(names[::-1])],
+    }
+
+
 async def choice(args: argparse.Namespace) -> None:
     """Gate, hash, score, book and release, when each of 64 workers holds part of the prompt."""
-    renderer, options = Renderer.from_pretrained(args.model), RouterOptions()
-    digest = renderer.fingerprint.digest
+    for layout in _layouts(range(0)):
+        await _choice(Renderer.from_pretrained(args.model), layout)
+
+
+async def _choice(renderer: Renderer, layout: str) -> None:
+    options, digest = RouterOptions(), renderer.fingerprint.digest
     index = KvIndex(options.max_index_blocks, options.prediction_ttl, time.monotonic)
     workers = _workers(index, WORKERS, digest, following=True)
     dispatcher = Dispatcher(workers, index, options)
@@ -45,7 +59,8 @@ async def choice(args: argparse.Namespace) -> None:
         for n, worker in enumerate(workers, 1):
             blocks = len(ids) // BLOCK * n // WORKERS
             handles = range(number << 20, (number << 20) + blocks)
-            index.apply(worker.cache, [Stored(handles, None, ids[: blocks * BLOCK], BLOCK)])
+            stored = Stored(handles, None, ids[: blocks * BLOCK], BLOCK)
+            index.apply(worker.cache, [stored, *_layouts(handles)[layout]])
         sequence = TokenRequest(request_id="r", token_ids=ids, sampling=SamplingParams())
         start = time.process_time()
         lease = await dispatcher.acquire(sequence, needs_of(sequence, digest))
@@ -56,7 +71,7 @@ async def choice(args: argparse.Namespace) -> None:
         lengths.append(len(ids))
     chosen, rendered = statistics.median(choices) * 1e3, statistics.median(renders) * 1e3
     print(
-        f"{statistics.median(lengths):.0f} tokens, {index.blocks} blocks in the index: "
+        f"{layout}, {statistics.median(lengths):.0f} tokens, {index.blocks} blocks in the index: "
         f"choice {chosen:.2f} ms of CPU, cold render {rendered:.2f} ms"
     )
 

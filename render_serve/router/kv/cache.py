@@ -83,7 +83,7 @@ class WorkerCache:
         hit = min(end * size, last)
         if not places.chunked:  # vLLM computes only the last token of a prompt that it has loaded.
             hit -= hit % self.page_size
-        return hit, near + int(credit * (hit - near))
+        return hit, near + round(credit * (hit - near))
 
     def size(self) -> int:
         """What it counts for against the index's limit."""

@@ -1,42 +1,12 @@
 import random
 from collections import Counter
 
-import numpy as np
 import pytest
 
 from render_serve.router.kv.events import decode_batch
 from render_serve.router.kv.index import KvIndex
-from render_serve.router.kv.predictions import PromptKeys
+from tests.router.kv.one_worker import PROMPT, One, keys
 from tests.support.kv_events import CLEARED, batch, check_index, handles, removed, stored
-
-PROMPT = list(range(100))
-
-
-def keys(tokens=PROMPT, salt=None, as_text=False, adapter=None):
-    return PromptKeys(np.array(tokens, np.uint32), salt, as_text, adapter=adapter)
-
-
-class One:
-    """An index with one worker, and a clock."""
-
-    def __init__(self, max_blocks=10_000, following=False):
-        self.now = 0.0
-        self.index = KvIndex(max_blocks, 100, lambda: self.now)
-        self.cache = self.index.add()
-        self.cache.following = following
-
-    def hear(self, *events):
-        self.index.apply(self.cache, decode_batch(batch(*events)).events)
-        check_index(self.index)
-
-    def serve(self, prompt, computed=True):
-        self.index.book(self.cache, prompt)
-        self.index.release(self.cache, prompt, computed)
-
-    def overlap(self, prompt, after=0):
-        self.now += after
-        self.index.expire(self.cache)
-        return self.index.overlaps(prompt, [self.cache])[0]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -279,7 +249,7 @@ def test_single_tokens_are_joined_and_may_branch_and_go_anywhere():
     assert one.index.blocks == 0
 
 
-def test_only_one_of_a_hybrid_models_caches_is_followed():
+def test_a_removal_from_another_group_leaves_the_first_alone():
     one = One()
     one.hear(stored(PROMPT, group_idx=1), removed(handles(PROMPT, 16), group_idx=0))
     assert one.overlap(keys()) == 96
