@@ -9,6 +9,7 @@ from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.renderer import Renderer
 from render_serve.protocol.errors import SetupError
 from render_serve.render.loading.model_files import load_model_files
+from render_serve.render.loading.sharing import SharedTokenizers
 from render_serve.render.options import RenderOptions
 from render_serve.reply.detection import check_parser_names
 
@@ -25,9 +26,10 @@ def load_models(specs: Sequence[ModelSpec]) -> list[ServedModel]:
         with spec.named_in_errors():
             check_parser_names(spec.options)
             found.append(load_model_files(spec.model, spec.options.revision))
+    shared = SharedTokenizers() if len(specs) > 1 else None
     for spec, files in zip(specs, found, strict=True):
         with spec.named_in_errors():
-            renderer = Renderer(files, spec.options)
+            renderer = Renderer(files, spec.options, shared=shared)
             if not renderer.templates and not renderer.extension.builds_prompt:
                 why = "has no chat template: give one with --chat-template"
                 raise SetupError(f"{spec.model} {why}")

@@ -13,6 +13,7 @@ from render_serve.pipeline.prepare import PrepareOptions, prepare
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.rendered import Rendered
 from render_serve.render.loading.model_files import ModelFiles, load_model_files
+from render_serve.render.loading.sharing import SharedTokenizers
 from render_serve.render.malloc import release_free_memory
 from render_serve.render.options import RenderOptions
 from render_serve.render.renderer import PromptRenderer, utc_today
@@ -27,8 +28,9 @@ class Renderer(PromptRenderer):
         files: ModelFiles,
         options: RenderOptions,
         today: Callable[[], datetime.date] = utc_today,
+        shared: SharedTokenizers | None = None,
     ) -> None:
-        super().__init__(files, options, today)
+        super().__init__(files, options, today, shared)
         self._replies = ReplyFormat(self)
         self.fingerprint = build_manifest(self, self._replies)
         self.digest = self.fingerprint.digest if self.fingerprint.complete else None

@@ -33,6 +33,7 @@ from render_serve.render.loading.model_files import (
     eos_token_ids,
     sampling_defaults,
 )
+from render_serve.render.loading.sharing import SharedTokenizers
 from render_serve.render.loading.tokenizer import ModelTokenizer, load_tokenizer
 from render_serve.render.loading.transformers_loader import HostedTokenizer
 from render_serve.render.loading.vllm_template import warn_of_vllms_template
@@ -55,17 +56,19 @@ class PromptRenderer:
         files: ModelFiles,
         options: RenderOptions,
         today: Callable[[], datetime.date] = utc_today,
+        shared: SharedTokenizers | None = None,
     ) -> None:
         self.files = files
         self.options = options
         self._today = today
+        self._shared = shared
         self._sources = choose_templates(files.templates, options.chat_template)
         self.extension = find_extension(options.prompt_format, files.config)
         if options.chat_template and self.extension.builds_prompt:
             if options.prompt_format != "auto":
                 raise SetupError(f"the {self.extension.name} prompt format uses no --chat-template")
             self.extension = find_extension("none", files.config)
-        self._use(load_tokenizer(files, options, self.extension.make_tokenizer))
+        self._use(self._share(load_tokenizer(files, options, self.extension.make_tokenizer)))
         if options.match == "vllm" and not self.extension.builds_prompt:
             warn_of_vllms_template(files, options)
         limit = options.max_model_len
@@ -79,10 +82,15 @@ class PromptRenderer:
         # A model may have more embeddings than its tokenizer has tokens, and may generate them.
         self.id_limit = max(self.tokenizer.vocab_size, embedding_count(files))
 
+    def _share(self, tokenizer: ModelTokenizer) -> ModelTokenizer:
+        return self._shared.share(tokenizer) if self._shared else tokenizer
+
     def _use(self, tokenizer: ModelTokenizer) -> None:
         self.tokenizer, pipeline, options = tokenizer, tokenizer.pipeline, self.options
         self.encoder: Encoder = (
-            pipeline if isinstance(pipeline, HostedTokenizer) else make_encoder(pipeline, options)
+            pipeline
+            if isinstance(pipeline, HostedTokenizer)
+            else make_encoder(pipeline, options, tokenizer.parts)
         )
         tuned = self.encoder if isinstance(self.encoder, TunedEncoder) else None
         # Turns share their parsed messages and tools, and a plug-in may change what it is given.
@@ -110,7 +118,7 @@ class PromptRenderer:
         twin.options = dataclasses.replace(
             self.options, match="vllm", control_tokens="parse", cache=False, encoder="tokenizers"
         )
-        twin._use(tokenizer)
+        twin._use(tokenizer if tokenizer is self.tokenizer else self._share(tokenizer))
         return twin
 
     def with_context(self, tokens: int) -> Self:

@@ -41,7 +41,7 @@ class Vocabulary:
         self.byte_fallback = "ByteFallback" in types
         self._context_free = types <= _CONTEXT_FREE
         # Ordinary tokens seen so far that are whole characters wherever they stand but first.
-        self.texts: dict[int, str] = {}
+        self.texts = tokenizer.texts
 
     def piece(self, token_id: int, previous: int | None) -> bytes | None:
         """What `token_id` adds after `previous`, or at the start. None if there is no such ID."""

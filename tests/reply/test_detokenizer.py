@@ -81,7 +81,7 @@ def test_a_tokenizer_that_is_python_code(name):
     model = tokenizer(name)
     methods = ("decode", "token_to_id", "id_to_token")
     code = SimpleNamespace(**{method: getattr(model.backend, method) for method in methods})
-    vocabulary = Vocabulary(dataclasses.replace(model, pipeline=code))
+    vocabulary = Vocabulary(dataclasses.replace(model, pipeline=code, texts={}))
     for text in TEXTS:
         ids = model.backend.encode(text).ids
         assert stream(vocabulary, ids) == model.decode(ids)

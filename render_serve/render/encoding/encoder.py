@@ -1,5 +1,6 @@
 """The interface of an encoder, and the choice between the plain and the tuned one."""
 
+import functools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -8,7 +9,7 @@ from tokenizers import Tokenizer
 
 from render_serve.protocol.rendered import TokenIds
 from render_serve.render.encoding.added_tokens import Gap
-from render_serve.render.encoding.fast import admit
+from render_serve.render.encoding.fast import FastPieces, admit
 from render_serve.render.encoding.stages import Encoded, Ranges, Stages, clip, encode_batch
 from render_serve.render.encoding.tuned import TunedEncoder
 from render_serve.render.options import RenderOptions
@@ -62,10 +63,27 @@ class PlainEncoder:
         return np.array([i for at in frame for i in (body if at is None else [at])], np.uint32)
 
 
-def make_encoder(backend: Tokenizer, options: RenderOptions) -> Encoder:
+class EncoderParts:
+    """What is costly to make of one tokenizer. Encoders with caches of their own can share it."""
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self._backend = backend
+
+    @functools.cached_property
+    def stages(self) -> Stages:
+        return Stages(self._backend)
+
+    @functools.cached_property
+    def fast(self) -> FastPieces | None:
+        return admit(self.stages)
+
+
+def make_encoder(
+    backend: Tokenizer, options: RenderOptions, parts: EncoderParts | None = None
+) -> Encoder:
     is_random = getattr(backend.model, "dropout", None)
     if is_random or (not options.cache and options.encoder == "tokenizers"):
         return PlainEncoder(backend)
-    stages = Stages(backend)
-    fast = admit(stages) if options.encoder == "auto" else None
-    return TunedEncoder(stages, options.cache_size if options.cache else 0, fast)
+    parts = parts or EncoderParts(backend)
+    fast = parts.fast if options.encoder == "auto" else None
+    return TunedEncoder(parts.stages, options.cache_size if options.cache else 0, fast)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import SetupError
 from render_serve.render import budget
+from render_serve.render.encoding.encoder import EncoderParts
 from render_serve.render.loading.model_files import ModelFiles, locate, read_json
 from render_serve.render.loading.transformers_loader import HostedTokenizer
 from render_serve.render.options import RenderOptions
@@ -24,12 +25,15 @@ _DECODING_BYTES = 64  # For each token, beside its text.
 
 @dataclass(frozen=True)
 class ModelTokenizer:
-    """Shared between threads: never change any part of it."""
+    """Shared between threads: never change what it does."""
 
     pipeline: Tokenizer | HostedTokenizer
     special_tokens: Mapping[str, str]  # Template variables, such as `bos_token`.
     added_tokens: Mapping[int, AddedToken]
     vocab_size: int  # One more than the largest ID.
+    # These two follow from `pipeline` alone, and are filled in as they are needed.
+    parts: EncoderParts | None = field(default=None, repr=False, compare=False)
+    texts: dict[int, str] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def backend(self) -> Tokenizer | None:
@@ -182,4 +186,4 @@ def _wrap(backend: Tokenizer, special_tokens: Mapping[str, str]) -> ModelTokeniz
     backend.no_padding()
     added = backend.get_added_tokens_decoder()
     size = max(backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
-    return ModelTokenizer(backend, special_tokens, added, size)
+    return ModelTokenizer(backend, special_tokens, added, size, EncoderParts(backend))
