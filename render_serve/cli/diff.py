@@ -6,7 +6,12 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
-from render_serve.cli.fingerprint_options import refuse_render_flags, target_flags, typed_values
+from render_serve.cli.fingerprint_options import (
+    refuse_model_flag,
+    refuse_render_flags,
+    target_flags,
+    typed_values,
+)
 from render_serve.protocol.errors import SetupError
 
 if TYPE_CHECKING:
@@ -62,21 +67,26 @@ def _compare(
     import asyncio
 
     from render_serve.cli.diff_report import compare_targets, read_probes
-    from render_serve.cli.fingerprint_targets import is_model, open_target
+    from render_serve.cli.fingerprint_targets import is_model, is_url, open_target, settle
 
     if not is_model(a) and not is_model(b):
         refuse_render_flags(ctx, f"{a} or {b}")
+    if not is_url(a) and not is_url(b):
+        refuse_model_flag(ctx, f"{a} or {b}")
     sides = []
     for name, flag, text in ((a, "--a-flags", a_flags), (b, "--b-flags", b_flags)):
         own = _parse(flag, text)
         if not is_model(name):
             refuse_render_flags(own, name)
+        if not is_url(name):
+            refuse_model_flag(own, name)
         sides.append((name, values | typed_values(own)))
     bodies = None if requests is None else read_probes(requests)
 
     async def run() -> bool:
         async with AsyncExitStack() as stack:
             first, second = [await open_target(name, own, stack) for name, own in sides]
+            first, second = await settle(first, second), await settle(second, first)
             return await compare_targets(first, second, bodies, found)
 
     return asyncio.run(run())

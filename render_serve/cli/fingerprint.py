@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from render_serve.cli.fingerprint_options import refuse_render_flags, target_flags
+from render_serve.cli.fingerprint_options import (
+    refuse_model_flag,
+    refuse_render_flags,
+    target_flags,
+)
 from render_serve.protocol.errors import SetupError
 
 if TYPE_CHECKING:
@@ -23,14 +27,16 @@ def command(ctx: click.Context, /, target: str, as_json: bool, **values: Any) ->
     """Show the fingerprint of a model, a manifest file or a running server."""
     import asyncio
 
-    from render_serve.cli.fingerprint_targets import is_model, open_target
+    from render_serve.cli.fingerprint_targets import is_model, is_url, open_target, settle
 
     async def read() -> "Target":
         async with AsyncExitStack() as stack:
-            return await open_target(target, values, stack)
+            return await settle(await open_target(target, values, stack))
 
     if not is_model(target):
         refuse_render_flags(ctx, target)
+    if not is_url(target):
+        refuse_model_flag(ctx, target)
     opened = asyncio.run(read())
     if (manifest := opened.manifest) is None:
         raise SetupError(f"{opened} can only be probed: run `render-serve diff MODEL {target}`")

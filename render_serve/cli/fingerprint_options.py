@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 @dataclass(frozen=True, kw_only=True)
 class AccessOptions:
     api_key: str | None = option(None, "The key to send to a server.")
+    model: str | None = option(None, "Which of a server's models to ask for.", metavar="NAME")
     timeout: float = option(30.0, "Seconds to wait for each of a server's replies.", parse=seconds)
 
 
@@ -35,6 +36,11 @@ def typed_values(ctx: click.Context) -> dict[str, Any]:
         for name, value in ctx.params.items()
         if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
     }
+
+
+def refuse_model_flag(ctx: click.Context, target: str) -> None:
+    if "model" in typed_values(ctx):
+        raise SetupError(f"--model applies to a server, and not to {target}")
 
 
 def refuse_render_flags(ctx: click.Context, target: str) -> None:

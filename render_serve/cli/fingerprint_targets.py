@@ -2,9 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import msgspec
 
 from render_serve.backends.backend import Backend
 from render_serve.backends.client import Transport
@@ -22,10 +25,20 @@ from render_serve.render.options import RenderOptions
 from render_serve.router.router_options import parse_url
 
 
+class Offer(msgspec.Struct):
+    """One of the `models` at /server_info."""
+
+    model: str
+    model_names: list[str]
+    fingerprint: str
+    source: str | None = None
+
+
 class Target(NamedTuple):
     name: str
     manifest: Manifest | None  # None for a stock engine.
     source: LocalSource | Backend | None  # None for a manifest file.
+    offers: Sequence[Offer] = ()  # A server's models, while it has several and none is chosen.
 
     @property
     def digests(self) -> tuple[str, ...]:
@@ -37,6 +50,8 @@ class Target(NamedTuple):
 
     def __str__(self) -> str:
         facts = [self.source.name] if isinstance(self.source, Backend) else []
+        if isinstance(self.source, Ours) and len(_offers(self.source)) > 1:
+            facts.append(self.source.model)
         facts.append(
             f"fingerprint {self.manifest.digest[:12]}" if self.manifest else "no fingerprint"
         )
@@ -46,7 +61,7 @@ class Target(NamedTuple):
 
 async def open_target(name: str, values: Mapping[str, Any], stack: AsyncExitStack) -> Target:
     """`values` holds the parsed flags. Raises `SetupError`."""
-    if _is_url(name):
+    if is_url(name):
         return await _open_server(name, gather(AccessOptions, values), stack)
     if not is_model(name):
         return Target(name, Manifest.from_file(name), None)
@@ -58,13 +73,35 @@ async def open_target(name: str, values: Mapping[str, Any], stack: AsyncExitStac
     return Target(name, renderer.fingerprint, LocalSource(renderer.served_as()))
 
 
+async def settle(target: Target, other: Target | None = None) -> Target:
+    """Of a server's several models, takes the one that `other` is. Raises `SetupError`."""
+    if not target.offers:
+        return target
+    names, digests = list[str | None](), tuple[str, ...]()
+    if other and not other.offers:
+        names += other.source.models if isinstance(other.source, Backend) else ()
+        names.append(other.manifest.info.get("model") if other.manifest else None)
+        digests = other.digests
+    # By its digest last, or a model that has drifted would hide behind one that has not.
+    found = (
+        [offer for offer in target.offers if any(n in names for n in offer.model_names)]
+        or [offer for offer in target.offers if offer.source and offer.source in names]
+        or [offer for offer in target.offers if offer.fingerprint in digests]
+    )
+    if len(found) != 1:
+        listed = printable(", ".join(offer.model for offer in found or target.offers))
+        raise SetupError(f"{target.name} serves several models: choose with --model among {listed}")
+    assert isinstance(target.source, Backend)
+    return await _choose(target.name, target.source, found[0].model)
+
+
 def is_model(name: str) -> bool:
     # A pipe, as in `diff <(...)`, exists and is neither a file nor a folder.
     is_manifest = not os.path.isdir(name) and (os.path.exists(name) or name.endswith(".json"))
-    return not _is_url(name) and not is_manifest
+    return not is_url(name) and not is_manifest
 
 
-def _is_url(name: str) -> bool:
+def is_url(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
@@ -80,6 +117,32 @@ async def _open_server(url: str, access: AccessOptions, stack: AsyncExitStack) -
         raise SetupError("the API key holds characters that a header cannot carry")
     transport = await stack.enter_async_context(Transport(key, access.timeout, use_proxy=True))
     backend = await detect(transport, base)
+    if access.model:
+        return await _choose(url, backend, access.model)
+    offers = _offers(backend) if isinstance(backend, Ours) else []
+    return _target(url, backend)._replace(offers=offers if len(offers) > 1 else ())
+
+
+def _offers(server: Ours) -> list[Offer]:
+    try:
+        return msgspec.convert(server.info.get("models", []), list[Offer])
+    except msgspec.ValidationError as error:
+        raise SetupError(f"cannot read the models of {server.url}: {error}") from error
+
+
+async def _choose(url: str, backend: Backend, name: str) -> Target:
+    names = list(backend.models)
+    if isinstance(backend, Ours) and name not in names:
+        names = [own for offer in _offers(backend) for own in offer.model_names] or names
+        answer = await backend.transport.ask(backend.url, f"/server_info?model={quote(name)}")
+        backend = Ours(backend.transport, backend.url, answer.fields, [])
+        await backend.identify()
+    if name not in backend.models:
+        raise SetupError(printable(f"{url} has no base model {name!r}: it has {', '.join(names)}"))
+    return _target(url, backend)
+
+
+def _target(url: str, backend: Backend) -> Target:
     if isinstance(backend, Ours) and backend.manifest_error is not None:
         raise ManifestError(backend.manifest_error)
     return Target(url, backend.manifest, backend)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import sys
@@ -62,6 +63,30 @@ def test_a_model_its_export_and_its_server_have_one_fingerprint(
         code, out, _ = cli("fingerprint", target, "--api-key", "secret")
         assert (code, out.split()[0]) == (0, renderer.fingerprint.digest)
         assert cli("diff", model, target, "--b-flags", "--api-key secret")[0] == 0
+
+
+def test_of_several_models_one_is_found_or_chosen(cli, export, renderer, model, server, tmp_path):
+    edited = toy_renderer(tmp_path / "edited", EDITED)
+    models = [edited.served_as("a"), renderer.served_as("b&c", "m")]
+    rows = [{"url": "w", "state": "up", "grade": "matched", "model": "b&c"}]
+    service = dataclasses.replace(make_service(renderer, role="router"), models=models)
+    with serving(service, [router_routes(lambda: {"workers": rows})]) as url:
+        code, _, err = cli("fingerprint", url)
+        assert (code, "choose with --model among a, b&c" in err) == (2, True)
+        assert cli("fingerprint", url, "--model", "b&c")[1].split()[0] == renderer.digest
+        assert "no base model 'x': it has a, b&c, m" in cli("fingerprint", url, "--model", "x")[2]
+        assert "--model applies to a server" in cli("diff", model, model, "--model", "a")[2]
+        assert cli("diff", url, url)[0] == 2
+        assert cli("diff", url, url, "--model", "m")[0] == 0
+
+        copy = write_toy_model(tmp_path / "copy", FULL)  # Found by its digest alone.
+        for same in (model, export("a.json", model), server, copy):
+            code, out, _ = cli("diff", same, url, "--api-key", "secret")
+            assert (code, "(render-serve, b&c, " in out) == (0, True)
+        code, out, _ = cli("diff", model, url, "--model", "a")
+        assert (code, "probes differ" in out, "take token IDs: 0 of 0" in out) == (1, True, True)
+        # The name counts for more than the digest.
+        assert cli("diff", edited.files.folder, url, "--chat-template", FULL)[0] == 1
 
 
 @pytest.mark.parametrize("kind", ["model", "manifest", "server"])

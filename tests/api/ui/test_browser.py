@@ -1,6 +1,7 @@
 """The inspector in headless Chromium. Screenshots are left in each test's temporary folder."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -59,6 +60,20 @@ def url(smol):
 
 def shown_ids(pane):
     return pane.locator(".token").evaluate_all("all => all.map(box => +box.dataset.id)")
+
+
+def test_a_model_can_be_chosen_or_named(page, smol, granite):
+    models = [smol.served_as("smol"), granite.served_as(f"a&b {MARKUP}")]
+    with serving(dataclasses.replace(make_service(smol), models=models)) as base:
+        page.goto(base + "/ui/#compare")
+        first, second = page.locator(".pane .stats").all()
+        page.get_by_label("Model").select_option(index=1)
+        expect(first).to_contain_text(f"a&b {MARKUP}")
+        expect(first).to_contain_text(granite.digest[:12])
+        expect(page.locator("#fingerprint-view")).to_contain_text(granite.digest)
+        page.locator("textarea").last.fill(chat("Hi", model="smol"))
+        expect(second).to_contain_text(smol.digest[:12])
+        expect(page.locator("#verdict")).to_contain_text("for different models")
 
 
 def test_a_request_is_shown_as_its_tokens(page, url, smol, tmp_path):

@@ -1,7 +1,7 @@
 import { byId, count, element, showProblem } from "./dom.js";
 import { example } from "./examples.js";
 import { Pane } from "./pane.js";
-import { ask } from "./server.js";
+import { ask, forChosenModel } from "./server.js";
 import { drawFingerprint, drawWorkers } from "./status.js";
 import { sharedPrefix } from "./tokens.js";
 
@@ -24,7 +24,10 @@ function verdict(a, b, shared) {
   meter.value = shared;
   let head = `The shared prefix ends after ${count(shared)} tokens.`;
   let rest = `The other ${count(total - shared)} of the second prompt cannot come from the cache.`;
-  if (a.cache_salt !== b.cache_salt) {
+  if (a.model !== b.model) {
+    head = "The requests are for different models.";
+    rest = "They share no cache, whatever their tokens are.";
+  } else if (a.cache_salt !== b.cache_salt) {
     head = "The requests have different cache salts.";
     rest = "They share no cache, whatever their tokens are.";
   } else if (shared === total && shared === a.token_ids.length) {
@@ -44,7 +47,10 @@ function drawPrompts() {
   const [a, b] = panes.map((pane) => pane.prompt);
   const comparing = tab() === "compare" && a && b;
   let shared = Infinity;
-  if (comparing) shared = a.cache_salt === b.cache_salt ? sharedPrefix(a.token_ids, b.token_ids) : 0;
+  if (comparing) {
+    const oneCache = a.model === b.model && a.cache_salt === b.cache_salt;
+    shared = oneCache ? sharedPrefix(a.token_ids, b.token_ids) : 0;
+  }
   byId("verdict").replaceChildren(...(comparing ? verdict(a, b, shared) : []));
   for (const pane of panes) pane.draw(byId("view").value, shared);
 }
@@ -97,10 +103,14 @@ function showTab() {
 async function connect() {
   renderPanes();
   await reportingProblems(async () => {
-    const info = await ask("server_info");
+    const info = await ask(forChosenModel("server_info"));
+    const picker = byId("model");
+    if (!picker.length) picker.append(...info.models.map(({ model }) => new Option(model, model)));
+    picker.hidden = picker.length < 2;
+    if (info.model !== picker.value) return; // Another was chosen meanwhile.
     isRouter = info.role === "router";
     byId("workers-link").hidden = !isRouter;
-    byId("identity").replaceChildren(info.model, element("span", "badge", info.role));
+    byId("identity").replaceChildren(picker.hidden ? info.model : "", element("span", "badge", info.role));
     drawFingerprint(byId("fingerprint-view"), info.render_fingerprint);
   });
   showTab();
@@ -110,7 +120,7 @@ byId("panes").append(...panes.map((pane) => pane.root));
 panes[1].root.classList.add("compare-only");
 byId("route").onchange = renderPanes;
 byId("view").onchange = drawPrompts;
-byId("key").onchange = connect;
+byId("key").onchange = byId("model").onchange = connect;
 addEventListener("hashchange", showTab);
 setInterval(refreshWorkers, WORKERS_EVERY_MS);
 connect();

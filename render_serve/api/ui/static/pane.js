@@ -1,5 +1,5 @@
 import { byId, count, element, short, showProblem } from "./dom.js";
-import { ask } from "./server.js";
+import { ask, forChosenModel } from "./server.js";
 import { drawTokens, kindOf } from "./tokens.js";
 
 const TYPING_PAUSE_MS = 200;
@@ -36,7 +36,7 @@ export class Pane {
     let prompt = null;
     let problem = "";
     try {
-      prompt = await ask(`inspect/${byId("route").value}`, this.editor.value, signal);
+      prompt = await ask(forChosenModel(`inspect/${byId("route").value}`), this.editor.value, signal);
     } catch (error) {
       problem = error.message;
     }
@@ -69,8 +69,9 @@ export class Pane {
   }
 }
 
-function summary({ token_ids: ids, max_model_len: limit, fingerprint, date }) {
+function summary({ model, token_ids: ids, max_model_len: limit, fingerprint, date }) {
   const length = limit ? `${count(ids.length)} of ${count(limit)}` : count(ids.length);
   const digest = fingerprint ? `fingerprint ${short(fingerprint)}` : "no fingerprint";
-  return [`${length} tokens`, date, digest].join(" · ");
+  const named = byId("model").hidden ? [] : [model];
+  return [...named, `${length} tokens`, date, digest].join(" · ");
 }

@@ -1,5 +1,11 @@
 import { byId } from "./dom.js";
 
+// The server takes this for a request that names no model.
+export function forChosenModel(path) {
+  const { hidden, value } = byId("model");
+  return hidden ? path : `${path}?model=${encodeURIComponent(value)}`;
+}
+
 // Paths are relative, so that the page works behind a proxy's prefix. The key is never stored.
 export async function ask(path, body, signal) {
   const key = byId("key").value.trim();

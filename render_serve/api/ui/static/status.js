@@ -44,12 +44,18 @@ export function drawFingerprint(target, { digest, complete, parts, info }) {
   );
 }
 
+function adapters(names) {
+  const summary = element("summary", "", `Adapters: ${count(names.length)}`);
+  return element("details", "", summary, element("p", "", names.join(", ")));
+}
+
 function workerCard(worker) {
   const [tone, meaning] = GRADES[worker.grade] ?? ["", "It has not been graded yet."];
   const features = Object.entries(worker.features ?? {}).map(([name, passed]) =>
     badge(`${passed ? "✓" : "✗"} ${name}`, passed ? "good" : "bad"),
   );
   const figures = {
+    Model: worker.model ?? "none",
     Digest: worker.digest ? short(worker.digest) : "none",
     Running: count(worker.load.requests),
     "Sent as IDs": count(worker.forwards.tokens),
@@ -62,6 +68,7 @@ function workerCard(worker) {
     worker.url,
     [
       worker.engine ? badge(worker.engine) : null,
+      worker.role ? badge(worker.role) : null,
       badge(worker.state, STATES[worker.state] ?? "fair"),
       worker.grade ? badge(worker.grade.replace("_", " "), tone) : null,
     ],
@@ -69,6 +76,7 @@ function workerCard(worker) {
     worker.detail ? element("p", "problem", worker.detail) : null,
     features.length ? element("p", "", ...features) : null,
     ...Object.entries(worker.habits ?? {}).map(([name, habit]) => element("p", "", `${name}: it ${habit}.`)),
+    worker.adapters?.length ? adapters(worker.adapters) : null,
     worker.explanation ? element("pre", "", worker.explanation) : null,
     table(Object.keys(figures), [Object.values(figures)]),
   );
