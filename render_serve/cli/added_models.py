@@ -154,6 +154,8 @@ add_model_flag = click.option(
 def model_specs(model: str, values: Mapping[str, Any]) -> list[ModelSpec]:
     """The command's own model, then those that were added. `values` holds the parsed flags."""
     inherited = {name: values.get(name) for name in INHERITED}
+    if values.get("max_model_len") == "none":  # That is no length: it leaves lengths to engines.
+        inherited["max_model_len"] = "none"
     given = [(model, values, False)]
     for added, own in values.get("add_model", ()):
         given.append((added, inherited | own, "cache_size" in own))

@@ -112,6 +112,11 @@ def test_each_flag_either_stays_with_its_model_or_holds_for_all():
     assert not set(INHERITED) - typed
 
 
+def test_a_server_that_checks_no_length_checks_none_for_any_model():
+    found = specs("--max-model-len", "none", "--add-model=a", "--add-model=b,max-model-len=auto")
+    assert [spec.options.max_model_len for spec in found] == ["none", "none", "auto"]
+
+
 def test_a_models_own_match_sets_its_own_defaults():
     found = specs("--match", "vllm", "--add-model", "a", "--add-model", "b,match=none")
     assert [spec.options.control_tokens for spec in found] == ["parse", "parse", "escape"]

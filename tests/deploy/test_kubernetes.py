@@ -8,11 +8,12 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from render_serve.cli.added_models import model_specs
 from render_serve.cli.main import root
 from tests.support.data import ROOT
 
 BASE = ROOT / "deploy" / "kubernetes"
-VARIANTS = ("fleet", "vllm")
+VARIANTS = ("fleet", "vllm", "two-models")
 OLDEST_KUBERNETES = "1.30"
 
 
@@ -41,6 +42,15 @@ def pod(variant, name):
     return named(variant, "Deployment", name)["spec"]["template"]
 
 
+def worker_deployments(variant):
+    items = (item for item in resources(BASE / variant) if item["kind"] == "Deployment")
+    return [item["spec"] for item in items if item["metadata"]["name"].startswith("workers")]
+
+
+def expand(args, variables):
+    return [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], arg) for arg in args]
+
+
 def sidecar():
     return read(BASE / "sidecar" / "sidecar.yaml")[0]
 
@@ -54,7 +64,7 @@ def parse(container, variant, monkeypatch):
     source, variables = settings(variant)
     assert container["envFrom"] == [{"configMapRef": {"name": source}}]
     variables |= {entry["name"]: "from-a-secret" for entry in container["env"]}
-    name, *args = (re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], a) for a in container["args"])
+    name, *args = expand(container["args"], variables)
     command = root.get_command(None, name)
     ours = {variable for variable in variables if variable.startswith("RENDER_SERVE_")}
     assert ours <= {parameter.envvar for parameter in command.params}
@@ -111,20 +121,39 @@ def test_the_sidecar_is_probed_where_it_listens(monkeypatch):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_routers_find_the_workers_and_only_they_reach_the_events(variant, monkeypatch):
-    router, workers = pod(variant, "router"), pod(variant, "workers")
+    router = pod(variant, "router")
     (target,) = parse(router["spec"]["containers"][0], variant, monkeypatch)["worker_dns"]
     service = named(variant, "Service", "workers")["spec"]
-    assert target.url == "http://workers:8000"
-    assert (service["clusterIP"], service["selector"]) == ("None", workers["metadata"]["labels"])
-
     policy = named(variant, "NetworkPolicy", "workers")["spec"]
-    assert policy["podSelector"]["matchLabels"] == workers["metadata"]["labels"]
-    event_ports = re.findall(r"tcp://\*:(\d+)", str(workers["spec"]["containers"][0]["args"]))
-    assert len(event_ports) == 2
-    for port in map(int, event_ports):
-        rules = [r for r in policy["ingress"] if port in [p["port"] for p in r["ports"]]]
-        sources = [source for rule in rules for source in rule["from"]]
-        assert sources == [{"podSelector": {"matchLabels": router["metadata"]["labels"]}}]
+    assert (target.url, service["clusterIP"]) == ("http://workers:8000", "None")
+    assert policy["podSelector"]["matchLabels"] == service["selector"]
+    assert not service["selector"].items() <= router["metadata"]["labels"].items()
+
+    pods = [deployment["template"] for deployment in worker_deployments(variant)]
+    assert pods
+    for workers in pods:
+        assert service["selector"].items() <= workers["metadata"]["labels"].items()
+        event_ports = re.findall(r"tcp://\*:(\d+)", str(workers["spec"]["containers"][0]["args"]))
+        assert len(event_ports) == 2
+        for port in map(int, event_ports):
+            rules = [r for r in policy["ingress"] if port in [p["port"] for p in r["ports"]]]
+            sources = [source for rule in rules for source in rule["from"]]
+            assert sources == [{"podSelector": {"matchLabels": router["metadata"]["labels"]}}]
+
+
+@pytest.mark.parametrize("name", ["render", "router"])
+def test_each_of_two_models_is_rendered_at_the_commit_that_its_workers_load(name, monkeypatch):
+    values = parse(pod("two-models", name)["spec"]["containers"][0], "two-models", monkeypatch)
+    first, second = specs = model_specs(values["model"], values)
+    assert first.options.max_model_len == second.options.max_model_len
+    deployments = worker_deployments("two-models")
+    for spec, deployment in zip(specs, deployments, strict=True):
+        (container,) = deployment["template"]["spec"]["containers"]
+        args = expand(container["args"], settings("two-models")[1])
+        assert args[1:3] == [spec.names[0], f"--revision={spec.options.revision}"]
+        labels = deployment["template"]["metadata"]["labels"].items()
+        owners = [d for d in deployments if d["selector"]["matchLabels"].items() <= labels]
+        assert owners == [deployment]
 
 
 def test_the_images_copy_files_that_exist():
