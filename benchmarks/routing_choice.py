@@ -57,7 +57,7 @@ async def _choice(renderer: Renderer, layout: str) -> None:
         ids = renderer.render(body).ids
         renders.append(time.process_time() - start)
         for n, worker in enumerate(workers, 1):
-            blocks = len(ids) // BLOCK * n // WORKERS
+            blocks = (len(ids) - 1) // BLOCK * n // WORKERS
             handles = range(number << 20, (number << 20) + blocks)
             stored = Stored(handles, None, ids[: blocks * BLOCK], BLOCK)
             index.apply(worker.cache, [stored, *_layouts(handles)[layout]])

@@ -55,12 +55,18 @@ def batch(*events, boot_id=None):
 def check_index(index):
     """Raises `AssertionError` if the index contradicts itself."""
     sizes = [len(cache.hashes) + len(cache.pages or ()) for cache in index._caches]
+    offloads = [defaultdict(int) for _ in range(3)]
     for places in filter(None, (cache.places for cache in index._caches)):
         sizes += [len(places._evicted), *(len(tier.handles) for tier in places.tiers)]
         assert all(places.tiers[0].handles[name] >> group & 1 for name, group in places._copies)
-        for tier in places.tiers:
+        for tier, holders in zip(places.tiers, offloads, strict=True):
             assert all(value % 2**64 for value in tier.handles.values())
-            assert tier.groups.keys() <= {(value >> 64) % 2**64 for value in tier.handles.values()}
+            blocks = {(value >> 64) % 2**64 for value in tier.handles.values()}
+            assert tier.groups.keys() <= blocks
+            for block in blocks:
+                holders[block] |= tier.bit
+    for holders, possible in zip(index._all_holders[1:], offloads[1:], strict=True):
+        assert all(bits and not bits & ~possible[block] for block, bits in holders.items())
     assert index.blocks == sum(sizes) <= index._max_blocks
     holders = defaultdict(int)
     for cache in index._caches:

@@ -14,7 +14,7 @@ from render_serve.router.kv.events import (
     Stored,
 )
 from render_serve.router.kv.pages import BLOCK, Pages
-from render_serve.router.kv.places import HASH, Places
+from render_serve.router.kv.places import HASH, Holders, Places
 from render_serve.router.kv.predictions import Predictions, PromptKeys, subtract
 from render_serve.router.kv.reuse import loadable, resumable
 
@@ -22,10 +22,10 @@ from render_serve.router.kv.reuse import loadable, resumable
 class WorkerCache:
     """Its first full-attention group on the GPU lies in `hashes`, and all else in `places`."""
 
-    def __init__(self, bit: int, holders: dict[int, int]) -> None:
+    def __init__(self, bit: int, holders: Holders) -> None:
         self.bit = bit
-        self._holders = holders  # Shared by all workers: for each block hash, a bit for each.
-        self.counted = 0  # Its size when the index last looked.
+        self._all_holders, self._holders = holders, holders[GPU]  # Shared by all workers.
+        self.counted = 0  # What the index has counted for it, which is no less than its size.
         self.following = False  # Whether its events are being read.
         self.capacity: int | None = None  # In tokens.
         self.page_size = 0  # Learned from its events, so that it cannot be set wrong.
@@ -93,7 +93,7 @@ class WorkerCache:
     def start_over(self, page_size: int) -> None:
         joins = 0 < page_size < BLOCK and BLOCK % page_size == 0
         if self.page_size or joins or not page_size:  # Other groups may be heard of first.
-            self.places = None
+            self.close_places()
         self.pages, self.page_size = Pages(page_size) if joins else None, page_size
         self.copies.clear()
         self._remove(list(self.hashes))
@@ -105,14 +105,21 @@ class WorkerCache:
             self.start_over(event.block_size)
         self.group = event.group
         if self.places is not None:
-            self.places.main = 1 << event.group
+            self.places.set_main(event.group)
         if event.names_adapters:
             self.names_adapters, self.muddled = True, False
 
     def open_places(self) -> Places:
         if self.places is None:
-            self.places = Places(self.hashes, self.group)
+            self.places = Places(self.hashes, self.bit, self._all_holders)
+            if self.group is not None:
+                self.places.set_main(self.group)
         return self.places
+
+    def close_places(self) -> None:
+        if self.places is not None:
+            self.places.shed(self.places.sheddable())
+            self.places = None
 
     def is_report(self, event: Sparse, asked: bool) -> bool:
         """Whether a hybrid model's event only reports what was reused. It must be shown them all.

@@ -1,12 +1,13 @@
 """Which worker holds how much of a prompt. No I/O: events and the clock are passed in."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count
 
 from render_serve.router.kv.cache import WorkerCache
 from render_serve.router.kv.events import (
+    GPU,
     RECURRENT,
     WHOLE_PREFIX,
     Cleared,
@@ -17,6 +18,7 @@ from render_serve.router.kv.events import (
     Stored,
 )
 from render_serve.router.kv.pages import BLOCK
+from render_serve.router.kv.places import Holders
 from render_serve.router.kv.predictions import PromptKeys, marks_within
 
 __all__ = ["EVENT_LAG_S", "KvIndex", "WorkerCache"]
@@ -34,12 +36,13 @@ class KvIndex:
         self._ttl_s = ttl_s
         self._clock = clock
         self._caches: list[WorkerCache] = []
-        self._holders: dict[int, int] = {}  # For each block hash, one bit for each worker.
+        self._all_holders: Holders = {}, {}, {}
+        self._holders = self._all_holders[GPU]
         self.blocks = 0
 
     def add(self) -> WorkerCache:
         taken = {cache.bit for cache in self._caches}
-        cache = WorkerCache(next(1 << n for n in count() if 1 << n not in taken), self._holders)
+        cache = WorkerCache(next(1 << n for n in count() if 1 << n not in taken), self._all_holders)
         self._caches.append(cache)
         return cache
 
@@ -97,33 +100,39 @@ class KvIndex:
         if keys.as_text:
             return [cache.sent_as_text.overlap(marks) for cache in caches], []
         masks: dict[int, int] = {}
+        positions: dict[int, int] = {}
+        overlaps: list[int] = []
+        with_holes, spread = [], []
         with_places = with_tiers = 0
         for cache in caches:
             if (cache.hashes or cache.places) and not cache.muddled:
-                masks[cache.block_size] = masks.get(cache.block_size, 0) | cache.bit
+                bit, size = cache.bit, cache.block_size
+                masks[size] = masks[size] | bit if size in masks else bit
+                positions[bit] = len(overlaps)
+                if cache.holes:
+                    with_holes.append(cache)
                 if cache.places:
-                    with_places |= cache.bit
-                    with_tiers |= cache.places.offloads and cache.bit
-        overlaps, spread = [cache.sent.overlap(marks) for cache in caches], []
-        if not masks:
-            return overlaps, []
-        positions = {cache.bit: at for at, cache in enumerate(caches)}
+                    with_places |= bit
+                    with_tiers |= cache.places.offloads and bit
+            overlaps.append(cache.sent.overlap(marks))
         for block_size, mask in masks.items():
             # Of an offloaded chunk only the end is known, so a miss before it says nothing.
             held = None if mask & with_tiers else partial(self._held, mask)
             hashes: Sequence[int] = keys.blocks(block_size, held)
-            holed = sum([c.bit for c in caches if c.holes and c.may_have_hole(hashes)])
-            ends = self._search(hashes, mask & ~holed) + self._walk(hashes, mask & holed)
+            holed = sum([c.bit for c in with_holes if c.may_have_hole(hashes)]) if with_holes else 0
+            ends = self._search(hashes, mask & ~holed)
+            if holed:
+                ends += self._walk(hashes, mask & holed)
+            if with_places:
+                for blocks, bits in ends:
+                    spread += [(positions[b], hashes, blocks) for b in _each(bits & with_places)]
+                ends = [(blocks, bits & ~with_places) for blocks, bits in ends]
             for blocks, bits in ends:
-                tokens, others = blocks * block_size, bits & with_places
-                bits ^= others
+                tokens = blocks * block_size
                 while bits and tokens:
                     bits ^= (bit := bits & -bits)
                     if overlaps[at := positions[bit]] < tokens:
                         overlaps[at] = tokens
-                while others:
-                    others ^= (bit := others & -others)
-                    spread.append((positions[bit], hashes, blocks))
         return overlaps, spread
 
     def sharers(self, keys: PromptKeys, caches: Sequence[WorkerCache], tokens: int) -> int:
@@ -209,12 +218,13 @@ class KvIndex:
             else:
                 cache.unusable = True
         if cache.group is None:  # Without full attention, no block's place in a prompt is known.
-            cache.places = None
+            cache.close_places()
         self._count(cache)
 
     def _store(self, cache: WorkerCache, event: Stored) -> bool:
         """False if the blocks have an unknown parent, or there is no room for them."""
-        cache.learn(event)
+        if event.block_size > cache.page_size or not cache.names_adapters:
+            cache.learn(event)
         # Where one group lacks a prompt's start, the others compute it again and hold it twice.
         if cache.places and (cache.places.needs or cache.recurrent):
             event = event._replace(copies=not self._is_report(cache, _as_sparse(event)))
@@ -243,10 +253,13 @@ class KvIndex:
         cache.counted = size
 
     def _make_room(self, cache: WorkerCache, needed: int) -> bool:
-        """Offloaded blocks give way, those of the worker with the most first. Storage may never
-        announce a removal, and would otherwise fill the index for good.
+        """Counts that many more blocks, until the batch ends.
+
+        Offloaded blocks give way, first those of the worker with the most: storage may never
+        announce a removal, and would fill the index for good.
         """
-        self._count(cache)
+        if self.blocks + needed > self._max_blocks:
+            self._count(cache)
         while (excess := self.blocks + needed - self._max_blocks) > 0:
             tiered = [(c.places.sheddable(), c) for c in self._caches if c.places]
             if sum([blocks for blocks, _ in tiered]) < excess:
@@ -254,7 +267,15 @@ class KvIndex:
             _, largest = max(tiered, key=lambda pair: pair[0])
             largest.open_places().shed(excess + min(_SHED, self._max_blocks // 64))
             self._count(largest)
+        self.blocks += needed
+        cache.counted += needed
         return True
+
+
+def _each(bits: int) -> Iterator[int]:
+    while bits:
+        bits ^= (bit := bits & -bits)
+        yield bit
 
 
 def _as_sparse(event: Stored) -> Sparse:

@@ -8,7 +8,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from render_serve.router.kv.events import GPU, HOST, STORAGE, Handle, Sparse
 from render_serve.router.kv.predictions import subtract
@@ -16,6 +16,9 @@ from render_serve.router.kv.predictions import subtract
 HASH = 2**64 - 1
 # A block may be evicted before its copy in the next tier is announced. This many are remembered.
 _EVICTED = 4096
+
+# For each tier and block hash, a bit for each worker.
+Holders: TypeAlias = tuple[dict[int, int], dict[int, int], dict[int, int]]
 
 
 class Need(NamedTuple):
@@ -29,38 +32,52 @@ class Need(NamedTuple):
 class Tier:
     """An entry is as in `WorkerCache.hashes`, or 0 while our hash is unknown."""
 
-    def __init__(self) -> None:
+    def __init__(self, bit: int, holders: dict[int, int]) -> None:
+        self.bit = bit
+        self.main = 0  # The bit of the first full-attention group.
         self.handles: dict[Handle, int] = {}  # The entry, then 64 bits for groups. Oldest first.
-        self.groups: dict[int, int] = {}  # For each of our hashes, a bit for each group.
+        # By our hash, the workers that have that group's block in this tier. They share one
+        # dictionary, so that a long prefix is fetched into the CPU's cache once and not for each.
+        self.holders = holders
+        self.groups: dict[int, int] = {}  # By our hash, a bit for each other group.
 
     def add(self, handle: Handle, groups: int, entry: int) -> None:
         old = self.handles.pop(handle, 0)
         if old >> 64 != entry:
-            self.groups.pop(old >> 64 & HASH, None)
+            self._file(old >> 64, 0)
         groups |= old & HASH
         self.handles[handle] = entry << 64 | groups
-        if entry:
-            self.groups[entry & HASH] = groups
+        self._file(entry, groups)
 
     def remove(self, handle: Handle, groups: int) -> int:
         """Returns the entry."""
         if not (old := self.handles.get(handle, 0)) & groups:
             return 0
-        entry = old >> 64
         if left := old & HASH & ~groups:
-            self.handles[handle] = entry << 64 | left
-            if entry:
-                self.groups[entry & HASH] = left
+            self.handles[handle] = old & ~groups
         else:
             del self.handles[handle]
-            self.groups.pop(entry & HASH, None)
-        return entry
+        self._file(old >> 64, left)
+        return old >> 64
+
+    def _file(self, entry: int, groups: int) -> None:
+        if not (block := entry & HASH):
+            return
+        if others := groups & ~self.main:
+            self.groups[block] = others
+        else:
+            self.groups.pop(block, None)
+        workers = self.holders.pop(block, 0) & ~self.bit
+        if groups & self.main:
+            self.holders[block] = workers | self.bit if workers else self.bit
+        elif workers:
+            self.holders[block] = workers
 
 
 class Places:
-    def __init__(self, hashes: Mapping[Handle, int], group: int | None) -> None:
+    def __init__(self, hashes: Mapping[Handle, int], bit: int, holders: Holders) -> None:
         self._hashes = hashes
-        self.tiers = Tier(), Tier(), Tier()
+        self.tiers = Tier(bit, {}), Tier(bit, holders[HOST]), Tier(bit, holders[STORAGE])
         self._copies: dict[tuple[Handle, int], int] = {}  # In a group on the GPU, beyond the first.
         self._evicted: OrderedDict[Handle, int] = OrderedDict()
         self._shapes: dict[int, tuple[int, int] | None] = {}
@@ -70,7 +87,11 @@ class Places:
             False  # Whether it offloads as vLLM does, and names a chunk by its last block.
         )
         self.chunk = 0  # In blocks: the greatest common divisor of the ends of its chunks.
-        self.main = 0 if group is None else 1 << group  # The bit of the group that `hashes` has.
+
+    def set_main(self, group: int) -> None:
+        """Which group `hashes` has. Until that is known, no block has a hash of ours."""
+        for tier in self.tiers:
+            tier.main = 1 << group
 
     def size(self) -> int:
         return sum([len(tier.handles) for tier in self.tiers]) + len(self._evicted)
@@ -147,7 +168,7 @@ class Places:
 
     def _add(self, tier: Tier, handle: Handle, groups: int, entry: int) -> None:
         tier.add(handle, groups, entry)
-        if entry and self.chunk != 1 and tier.handles[handle] & self.main:
+        if entry and self.chunk != 1 and tier.handles[handle] & tier.main:
             self.chunk = math.gcd(self.chunk, (entry >> 128) + 1)
 
     def _keep(self, handle: Handle, entry: int) -> None:

@@ -5,6 +5,7 @@ Smaller blocks of other groups are checked only where they end with one of these
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
@@ -34,34 +35,33 @@ def loadable(
     places: Places, blocks: Sequence[int], size: int, start: int, length: int
 ) -> tuple[int, float]:
     """How far loading takes a prompt of `length` tokens from `start`, and what that is worth."""
-    host, storage = places.tiers[HOST].groups.get, places.tiers[STORAGE].groups
-    chunk, main = places.chunk if places.chunked else 1, places.main
-    if not chunk:
+    host, storage = places.tiers[HOST], places.tiers[STORAGE]
+    if not (chunk := places.chunk if places.chunked else 1):
         return start, 0
-    held: _Groups = host
-    if storage:  # An engine fetches from storage whatever the host lacks.
-        held = lambda block, _: host(block, 0) | storage.get(block, 0)  # noqa: E731
-    first = end = start - start % chunk
-    for block in blocks[first + chunk - 1 :: chunk]:
-        if not held(block, 0) & main:
-            break
-        end += chunk
-    if end > start and places.needs:
-        rules, align = _rules(places.needs, size, chunk)
-        if any(
-            need.window == RECURRENT for need in places.needs
-        ):  # A state cannot go back a token.
+    bit, on_host, in_storage = host.bit, host.holders.get, storage.holders.get
+    first, chunks, far = start // chunk, 0, []
+    for block in blocks[first * chunk + chunk - 1 :: chunk]:
+        if not on_host(block, 0) & bit:
+            if not in_storage(block, 0) & bit:
+                break
+            far.append(chunks)
+        chunks += 1
+    end = (first + chunks) * chunk
+    tokens = (end - start) * size
+    if chunks and places.needs:
+        windows = {need.window for need in places.needs}
+        if RECURRENT in windows:  # A state cannot go back by a token.
             end = min(end, (length - 1) // size)
-        end = _settle(blocks, held, rules, align, start, end)
-    tokens = end * size - start * size
-    if any(need.window != WHOLE_PREFIX for need in places.needs):
-        tokens = min(tokens, length - 1 - start * size)
+
+        def held(block: int, _: int) -> int:
+            return host.groups.get(block, 0) | storage.groups.get(block, 0)
+
+        end = _settle(blocks, held, *_rules(places.needs, size, chunk), start, end)
+        tokens = min(end * size, length - (windows != {WHOLE_PREFIX})) - start * size
     if tokens < chunk * size:  # vLLM never loads less than a chunk.
         return start, 0
-    if not storage:
-        return end, HOST_CREDIT
-    near = [host(block, 0) & main != 0 for block in blocks[first + chunk - 1 : end : chunk]]
-    return end, STORAGE_CREDIT + (HOST_CREDIT - STORAGE_CREDIT) * sum(near) / len(near)
+    chunks = -(-end // chunk) - first
+    return end, HOST_CREDIT - (HOST_CREDIT - STORAGE_CREDIT) * bisect_left(far, chunks) / chunks
 
 
 @lru_cache(64)

@@ -108,6 +108,18 @@ def test_workers_with_and_without_tiers_are_weighed_together():
     assert one.index.weigh(keys(long), caches) == ([32, 1920, 0, 64], [32, 1440, 0, 64])
 
 
+def test_workers_that_offload_the_same_blocks_lose_them_one_by_one():
+    one = One()
+    caches = [one.cache, one.index.add(), one.index.add()]
+    for one.cache in caches:
+        one.hear(stored(PROMPT), *map(offloaded, NAMES), gone())
+    one.hear(gone(NAMES[2:], medium="CPU"))
+    one.index.discard(caches[0])
+    caches[0] = one.cache = one.index.add()
+    one.hear(stored(PROMPT[:16]), offloaded(NAMES[0]))
+    assert one.index.hits(keys(), caches) == [16, 96, 32]
+
+
 def chunks(tokens=PROMPT, size=3, **more):
     """Self-describing events, which leave out the salt."""
     more |= {"medium": "CPU", "group_idx": 0, "extra_keys": None}
