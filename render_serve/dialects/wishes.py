@@ -18,6 +18,7 @@ class _Wish(NamedTuple):
 _NO_SUMMARY = "reasoning comes back in full, as content"
 _BY_PROMPT = "ask for a length in the prompt"
 _NOT_IN_REPLY = "the reply has no such field"
+_BY_NAME = "name the adapter in model"
 _WISHES = (
     _Wish("thinking.budget_tokens", "max_tokens limits the whole reply", "thinking_budget_ignored"),
     _Wish("thinking.display", "thinking comes back in full", met=("summarized",)),
@@ -34,6 +35,8 @@ _WISHES = (
     _Wish("return_weight_versions", _NOT_IN_REPLY),
     _Wish("routed_experts_prompt_start", _NOT_IN_REPLY),
     _Wish("enable_response_messages", _NOT_IN_REPLY),
+    _Wish("lora", _BY_NAME),  # The routes that generate refuse these two.
+    _Wish("lora_request", _BY_NAME),
 )
 _BY_PATH = [(*wish.param.partition(".")[::2], wish) for wish in _WISHES]
 _KEYS = frozenset(key for key, _, _ in _BY_PATH)

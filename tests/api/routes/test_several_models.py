@@ -180,6 +180,11 @@ async def test_every_way_to_name_an_adapter_reaches_it_or_is_refused(models):
         assert not server.engine.requests
 
 
+async def test_a_render_says_that_it_drops_an_adapters_number(models):
+    reply = await front(models).post(f"{CHAT}/render", lora=[{"id": 0, "scale": 1}])
+    assert [warning["param"] for warning in reply.json()["warnings"]] == ["lora"]
+
+
 async def test_the_workers_are_asked_once_before_a_404(models):
     loading = ["acme", "more", "card"]
 
