@@ -139,6 +139,7 @@ async def _choose(url: str, backend: Backend, name: str) -> Target:
         await backend.identify()
     if name not in backend.models:
         raise SetupError(printable(f"{url} has no base model {name!r}: it has {', '.join(names)}"))
+    backend.prefer([name])  # A gateway lists several, and probes name the first.
     return _target(url, backend)
 
 
