@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import datetime
 import json
@@ -8,13 +9,15 @@ import pytest
 from click.testing import CliRunner
 
 from render_serve.api.server_options import ServerOptions
-from render_serve.cli.added_models import INHERITED, add_model_flag, model_specs, parse_added_model
+from render_serve.cli.added_models import add_model_flag, model_specs, parse_added_model
 from render_serve.cli.flags import flags
 from render_serve.cli.served_model import load_models
 from render_serve.protocol.errors import SetupError
 from render_serve.render.options import RenderOptions
-from tests.support.data import GRANITE, SMOL, model_folder
+from tests.support.data import GRANITE, ROOT, SMOL, model_folder
+from tests.support.fake_vllm import FakeVllm
 from tests.support.processes import Server
+from tests.support.stock_servers import in_background
 
 KWARGS = '{"a": [1, 2], "b": "x, cache=0 }"}'
 
@@ -109,7 +112,12 @@ def test_each_flag_either_stays_with_its_model_or_holds_for_all():
     assert second.options == specs(*common.split())[0].options
     typed = {word[2:].removeprefix("no-").replace("-", "_") for word in args}
     assert typed >= {field.name for field in dataclasses.fields(RenderOptions)}
-    assert not set(INHERITED) - typed
+    page = (ROOT / "docs/models.md").read_text().splitlines()
+    stay, hold = (
+        next(row for row in page if end in row) for end in ("has the defaults", "inherits")
+    )
+    for row, given in ((stay, own), (hold + "`--cache-size", common)):
+        assert all(f"`{word}" in row for word in given.split() if word.startswith("--"))
 
 
 def test_a_server_that_checks_no_length_checks_none_for_any_model():
@@ -154,3 +162,39 @@ def test_each_of_several_processes_serves_every_model(smol, granite):
             reply = httpx.post(f"{server.url}/v1/chat/completions/render", json=body).json()
             assert reply["token_ids"] == renderer.render(body).token_ids
             assert reply["fingerprint"] == renderer.digest
+
+
+class WithAdapter(FakeVllm):
+    adapter = None
+
+    def status(self):
+        routes = super().status()
+        if self.adapter:
+            routes["/v1/models"]["data"].append({"id": self.adapter, "parent": self.model})
+        return routes
+
+
+@pytest.mark.slow
+def test_a_router_takes_each_models_ids_from_one_render_service(smol, granite):
+    models = (model_folder(SMOL), "--served-model-name=m")
+    models += (f"--add-model={model_folder(GRANITE)},served-model-name=g",)
+    small, large = WithAdapter(smol), WithAdapter(granite, model="g")
+    with contextlib.ExitStack() as stack:
+        flags = [f"--worker={stack.enter_context(in_background(w))}" for w in (small, large)]
+        flags += [f"--render-url={stack.enter_context(Server(*models)).url}", "--health-timeout=60"]
+        router = stack.enter_context(Server("router", *models, *flags, "--health-interval=3600"))
+        large.adapter = "acme"
+        for name, worker, own in (
+            ("m", small, smol),
+            ("g", large, granite),
+            ("acme", large, granite),
+        ):
+            body = {
+                "model": name,
+                "messages": [{"role": "system", "content": name}],
+                "max_tokens": 2,
+            }
+            reply = httpx.post(f"{router.url}/v1/chat/completions", json=body)
+            assert reply.json()["model"] == name
+            assert worker.token_requests[-1]["ids"] == own.render(body).token_ids
+        assert 'remote_renders_total{result="ok"} 3.0' in httpx.get(f"{router.url}/metrics").text
