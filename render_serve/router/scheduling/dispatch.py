@@ -196,8 +196,8 @@ class Dispatcher:
             request.token_ids, request.cache_salt, as_text, request.segments, request.adapter
         )
         workers = [worker for worker, _, _ in choices]
-        overlaps = self._index.hits(keys, [worker.cache for worker in workers])
-        best = self._choose(keys, workers, overlaps) if len(workers) > 1 else 0
+        overlaps, credits = self._index.weigh(keys, [worker.cache for worker in workers])
+        best = self._choose(keys, workers, credits) if len(workers) > 1 else 0
         lease = Lease(*choices[best], keys, overlaps[best])
         worker = lease.worker
         worker.requests += 1
@@ -228,19 +228,19 @@ class Dispatcher:
                 tiers[2 * (worker in avoid) + (mode == "text")].append(choice)
         return tiers[0] or tiers[1] or tiers[2] or tiers[3]
 
-    def _choose(self, keys: PromptKeys, workers: list[Worker], overlaps: list[int]) -> int:
+    def _choose(self, keys: PromptKeys, workers: list[Worker], credits: list[int]) -> int:
         # A worker without requests has none that share the prompt, or compute any of it.
         busy = [worker.cache for worker in workers if worker.requests]
-        sharers = self._index.sharers(keys, busy, max(overlaps))
+        sharers = self._index.sharers(keys, busy, max(credits))
         candidates = [
             Candidate(
-                keys.length - overlap,
+                keys.length - credit,
                 worker.prefill_tokens + worker.other_tokens,
                 worker.requests + worker.other_requests,
                 worker.requests and worker.cache.predictions(keys).underway(keys.marks),
                 sharers,
             )
-            for worker, overlap in zip(workers, overlaps, strict=True)
+            for worker, credit in zip(workers, credits, strict=True)
         ]
         if self._can_split:
             candidates = [*map(self._as_split, workers, candidates)]

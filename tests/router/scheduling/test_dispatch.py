@@ -2,14 +2,18 @@ import dataclasses
 import random
 
 import numpy as np
+import pytest
 
 from render_serve.backends.profile import Grade, Profile
 from render_serve.protocol.engine import SamplingParams, TokenRequest
+from render_serve.router.kv.events import decode_batch
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.pool.worker import Inspected, State, Worker
 from render_serve.router.router_options import RouterOptions, Target
 from render_serve.router.scheduling.dispatch import Dispatcher
 from render_serve.router.scheduling.gate import Needs, decide
+from tests.support.fleet import ids_request
+from tests.support.kv_events import batch, handles, offloaded, removed, stored
 
 
 async def test_kept_decisions_equal_fresh_ones_as_workers_and_requests_change():
@@ -41,3 +45,18 @@ async def test_kept_decisions_equal_fresh_ones_as_workers_and_requests_change():
         dispatcher.release(lease)
         modes.add(lease.decision.mode)
     assert modes == {"tokens", "text"}
+
+
+@pytest.mark.parametrize(("on_gpu", "chosen", "hit"), [(1024, 1, 1920), (1600, 0, 1600)])
+async def test_a_prefix_in_host_memory_is_worth_less_than_on_the_gpu(on_gpu, chosen, hit):
+    index, prompt = KvIndex(1000, 1, lambda: 0), list(range(2000))
+    workers = [Worker(Target(f"http://worker-{n}"), index.add()) for n in range(2)]
+    names = handles(prompt[:1920], 16)
+    in_host = [stored(prompt[:1920]), *map(offloaded, names), removed(names, medium="GPU")]
+    for worker, events in zip(workers, ([stored(prompt[:on_gpu])], in_host), strict=True):
+        profile = Profile(grade=Grade.STATED, digests=("a",))
+        worker.known, worker.state = Inspected(None, profile), State.UP
+        index.apply(worker.cache, decode_batch(batch(*events)).events)
+    dispatcher = Dispatcher(workers, index, RouterOptions())
+    lease = await dispatcher.acquire(ids_request(prompt), Needs(digest="a", length=len(prompt)))
+    assert (lease.worker, lease.overlap) == (workers[chosen], hit)
