@@ -49,7 +49,7 @@ async def check_workers(name: str, target: Target, found: Findings) -> bool:
         raise SetupError(
             f"{router.url} does not list its workers (HTTP {answer.status})"
         ) from error
-    workers = [worker for worker in workers if worker.model in (None, router.model)]
+    workers = [worker for worker in workers if worker.model in (None, *router.models)]
     taking = sum(worker.obstacle is None for worker in workers)
     found.facts[name.lower()]["workers"] = [
         {**msgspec.structs.asdict(w), "takes_ids": w.obstacle is None} for w in workers
