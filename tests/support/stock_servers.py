@@ -1,6 +1,7 @@
 """Runs other engines' servers on loopback: vLLM's real ones where installed, or a fake."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -26,6 +27,12 @@ _ON_CPU = {
     "PYTHONPATH": str(Path(__file__).with_name("vllm_on_cpu")),
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Or the worker is a third process, pinned to core 0.
+}
+_ON_LOOPBACK = {
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+    "UCX_TLS": "tcp,self",
+    "UCX_NET_DEVICES": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
 }
 _ON_CPU_FLAGS = (
     *("--worker-cls", "transformers_worker.Worker", "--distributed-executor-backend", "uni"),
@@ -55,6 +62,21 @@ def vllm_serve(folder, *flags, port=None):
     """
     command = [vllm_program(), "serve", folder, *_ON_CPU_FLAGS, *flags]
     return _serving(command, port or free_port(), _ON_CPU)
+
+
+def vllm_serve_with_nixl(folder, kv_role, *flags, rust=False):
+    """The same with the real NixlConnector, which moves KV blocks over loopback."""
+    config = {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": "cpu"}
+    config["kv_connector_extra_config"] = {"kv_lease_duration": 600}  # For a loaded machine.
+    command = [
+        *(vllm_program(), "serve", folder, *_ON_CPU_FLAGS, "--worker-cls", "nixl_worker.Worker"),
+        *("--block-size", 32, "--max-model-len", 2048, "--kv-transfer-config", json.dumps(config)),
+    ]
+    environment = _ON_CPU | _ON_LOOPBACK | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+    if rust:
+        environment["VLLM_USE_RUST_FRONTEND"] = "1"
+        environment["VLLM_RUST_FRONTEND_PATH"] = vllm_program("vllm-rs")
+    return _serving([*command, *flags], free_port(), environment)
 
 
 @contextlib.contextmanager
