@@ -241,7 +241,7 @@ def _event_source(sources: Json) -> EventSource | None:
 
 
 def _connector(metrics: bytes) -> set[str]:
-    """Only its metrics show NixlConnector. With `--disable-log-stats`, `role=` must be trusted."""
+    """Only the Python server's metrics can rule out NixlConnector. Else `role=` is trusted."""
     is_ruled_out = b"vllm:num_requests_running" in metrics and b"vllm:nixl_" not in metrics
     return set() if is_ruled_out else {KV_TRANSFER}
 
