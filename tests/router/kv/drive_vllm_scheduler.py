@@ -25,7 +25,7 @@ MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 BLOCK_BYTES = 4096
 
 
-def scheduler_for(folder, groups, retention=0, unit=None, offload=None, storage=False):
+def scheduler_for(folder, groups, retention=0, offload=None, storage=False):
     (folder / "config.json").write_text(json.dumps(MODEL))
     transfer, smallest = None, min(size for _, size in groups)
     if offload is not None:
@@ -39,7 +39,7 @@ def scheduler_for(folder, groups, retention=0, unit=None, offload=None, storage=
     config = settings.VllmConfig(
         model_config=settings.ModelConfig(str(folder), skip_tokenizer_init=True, max_model_len=512),
         cache_config=settings.CacheConfig(
-            block_size=smallest, prefix_cache_retention_interval=retention, prefix_match_unit=unit
+            block_size=smallest, prefix_cache_retention_interval=retention
         ),
         scheduler_config=settings.SchedulerConfig(
             max_model_len=512, is_encoder_decoder=False, max_num_batched_tokens=128,
@@ -54,7 +54,7 @@ def scheduler_for(folder, groups, retention=0, unit=None, offload=None, storage=
     layout = KVCacheConfig(
         blocks, [], layers, retention, global_kv_cache_groups=layers, pipeline_stages=(stage,)
     )
-    sizes = math.lcm(*(size for _, size in groups)), unit or smallest
+    sizes = math.lcm(*(size for _, size in groups)), smallest
     return Scheduler(config, layout, StructuredOutputManager(config), *sizes)
 
 

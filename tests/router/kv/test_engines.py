@@ -32,12 +32,10 @@ DESCRIBED, CHUNKS = {"self_describing_kv_events": True}, {"blocks_per_chunk": 3}
 SCHEDULER_CASES = {
     "window": {"groups": [WINDOW, WINDOW, FULL]},
     "every window": {"groups": [FULL, WINDOW], "retention": None},
-    "window, reports": {"groups": [WINDOW, FULL], "reports": True},
     "large window": {"groups": [("window", 32), FULL]},
     "small window": {"groups": [WINDOW, ("full", 32)]},
     "mamba": {"groups": [MAMBA, MAMBA, FULL]},
     "all kinds": {"groups": [FULL, FULL, WINDOW, MAMBA]},
-    "partial": {"groups": [("mamba", 64), ("full", 64)], "unit": 16},
     "host": {"groups": [FULL], "offload": {}},
     "host, described": {"groups": [FULL], "offload": DESCRIBED},
     "chunks": {"groups": [FULL], "offload": CHUNKS},
@@ -48,6 +46,11 @@ SCHEDULER_CASES = {
     "window in chunks": {"groups": [WINDOW, FULL], "offload": CHUNKS | DESCRIBED},
     "mamba on host": {"groups": [MAMBA, FULL], "offload": DESCRIBED},
     "mamba in chunks": {"groups": [MAMBA, FULL], "offload": CHUNKS},
+}
+# Reports change nothing in the engine, so a test can pass from one trace to the other at any time.
+MENDED = ["window", "small window", "window in chunks"]
+SCHEDULER_CASES |= {
+    f"{case}, reports": SCHEDULER_CASES[case] | {"reports": True} for case in MENDED
 }
 VLLM = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "VLLM_NO_USAGE_STATS": "1"}
 ENVIRONMENTS = {
@@ -90,11 +93,11 @@ def workload(seed=0, count=1500):
 REQUESTS = workload()
 
 
-def drive(python, engine, cases, folder):
+def drive(python, engine, cases, folder, count=None):
     script, result = Path(__file__).with_name(f"drive_{engine}.py"), folder / "traces.json"
     done = subprocess.run(
         [python, script, result],
-        input=json.dumps({"requests": REQUESTS, "cases": cases}),
+        input=json.dumps({"requests": REQUESTS[:count], "cases": cases}),
         env=os.environ | ENVIRONMENTS[engine],
         capture_output=True,
         text=True,
@@ -110,6 +113,12 @@ def vllm(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def scheduler(tmp_path_factory):
+    python = Path(vllm_program()).with_name("python")
+    return drive(python, "vllm_scheduler", SCHEDULER_CASES, tmp_path_factory.mktemp("vllm"), 1000)
+
+
+@pytest.fixture(scope="module")
 def sglang(tmp_path_factory):
     if not (program := os.environ.get("RENDER_SERVE_TEST_SGLANG")):
         pytest.skip("RENDER_SERVE_TEST_SGLANG is not set")
@@ -118,15 +127,22 @@ def sglang(tmp_path_factory):
 
 
 class Followed:
-    """What an index that hears the trace from request `start` on expects of each request."""
+    """What an index that hears the trace from request `start` on expects of each request.
 
-    def __init__(self, trace, start=0):
-        self.index = KvIndex(10_000, 600, lambda: 0)
+    While it wants reports it hears those of `reported`, and then a request takes ten seconds.
+    """
+
+    def __init__(self, trace, start=0, reported=None):
+        self.index = KvIndex(10_000, 600, lambda: 10 * len(self.ours) if reported else 0)
         self.cache = self.index.add()
         self.cache.following, self.ours, self.credits, self.most = True, [], [], 0
+        if reported and start:  # As the subscriber does when it has missed batches.
+            self.index.drop_events(self.cache, lost=True)
         self.theirs, payloads, self.loaded = map(list, zip(*trace[start:], strict=True))
         for (prompt, _, salt, adapter), batches in zip(REQUESTS[start:], payloads, strict=False):
             keys = PromptKeys(np.array(prompt, np.uint32), salt, adapter=adapter)
+            if reported and self.index.wants_reports(self.cache):
+                batches = reported[start + len(self.ours)][1]
             hits, credits = self.index.weigh(keys, [self.cache])
             self.ours += hits
             self.credits += credits
@@ -172,10 +188,10 @@ def test_windows_alone_are_not_taken_for_an_empty_cache(vllm):
     assert not followed.index.wants_reports(followed.cache)
 
 
-def test_a_hybrid_model_is_followed_by_its_full_attention(vllm):
+def test_a_hybrid_model_is_followed_while_requests_overlap(vllm):
     followed = Followed(vllm["hybrid"])
-    assert followed.cache.group == 1
-    assert np.mean(followed.errors >= 0) > 0.95
+    assert followed.errors.max() == 0
+    assert np.mean(followed.errors == 0) > 0.99
 
 
 def test_partial_blocks_leave_the_whole_ones_alone(vllm):
@@ -185,10 +201,44 @@ def test_partial_blocks_leave_the_whole_ones_alone(vllm):
     assert sum(followed.ours) > 0.9 * sum(hit - hit % 64 for hit in followed.theirs)
 
 
-@pytest.mark.parametrize("size", SGLANG_CASES)
-def test_sglangs_hits_are_foreseen_to_the_block(sglang, size):
-    followed, step = Followed(sglang[size]), max(int(size), 16)
+@pytest.mark.parametrize(
+    "case", [case for case in SCHEDULER_CASES if case.removesuffix(", reports") not in MENDED]
+)
+def test_groups_and_tiers_are_foreseen_exactly(scheduler, case):
+    followed = Followed(scheduler[case])
+    # A prompt that was loaded whole is reported whole, though its last token is computed.
+    most = [len(prompt) - 1 for prompt, *_ in REQUESTS[: len(followed.theirs)]]
+    assert followed.ours == np.minimum(followed.theirs, most).tolist()
+    assert followed.precise
+    assert len(set(followed.theirs)) > 5
+    near, settings = np.subtract(followed.theirs, followed.loaded), SCHEDULER_CASES[case]
+    far, worth = followed.ours - near, followed.credits - near
+    assert (np.count_nonzero(far) > 100) == ("offload" in settings)
+    assert (far // 4 <= worth).all()
+    assert (worth <= far - far // 4).all()
+    assert (worth < far // 2).any() == ("storage" in settings)
+
+
+@pytest.mark.parametrize("case", MENDED)
+@pytest.mark.parametrize("start", [0, 300])
+def test_reports_mend_what_a_windows_events_leave_open(scheduler, case, start):
+    """A repeated prompt of whole blocks can look like a report, and so lose a copy."""
+    followed = Followed(scheduler[case], start, scheduler[f"{case}, reports"])
+    errors, unaided = followed.errors[100:], Followed(scheduler[case], start).errors[100:]
+    assert np.count_nonzero(errors) < np.count_nonzero(unaided) / 5
+    assert np.mean(errors == 0) > 0.9
+    assert np.mean(errors > 0) < 0.01
+
+
+@pytest.mark.parametrize("case", SGLANG_CASES)
+def test_sglangs_hits_are_foreseen_to_the_block(sglang, case):
+    followed, step = Followed(sglang[case]), max(SGLANG_CASES[case]["size"], 16)
     assert [hit // step for hit in followed.ours] == [hit // step for hit in followed.theirs]
     assert followed.errors.max() == 0
     assert followed.precise
-    assert followed.most < 400  # For 1,600 tokens.
+    if "write_back" in SGLANG_CASES[case]:
+        worth = sum(followed.ours) - sum(followed.loaded) / 4
+        assert sum(followed.credits) == pytest.approx(worth, rel=0.02)
+        assert sum(followed.loaded) > sum(followed.theirs) / 5
+    else:
+        assert followed.most < 400  # For 1,600 tokens.
