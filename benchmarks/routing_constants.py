@@ -9,19 +9,19 @@ from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.routing_sim import formulas, workloads
+from benchmarks.routing_sim import formulas, mixtures, workloads
 from benchmarks.routing_sim.formulas import Formula, View
 from benchmarks.routing_sim.replay import Setting, replay
 from render_serve.router.scheduling.policy import Candidate, choose
 
-CONSTANTS = (0.5, 12, 6, 4)  # In the order in which `kv_cost` has them.
+CONSTANTS = (3, 4000, 1, 2)  # In the order in which `kv_cost` has them.
 WORKERS = 8
 
 
-def variant(floor: float, scale: float, crowd: float, idle: float) -> Formula:
+def variant(scale: float, queue: float, crowd: float, idle: float) -> Formula:
     def cost(offer: Candidate) -> float:
         others = max(offer.queued_tokens - offer.shared_tokens, 0)
-        weight = floor + scale / (crowd + offer.sharers)
+        weight = scale * (1 + (others + offer.new_tokens) / queue) / (1 + offer.sharers / crowd)
         return (others + weight * offer.new_tokens) * (offer.requests + idle)
 
     def formula(views: Sequence[View], last_used: Sequence[int]) -> int:
@@ -40,6 +40,9 @@ def main() -> None:
         "trace": workloads.trace(args.trace),
         "shared prefix": workloads.shared_prefix(WORKERS, 2000, args.seed),
         "hot prefix": workloads.hot_prefix(WORKERS, 2000, args.seed),
+        **{
+            name: mixtures.generate(each, 4000, args.seed) for name, each in mixtures.TUNING.items()
+        },
     }
     print("Simulated mean and p90 time to first token, as multiples of the real policy's.\n")
     print("| workload | lowest | geometric mean | highest |\n|---|---|---|---|")

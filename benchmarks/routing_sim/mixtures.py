@@ -10,6 +10,15 @@ from benchmarks.routing_sim.workloads import BLOCK, Request
 
 MAX_PROMPT = 128_000
 MAX_OUTPUT = 8_000
+# For random kinds: the bounds of `first`, `added`, `output` and `turns`.
+_RANGES = (
+    ((20, 200), (20, 150), (100, 400), (2, 6)),  # Chats.
+    ((5_000, 40_000), (30, 300), (10, 200), (2, 16)),  # Questions about documents.
+    ((12_000, 40_000), (30, 300), (8, 60), (4, 20)),  # The same about books, with short answers.
+    ((500, 5_000), (200, 1_500), (50, 300), (5, 30)),  # Agents.
+    ((50, 2_000), (50, 300), (80, 400), (1, 4)),  # Assistants with many system prompts.
+    ((500, 8_000), (50, 500), (100, 800), (1, 4)),  # Parallel samples.
+)
 
 
 class Kind(NamedTuple):
@@ -22,7 +31,7 @@ class Kind(NamedTuple):
     turns: float = 1  # The mean of a geometric draw.
     grows: bool = True  # Otherwise each turn is a new question about the start.
     gap: float | None = None  # Mean arrivals between turns. With None they lie anywhere in the run.
-    samples: int = 1  # Requests that each turn sends at once.
+    samples: int = 1  # Sent at once by each turn. They share all but the last, partial block.
     systems: tuple[int, ...] = (0,)  # Their lengths. The nth has 1/n of the first's popularity.
 
 
@@ -63,10 +72,11 @@ def _conversations(
         blocks = (*kept, *islice(fresh, -(-length // BLOCK) - len(kept)))
         return prompt._replace(blocks=blocks, length=length)
 
-    systems = [extend(Request(0, (), 0, 0), length) if length else None for length in kind.systems]
+    empty = Request(0, (), 0, 0)
+    systems = [extend(empty, length) if length else empty for length in kind.systems]
     weights = [1 / rank for rank in range(1, len(systems) + 1)]
     while True:
-        system = rng.choices(systems, weights)[0] or Request(0, (), 0, 0)
+        system = rng.choices(systems, weights)[0]
         history = extend(system, tokens(kind.first))
         turns = 1
         while rng.random() * kind.turns > 1:
@@ -89,7 +99,44 @@ def _conversations(
                 break
 
 
-# The policy's constants were chosen on these.
+def random_mixture(seed: int) -> Mixture:
+    """One to three kinds, with every setting drawn from a wide range."""
+    rng = random.Random(seed)
+
+    def pick(low: int, high: int) -> int:
+        return int(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    def gap() -> int | None:
+        return rng.choice([None, pick(80, 1000), pick(80, 1000)])
+
+    def kind(number: int, share: float) -> Kind:
+        drawn = Kind(share, *(pick(*bounds) for bounds in _RANGES[number]))
+        match number:
+            case 0:
+                return drawn._replace(gap=gap())
+            case 1:
+                return drawn._replace(grows=False, gap=gap())
+            case 2:
+                return drawn._replace(grows=False)
+            case 3:
+                return drawn._replace(gap=pick(60, 500), systems=systems((1, 6), (2_000, 20_000)))
+            case 4:
+                return drawn._replace(gap=gap(), systems=systems((3, 100), (600, 12_000)))
+        return drawn._replace(gap=gap(), samples=pick(1, 10))
+
+    def systems(number: tuple[int, int], length: tuple[int, int]) -> tuple[int, ...]:
+        return tuple(pick(*length) for _ in range(pick(*number)))
+
+    numbers = rng.sample(range(len(_RANGES)), rng.choice([1, 2, 2, 3, 3]))
+    if numbers == [0]:  # Short chats alone leave a policy nothing to decide.
+        numbers.append(2)
+    shares = [rng.uniform(0.3, 1) for _ in numbers]
+    kinds = tuple(kind(n, share / sum(shares)) for n, share in zip(numbers, shares, strict=True))
+    spread, tail = rng.uniform(0.4, 1), rng.uniform(0.6, 1.2)
+    return Mixture(kinds, spread, tail, rng.choice([1, 1, 3, 8]), rng.choice([0, 0, 0.3]))
+
+
+# The policy was chosen on these, and on the random mixtures with seeds 0 to 23.
 TUNING = {
     "short and long": Mixture(
         (
@@ -125,7 +172,7 @@ TUNING = {
     ),
 }
 
-# These were fixed before that, and are only for reporting. Tuning on them would spoil them.
+# These, and the random mixtures from seed 1000, are only for reporting. Do not tune on them.
 HELD_OUT = {
     "chats and books": Mixture(
         (

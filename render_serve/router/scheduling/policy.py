@@ -21,13 +21,16 @@ def kv_cost(candidate: Candidate) -> float:
     """Tokens to wait for, times the requests that would be slowed.
 
     Waiting for one's own prefix is free, since it must be computed somewhere: that keeps a burst
-    together. A new token weighs 2.5, as it also delays later requests and evicts their blocks.
-    The weight falls towards 0.5 for a prefix in wide use, where another copy repays its cost.
-    The 4 keeps the first few requests on an idle worker from multiplying its cost.
+    together. A new token weighs 3, as it also delays later requests and evicts their blocks.
+    The longer the queue that it ends up in, the more requests arrive behind it, so the weight
+    grows with that queue: a long document is rarely computed twice, and long prompts spread evenly.
+    The requests that use the prefix share the weight, since another copy serves their like too.
+    The 2 keeps the first request on an idle worker from doubling its cost.
     """
     new, queued, requests, shared, sharers = candidate
     others = queued - shared if queued > shared else 0
-    return (others + (0.5 + 12 / (6 + sharers)) * new) * (requests + 4)
+    weight = 3 * (1 + (others + new) / 4000) / (1 + sharers)
+    return (others + weight * new) * (requests + 2)
 
 
 COSTS: dict[str, Cost] = {

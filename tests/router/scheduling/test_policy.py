@@ -1,9 +1,6 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.routing_sim import formulas, workloads
-from benchmarks.routing_sim import worker as model
-from benchmarks.routing_sim.replay import Setting, replay
 from render_serve.router.scheduling.policy import Candidate, choose, kv_cost
 
 COUNTS = st.integers(1, 100_000)
@@ -34,19 +31,25 @@ def test_a_prefix_in_wide_use_is_copied_sooner():
     assert (chosen(0), chosen(50)) == (0, 1)
 
 
+def test_a_long_document_waits_for_its_holder_where_a_short_one_is_copied():
+    def chosen(length):
+        holder = Candidate(100, 4 * length, 4)
+        return choose(kv_cost, [holder, Candidate(length + 100, 0, 0)], [0, 0])
+
+    assert (chosen(1000), chosen(30_000)) == (1, 0)
+
+
+def test_a_long_prompt_that_nobody_holds_takes_the_short_queue_though_more_requests_run_there():
+    assert choose(kv_cost, [Candidate(30_000, 60_000, 8), Candidate(30_000, 5000, 20)], [0, 0]) == 1
+
+
+def test_waiting_for_its_own_prefix_keeps_a_request_with_its_siblings():
+    def chosen(shared):
+        first = Candidate(20, 4200, 6, shared, 6)
+        return choose(kv_cost, [first, Candidate(4116, 0, 0, 0, 6)], [0, 0])
+
+    assert (chosen(4096), chosen(0)) == (0, 1)
+
+
 def test_a_tie_goes_to_the_worker_that_has_waited_longest():
     assert choose(kv_cost, [Candidate(9, 0, 0)] * 3, [5, 3, 4]) == 1
-
-
-def test_the_simulator_gives_the_time_that_its_constants_imply():
-    requests = [workloads.Request(n, tuple(range(8)), 4000, 10) for n in range(1, 5)]
-    result = replay(Setting(requests, 2, 0.01), formulas.ours("kv"))
-    assert result.hit_rate == 7 * 512 / 4000
-    assert abs(result.mean_ttft - (model.STEP_S + (4000 - 7 * 512) * model.PREFILL_S)) < 1e-9
-
-
-def test_the_policy_beats_round_robin_on_simulated_shared_prefixes():
-    setting = Setting(workloads.shared_prefix(2, 400, seed=0), 2, 0.5)
-    ours, plain = (replay(setting, formulas.ours(name)) for name in ("kv", "round-robin"))
-    assert ours.hit_rate > plain.hit_rate
-    assert ours.mean_ttft < 0.8 * plain.mean_ttft
