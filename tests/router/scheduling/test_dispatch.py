@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from render_serve.backends.profile import Grade, Profile
+from render_serve.backends.profile import KV_TRANSFER, Grade, Profile
 from render_serve.protocol.engine import SamplingParams, TokenRequest
 from render_serve.router.kv.events import decode_batch
 from render_serve.router.kv.index import KvIndex
@@ -60,3 +60,22 @@ async def test_a_prefix_in_host_memory_is_worth_less_than_on_the_gpu(on_gpu, cho
     dispatcher = Dispatcher(workers, index, RouterOptions())
     lease = await dispatcher.acquire(ids_request(prompt), Needs(digest="a", length=len(prompt)))
     assert (lease.worker, lease.overlap) == (workers[chosen], hit)
+
+
+@pytest.mark.parametrize(("prefill_state", "used"), [(State.UP, 2), (State.DOWN, 1)])
+async def test_a_hot_prefix_spreads_over_decode_workers_that_can_fetch_it(prefill_state, used):
+    index, prefix = KvIndex(100_000, 1, lambda: 0), list(range(32_000))
+    workers = []
+    for n, role in enumerate(("decode", "decode", "prefill")):
+        able = {"capabilities": frozenset({KV_TRANSFER}), "prefills_only": role == "prefill"}
+        workers.append(worker := Worker(Target(f"http://worker-{n}", role=role), index.add()))
+        worker.known = Inspected(None, Profile(grade=Grade.STATED, digests=("a",), **able))
+        worker.state = prefill_state if role == "prefill" else State.UP
+    index.apply(workers[0].cache, decode_batch(batch(stored(prefix))).events)
+    dispatcher = Dispatcher(workers, index, RouterOptions())
+    dispatcher.pool_changed()
+    for n in range(100):
+        prompt = prefix + [40_000 + n] * 200
+        lease = await dispatcher.acquire(ids_request(prompt), Needs(digest="a", length=len(prompt)))
+        lease.first_output()
+    assert sum(worker.requests > 0 for worker in workers) == used
