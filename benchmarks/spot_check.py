@@ -14,13 +14,13 @@ import copy
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
-import httpx
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -100,8 +100,7 @@ def served(start, model, prompts, at_once=1):
     return reading
 
 
-def llama_cpp(folder, prompts, kind):
-    """The router asks llama.cpp for no logprobs, so this speaks to it directly."""
+def llama_cpp(folder, model, prompts, kind):
     program = Path(os.environ["RENDER_SERVE_TEST_LLAMA_SERVER"])
     with tempfile.TemporaryDirectory() as scratch:
         path = f"{scratch}/BF16.gguf"
@@ -111,14 +110,8 @@ def llama_cpp(folder, prompts, kind):
             steps.append([program.with_name("llama-quantize"), whole, path, kind, "1"])
         for step in steps:
             subprocess.run(step, check=True, capture_output=True)
-        with Server("-m", path, "-c", 2048, "-t", 1, command=[program]) as server:
-            reading = []
-            for ids in prompts:
-                body = {"prompt": ids.tolist(), "n_predict": 1, "temperature": 0, "n_probs": TOP}
-                reply = httpx.post(f"{server.url}/completion", json=body, timeout=600).json()
-                listed = reply["completion_probabilities"][0]["top_logprobs"]
-                reading.append(spot_check.shares({e["id"]: e["logprob"] for e in listed}))
-            return reading
+        with Server("-m", path, "-c", 2048, "-t", 1, "-ub", 16, command=[program]) as server:
+            return asyncio.run(ask(server.url, model, prompts))
 
 
 def engines(name, model, prompts):
@@ -136,7 +129,7 @@ def engines(name, model, prompts):
         yield f"our worker {dtype}", served(ours(dtype), model, prompts)
     yield "our worker bfloat16, 4 checks at once", served(ours("bfloat16"), model, prompts, 4)
     if "RENDER_SERVE_TEST_LLAMA_SERVER" in os.environ:
-        yield "llama.cpp BF16", lambda: llama_cpp(folder, prompts, "BF16")
+        yield "llama.cpp BF16", lambda: llama_cpp(folder, model, prompts, "BF16")
     if "RENDER_SERVE_TEST_VLLM" in os.environ:
         short = ("--max-model-len", "2048")
         yield "vLLM", served(lambda: vllm_serve(folder, *short), model, prompts)
@@ -172,7 +165,7 @@ def quantised(name, model, prompts):
         for kind in ("Q8_0", "Q4_K_M"):
             yield (
                 f"llama.cpp {kind}",
-                lambda kind=kind: llama_cpp(model_folder(name, True), prompts, kind),
+                lambda kind=kind: llama_cpp(model_folder(name, True), model, prompts, kind),
             )
 
 
@@ -244,6 +237,7 @@ def main():
     parser.add_argument("--relative", help="A released checkpoint with the same vocabulary.")
     parser.add_argument("--groups", nargs="*", choices=GROUPS, default=GROUPS)
     parser.add_argument("--steps", nargs="+", type=int, default=[4, 8, 16, 32])
+    parser.add_argument("--skip", help="A regular expression for the variants to leave out.")
     parser.add_argument("--keep", type=Path, help="A file of readings, to go on from a past run.")
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -279,9 +273,9 @@ def main():
     if args.relative:
         report(args.relative, lambda: read(load(args.relative), prompts))
     for group in args.groups:
-        found = {
-            label: report(label, make) for label, make in groups[group](args.model, model, prompts)
-        }
+        variants = groups[group](args.model, model, prompts)
+        wanted = (each for each in variants if not (args.skip and re.search(args.skip, each[0])))
+        found = {label: report(label, make) for label, make in wanted}
         same |= found if group in SAME_WEIGHTS else {}
     pairs = itertools.combinations(same, 2)
     if spans := [(spot_check.distance(same[a], same[b]), a, b) for a, b in pairs]:

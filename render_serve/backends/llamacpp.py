@@ -23,12 +23,19 @@ from render_serve.backends.client import JsonReply
 from render_serve.backends.prediction import Imitation
 from render_serve.backends.profile import LoadReport, Profile
 from render_serve.backends.sampling import regex, shared_sampling
+from render_serve.backends.spot_check import SOME_LOGPROBS
 from render_serve.backends.streams import Count, Event, EventDecoder, up_to_stop
 from render_serve.dialects.registry import CHAT
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Json
-from render_serve.protocol.engine import FinishReason, TokenDelta, TokenRequest
+from render_serve.protocol.engine import (
+    FinishReason,
+    Logprob,
+    PositionLogprobs,
+    TokenDelta,
+    TokenRequest,
+)
 from render_serve.protocol.errors import RenderError, refuse
 
 # Its own order cuts by top_p and min_p before the temperature. Those left out stay off.
@@ -109,7 +116,7 @@ class LlamaCpp(Backend):
         info, length = self.info, self.max_model_len
         path = info.get("model_path")
         return Profile(
-            capabilities=frozenset({"structured_outputs", "regex", "logit_bias"}),
+            capabilities=frozenset({"structured_outputs", "regex", "logit_bias", SOME_LOGPROBS}),
             max_model_len=length,
             cache_tokens=length and length * (positive(info.get("total_slots")) or 1),
             weights=f"llama.cpp:{path}" if path else None,
@@ -135,6 +142,8 @@ class LlamaCpp(Backend):
         # Its three penalties share a window of 64 tokens, and only this one should see the prompt.
         if self.max_model_len and not (sampling.presence_penalty or sampling.frequency_penalty):
             body["repeat_last_n"] = self.max_model_len
+        if sampling.logprobs:
+            body["n_probs"] = sampling.logprobs
         # Never Lark: a build without llguidance aborts on it, and no route tells which this is.
         if (shape := sampling.structured_outputs) is not None:
             if (pattern := regex(shape)) is not None:
@@ -159,6 +168,17 @@ class _Timings(msgspec.Struct):
     cache_n: int = -1
 
 
+class _Candidate(msgspec.Struct):
+    id: Count
+    logprob: float
+    top_logprobs: "tuple[_Candidate, ...]" = ()
+
+    def position(self) -> PositionLogprobs:
+        top = [Logprob(c.id, c.logprob, rank) for rank, c in enumerate(self.top_logprobs, 1)]
+        rank = next((entry.rank for entry in top if entry.token_id == self.id), 0)
+        return PositionLogprobs(Logprob(self.id, self.logprob, rank), top)
+
+
 class _Event(Event):
     stop: bool = False
     content: str = ""
@@ -166,6 +186,7 @@ class _Event(Event):
     tokens_predicted: Count = 0
     stop_type: str | None = None
     timings: _Timings | None = None
+    completion_probabilities: tuple[_Candidate, ...] = ()
 
 
 class _Decoder(EventDecoder[_Event]):
@@ -191,6 +212,8 @@ class _Decoder(EventDecoder[_Event]):
         self._seen = event.tokens_predicted
         # It has no stop IDs, and says only in a later event that an EOS was one.
         delta = TokenDelta(ids, cached_tokens=cached)
+        if listed := event.completion_probabilities:
+            delta = delta._replace(logprobs=[candidate.position() for candidate in listed])
         return up_to_stop(delta, self._stops, self._ends) if ids else None
 
 

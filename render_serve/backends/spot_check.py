@@ -23,7 +23,9 @@ from render_serve.protocol.rendered import TokenIds
 # For each prompt, the probabilities of the likeliest next tokens, by ID. They add up to 1.
 Reading: TypeAlias = Sequence[Mapping[int, float]]
 
-TOLERANCE = 0.1
+# The capability of an engine whose logprobs serve here, but have gaps that a caller would miss.
+SOME_LOGPROBS = "some_logprobs"
+TOLERANCE = 0.1  # About three times the widest distance measured between equal weights.
 _TOP = 20  # vLLM refuses more by default.
 _LONGEST_CHAT = 256  # In tokens. Some templates bring a long system prompt.
 

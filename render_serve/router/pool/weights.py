@@ -147,7 +147,7 @@ class WeightChecks:
         profile = known.profile
         if not self._interval:
             return "--spot-check-interval is 0"
-        if "logprobs" not in profile.capabilities:
+        if profile.capabilities.isdisjoint(("logprobs", spot_check.SOME_LOGPROBS)):
             return "its engine is not asked for logprobs"
         # An ID past the embeddings kills some engines.
         is_shown = self._model.renderer.digest in profile.digests

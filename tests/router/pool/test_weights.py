@@ -10,7 +10,6 @@ from render_serve.backends import spot_check
 from render_serve.protocol.errors import Unavailable
 from render_serve.router.pool import weights
 from render_serve.router.pool.weight_verdicts import Evidence, judge
-from tests.support.fake_llamacpp import FakeLlamaCpp
 from tests.support.fake_vllm import FakeVllm
 from tests.support.fake_workers import DONE, FakeOurs, error, event
 from tests.support.fleet import ids_request, metric, tokens_of, until
@@ -261,13 +260,14 @@ async def test_few_are_asked_at_once_and_a_silent_one_is_hung_up_on(fleet, route
 
 async def test_no_ids_go_to_a_worker_that_is_not_shown_to_match(fleet):
     a, b, other = [await fleet.add(Tuned) for _ in range(3)]
-    foreign, llama = await fleet.add(Tuned, model="x"), await fleet.add(FakeLlamaCpp)
-    targets = [vouched(fleet, worker) for worker in (a, b, foreign, llama)]
+    foreign, mute = await fleet.add(Tuned, model="x"), await fleet.add(FakeOurs)
+    mute.capabilities = ()
+    targets = [vouched(fleet, worker) for worker in (a, b, foreign, mute)]
     await fleet.route(*targets, f"{other.url},digest={'0' * 64}", spot_check_interval=HOUR)
     await verdicts(fleet, "agrees", "agrees", "unknown", "unknown", "agrees")
     assert shown(fleet, "found_by")[-1] == "report"
     assert shown(fleet, "detail")[3:] == ["its engine is not asked for logprobs", "it gets no IDs"]
-    assert other.asked == foreign.asked == llama.token_requests == []
+    assert other.asked == foreign.asked == mute.token_requests == []
 
 
 async def test_without_the_spot_check_reports_are_compared_within_an_engine(fleet, route, caplog):
