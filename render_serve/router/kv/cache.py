@@ -244,7 +244,7 @@ class WorkerCache:
         return handles if self.pages is None else list(map(hash, handles))
 
     def _entries(self, event: Stored, places: Places) -> list[int]:
-        """What `hashes` would hold for these blocks. None if their parent is unknown."""
+        """What `hashes` would hold for these blocks. Empty if their parent is unknown."""
         if event.parent is None:
             first, seed = 0, self._root(event)
         elif entry := places.entry(event.parent):
