@@ -56,7 +56,7 @@ class Catalog:
         if named and adapter and named != adapter:
             refuse("lora_path", f"is {quoted(adapter)}, but model names {quoted(named)}")
         if not (adapter := suffix or adapter):
-            return model or self._models[0]
+            return model or (as_adapter(self._models[0], name) if name else self._models[0])
         found = self.get(adapter)
         if found and (model is None or found is model or found.parent == model.base):
             return found

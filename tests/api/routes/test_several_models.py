@@ -302,3 +302,12 @@ async def test_a_body_is_parsed_once_where_clients_put_the_name(folder, monkeypa
     raw = naming(json.dumps(body).encode(), "é", style)
     assert (await prepared_by(service, CHAT, raw)).model is models[1]
     assert len(parses) == 1
+
+
+async def test_a_lone_models_render_reply_keeps_an_unknown_name(models):
+    """It may be an adapter's, and the reply may be posted to a router as it is."""
+    reply = await front(models[:1], "renderer").post(f"{CHAT}/render", model="acme")
+    assert (reply.json()["model"], reply.json()["fingerprint"]) == (
+        "acme",
+        models[0].manifest.digest,
+    )
