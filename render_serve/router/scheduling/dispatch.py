@@ -257,9 +257,12 @@ class Dispatcher:
     def _time_left(self, ticket: _Ticket, waited_s: float) -> float:
         """How much longer the request may wait. Raises `ServeError` if that is no time."""
         options, needs, limit, busy = self._options, ticket.needs, 0.0, False
-        decisions = {}
+        decisions: dict[Worker, Decision | None] = {}
         for worker in self._workers:
             if worker.state is State.DRAINING:
+                continue
+            if worker.target.role == "prefill":  # Whatever its state, it is not waited for.
+                decisions[worker] = Decision(None, "prefill_only")
                 continue
             decision = worker.known and decide(needs, worker.known.profile, self._fallback)
             if needs.like and self.differ(needs.like, worker):
@@ -273,7 +276,7 @@ class Dispatcher:
                 limit = max(limit, options.queue_timeout)
             elif usable:
                 limit = max(limit, options.outage_wait)
-        if not decisions:
+        if all(worker.target.role == "prefill" for worker in decisions):
             limit = options.outage_wait
         if waited_s < limit:
             return limit - waited_s

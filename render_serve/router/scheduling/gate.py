@@ -178,7 +178,7 @@ def refusal(
         also = f" (any other {' or '.join(causes)})" if causes else ""
         return "no_worker", Unavailable(f"no worker that could take this request is up{also}")
     serving = [d for d in refused if d.reason not in ("other_model", "prefill_only", "adapter")]
-    all_up = all(worker.state is State.UP for worker in decisions)
+    all_up = all(w.state is State.UP or w.target.role == "prefill" for w in decisions)
     if not serving and all_up and any(d.reason == "adapter" for d in refused):
         why = f"no worker has the adapter {quoted(needs.adapter or '')} any more"
         return "adapter", NotFound(why, param="model")

@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import random
 
@@ -79,3 +80,19 @@ async def test_a_hot_prefix_spreads_over_decode_workers_that_can_fetch_it(prefil
         lease = await dispatcher.acquire(ids_request(prompt), Needs(digest="a", length=len(prompt)))
         lease.first_output()
     assert sum(worker.requests > 0 for worker in workers) == used
+
+
+async def test_with_only_prefill_workers_listed_a_request_waits_as_in_any_outage():
+    index, profile = KvIndex(1000, 1, lambda: 0), Profile(grade=Grade.STATED, digests=("a",))
+    prefill, decode = (
+        Worker(Target(role, role=role), index.add()) for role in ("prefill", "decode")
+    )
+    prefill.known = Inspected(None, dataclasses.replace(profile, prefills_only=True))
+    decode.known, prefill.state, decode.state = Inspected(None, profile), State.UP, State.UP
+    workers = [prefill]
+    dispatcher = Dispatcher(workers, index, RouterOptions(outage_wait=600))
+    lease = asyncio.create_task(dispatcher.acquire(ids_request(), Needs(digest="a", length=3)))
+    await asyncio.sleep(0)
+    workers.append(decode)
+    dispatcher.pool_changed()
+    assert (await lease).worker is decode
