@@ -152,8 +152,11 @@ class _Retries:
             try:
                 if lease.decision.mode == "text":
                     return await relay(attempt, request)
-                if isinstance(attempt, DecodeAttempt):
-                    await attempt.prefill(request, needs, forwarder.index)
+                if isinstance(attempt, DecodeAttempt) and not await attempt.prefill(
+                    request, needs, forwarder.index
+                ):
+                    attempt.close()
+                    continue
                 decoder = await forwarder.begin(attempt, request)
                 attempt.accepted()
                 forwarder.on_tokens(attempt.worker, lease.known, request.origin)

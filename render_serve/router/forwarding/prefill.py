@@ -20,7 +20,7 @@ from render_serve.protocol.errors import ServeError
 from render_serve.router.forwarding.attempt import Attempt
 from render_serve.router.forwarding.quarantine import SequenceGroup
 from render_serve.router.kv.index import KvIndex
-from render_serve.router.pool.worker import Worker
+from render_serve.router.pool.worker import State, Worker
 from render_serve.router.scheduling.dispatch import Dispatcher, Lease
 from render_serve.router.scheduling.gate import Needs
 
@@ -82,14 +82,22 @@ class DecodeAttempt(Attempt):
         held = self._held
         return super().headers | ({"x-render-prefill-worker": held.leg.worker.url} if held else {})
 
-    async def prefill(self, request: TokenRequest, needs: Needs, index: KvIndex) -> None:
-        """Runs the prefill leg, if one is due. Raises `Quarantined`."""
+    async def prefill(self, request: TokenRequest, needs: Needs, index: KvIndex) -> bool:
+        """Runs the prefill leg, if one is due. Raises `Quarantined`.
+
+        False if this worker went down meanwhile. It may be back by now, with other weights.
+        """
         if request.sampling.prompt_logprobs is not None:  # Scoring reads no cache.
-            return
+            return True
         avoid = self._paused.of(self.worker)
         if (lease := self._dispatcher.prefiller(request, needs, self.lease, avoid)) is None:
-            return
+            return True
+        uptime = self.worker.uptime
         leg = Attempt(lease, self.group, self._dispatcher, self._connections)
+        await self._try(leg, request, index)
+        return uptime.ended_at is None and self.worker.state is not State.DOWN
+
+    async def _try(self, leg: Attempt, request: TokenRequest, index: KvIndex) -> None:
         self._is_uncounted = True
         try:
             whole_cache = not index.wants_reports(leg.worker.cache)

@@ -8,7 +8,8 @@ import pytest
 from render_serve.backends.client import WorkerFault
 from render_serve.backends.kv_transfer import read_transfer
 from render_serve.protocol.engine import StructuredOutputs
-from render_serve.protocol.errors import Overloaded, Quarantined, RenderError, Unavailable
+from render_serve.protocol.errors import NotFound, Overloaded, Quarantined, RenderError, Unavailable
+from render_serve.router.pool.worker import State
 from tests.support.fake_vllm import FakeNixlVllm, FakeVllm
 from tests.support.fake_workers import COMPLETIONS, continuation, event
 from tests.support.fleet import ids_request, metric, tokens_of, until
@@ -155,6 +156,69 @@ async def test_a_silent_prefill_leg_is_given_up(split):
         exchange.waiting_since = float("-inf")
     assert await tokens == OUTPUT
     assert split.outcomes() == {"prefill_failed": 1}
+
+
+async def test_a_decode_worker_that_went_down_during_the_prefill_leg_is_sent_nothing(split):
+    await split.start(decodes=2, policy="round-robin", max_retries=0)
+    split.prefill.faults.append("hang")
+    tokens = asyncio.create_task(split.tokens())
+    await until(lambda: split.prefill.open_streams)
+    split.decode.healthy = False
+    await split.fleet.state(split.decode, "down")
+    split.prefill.resume.set()
+    assert await tokens == OUTPUT
+    assert [*map(split.pulls, split.decodes)] == [[], split.prefill.held[1:]]
+    assert split.outcomes() == {"abandoned": 1, "transferred": 1}
+
+
+async def test_ids_for_one_model_do_not_reach_the_next_at_that_address(split):
+    await split.start()
+    split.prefill.faults.append("hang")
+    tokens = asyncio.create_task(split.tokens())
+    await until(lambda: split.prefill.open_streams)
+    split.decode.model, split.decode.boot_id = "another", "1"
+    await until(lambda: split.fleet.row(split.decode)["grade"] == "other_model")
+    split.prefill.resume.set()
+    with pytest.raises(Unavailable, match="serves another model"):
+        await tokens
+    assert split.pulls() == []
+
+
+async def test_a_worker_that_is_being_checked_delays_or_loses_no_leg(split):
+    router = await split.start(health_interval=60)
+    prefill, decode = router.workers
+    split.prefill.faults.append("hang")
+    tokens = asyncio.create_task(split.tokens())
+    await until(lambda: split.prefill.open_streams)
+    prefill.state = decode.state = State.CHECKING
+    split.prefill.resume.set()
+    assert await tokens == OUTPUT
+    decode.state = State.UP
+    await split.tokens(PROMPT[1:])
+    assert split.pulls() == [*split.prefill.held, None]
+
+
+@pytest.mark.parametrize("was_up", [True, False])
+async def test_a_prefill_worker_that_is_down_changes_no_refusal(fleet, was_up):
+    prefill, decode = [await fleet.add(FakeNixlVllm) for _ in range(2)]
+    prefill.healthy, stated = was_up, f"digest={fleet.renderer.digest}"
+    targets = f"{prefill.url},role=prefill,{stated}", f"{decode.url},role=decode,{stated}"
+    router = await fleet.route(*targets)
+    prefill.healthy = False
+    await fleet.state(prefill, "down")
+    with pytest.raises(RenderError, match="the workers' context is 8192"):
+        await router.generate(ids_request([5] * 9000))
+    with pytest.raises(NotFound, match="no worker has the adapter"):
+        await router.generate(ids_request(adapter="gone"))
+
+
+async def test_prefill_workers_alone_are_an_outage(fleet):
+    prefill = await fleet.add(FakeNixlVllm)
+    stated = f"digest={fleet.renderer.digest}"
+    router = await fleet.route(f"{prefill.url},role=prefill,{stated}")
+    with pytest.raises(Unavailable, match="has role=prefill"):
+        await router.generate(ids_request(PROMPT))
+    assert prefill.token_requests == []
 
 
 async def test_a_client_that_leaves_aborts_the_prefill_leg(split):
