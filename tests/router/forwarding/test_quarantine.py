@@ -9,6 +9,10 @@ import pytest
 from render_serve.api.bodies import drain_ended
 from render_serve.dialects.registry import error_body
 from render_serve.protocol.errors import Unavailable
+from render_serve.router.forwarding.quarantine import Quarantine
+from render_serve.router.kv.index import KvIndex
+from render_serve.router.pool.worker import Worker
+from render_serve.router.router_options import Target
 from tests.support.fake_vllm import FakeVllm
 from tests.support.fake_workers import CHAT, POISON, FakeOurs, continuation, event
 from tests.support.fleet import ids_request, metric, tokens_of, until
@@ -157,6 +161,19 @@ async def test_a_request_that_was_served_starts_afresh(fleet):
         worker.faults.append((1, "die"))
         assert await serve(fleet) == EXPECTED
     assert survivors(workers) == 1
+
+
+async def test_the_same_ids_for_other_weights_are_another_request():
+    index = KvIndex(100, 1, time.monotonic)
+    workers = [Worker(Target(f"http://{name}"), index.add()) for name in "ab"]
+    quarantine = Quarantine(workers, health_interval=0)
+    for worker in workers:
+        worker.uptime.ended_at = 0
+        quarantine.group_of(ids_request(adapter="deadly")).lost(worker, had_output=False)
+    with pytest.raises(Unavailable, match="workers died"):
+        await quarantine.group_of(ids_request(adapter="deadly")).admit()
+    for adapter in (None, "another"):
+        await quarantine.group_of(ids_request(adapter=adapter)).admit()
 
 
 async def test_the_refusal_ends(fleet):
