@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from render_serve.router.kv.cache import WorkerCache
 from render_serve.router.kv.events import decode_batch
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
@@ -220,13 +221,27 @@ def test_groups_and_tiers_are_foreseen_exactly(scheduler, case):
 
 
 @pytest.mark.parametrize("case", MENDED)
+def test_windows_are_foreseen_exactly_but_for_stores_that_look_like_reports(
+    scheduler, case, monkeypatch
+):
+    """This trace has no reports. A router cannot know that, as another may have asked for them."""
+    monkeypatch.setattr(WorkerCache, "is_report", lambda *_: False)
+    followed = Followed(scheduler[case])
+    most = [len(prompt) - 1 for prompt, *_ in REQUESTS[: len(followed.theirs)]]
+    errors = followed.ours - np.minimum(followed.theirs, most)
+    assert errors.min() == 0
+    # Of a window's smaller blocks, only those that end with one of full attention are checked.
+    assert np.mean(errors > 0) <= (0.01 if case == "small window" else 0)
+
+
+@pytest.mark.parametrize("case", MENDED)
 @pytest.mark.parametrize("start", [0, 300])
 def test_reports_mend_what_a_windows_events_leave_open(scheduler, case, start):
-    """A repeated prompt of whole blocks can look like a report, and so lose a copy."""
+    """While reports are asked for, a short prompt's store is taken for one, and loses a copy."""
     followed = Followed(scheduler[case], start, scheduler[f"{case}, reports"])
     errors, unaided = followed.errors[100:], Followed(scheduler[case], start).errors[100:]
     assert np.count_nonzero(errors) < np.count_nonzero(unaided) / 5
-    assert np.mean(errors == 0) > 0.9
+    assert np.mean(errors == 0) > (0.94 if (case, start) == ("window", 300) else 0.95)
     assert np.mean(errors > 0) < 0.01
 
 
