@@ -29,6 +29,7 @@ PAIRS = [("generate", "completions"), ("completions", "rust"), ("rust", "generat
 EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
 GREEDY = {"temperature": 0}
 BLOCK = 32
+PATIENT = 20_000  # As --worker-timeout, since a loaded CPU can take minutes over a prefill leg.
 READ_TRANSFER = "render_serve.router.forwarding.prefill.read_transfer"
 
 
@@ -64,7 +65,7 @@ def route(fleet, servers):
     async def route(prefill, decode):
         urls, stated = (servers[prefill], servers[decode]), f"digest={fleet.renderer.digest}"
         targets = f"{urls[0]},role=prefill,{stated}", f"{urls[1]},role=decode,{stated}"
-        await fleet.route(*targets, split_min_tokens=64, health_interval=1)
+        await fleet.route(*targets, split_min_tokens=64, health_interval=1, worker_timeout=PATIENT)
         return urls
 
     return route
@@ -177,13 +178,14 @@ async def test_blocks_that_decode_refuses_are_freed(fleet, route, prompt):
     await eventually(lambda: unsplit(prefill, [5]) and not gauge(prefill, "kv_cache_usage_perc"))
 
 
-def test_a_chat_through_the_routers_process_with_default_flags(folder, servers, smol):
+def test_a_chat_through_the_routers_process_with_default_flags_but_timeouts(folder, servers, smol):
     prefill, decode = servers["generate"], servers["completions"]
     text = "Nothing here matters. " * 135 + "What is 2 + 2?"
     chat = {"messages": [{"role": "user", "content": text}]}
     ids = smol.render(chat).token_ids
     workers = f"--worker={prefill},role=prefill", f"--worker={decode},role=decode"
-    with Server("router", folder, "--served-model-name=m", *workers) as router:
+    timeouts = f"--worker-timeout={PATIENT}", "--health-timeout=120"
+    with Server("router", folder, "--served-model-name=m", *workers, *timeouts) as router:
 
         def rows():
             return httpx.get(router.url + "/workers").json()["workers"]

@@ -3,6 +3,7 @@
 Whatever goes wrong with either, the decode worker computes the prompt itself.
 """
 
+import asyncio
 import logging
 import time
 from collections.abc import Mapping
@@ -35,17 +36,17 @@ _PAUSE_S = 30.0
 
 
 class PausedPairs:
-    """A pull that fails costs a prefill and a timeout, and health checks do not show its cause."""
+    """A late leg or a failed pull costs a long wait, and health checks do not show its cause."""
 
     def __init__(self) -> None:
         self._until: WeakKeyDictionary[Worker, WeakKeyDictionary[Worker, float]] = (
             WeakKeyDictionary()
         )
 
-    def add(self, decode: Worker, prefill: Worker) -> None:
+    def add(self, decode: Worker, prefill: Worker, what: str) -> None:
         if prefill not in self.of(decode):
-            said = "worker %s could not pull KV from %s, so they are not paired for %g s"
-            log.warning(said, decode.url, prefill.url, _PAUSE_S)
+            said = "worker %s %s %s, so they are not paired for %g s"
+            log.warning(said, decode.url, what, prefill.url, _PAUSE_S)
             paused = self._until.setdefault(decode, WeakKeyDictionary())
             paused[prefill] = time.monotonic() + _PAUSE_S
 
@@ -98,11 +99,15 @@ class DecodeAttempt(Attempt):
         return uptime.ended_at is None and self.worker.state is not State.DOWN
 
     async def _try(self, leg: Attempt, request: TokenRequest, index: KvIndex) -> None:
-        self._is_uncounted = True
+        self._is_uncounted, patience_s = True, self._dispatcher.patience_s(leg.lease)
         try:
             whole_cache = not index.wants_reports(leg.worker.cache)
-            self._held = _Held(leg, await _run(leg, request, whole_cache))
+            async with asyncio.timeout(patience_s):
+                self._held = _Held(leg, await _run(leg, request, whole_cache))
             return
+        except TimeoutError:  # It may only have a backlog, so it is not blamed.
+            what = f"waited {patience_s:.0f} s in vain for a prefill leg on"
+            self._paused.add(self.worker, leg.worker, what)
         except WorkerFault as fault:
             leg.fail(leg.excused(fault))
         except ServeError:
@@ -141,7 +146,7 @@ class DecodeAttempt(Attempt):
         super().first_output()
         self._count("transferred" if self._held else "pull_failed")
         if self._doubted is not None:
-            self._paused.add(self.worker, self._doubted)
+            self._paused.add(self.worker, self._doubted, "could not pull KV from")
 
     def cached_tokens(self, reported: int) -> int | None:
         """Some releases count what was pulled as cached, but it was computed all the same."""

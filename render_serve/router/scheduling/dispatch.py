@@ -23,6 +23,7 @@ from render_serve.router.scheduling.policy import COSTS, Candidate, choose
 _Choice: TypeAlias = tuple[Worker, Inspected, Decision]
 _KINDS = 64  # Of request, whose decisions are kept.
 _TRANSFERS_PER_TOKEN = 16  # Moving a token's KV takes about this much less than computing it.
+_PATIENCE_S, _SLOWEST_TOKENS_PER_S = 30.0, 1000  # For a prefill leg.
 
 
 @dataclass(slots=True, eq=False)
@@ -153,6 +154,11 @@ class Dispatcher:
         if (lease := self._place(_Ticket(request, first_leg, (), avoid))) is not None:
             decode.prefill_elsewhere()
         return lease
+
+    def patience_s(self, prefill: Lease) -> float:
+        """How long a prefill leg may take. It can be short, as decode is there to do the work."""
+        least = max(_PATIENCE_S, self._options.worker_timeout / 20)
+        return least + prefill.keys.length / _SLOWEST_TOKENS_PER_S
 
     def release(self, lease: Lease) -> None:
         """A second call does nothing."""

@@ -10,6 +10,7 @@ from render_serve.backends.kv_transfer import read_transfer
 from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import NotFound, Overloaded, Quarantined, RenderError, Unavailable
 from render_serve.router.pool.worker import State
+from render_serve.router.scheduling.dispatch import Dispatcher
 from tests.support.fake_vllm import FakeNixlVllm, FakeVllm
 from tests.support.fake_workers import COMPLETIONS, continuation, event
 from tests.support.fleet import ids_request, metric, tokens_of, until
@@ -158,6 +159,20 @@ async def test_a_silent_prefill_leg_is_given_up(split):
     assert split.outcomes() == {"prefill_failed": 1}
 
 
+async def test_a_leg_that_hangs_on_a_healthy_worker_is_not_waited_for(split, monkeypatch, caplog):
+    await split.start()
+    split.prefill.faults.append("hang")
+    with monkeypatch.context() as patch:
+        patch.setattr(Dispatcher, "patience_s", lambda *_: 0.05)
+        async with asyncio.timeout(60):
+            assert await split.tokens() == OUTPUT
+    assert "in vain for a prefill leg" in caplog.text
+    await split.tokens(PROMPT[1:])
+    assert split.pulls() == [None, None]
+    assert (split.outcomes(), split.failures()) == ({"prefill_failed": 1}, [0, 0])
+    await until(lambda: not split.prefill.open_streams)
+
+
 async def test_a_decode_worker_that_went_down_during_the_prefill_leg_is_sent_nothing(split):
     await split.start(decodes=2, policy="round-robin", max_retries=0)
     split.prefill.faults.append("hang")
@@ -184,7 +199,7 @@ async def test_ids_for_one_model_do_not_reach_the_next_at_that_address(split):
     assert split.pulls() == []
 
 
-async def test_a_worker_that_is_being_checked_delays_or_loses_no_leg(split):
+async def test_a_check_spares_a_running_leg_and_is_not_waited_for(split):
     router = await split.start(health_interval=60)
     prefill, decode = router.workers
     split.prefill.faults.append("hang")

@@ -9,9 +9,10 @@ from render_serve.backends.profile import KV_TRANSFER, Grade, Profile
 from render_serve.protocol.engine import SamplingParams, TokenRequest
 from render_serve.router.kv.events import decode_batch
 from render_serve.router.kv.index import KvIndex
+from render_serve.router.kv.predictions import PromptKeys
 from render_serve.router.pool.worker import Inspected, State, Worker
 from render_serve.router.router_options import RouterOptions, Target
-from render_serve.router.scheduling.dispatch import Dispatcher
+from render_serve.router.scheduling.dispatch import Dispatcher, Lease
 from render_serve.router.scheduling.gate import Needs, decide
 from tests.support.fleet import ids_request
 from tests.support.kv_events import batch, handles, offloaded, removed, stored
@@ -96,3 +97,10 @@ async def test_with_only_prefill_workers_listed_a_request_waits_as_in_any_outage
     workers.append(decode)
     dispatcher.pool_changed()
     assert (await lease).worker is decode
+
+
+@pytest.mark.parametrize(("worker_timeout", "seconds"), [(60, 35), (600, 35), (6000, 305)])
+def test_a_prefill_leg_gets_time_by_its_length(worker_timeout, seconds):
+    dispatcher = Dispatcher([], None, RouterOptions(worker_timeout=worker_timeout))
+    keys = PromptKeys(np.zeros(5000, np.uint32), None)
+    assert dispatcher.patience_s(Lease(None, None, None, keys, 0)) == seconds
