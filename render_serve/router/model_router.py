@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 class ModelRouter:
     def __init__(self, model: ServedModel, options: RouterOptions, index: KvIndex) -> None:
-        self.name = model.base
+        self.name = model.base  # As in profiles. Callers see `served.base`, which may change.
         self.served = model  # For the routes: with the context that the workers can serve.
         self.adapters: dict[str, ServedModel] = {}
         # Those that serve it, and those that serve none of the router's models or are yet unknown.
@@ -72,10 +72,10 @@ class ModelRouter:
         self.dispatcher.pool_changed()
         self.weights.pool_changed()
         # A worker that is down still counts: a prompt is not too long, nor an adapter unknown,
-        # because it restarts.
-        staying = [p for w, p in self._suitable().items() if w.state is not State.DRAINING]
-        self._fit_context(staying)
-        self._list_adapters(staying)
+        # because it restarts. With none left, what the last ones had still holds.
+        if staying := [p for w, p in self._suitable().items() if w.state is not State.DRAINING]:
+            self._fit_context(staying)
+            self._list_adapters(staying)
 
     def _suitable(self) -> dict[Worker, Profile]:
         """The workers that could take a plain request, when they are up."""
@@ -87,7 +87,7 @@ class ModelRouter:
     def _fit_context(self, profiles: list[Profile]) -> None:
         renderer = self._model.renderer
         lengths = [profile.max_model_len or renderer.max_model_len or 0 for profile in profiles]
-        stated, context = renderer.options.max_model_len, max(lengths, default=0)
+        stated, context = renderer.options.max_model_len, max(lengths)
         if context and stated != "none":
             context = context if stated == "auto" else min(context, stated)
             if context != self.served.renderer.max_model_len:
@@ -97,13 +97,15 @@ class ModelRouter:
                 self.adapters = {}
 
     def _list_adapters(self, profiles: list[Profile]) -> None:
-        names = set[str]().union(*(profile.adapters for profile in profiles)) - {self.name}
-        if not names.isdisjoint(self.served.names):
+        names = set[str]().union(*(profile.adapters for profile in profiles))
+        own = self.served.names
+        left = [name for name in own if name not in names] or own[:1]
+        if lost := [name for name in own if name not in left]:
             # For good: as an alias, the name would reach the base whenever the adapter is missing.
-            aliases = tuple(name for name in self.served.names if name not in names)
-            self.served = dataclasses.replace(self.served, names=aliases)
+            log.warning("an adapter takes the name %s from %s", ", ".join(lost), left[0])
+            self.served, self.adapters = dataclasses.replace(self.served, names=tuple(left)), {}
         self.adapters = {
             name: self.adapters.get(name)
-            or dataclasses.replace(self.served, names=(name,), parent=self.name)
-            for name in sorted(names)
+            or dataclasses.replace(self.served, names=(name,), parent=self.served.base)
+            for name in sorted(names.difference(left))
         }

@@ -55,6 +55,7 @@ class Router:
         self.index = KvIndex(options.max_index_blocks, options.prediction_ttl, time.monotonic)
         self.transport = Transport(options.worker_api_key, options.health_timeout)
         self._routers = {m.base: ModelRouter(m, options, self.index) for m in self._bases}
+        self._by_name = {name: self._routers[m.base] for m in self._bases for name in m.names}
         self._first = self._routers[model.base]
         self.quarantine = self._first.quarantine
         self._names = Names(self._bases, self.workers, options.health_interval, self._pool_changed)
@@ -102,15 +103,15 @@ class Router:
                 "the token IDs carry no fingerprint, and this router has --require-fingerprint",
                 param="fingerprint",
             )
-        router = self._first if request.model is None else self._routers[request.model]
+        router = self._first if request.model is None else self._by_name[request.model]
         return await router.generate(request)
 
     async def truncate_cache(
         self, token_ids: TokenIds, keep: int, cache_salt: str | None, model: str | None = None
     ) -> None:
-        router = self._first if model is None else self._routers.get(model)
-        if router is None:  # An adapter: only stock engines have those, and they take no such call.
-            return
+        router = self._first if model is None else self._by_name.get(model)
+        if router is None or model in router.adapters:
+            return  # Only stock engines have adapters, and they take no such call.
         workers = holders(router.workers, self.index, PromptKeys(token_ids, cache_salt), keep)
         key = self._options.worker_admin_key
         await truncate(workers, self.transport, key, token_ids, keep, cache_salt)
@@ -134,12 +135,12 @@ class Router:
             "queued": self._queued(),
             "models": [
                 {
-                    "name": name,
+                    "name": router.served.base,
                     "fingerprint": router.served.manifest.digest,
                     "ready": bool(router.serving()),
                     "queued": router.dispatcher.queued,
                 }
-                for name, router in self._routers.items()
+                for router in self._routers.values()
             ],
             "workers": [self._describe(worker) for worker in self.workers],
         }
@@ -147,7 +148,8 @@ class Router:
     def _describe(self, worker: Worker) -> Json:
         router = self._router_of(worker)
         row = describe_worker(worker, router.served.manifest.digest)
-        return {**row, "weights": router.weights.describe(worker)}
+        model = worker.model and router.served.base
+        return {**row, "model": model, "weights": router.weights.describe(worker)}
 
     def _router_of(self, worker: Worker) -> ModelRouter:
         return self._first if worker.model is None else self._routers[worker.model]

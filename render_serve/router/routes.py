@@ -26,7 +26,6 @@ def describe_worker(worker: Worker, own_digest: str) -> Json:
     return {
         "url": worker.url,
         "engine": worker.known and worker.known.backend.name,
-        "model": worker.model,
         "adapters": sorted(profile.adapters) if profile else [],
         "role": worker.target.role,
         "state": worker.state.value,

@@ -7,6 +7,7 @@ import logging
 import pytest
 
 from render_serve.backends.listing import MOST_CARDS, cards_in, read_listing
+from render_serve.router.pool import names as pool_names
 from tests.support.fake_sglang import FakeSglang
 from tests.support.fake_vllm import FakeVllm
 from tests.support.fake_workers import CHAT, GENERATE, continuation, error
@@ -44,6 +45,11 @@ class Sglang(WithAdapters, FakeSglang):
     pass
 
 
+def vouched(*workers):
+    """As flags that spare the router its probes, which are most of a test's time."""
+    return [f"{worker.url},digest={worker.renderer.digest}" for worker in workers]
+
+
 async def listed(client):
     cards = (await client.get("/v1/models")).json()["data"]
     return {card["id"]: card.get("parent") for card in cards}
@@ -52,7 +58,7 @@ async def listed(client):
 async def test_an_adapter_goes_as_ids_to_the_workers_that_have_it(fleet, front, smol):
     plain = await fleet.add(Vllm)
     vllm, sglang = [await fleet.add(kind, adapters=["acme"]) for kind in (Vllm, Sglang)]
-    client = await front(plain, vllm, sglang, policy="round-robin")
+    client = await front(*vouched(plain, vllm, sglang), policy="round-robin")
     assert await listed(client) == {"m": None, "alias": None, "acme": "m"}
     assert [row["adapters"] for row in fleet.rows()] == [[], ["acme"], ["acme"]]
     ids = smol.render(ASK).token_ids
@@ -79,7 +85,7 @@ async def test_text_names_the_adapter_as_the_engine_does(fleet, front, kind, nam
 
 async def test_each_adapter_has_its_own_hits(fleet):
     worker = await fleet.add(Vllm, adapters=["a", "b"])
-    router, hits = await fleet.route(worker), []
+    router, hits = await fleet.route(*vouched(worker)), []
     for adapter in (None, "a", "b", "a", None):
         before = router.workers[0].hits.predicted
         await fleet.served_by(ids_request(range(100, 165), adapter=adapter))
@@ -91,22 +97,22 @@ async def test_a_stream_fails_over_to_a_worker_with_its_adapter(fleet):
     first, second = [await fleet.add(Vllm, adapters=["acme"]) for _ in range(2)]
     plain = await fleet.add(Vllm)
     first.faults.append((2, "cut"))
-    router = await fleet.route(first, plain, second, policy="round-robin")
+    router = await fleet.route(*vouched(first, plain, second), policy="round-robin")
     tokens = await tokens_of(await router.generate(ids_request(adapter="acme")))
     assert tokens == continuation([5, 6, 7], 6)
     assert [sent["model"] for sent in second.token_requests] == ["acme"]
 
 
-async def test_adapters_come_and_go_without_new_probes(fleet, front):
+async def test_adapters_come_and_go_without_a_new_inspection(fleet, front):
     worker = await fleet.add(Vllm)
-    client = await front(worker)
-    probes, router = worker.rendered, fleet.router
+    client, router = await front(*vouched(worker)), fleet.router
+    inspected = router.workers[0].known.backend
     worker.adapters = ["late"]
     await until(lambda: router.models[-1].adapter == "late")
     worker.adapters = []
     await until(lambda: len(router.models) == 1)
     assert (await client.post(CHAT, json={"model": "late", **ASK})).status_code == 404
-    assert worker.rendered == probes
+    assert router.workers[0].known.backend is inspected
 
 
 async def test_a_change_takes_effect_before_the_next_check(fleet, front):
@@ -117,32 +123,69 @@ async def test_a_change_takes_effect_before_the_next_check(fleet, front):
     worker.adapters = []
     reply = await client.post(CHAT, json={"model": "late", **ASK})
     assert (reply.status_code, reply.json()["error"]["param"]) == (404, "model")
-    assert worker.rendered == probes
+    assert worker.rendered == probes > 0
 
 
 async def test_unknown_names_share_one_question_to_each_worker(fleet):
     worker = await fleet.add(Vllm)
-    router = await fleet.route(worker, health_interval=NEVER)
+    router = await fleet.route(*vouched(worker), health_interval=NEVER)
     before = worker.listings
     await asyncio.gather(*(router.refresh_models() for _ in range(50)))
-    await until(lambda: worker.listings > before)
     assert worker.listings == before + 1
+
+
+async def test_unknown_names_have_long_lists_read_less_often(fleet, monkeypatch):
+    monkeypatch.setattr(pool_names, "_CARDS_PER_S", 1 / NEVER)
+    worker = await fleet.add(Vllm, adapters=["a"])
+    router = await fleet.route(*vouched(worker), health_interval=NEVER)
+    before = worker.listings
+    for _ in range(3):
+        await router.refresh_models()
+    assert worker.listings == before + 1
+
+
+async def test_a_worker_that_is_being_checked_is_asked_too(fleet):
+    worker = await fleet.add(Vllm)
+    router = await fleet.route(*vouched(worker), health_interval=NEVER)
+    worker.stalled_path, worker.adapters = "/health", ["late"]
+    router.workers[0].doubt("a request failed")
+    await router.refresh_models()
+    assert router.models[-1].adapter == "late"
 
 
 async def test_an_adapter_stays_listed_while_its_worker_is_down(fleet, front):
     plain, worker = await fleet.add(Vllm), await fleet.add(Vllm, adapters=["acme"])
-    client = await front(plain, worker)
+    client = await front(*vouched(plain, worker))
     await worker.kill()
     await fleet.state(worker, "down")
     assert (await client.post(CHAT, json={"model": "acme", **ASK})).status_code == 503
     assert not plain.token_requests
 
 
-async def test_an_alias_that_is_an_adapter_never_reaches_the_base_again(fleet, front):
-    worker = await fleet.add(Vllm, adapters=["alias"])
-    client = await front(worker)
-    assert (await client.post(CHAT, json={"model": "alias", **ASK})).json()["model"] == "alias"
-    assert worker.token_requests[-1]["model"] == "alias"
+async def test_an_adapter_shares_the_outage_of_a_model_that_has_no_worker(fleet, front, tmp_path):
+    worker, file = await fleet.add(Vllm, adapters=["acme"]), tmp_path / "workers"
+    file.write_text(*vouched(worker))
+    client = await front(worker_file=str(file))
+    file.write_text("none")  # As when the last pod leaves its Service.
+    await until(lambda: not fleet.rows())
+    assert (await client.post(CHAT, json={"model": "acme", **ASK})).status_code == 503
+    worker.adapters = []
+    file.write_text(*vouched(worker))
+    await fleet.state(worker, "up")
+    assert (await client.post(CHAT, json={"model": "acme", **ASK})).status_code == 404
+
+
+@pytest.mark.parametrize("names", [("m", "alias"), ("alias", "m")])
+async def test_an_alias_that_is_an_adapter_never_reaches_the_base_again(fleet, front, names):
+    worker = await fleet.add(Vllm, adapters=["other"])
+    client = await front(*vouched(worker), names=names)
+    worker.adapters = ["alias", "other"]
+    await until(lambda: len(fleet.row(worker)["adapters"]) == 2)
+    for name in ("alias", "m", "other"):
+        assert (await client.post(CHAT, json={"model": name, **ASK})).json()["model"] == name
+        assert worker.token_requests[-1]["model"] == name
+    assert await listed(client) == {"m": None, "alias": "m", "other": "m"}
+    assert fleet.row(worker)["model"] == fleet.router.report()["models"][0]["name"] == "m"
     worker.adapters = []
     await until(lambda: len(fleet.router.models) == 1)
     assert (await client.post(CHAT, json={"model": "alias", **ASK})).status_code == 404
@@ -151,7 +194,7 @@ async def test_an_alias_that_is_an_adapter_never_reaches_the_base_again(fleet, f
 @pytest.mark.parametrize(("kind", "key"), [(Vllm, "model"), (Sglang, "lora_path")])
 async def test_the_router_s_model_may_be_a_worker_s_adapter(fleet, kind, key):
     worker = await fleet.add(kind, model="base", adapters=["m", "other"])
-    router = await fleet.route(worker)
+    router = await fleet.route(*vouched(worker))
     await fleet.served_by(ids_request())
     assert worker.token_requests[-1][key] == "m"
     assert len(router.models) == 1
@@ -163,7 +206,7 @@ async def test_a_name_that_two_models_have_stays_with_the_first(fleet, front, sm
     first = await fleet.add(Vllm, adapters=["acme"])
     second = await fleet.add(Vllm, model="n", adapters=["acme"])
     with caplog.at_level(logging.WARNING):
-        client = await front(second, first, added=[smol.served_as("n")])
+        client = await front(*vouched(second, first), added=[smol.served_as("n")])
     assert await listed(client) == {"m": None, "alias": None, "n": None, "acme": "m"}
     assert "have the name of another model" in caplog.text
     for _ in range(2):
@@ -174,7 +217,7 @@ async def test_a_name_that_two_models_have_stays_with_the_first(fleet, front, sm
 async def test_sglang_keeps_its_place_and_its_evicted_adapters(fleet):
     worker = await fleet.add(Sglang, adapters=["a"])
     worker.info = {"max_host_loras": 1}
-    await fleet.route(worker)
+    await fleet.route(*vouched(worker))
     worker.model, worker.adapters = "/checkpoints/step-2", ["b"]  # As after an update of weights.
     await until(lambda: fleet.row(worker)["adapters"] == ["a", "b"])
     assert await fleet.served_by(ids_request(adapter="a")) == worker.url

@@ -104,7 +104,7 @@ async def test_a_model_s_last_worker_is_not_ejected_for_another_model_s_sake(fle
 
 async def test_a_worker_of_no_model_is_told_how_to_be_used(fleet, added):
     worker = await fleet.add(FakeVllm, model="x")
-    await fleet.route(worker, added=added)
+    await fleet.route(worker.url + ",digest=stated", added=added)  # Or it would be probed.
     row = fleet.row(worker)
     assert (row["grade"], row["model"]) == ("other_model", None)
     assert "it serves x, not m or g" in row["explanation"]

@@ -1,6 +1,7 @@
 """Follows the names that workers list: adapters are loaded and unloaded while they run."""
 
 import asyncio
+import contextvars
 import dataclasses
 import logging
 import math
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _INTERVALS = 5  # Health intervals between two readings.
 _PAUSE_S = 0.5  # The least time between two rounds that unknown names ask for.
+_CARDS_PER_S = 10_000  # The most that they have us read, which takes a few percent of a core.
 
 
 class Names:
@@ -34,7 +36,7 @@ class Names:
         self._on_change = on_change
         self._next: asyncio.Task[None] | None = None  # A round that has yet to ask.
         self._rounds: set[asyncio.Task[None]] = set()
-        self._asked_at = -math.inf
+        self._next_at = -math.inf
 
     async def follow(self, worker: Worker) -> None:
         """Part of a worker's check. A request that failed may have named a lost adapter."""
@@ -44,10 +46,10 @@ class Names:
 
     async def refresh(self) -> None:
         """Callers share a round, so that many unknown names cost the workers no more than one."""
-        if not self._with_adapters():
+        if self._next_at > time.monotonic() + _PAUSE_S or not self._with_adapters():
             return
         if self._next is None:
-            self._next = asyncio.create_task(self._round())
+            self._next = asyncio.create_task(self._round(), context=contextvars.Context())
             self._rounds.add(self._next)
             self._next.add_done_callback(self._rounds.discard)
         await asyncio.wait([self._next])
@@ -58,13 +60,15 @@ class Names:
         await asyncio.gather(*self._rounds, return_exceptions=True)
 
     def _with_adapters(self) -> list[Worker]:
-        up = [worker for worker in self._workers if worker.state is State.UP and worker.model]
+        up = [w for w in self._workers if w.state in (State.UP, State.CHECKING) and w.model]
         return [worker for worker in up if worker.known and worker.known.backend.loads_adapters]
 
     async def _round(self) -> None:
-        await asyncio.sleep(max(self._asked_at + _PAUSE_S - time.monotonic(), 0))
-        self._next, self._asked_at = None, time.monotonic()
-        await asyncio.gather(*map(self._read, self._with_adapters()))
+        await asyncio.sleep(max(self._next_at - time.monotonic(), 0))
+        workers = self._with_adapters()
+        cards = sum(len(worker.known.profile.adapters) for worker in workers if worker.known)
+        self._next, self._next_at = None, time.monotonic() + max(_PAUSE_S, cards / _CARDS_PER_S)
+        await asyncio.gather(*map(self._read, workers))
 
     async def _read(self, worker: Worker) -> None:
         if worker.known is None:
