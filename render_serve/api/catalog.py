@@ -39,10 +39,10 @@ class Catalog:
         """The model of that name, or else the two parts of SGLang's `BASE:ADAPTER`."""
         if (model := self.get(name)) is not None:
             return model, None
-        for base in self.bases:
-            for own in base.names:
-                if name.startswith(f"{own}:") and (adapter := name[len(own) + 1 :]):
-                    return base, adapter
+        leads = (own for base in self.bases for own in base.names if name.startswith(f"{own}:"))
+        lead = max(leads, key=len, default=None)  # `qwen:7b` may be served beside `qwen`.
+        if lead is not None and (adapter := name[len(lead) + 1 :]):
+            return self.get(lead), adapter
         return None, None
 
     def select(

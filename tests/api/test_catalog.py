@@ -23,6 +23,14 @@ def test_a_look_up_agrees_with_a_search_of_the_list_as_it_changes():
             assert catalog.get(name) is next((m for m in models if name in m.names), None)
 
 
+@pytest.mark.parametrize("names", [("a", "a:7b"), ("a:7b", "a")])
+def test_an_adapter_belongs_to_the_longest_name_before_a_colon(names):
+    catalog = Catalog([ModelIdentity((name,), None) for name in names])
+    for base in names:
+        found = catalog.select(f"{base}:x", None, any_name=False, any_adapter=True)
+        assert (found.base, found.adapter) == (base, "x")
+
+
 def test_thousands_of_adapters_are_not_searched_and_not_listed_in_an_error():
     class Names(tuple):
         reads = 0
