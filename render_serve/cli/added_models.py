@@ -83,13 +83,29 @@ def _read_model(text: str, plain: re.Pattern[str]) -> tuple[str, list[tuple[str,
     return model, settings, at
 
 
-def _convert(typed: str, value: str | None) -> tuple[str, Any]:
-    name = typed.removeprefix("--").replace("-", "_")
+def _field(typed: str) -> str:
+    return typed.removeprefix("--").replace("-", "_")
+
+
+def _hint(name: str, has_value: bool, after: str | None) -> str:
+    """For an unknown setting. `after` is the one before it."""
+    if close := [_NAMES] if name == "name" else difflib.get_close_matches(name, _SETTINGS, 1):
+        return f"try {close[0].replace('_', '-')}"
+    if has_value or not name:
+        return "see --help"
+    if after is None:
+        return "repeat --add-model for each model"
+    if _field(after) == _NAMES:
+        return "repeat served-model-name= for each name"
+    return 'put a value with commas in "..."'
+
+
+def _convert(typed: str, value: str | None, after: str | None) -> tuple[str, Any]:
+    name = _field(typed)
     negated = name.startswith("no_") and value is None
     flag = _SETTINGS.get(name.removeprefix("no_") if negated else name)
     if flag is None or (negated and flag.type is not click.BOOL):
-        close = difflib.get_close_matches(name, _SETTINGS, 1)
-        hint = f"try {close[0].replace('_', '-')}" if close else 'put a value with commas in "..."'
+        hint = _hint(name, value is not None, after)
         raise ValueError(f"{typed!r} is not a render flag or served-model-name: {hint}")
     if value is None and flag.type is click.BOOL:
         return str(flag.name), not negated
@@ -111,7 +127,8 @@ def parse_added_model(text: str) -> AddedModel:
     try:
         if end < len(text):
             raise ValueError(f"cannot read {text[end:].strip()!r}: write ,flag=value")
-        for name, value in (_convert(*setting) for setting in typed):
+        for at, setting in enumerate(typed):
+            name, value = _convert(*setting, typed[at - 1][0] if at else None)
             if name == _NAMES:
                 settings[name] = (*settings.get(name, ()), value)
             elif settings.setdefault(name, value) != value:

@@ -67,7 +67,11 @@ def test_settings_are_read_as_the_flags_are(typed, settings):
     ("typed", "cause"),
     [
         ("max-model-length=8", "try max-model-len"),
-        ("port=1", "'port' is not a render flag"),
+        ("port=1", "'port' is not a render flag or served-model-name: see --help"),
+        ("org/other", "repeat --add-model for each model"),
+        ("served-model-name=a,b", "repeat served-model-name= for each name"),
+        ("chat-template=a,b", "put a value with commas"),
+        ("name=a", "try served-model-name"),
         ("no-revision", "'no-revision' is not a render flag"),
         ("revision", "revision needs a value"),
         ("served-model-name=", "served-model-name needs a value"),
