@@ -110,7 +110,9 @@ def llama_cpp(folder, model, prompts, kind):
             steps.append([program.with_name("llama-quantize"), whole, path, kind, "1"])
         for step in steps:
             subprocess.run(step, check=True, capture_output=True)
-        with Server("-m", path, "-c", 2048, "-t", 1, "-ub", 16, command=[program]) as server:
+        with Server(
+            "-m", path, "-c", 2048, "-t", 1, "--no-cache-prompt", command=[program]
+        ) as server:
             return asyncio.run(ask(server.url, model, prompts))
 
 

@@ -52,7 +52,8 @@ def verdicts(router):
 
     def found():
         rows = [row["weights"] for row in get(router, "/workers").json()["workers"]]
-        assert not any("failed" in row["detail"] for row in rows), rows
+        for row in rows:  # A check that times out on a loaded machine is tried again.
+            assert not row["detail"] or row["detail"].endswith("no answer in time")
         return all(row["found_by"] == "logprobs" for row in rows) and rows
 
     return [row["verdict"] for row in wait_until(found, 600)]
@@ -102,8 +103,9 @@ def test_llama_cpp_agrees_despite_its_defaults_unless_its_weights_differ(usual, 
     def llama(folder, path):
         export = [sys.executable, ROOT / "benchmarks/gguf_export.py", folder, path]
         subprocess.run(export, check=True)
-        # In batches of 32 and more it turns to BLAS, which is slow for bfloat16.
-        flags = "--alias m -c 4096 -np 1 -t 1 -ub 16 --temp 0.3 --top-k 2 --repeat-penalty 1.5"
+        # Without a cache each prompt is long enough for BLAS, which is far faster in bfloat16.
+        flags = "--alias m -c 4096 -np 1 -t 1 --no-cache-prompt"
+        flags += " --temp 0.3 --top-k 2 --repeat-penalty 1.5"
         return Server("-m", path, *flags.split(), command=[program])
 
     with (
@@ -119,6 +121,7 @@ def test_sglang_agrees_despite_its_defaults_until_it_is_updated_in_place(usual, 
         pytest.skip("RENDER_SERVE_TEST_SGLANG does not name a Python that has SGLang")
     command = [python, ROOT / "tests/support/sglang_on_cpu/launch.py"]
     flags = ["--model-path", model_folder(SMOL, True), *NAMED, "--max-total-tokens", 2048]
+    flags += ["--admin-api-key", "test"]
     defaults = '{"temperature": 0.3, "top_k": 2, "top_p": 0.5, "repetition_penalty": 1.5}'
     sglang = Server(*flags, "--preferred-sampling-params", defaults, command=command)
     with (
@@ -126,7 +129,7 @@ def test_sglang_agrees_despite_its_defaults_until_it_is_updated_in_place(usual, 
         routed(usual, sglang.url, flags=("--spot-check-interval", 5)) as router,
     ):
         assert verdicts(router) == ["agrees", "agrees"]
-        body = {"model_path": str(relative)}
-        reply = httpx.post(sglang.url + "/update_weights_from_disk", json=body, timeout=600)
+        url, admin = sglang.url + "/update_weights_from_disk", {"authorization": "Bearer test"}
+        reply = httpx.post(url, json={"model_path": str(relative)}, headers=admin, timeout=600)
         assert reply.status_code == 200, reply.text
         wait_until(lambda: verdicts(router) == ["split", "split"], 600)
