@@ -67,7 +67,7 @@ class Backend(ABC):
     reads_structured_outputs = True  # In text mode. One that refuses the field has read it.
     takes_date = False  # False: it renders by its own clock, in its own time zone.
     tokenize_ignores: tuple[str, ...] = ("truncate_prompt_tokens",)
-    loads_adapters = True  # While it runs, so it is asked when a request names an unknown model.
+    loads_adapters = True  # It may gain some as it runs, and `call` names a request's.
     renders = True  # False once it has shown that it has no render route for chats.
     how_to_enable = ""  # Its render routes.
     # To advise an operator when probes differ: the `--match` that imitates it, or else its loader.
@@ -78,7 +78,8 @@ class Backend(ABC):
         self.transport, self.url, self.info = transport, url, info
         self.card = cards[0] if cards else {}
         # Requests to it name the first of `models`.
-        self.models, self.adapters = read_listing(cards or [{"id": info.get("model")}])
+        listed = cards or [{"id": info.get("model")}]
+        self.models, self.adapters = read_listing(listed, self.loads_adapters)
         self.own_adapter: str | None = None  # Requests that name no adapter are for this one.
         self.max_model_len = positive(self.card.get("max_model_len"))
         self.manifest: Manifest | None = None
@@ -105,7 +106,7 @@ class Backend(ABC):
     async def listing(self) -> Listing | None:
         """What it serves by now. None if it does not say. Raises `WorkerFault`."""
         cards = cards_in(await self.transport.json(self.url + "/v1/models"))
-        return read_listing(cards) if cards else None
+        return read_listing(cards, self.loads_adapters) if cards else None
 
     @property
     def longest_prompt(self) -> int | None:

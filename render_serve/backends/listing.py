@@ -21,16 +21,17 @@ def cards_in(reply: Json) -> list[Json]:
     return sorted(cards, key=_is_adapter)
 
 
-def read_listing(cards: Sequence[Json]) -> Listing:
+def read_listing(cards: Sequence[Json], takes_adapters: bool = True) -> Listing:
     named = [(name, card) for card in cards if (name := _text(card.get("id")))]
     roots = {name: card.get("root") for name, card in named if not _is_adapter(card)}
     # An engine has one base model, whatever `parent` calls it. A gateway that lists several could
-    # have the adapter on any of them, so its adapters are left out.
-    has_one_base = len({str(root or name) for name, root in roots.items()}) <= 1
+    # have the adapter on any of them, so each of its cards is a model like another.
+    if not takes_adapters or len({str(root or name) for name, root in roots.items()}) > 1:
+        return Listing(tuple(dict(named)), {})
     adapters = {name: _text(card.get("root")) for name, card in named if _is_adapter(card)}
     # vLLM looks among its adapters first, so one may hide a name of the base.
     names = tuple(name for name in roots if name not in adapters)
-    return Listing(names, adapters if has_one_base else {})
+    return Listing(names, adapters)
 
 
 def _is_adapter(card: Json) -> bool:

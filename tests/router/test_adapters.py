@@ -1,12 +1,16 @@
 """LoRA adapters before stand-ins. `test_real_adapters.py` has the real engines."""
 
 import asyncio
+import contextvars
 import json
 import logging
 
 import pytest
 
 from render_serve.backends.listing import MOST_CARDS, cards_in, read_listing
+from render_serve.backends.llamacpp import LlamaCpp
+from render_serve.backends.ours import Ours
+from render_serve.backends.trtllm import Trtllm
 from render_serve.router.pool import names as pool_names
 from tests.support.fake_sglang import FakeSglang
 from tests.support.fake_vllm import FakeVllm
@@ -62,7 +66,8 @@ async def test_an_adapter_goes_as_ids_to_the_workers_that_have_it(fleet, front, 
     assert await listed(client) == {"m": None, "alias": None, "acme": "m"}
     assert [row["adapters"] for row in fleet.rows()] == [[], ["acme"], ["acme"]]
     ids = smol.render(ASK).token_ids
-    for path, body in [(CHAT, ASK), (GENERATE, {"token_ids": ids, "sampling_params": {}})] * 2:
+    tokens = {"token_ids": ids, "sampling_params": {"max_tokens": 2}}
+    for path, body in [(CHAT, ASK), (GENERATE, tokens)] * 2:
         reply = await client.post(path, json={"model": "acme", **body})
         assert reply.headers["x-render-mode"] == "tokens"
         assert path == GENERATE or reply.json()["model"] == "acme"
@@ -132,6 +137,20 @@ async def test_unknown_names_share_one_question_to_each_worker(fleet):
     before = worker.listings
     await asyncio.gather(*(router.refresh_models() for _ in range(50)))
     assert worker.listings == before + 1
+
+
+async def test_the_shared_question_belongs_to_no_request(fleet):
+    """Or the log would put one caller's request ID on every adapter that it finds."""
+    caller, seen = contextvars.ContextVar("caller", default=None), []
+    router = await fleet.route(*vouched(await fleet.add(Vllm)), health_interval=NEVER)
+
+    async def listing():
+        seen.append(caller.get())
+
+    router.workers[0].known.backend.listing = listing
+    caller.set("first")
+    await router.refresh_models()
+    assert seen == [None]
 
 
 async def test_unknown_names_have_long_lists_read_less_often(fleet, monkeypatch):
@@ -229,12 +248,18 @@ async def test_sglang_keeps_its_place_and_its_evicted_adapters(fleet):
         ([{"id": "a", "parent": "m"}, {"id": "m"}], ("m",), {"a": None}),
         ([{"id": "m"}, {"id": "a", "parent": "org/base", "root": "/a"}], ("m",), {"a": "/a"}),
         ([{"id": "m"}, {"id": "m", "parent": "m"}], (), {"m": None}),
-        ([{"id": "m"}, {"id": "n"}, {"id": "a", "parent": "n"}], ("m", "n"), {}),
+        ([{"id": "m"}, {"id": "n"}, {"id": "a", "parent": "n"}], ("m", "n", "a"), {}),
         ([{"id": "m"}, {"id": 1, "parent": "m"}, {"id": "x" * 2000, "parent": "m"}, 7], ("m",), {}),
     ],
 )
 def test_cards_are_read_as_a_base_and_its_adapters(cards, names, adapters):
     assert read_listing(cards_in({"data": cards})) == (names, adapters)
+
+
+@pytest.mark.parametrize("kind", [LlamaCpp, Ours, Trtllm])
+def test_an_engine_whose_calls_name_no_adapter_has_none(kind):
+    backend = kind(None, "", {}, [{"id": "m"}, {"id": "a", "parent": "m"}])
+    assert not backend.adapters
 
 
 def test_a_listing_is_bounded():
