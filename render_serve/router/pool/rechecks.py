@@ -62,11 +62,11 @@ class Rechecks:
         result = "agreed" if outcome.agrees else "disagreed" if found else "skipped"
         if outcome.probe.name == ONLY_AS_PLAIN_CHAT:
             result = ONLY_AS_PLAIN_CHAT
-            if worker.unexplained is not known:  # Once for each inspection.
-                worker.unexplained = known
+            if worker.unexplained is not known.backend:  # Once for each inspection.
+                worker.unexplained = known.backend
                 log.warning("worker %s %s", worker.url, _UNEXPLAINED)
         metrics.RECHECKS.labels(result).inc()
-        if found is None or worker.known is not known:
+        if found is None or not worker.known or worker.known.backend is not known.backend:
             return
         # Blame the rarest traits. If the fault is more basic, a plainer request will show it.
         blamed = origin.features - BASIC or origin.features - {Feature.TEXT} or {Feature.TEXT}
@@ -77,7 +77,7 @@ class Rechecks:
         metrics.MISMATCHES.labels("recheck").inc()
         log.warning("worker %s is demoted: %s", worker.url, why)
         worker.demotions |= dict.fromkeys(blamed, why)
-        worker.known = demoted(known, worker.demotions)
+        worker.known = demoted(worker.known, worker.demotions)
 
 
 def demoted(known: Inspected, demotions: dict[Feature, str]) -> Inspected:

@@ -67,7 +67,7 @@ class Worker:
         self.listed_at = 0.0  # When it was last asked for its models.
         self.stale = True  # Whether `known` must be fetched again.
         self.demotions: dict[Feature, str] = {}  # What live requests disproved, and how.
-        self.unexplained: Inspected | None = None  # What was known when a re-check last warned.
+        self.unexplained: Backend | None = None  # As inspected when a re-check last warned.
         self.wake = asyncio.Event()  # Set it for a check now.
         self.failures = 0  # Requests that it failed in a row.
         self.ejected_until = 0.0
