@@ -88,6 +88,20 @@ async def test_text_names_the_adapter_as_the_engine_does(fleet, front, kind, nam
     assert json.loads(worker.text_requests[-1])["model"] == name
 
 
+async def test_text_for_an_unloaded_adapter_goes_to_a_worker_that_still_has_it(fleet, front):
+    first, second = [await fleet.add(Vllm, adapters=["acme"]) for _ in range(2)]
+    targets = (worker.url + ",digest=other" for worker in (first, second))
+    client = await front(*targets, health_interval=NEVER, policy="round-robin")
+    first.adapters = []
+    first.faults.append(404)
+    reply = await client.post(CHAT, json={"model": "acme", **ASK})
+    assert (reply.status_code, reply.headers["x-render-worker"]) == (200, second.url)
+    await until(lambda: fleet.row(first)["adapters"] == [])
+    second.faults.append(404)  # As for a route that it lacks.
+    reply = await client.post(CHAT, json={"model": "acme", **ASK})
+    assert (reply.status_code, reply.headers["x-render-worker"]) == (404, second.url)
+
+
 async def test_each_adapter_has_its_own_hits(fleet):
     worker = await fleet.add(Vllm, adapters=["a", "b"])
     router, hits = await fleet.route(*vouched(worker)), []

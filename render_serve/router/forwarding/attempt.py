@@ -150,6 +150,11 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     await attempt.send(origin.path, body, headers)
     if exchange.status != 200 and exchange.status not in _CALLERS_FAULT:
         raise await exchange.error()
+    if exchange.status == 404 and request.adapter is not None:
+        # Only its list tells an unloaded adapter from a missing route.
+        listing = await backend.listing()
+        if listing is not None and request.adapter not in listing.adapters:
+            raise await exchange.error()
     streams = exchange.headers.get("content-type", "").startswith("text/event-stream")
     first = await (exchange.read() if streams else exchange.read_all())
     if not first and exchange.status == 200:
