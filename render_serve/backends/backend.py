@@ -23,12 +23,12 @@ from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import TokenRequest
 from render_serve.protocol.errors import refuse
 from render_serve.protocol.rendered import Segment
-from render_serve.reply.bounds.fields import check_relayed
+from render_serve.reply.bounds.fields import ENGINE_ARGS, TRANSFER_FIELDS, check_relayed
 
 # vLLM answers 403 on its render routes unless it was started with --enable-scale-out.
 _NO_ROUTE = (403, 404, 405, 501)
 # With a KV connector, vLLM would take its prompt from the transfer parameters.
-_NOT_RENDERED = ("stream", "stream_options", "kv_transfer_params", "ec_transfer_params")
+_NOT_RENDERED = ("stream", "stream_options", *ENGINE_ARGS, *TRANSFER_FIELDS)
 _REPLY_ROOM = 17  # A stock engine may keep room for the reply, which is 16 tokens by default.
 _FEW_TOKENS = 2048  # Printing these again takes less than gathering their segments.
 

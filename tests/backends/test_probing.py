@@ -270,6 +270,15 @@ async def test_a_live_request_is_rechecked(ours):
     assert "".join(difference.ours.pieces) == "docu"
 
 
+async def test_a_recheck_passes_on_no_transfer_parameters(ours):
+    sent, own = [], {"kv_transfer_params": {"remote_host": "callers"}}
+    server = StandIn(ours, edit=lambda body: sent.append(body) or body)
+    peer = await detect(server.client, URL)
+    body = HI | own | {"vllm_xargs": own, "extra_args": own, "bootstrap_host": "callers"}
+    assert await peer.ids(Probe("live", None, CHAT, body), TODAY)
+    assert "callers" not in json.dumps(sent)
+
+
 async def test_ids_outside_our_vocabulary_are_shown_as_numbers(ours):
     server = StandIn(ours)
     server.ids = lambda body: [-1, 10**12]

@@ -26,6 +26,7 @@ TRANSFER_FIELDS = (
     *("bootstrap_host", "bootstrap_port", "bootstrap_room", "disagg_prefill_dp_rank"),  # SGLang
     "disaggregated_params",  # TensorRT-LLM
 )
+ENGINE_ARGS = ("vllm_xargs", "extra_args")  # vLLM reads them from these too.
 NO_TRANSFER = "transfer parameters are never taken from a caller"
 
 
@@ -79,7 +80,7 @@ def check_relayed(body: Json, *, compiles_all_tools: bool = True) -> None:
 
 
 def _refuse_transfer(body: Json) -> None:
-    places = {"": body, **{f"{key}.": body.get(key) for key in ("vllm_xargs", "extra_args")}}
+    places = {"": body, **{f"{key}.": body.get(key) for key in ENGINE_ARGS}}
     for path, fields in places.items():
         for key in TRANSFER_FIELDS:
             if isinstance(fields, dict) and fields.get(key) not in (None, {}):
