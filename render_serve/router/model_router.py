@@ -35,6 +35,7 @@ class ModelRouter:
         self._model = model
         self._options = options
         self._index = index
+        self._lacks_decode = False
 
     def start(self, connections: Connections, cleanup: contextlib.AsyncExitStack) -> None:
         self.weights = WeightChecks(self._model, self.workers, connections, self._options)
@@ -71,11 +72,20 @@ class ModelRouter:
         self.workers[:] = [worker for worker in workers if worker.model in (None, self.name)]
         self.dispatcher.pool_changed()
         self.weights.pool_changed()
+        self._check_roles()
         # A worker that is down still counts: a prompt is not too long, nor an adapter unknown,
         # because it restarts. With none left, what the last ones had still holds.
         if staying := [p for w, p in self._suitable().items() if w.state is not State.DRAINING]:
             self._fit_context(staying)
             self._list_adapters(staying)
+
+    def _check_roles(self) -> None:
+        roles = {worker.target.role for worker in self.workers if worker.model}
+        may_come = any(w.target.role == "decode" and w.known is None for w in self.workers)
+        lacks_decode = "prefill" in roles and "decode" not in roles and not may_come
+        if lacks_decode and not self._lacks_decode:
+            log.warning("the prefill workers of %s are idle: no worker has role=decode", self.name)
+        self._lacks_decode = lacks_decode
 
     def _suitable(self) -> dict[Worker, Profile]:
         """The workers that could take a plain request, when they are up."""

@@ -23,7 +23,8 @@ from render_serve.protocol.errors import ServeError, Unavailable
 from render_serve.router import metrics
 from render_serve.router.forwarding.quarantine import SequenceGroup
 from render_serve.router.pool.worker import State
-from render_serve.router.scheduling.dispatch import Dispatcher, Lease
+from render_serve.router.scheduling.dispatch import Dispatcher
+from render_serve.router.scheduling.lease import Lease
 
 log = logging.getLogger(__name__)
 

@@ -34,8 +34,9 @@ from render_serve.router.forwarding.prefill import DecodeAttempt, PausedPairs
 from render_serve.router.forwarding.quarantine import Quarantine, SequenceGroup
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.pool.worker import Inspected, Worker
-from render_serve.router.scheduling.dispatch import Dispatcher, Lease
+from render_serve.router.scheduling.dispatch import Dispatcher
 from render_serve.router.scheduling.gate import Needs, capabilities_for, needs_of
+from render_serve.router.scheduling.lease import Lease
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

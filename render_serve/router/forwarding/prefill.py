@@ -22,8 +22,9 @@ from render_serve.router.forwarding.attempt import Attempt
 from render_serve.router.forwarding.quarantine import SequenceGroup
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.pool.worker import State, Worker
-from render_serve.router.scheduling.dispatch import Dispatcher, Lease
+from render_serve.router.scheduling.dispatch import Dispatcher
 from render_serve.router.scheduling.gate import Needs
+from render_serve.router.scheduling.lease import Lease
 
 log = logging.getLogger(__name__)
 

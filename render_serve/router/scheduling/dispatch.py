@@ -18,48 +18,13 @@ from render_serve.router.kv.predictions import PromptKeys
 from render_serve.router.pool.worker import Inspected, State, Worker
 from render_serve.router.router_options import RouterOptions
 from render_serve.router.scheduling.gate import Decision, Needs, decide, fits, refusal
+from render_serve.router.scheduling.lease import Lease
 from render_serve.router.scheduling.policy import COSTS, Candidate, choose
 
 _Choice: TypeAlias = tuple[Worker, Inspected, Decision]
 _KINDS = 64  # Of request, whose decisions are kept.
 _TRANSFERS_PER_TOKEN = 16  # Moving a token's KV takes about this much less than computing it.
 _PATIENCE_S, _SLOWEST_TOKENS_PER_S = 30.0, 1000  # For a prefill leg.
-
-
-@dataclass(slots=True, eq=False)
-class Lease:
-    """A request's place on a worker. Its load and blocks are booked until it is released."""
-
-    worker: Worker
-    known: Inspected  # As it was when the decision was made.
-    decision: Decision
-    keys: PromptKeys
-    overlap: int
-    prefilled: bool = False
-    released: bool = False
-    queued: int = 0  # What it adds to the worker's prefill load.
-    # At a decode worker: how much of the overlap other requests have yet to bring there.
-    awaited: int = 0
-
-    @property
-    def new_tokens(self) -> int:
-        return self.keys.length - self.overlap
-
-    def prefill_here(self) -> None:
-        if not (self.prefilled or self.released):
-            self.worker.prefill_tokens += self.new_tokens - self.queued
-            self.queued = self.new_tokens
-
-    def prefill_elsewhere(self) -> None:
-        self.worker.prefill_tokens -= self.queued
-        self.queued = 0
-
-    def first_output(self) -> None:
-        if not (self.prefilled or self.released):
-            self.prefilled = True
-            self.prefill_elsewhere()
-            predictions = self.worker.cache.predictions(self.keys)
-            predictions.stop_computing(self.keys.marks_past(self.overlap))
 
 
 @dataclass(slots=True, eq=False)
@@ -189,7 +154,9 @@ class Dispatcher:
                 ticket.changed.set()
 
     def _has_room(self, worker: Worker) -> bool:
-        return worker.state is State.UP and worker.requests < self._options.max_worker_requests
+        """For a request in the queue, where no prefill leg waits."""
+        is_open = worker.state is State.UP and worker.target.role != "prefill"
+        return is_open and worker.requests < self._options.max_worker_requests
 
     def _splits(self, worker: Worker) -> bool:
         return self._can_split and _acts_as(worker, "decode")

@@ -390,3 +390,13 @@ async def test_a_callers_parameters_are_refused_in_text_mode(fleet):
     assert worker.text_requests == []
     reply = await router.generate(fleet.chat(kv_transfer_params=None, vllm_xargs={"a": 1}))
     assert reply.status == 200
+
+
+@pytest.mark.parametrize(("role", "warnings"), [("", 1), (",role=decode", 0)])
+async def test_a_forgotten_decode_role_is_warned_of_once(fleet, caplog, role, warnings):
+    prefill, other = await fleet.add(FakeNixlVllm), await fleet.add(FakeNixlVllm)
+    digest = f",digest={fleet.renderer.digest}"
+    await fleet.route(f"{prefill.url}{digest},role=prefill", other.url + digest + role)
+    await other.kill()
+    await fleet.state(other, "down")
+    assert caplog.text.count("no worker has role=decode") == warnings
