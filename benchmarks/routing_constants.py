@@ -6,6 +6,7 @@ python -m benchmarks.routing_constants --trace conversation_trace.jsonl
 import argparse
 from collections.abc import Sequence
 from itertools import product
+from math import sqrt
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -14,15 +15,26 @@ from benchmarks.routing_sim.formulas import Formula, View
 from benchmarks.routing_sim.replay import Setting, replay
 from render_serve.router.scheduling.policy import Candidate, choose
 
-CONSTANTS = (3, 4000, 1, 2)  # In the order in which `kv_cost` has them.
+CONSTANTS = (16, 4000, 4, 2500, 100, 40_000, 2)  # In the order in which `kv_cost` has them.
 WORKERS = 8
 
 
-def variant(scale: float, queue: float, crowd: float, idle: float) -> Formula:
+def variant(
+    slack: float,
+    pile: float,
+    scale: float,
+    length: float,
+    queue: float,
+    context: float,
+    idle: float,
+) -> Formula:
     def cost(offer: Candidate) -> float:
-        others = max(offer.queued_tokens - offer.shared_tokens, 0)
-        weight = scale * (1 + (others + offer.new_tokens) / queue) / (1 + offer.sharers / crowd)
-        return (others + weight * offer.new_tokens) * (offer.requests + idle)
+        unique, holders, underway, busy = offer.fleet
+        others = max(offer.queued_tokens - offer.shared_tokens - offer.shared_tokens // slack, 0)
+        copied = offer.new_tokens - unique
+        wait = others + max(offer.new_tokens - underway, unique) + unique * sqrt(others / pile)
+        price = (scale * busy + copied / length + others / queue) / (offer.sharers + holders)
+        return (wait + price * copied) * (offer.requests + offer.context_tokens / context + idle)
 
     def formula(views: Sequence[View], last_used: Sequence[int]) -> int:
         return choose(cost, [view.offer for view in views], last_used)

@@ -41,7 +41,7 @@ SETS: dict[str, dict[str, Source]] = {
     "tuning": {name: partial(_mixed, each) for name, each in mixtures.TUNING.items()},
     "held-out": {name: partial(_mixed, each) for name, each in mixtures.HELD_OUT.items()},
     "random": {
-        f"random {n}": partial(_mixed, mixtures.random_mixture(n)) for n in range(1000, 1020)
+        f"random {n}": partial(_mixed, mixtures.random_mixture(n)) for n in range(3000, 3020)
     },
 }
 

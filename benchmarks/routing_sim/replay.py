@@ -54,7 +54,7 @@ class _Seat:
         self.index, self.cache = index, index.add()
         self.cache.following = True
         self.engine = ModelWorker(lambda e: index.apply(self.cache, e), self._started, self._ended)
-        self.requests = self.queued = self.last_used = 0
+        self.requests = self.queued = self.context = self.last_used = 0
         self.active: Counter[int] = Counter()
 
     def view(self, job: Job, overlap: int, sharers: int) -> View:
@@ -62,9 +62,10 @@ class _Seat:
         while shared < len(blocks) and blocks[shared] in active:
             shared += 1
         underway = self.cache.sent.underway(job.keys.marks)
+        new = job.request.length - overlap
         return View(
             overlap,
-            Candidate(job.request.length - overlap, self.queued, self.requests, underway, sharers),
+            Candidate(new, self.queued, self.requests, underway, sharers, self.context),
             (len(active) + len(blocks) - shared) * BLOCK,
             len(self.engine.waiting),
             self.engine.used / model.CACHE_BLOCKS,
@@ -73,6 +74,7 @@ class _Seat:
     def take(self, job: Job, new_tokens: int) -> None:
         job.booked, self.last_used = new_tokens, job.number + 1
         self.requests += 1
+        self.context += job.request.length
         self.queued += new_tokens
         self.active.update(job.request.blocks)
         self.index.book(self.cache, job.keys)
@@ -85,6 +87,7 @@ class _Seat:
 
     def _ended(self, job: Job) -> None:
         self.requests -= 1
+        self.context -= job.request.length
         for block in job.request.blocks:
             self.active[block] -= 1
             if not self.active[block]:

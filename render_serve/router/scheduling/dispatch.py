@@ -48,6 +48,7 @@ class Dispatcher:
         self._fallback = options.on_mismatch == "fallback"
         self._cost = COSTS[options.policy]
         self._turns = count(1)
+        self._context: dict[Worker, int] = {}  # The lengths of its requests' prompts, unless 0.
         self._queue: list[_Ticket] = []
         self._decided = lru_cache(_KINDS)(_no_choices)
 
@@ -133,6 +134,8 @@ class Dispatcher:
         lease.first_output()
         lease.released = True
         worker.requests -= 1
+        if context := self._context.pop(worker, 0) - lease.keys.length:
+            self._context[worker] = context
         self._index.release(worker.cache, lease.keys, computed)
         if self._has_room(worker) and worker.requests + 1 >= self._options.max_worker_requests:
             self._serve_queue()
@@ -174,6 +177,7 @@ class Dispatcher:
         lease = Lease(*choices[best], keys, overlaps[best])
         worker = lease.worker
         worker.requests += 1
+        self._context[worker] = self._context.get(worker, 0) + keys.length
         worker.last_used = next(self._turns)
         lease.prefill_here()
         predictions = worker.cache.predictions(keys)
@@ -212,6 +216,7 @@ class Dispatcher:
                 worker.requests + worker.other_requests,
                 worker.requests and worker.cache.predictions(keys).underway(keys.marks),
                 sharers,
+                self._context.get(worker, 0),
             )
             for worker, credit in zip(workers, credits, strict=True)
         ]

@@ -89,4 +89,6 @@ async def test_the_simulator_offers_the_policy_what_the_dispatcher_does(monkeypa
     monkeypatch.setattr(replay, "ModelWorker", mirrored)
     monkeypatch.setattr(dispatch, "choose", choose)
     await asyncio.to_thread(replay.replay, setting, formula)
-    assert np.any(offered, axis=(0, 1)).all(), "a field was always 0"
+    given = [each[:-1] for candidates in offered for each in candidates]  # `choose` adds the last.
+    assert np.any(given, axis=0).all(), "a field was always 0"
+    assert not dispatcher._context
