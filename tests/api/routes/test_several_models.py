@@ -239,6 +239,17 @@ def folder(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture
+def one_try(monkeypatch):
+    """A slow machine would start a render again, and the second try reuses the first's work."""
+
+    async def at_once(work, is_slow=False):
+        return work()
+
+    for module in ("service", "bodies"):
+        monkeypatch.setattr(f"render_serve.api.{module}.offload", at_once)
+
+
 def naming(raw, name, style):
     """`decoy` has another model's name where a guess looks first."""
     field = b'"model": %b' % json.dumps(name).encode()
@@ -258,6 +269,7 @@ async def prepared_by(service, path, raw):
 @pytest.mark.parametrize(
     "style", [pytest.param(s, marks=pytest.mark.slow) for s in ("first", "last")] + ["decoy"]
 )
+@pytest.mark.usefixtures("one_try")
 async def test_one_conversation_sent_to_each_model_in_turn_is_exact_and_reused(folder, style):
     templates = {"uncached": "able", "a": "able", "b": "nine"}
     ours, plain = (
@@ -293,6 +305,7 @@ async def test_one_conversation_sent_to_each_model_in_turn_is_exact_and_reused(f
 
 
 @pytest.mark.parametrize("style", ["first", "last"])
+@pytest.mark.usefixtures("one_try")
 async def test_a_body_is_parsed_once_where_clients_put_the_name(folder, monkeypatch, style):
     parses, parse = [], bodies.parse_body
     monkeypatch.setattr(bodies, "parse_body", lambda *args: parses.append(1) or parse(*args))

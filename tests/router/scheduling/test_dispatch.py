@@ -77,7 +77,7 @@ async def test_a_hot_prefix_spreads_over_decode_workers_that_can_fetch_it(prefil
     dispatcher = Dispatcher(workers, index, RouterOptions())
     dispatcher.pool_changed()
     for n in range(100):
-        prompt = prefix + [40_000 + n] * 200
+        prompt = np.append(np.arange(len(prefix)), [40_000 + n] * 200)
         lease = await dispatcher.acquire(ids_request(prompt), Needs(digest="a", length=len(prompt)))
         lease.first_output()
     assert sum(worker.requests > 0 for worker in workers) == used
