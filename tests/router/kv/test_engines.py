@@ -16,7 +16,7 @@ from render_serve.router.kv.predictions import PromptKeys
 from tests.support.kv_events import check_index
 from tests.support.stock_servers import vllm_program
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 VLLM_CASES = {
     "plain": {},
