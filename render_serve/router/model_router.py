@@ -66,7 +66,7 @@ class ModelRouter:
         return await self._forwarder.forward(request)
 
     def serving(self) -> list[Worker]:
-        return [w for w in self._suitable() if w.state in (State.UP, State.CHECKING)]
+        return [w for w in self._suitable() if w.in_service]
 
     def pool_changed(self, workers: Iterable[Worker]) -> None:
         self.workers[:] = [worker for worker in workers if worker.model in (None, self.name)]

@@ -83,9 +83,8 @@ class Places:
         self._shapes: dict[int, tuple[int, int] | None] = {}
         self.needs: tuple[Need, ...] = ()
         self.offloads = False
-        self.chunked = (
-            False  # Whether it offloads as vLLM does, and names a chunk by its last block.
-        )
+        # Whether it offloads as vLLM does, and names a chunk by its last block.
+        self.chunked = False
         self.chunk = 0  # In blocks: the greatest common divisor of the ends of its chunks.
 
     def set_main(self, group: int) -> None:

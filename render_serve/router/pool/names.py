@@ -60,7 +60,7 @@ class Names:
         await asyncio.gather(*self._rounds, return_exceptions=True)
 
     def _with_adapters(self) -> list[Worker]:
-        up = [w for w in self._workers if w.state in (State.UP, State.CHECKING) and w.model]
+        up = [w for w in self._workers if w.in_service and w.model]
         return [worker for worker in up if worker.known and worker.known.backend.loads_adapters]
 
     async def _round(self) -> None:

@@ -28,7 +28,7 @@ from render_serve.protocol.engine import TokenRequest
 from render_serve.protocol.errors import ServeError
 from render_serve.protocol.rendered import Feature, TokenIds
 from render_serve.router.pool.weight_verdicts import Evidence, Verdict, judge, vote
-from render_serve.router.pool.worker import Inspected, State, Worker
+from render_serve.router.pool.worker import Inspected, Worker
 from render_serve.router.router_options import RouterOptions
 
 log = logging.getLogger(__name__)
@@ -137,7 +137,7 @@ class WeightChecks:
             await asyncio.wait([self._task], timeout=1)
 
     def _serving(self) -> dict[Worker, Inspected]:
-        up = (w for w in self._workers if w.state in (State.UP, State.CHECKING))
+        up = (w for w in self._workers if w.in_service)
         return {w: w.known for w in up if w.known and w.known.profile.grade != Grade.OTHER_MODEL}
 
     def _obstacle(self, known: Inspected | None) -> str:
@@ -188,8 +188,7 @@ class WeightChecks:
         async def take_turns() -> None:
             for worker in waiting:
                 known = worker.known
-                is_up = worker.state in (State.UP, State.CHECKING)
-                if is_up and known and not self._obstacle(known):
+                if worker.in_service and known and not self._obstacle(known):
                     await self._check(worker, known)
 
         await asyncio.gather(*(take_turns() for _ in range(_AT_ONCE)))

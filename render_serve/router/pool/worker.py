@@ -85,6 +85,11 @@ class Worker:
     def model(self) -> str | None:
         return self.known.profile.model if self.known else None
 
+    @property
+    def in_service(self) -> bool:
+        """Up, or being checked after a failed request."""
+        return self.state in (State.UP, State.CHECKING)
+
     def become(self, state: State, detail: str = "") -> None:
         if self.state is State.DRAINING:
             return
