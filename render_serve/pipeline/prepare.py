@@ -18,7 +18,7 @@ from render_serve.pipeline.body import Body
 from render_serve.pipeline.field_paths import locate_error, locate_notice
 from render_serve.pipeline.known_bodies import Recall
 from render_serve.pipeline.model import ServedModel
-from render_serve.protocol.call import Call, Sources
+from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Conversation, Notice, Prompt
 from render_serve.protocol.engine import SamplingParams
 from render_serve.protocol.errors import RenderError, refuse
@@ -121,9 +121,7 @@ def prepare_call(
         if checks_length:
             check_fits(len(rendered.ids), context, "input")
     elif not given:
-        prepared.rendered = [
-            _render(model, p, call.sources, options, checks_length) for p in call.prompts
-        ]
+        prepared.rendered = [_render(model, p, call, options, checks_length) for p in call.prompts]
     for prompt, rendered in zip(call.prompts, prepared.rendered, strict=True):
         notices = [] if purpose == "count" else _lowered(call, len(rendered.ids), context)
         if purpose in ("generate", "render"):
@@ -137,13 +135,19 @@ def prepare_call(
 def _render(
     model: ServedModel,
     prompt: Prompt,
-    sources: Sources,
+    call: Call,
     options: PrepareOptions,
     check_length: bool,
 ) -> Rendered:
+    sources = call.sources
     try:
         rendered = model.renderer.render_prompt(
-            prompt, date=options.date, check_length=check_length, omit_media=options.omit_media
+            prompt,
+            date=options.date,
+            check_length=check_length,
+            omit_media=options.omit_media,
+            prefix=call.prefix,
+            masked=call.reply.return_assistant_tokens_mask,
         )
     except RenderError as error:
         raise locate_error(error, sources) from None
@@ -171,7 +175,7 @@ def _render_to_fit(
         budget.refund_to(before)
         shorter = dataclasses.replace(chat, messages=[chat.messages[i] for i in kept])
         sources = call.sources._replace(messages=[call.sources.messages[i] for i in kept])
-        return _render(model, shorter, sources, options, False)
+        return _render(model, shorter, dataclasses.replace(call, sources=sources), options, False)
 
     best, asked = render_from(0), call.sampling.get("max_tokens")
     total = len(best.ids)

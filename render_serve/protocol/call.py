@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from render_serve.protocol.conversation import Notice, Prompt
+from render_serve.protocol.rendered import KeptPrefix
 
 
 class ReplyOptions(NamedTuple):
@@ -21,6 +22,7 @@ class ReplyOptions(NamedTuple):
     return_token_ids: bool = False
     return_prompt_text: bool = False
     tokens_as_ids: bool = False  # Logprobs name tokens as `token_id:N`.
+    return_assistant_tokens_mask: bool = False
 
 
 class Sources(NamedTuple):
@@ -52,3 +54,4 @@ class Call:
     warnings: Sequence[Notice] = ()
     sources: Sources = Sources()
     trims_history: bool = False  # Old turns may be left out so that the prompt and a reply fit.
+    prefix: KeptPrefix | None = None  # Of a conversation.

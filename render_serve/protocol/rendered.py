@@ -58,6 +58,24 @@ class Segment:
     hashes: SegmentHashes | None = None  # Once the router needed them.
 
 
+class KeptPrefix(NamedTuple):
+    """An earlier prompt and what was sampled after it. The new prompt starts with these IDs."""
+
+    segments: Sequence[Segment]
+    # How many messages it stands for, the last of them the assistant's. None for the caller's own
+    # IDs, which are compared with the messages to find that out.
+    messages: int | None = None
+
+
+class MessageSpan(NamedTuple):
+    """The tokens `[start:end]` of a message's own text, or of an assistant's whole reply."""
+
+    path: str  # In the caller's body, such as `messages[2]`.
+    role: str
+    start: int
+    end: int
+
+
 class RenderStats(NamedTuple):
     template_s: float = 0.0
     encode_s: float = 0.0
@@ -76,6 +94,10 @@ class Rendered:
     uncounted_tokens: int = 0  # Trailing tokens that the format leaves out of usage.
     stats: RenderStats = RenderStats()
     segments: Sequence[Segment] = field(default=(), repr=False)  # Their IDs, joined, are `ids`.
+    kept_tokens: int = 0  # Leading IDs that are a `KeptPrefix`'s.
+    # Both only on request. The mask has a 1 for each ID that the model would have sampled.
+    assistant_tokens_mask: list[int] | None = field(default=None, repr=False)
+    message_spans: Sequence[MessageSpan] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self.segments = self.segments or (Segment(self.ids),)

@@ -13,7 +13,7 @@ import numpy as np
 
 from render_serve.protocol.conversation import Conversation, Notices, Prompt
 from render_serve.protocol.errors import RenderError, SetupError
-from render_serve.protocol.rendered import Feature, Rendered, RenderStats, Segment
+from render_serve.protocol.rendered import Feature, KeptPrefix, Rendered, RenderStats, Segment
 from render_serve.render import budget
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.media import reads_only_text
@@ -134,6 +134,8 @@ class PromptRenderer:
         date: datetime.date | None = None,
         check_length: bool = True,
         omit_media: bool = False,
+        prefix: KeptPrefix | None = None,
+        masked: bool = False,
     ) -> Rendered:
         """Renders the internal form.
 
