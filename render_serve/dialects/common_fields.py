@@ -14,6 +14,7 @@ from render_serve.dialects.fields import (
     refusing,
 )
 from render_serve.dialects.sampling import read_foreign_sampling, read_sampling, read_stop
+from render_serve.dialects.training import MASK, PREFIX, is_finished_sample, read_prefix
 from render_serve.dialects.wishes import unmet_wishes
 from render_serve.protocol.call import Call, ReplyOptions
 from render_serve.protocol.conversation import (
@@ -48,6 +49,7 @@ _CALL: dict[str, FieldReader] = {
     "request_id": partial(Fields.short_text, limit=256),
     "stream": Fields.flag,
     "priority": lambda body, _: read_priority(body),
+    PREFIX: read_prefix,
 }
 _CONVERSATION: dict[str, FieldReader] = {
     **dict.fromkeys(
@@ -60,7 +62,10 @@ _CONVERSATION: dict[str, FieldReader] = {
     "cache_salt": lambda body, _: read_cache_salt(body),
 }
 _REPLY = dict.fromkeys(
-    ("include_reasoning", "parallel_tool_calls", "echo", "return_token_ids", "return_prompt_text"),
+    (
+        *("include_reasoning", "parallel_tool_calls", "echo"),
+        *("return_token_ids", "return_prompt_text", MASK),
+    ),
     Fields.flag,
 )
 _REPLY_TEXT = dict.fromkeys(("skip_special_tokens", "include_stop_str_in_output"), Fields.flag)
@@ -89,6 +94,7 @@ def read_call(
         stop=read_stop(body, stop_key),
         reply=read_reply_options(body, body),
         warnings=warnings + unmet_wishes(body),
+        prefix=found.pop(PREFIX, None),
         **found,
     )
 
@@ -122,7 +128,11 @@ def read_truncation(body: Fields) -> Truncation | None:
 
 
 def read_conversation(
-    body: Fields, messages: Sequence[Message], tools: Sequence[Json], choice: ToolChoice
+    body: Fields,
+    rules: Rules,
+    messages: Sequence[Message],
+    tools: Sequence[Json],
+    choice: ToolChoice,
 ) -> Conversation:
     """Adds the template's options, which every chat dialect accepts under vLLM's names."""
     if choice.mode not in ("auto", "none"):
@@ -132,7 +142,15 @@ def read_conversation(
         found["thinking"] = _thinking(body)
     if "truncate_prompt_tokens" in json or "truncation_side" in json:
         found["truncation"] = read_truncation(body)
+    if MASK in json and not rules.generates and is_finished_sample(body, messages):
+        found["add_generation_prompt"] = False
     return Conversation(messages=messages, tools=tools, tool_choice=choice, **found)
+
+
+def leaves_ending_open(body: Fields, conversation: Conversation) -> bool:
+    """Whether it is for the API's own rule to say if a last assistant turn goes on."""
+    unstated = body.json.get("continue_final_message") is None
+    return unstated and conversation.add_generation_prompt is None
 
 
 def _template_kwargs(body: Fields, key: str) -> Json:

@@ -111,12 +111,22 @@ class TemplateOptions(PromptOptions):
     chat_template_kwargs: Object | None = None
 
 
+class TrainingOptions(Open):
+    prefix_token_ids: list[TokenId] | None = Field(
+        None, description="The last prompt and what was sampled. The new prompt starts with these."
+    )
+    return_assistant_tokens_mask: bool | None = Field(
+        None, description="Adds assistant_tokens_mask and message_spans."
+    )
+
+
 class CallOptions(Sampling):
     request_id: str | None = Field(None, min_length=1, max_length=256)
     priority: Int64 | None = Field(None, description="Lower runs first.")
     stream: bool | None = None
     vllm_xargs: Object | None = None
     return_prompt_text: bool | None = None
+    return_token_ids: bool | None = None
 
 
 class ChoiceOptions(CallOptions):
@@ -125,5 +135,4 @@ class ChoiceOptions(CallOptions):
     echo: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: PlainFormat | SchemaFormat | None = None
-    return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None

@@ -1,7 +1,9 @@
 """Typed access to a request's JSON. Null is absent, and every refusal names the field's path."""
 
+import array
 import base64
 import binascii
+import contextlib
 import math
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -41,6 +43,7 @@ class Rules(NamedTuple):
     max_n: int = sys.maxsize
     match_vllm: bool = False
     vllm_habits: VllmHabits = VllmHabits()
+    generates: bool = False  # The route's, and no flag's.
 
 
 DEFAULT_RULES = Rules()
@@ -197,6 +200,24 @@ def id_list(value: Any, param: str) -> list[int]:
     if set(map(type, value)) == {int} and min(value) >= 0 and max(value) <= INT32_MAX:
         return value
     return [whole_number(item, f"{param}[{i}]", 0, INT32_MAX) for i, item in enumerate(value)]
+
+
+def id_array(value: Any, param: str) -> TokenIds:
+    """`id_list` as a new array. The library's callers may also give tuples, arrays and tensors."""
+    value = _plain(value)
+    if not isinstance(value, list | tuple):
+        wrong_type(param, "an array of token IDs", value)
+    budget.spend(len(value) * budget.TOKEN_BYTES, "the token IDs", param)
+    with contextlib.suppress(TypeError, OverflowError):
+        ids = np.frombuffer(array.array("I", value), np.uint32)
+        maybe_flags = map(value.__getitem__, np.flatnonzero(ids <= 1).tolist())
+        if ids.max(initial=0) <= INT32_MAX and bool not in map(type, maybe_flags):
+            return ids
+    return np.array(id_list([*map(_plain, value)], param), np.uint32)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def read_ids(body: Fields) -> TokenIds:

@@ -60,6 +60,10 @@ def write_token_logprobs(positions: Sequence[PositionLogprobs]) -> Json:
     return {"content": content}
 
 
+def chosen_logprobs(positions: Sequence[PositionLogprobs]) -> list[float]:
+    return [_finite(position.chosen.logprob) for position in positions]
+
+
 def read_token_logprobs(logprobs: Fields, count: int | None) -> list[PositionLogprobs]:
     """`count` is how many alternatives were asked for; None keeps all that are listed."""
     return [

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 
 import orjson
 
+from render_serve.dialects.logprobs import chosen_logprobs
 from render_serve.dialects.writing import (
     DONE,
     Reply,
@@ -146,6 +147,8 @@ class ItemWriter(ABC):
         self._texts: list[str] = []
         self._mould: Mould | None = None  # For the open item.
         self._has_logprobs = False
+        # Every token so far, if the caller asked: markers and the end token belong to no item.
+        self.sampled: Json = {"token_ids": []} if reply.call.reply.return_token_ids else {}
 
     @abstractmethod
     def open_item(self, call: CallStart | None) -> None: ...
@@ -162,6 +165,8 @@ class ItemWriter(ABC):
         """The finished reply."""
 
     def whole(self, choices: Sequence[Sequence[Step]]) -> Json:
+        for step in choices[0] if self.sampled else ():
+            self._add_tokens(step)
         steps = for_whole_reply(choices[0], self.reply)
         for step in broken_calls_as_text(steps, self.reply, keep_cut=self.shows_cut_calls):
             self.read(step)
@@ -169,6 +174,8 @@ class ItemWriter(ABC):
         return self.body()
 
     def step(self, step: Step) -> bytes:
+        if self.sampled:
+            self._add_tokens(step)
         event = only_text(step)
         if event is None or _KINDS[type(event)] != self.kind or self._has_logprobs:
             self._has_logprobs |= step.logprobs is not None  # They may wait for later text.
@@ -207,6 +214,11 @@ class ItemWriter(ABC):
     def flush(self) -> bytes:
         events, self.events = self.events, []
         return b"".join([named_event(event) for event in events])
+
+    def _add_tokens(self, step: Step) -> None:
+        self.sampled["token_ids"] += step.token_ids
+        if step.logprobs is not None:
+            self.sampled.setdefault("token_logprobs", []).extend(chosen_logprobs(step.logprobs))
 
     def _switch(self, kind: Kind, call: CallStart | None = None) -> None:
         self._close(cut=False)

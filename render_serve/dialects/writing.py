@@ -12,10 +12,11 @@ import msgspec
 import orjson
 
 from render_serve.dialects.logprobs import TokenNames
+from render_serve.dialects.training import write_mask
 from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.errors import ServeError
-from render_serve.protocol.rendered import TokenIds
+from render_serve.protocol.rendered import Rendered, TokenIds
 from render_serve.protocol.reply import (
     ArgumentsDelta,
     CallStart,
@@ -56,6 +57,7 @@ class Reply:
     request: Json = field(default_factory=dict)  # The caller's body, which Responses echoes.
     prompt_ids: Sequence[TokenIds] = ()
     prompt_texts: Sequence[str] = ()  # Only for `echo` and `return_prompt_text`.
+    rendered: Sequence[Rendered] = ()  # Only for their masks.
     max_tokens: int | None = None  # The output limit, before it was lowered to fit the context.
     warnings: Sequence[Notice] = ()
     # About what the model wrote, by choice. They are known only once that choice has ended.
@@ -65,6 +67,15 @@ class Reply:
         if self.warnings or self.output_warnings:
             body["warnings"] = write_warnings([*self.warnings, *self.noted()])
         return body
+
+    def prompt_fields(self) -> Json:
+        """What the caller asked to see of a conversation's prompt. A mask brings its IDs."""
+        fields = write_mask(self.rendered[0]) if self.rendered else {}
+        if self.prompt_ids and (fields or self.call.reply.return_token_ids):
+            fields["prompt_token_ids"] = self.prompt_ids[0]
+        if self.prompt_texts and self.call.reply.return_prompt_text:
+            fields["prompt_text"] = self.prompt_texts[0]
+        return fields
 
     def noted(self) -> list[Notice]:
         return list(chain.from_iterable(self.output_warnings.values()))

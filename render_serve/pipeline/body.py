@@ -93,12 +93,17 @@ def body_of(value: Any) -> Body:
     if not isinstance(value, dict):
         raise RenderError(_NO_OBJECT)
     try:
-        orjson.dumps(value)  # The quickest way to learn that every string is valid.
+        # The quickest way to learn that every string is valid.
+        orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
     except orjson.JSONEncodeError:
         try:
-            raw, warnings = _repair(json.dumps(value, default=repr, skipkeys=True).encode())
+            raw, warnings = _repair(json.dumps(value, default=_as_json, skipkeys=True).encode())
         except (RecursionError, ValueError):
             raise RenderError("the request is nested too deeply") from None
         if warnings:
             return Body(raw, json.loads(raw), warnings)
     return Body(b"", value)
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)

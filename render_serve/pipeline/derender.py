@@ -70,7 +70,11 @@ class Derender:
                 self._warnings.append(_NO_REQUEST)
         if self._call.reply.echo:
             self._warnings.append(_NO_ECHO)
-        self._call.reply = self._call.reply._replace(echo=False, prompt_only=False)
+        self._call.reply = self._call.reply._replace(
+            echo=False,
+            prompt_only=False,
+            return_assistant_tokens_mask=False,  # The render route has returned it.
+        )
         self._own_stops = frozenset(self._call.sampling.get("stop_token_ids", ()))
         self._names = TokenNames(replies.token_bytes, self._call.reply.tokens_as_ids)
         self._call.n = 1  # Each choice is given its own prompt, however many share one.

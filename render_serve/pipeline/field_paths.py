@@ -2,10 +2,12 @@
 
 import re
 
+from render_serve.dialects.training import MASK, PREFIX
 from render_serve.pipeline.overflow import PROMPT_PARAMS, as_overflow
 from render_serve.protocol.call import Call, Sources
 from render_serve.protocol.conversation import Conversation, Notice
 from render_serve.protocol.errors import RenderError
+from render_serve.protocol.rendered import MessageSpan
 
 # A path on into the content is that of a `Media`, which is the caller's already.
 _ITEM = re.compile(
@@ -17,6 +19,10 @@ _ITEM = re.compile(
 def locate_notice(notice: Notice, sources: Sources) -> Notice:
     message, param = _located(notice.message, notice.param, sources)
     return Notice(notice.code, message, param)
+
+
+def locate_span(span: MessageSpan, sources: Sources) -> MessageSpan:
+    return MessageSpan(_path(span.path, sources), *span[1:])
 
 
 def locate_error(error: RenderError, sources: Sources) -> RenderError:
@@ -48,6 +54,8 @@ def locate_refusal(error: RenderError, call: Call) -> RenderError:
 def _located(message: str, param: str | None, sources: Sources) -> tuple[str, str | None]:
     if param is None:
         return message, None
+    if param.startswith((PREFIX, MASK)):  # The sentence may name the message that it is about.
+        return _ITEM.sub(lambda found: _path(found[0], sources), message), param
     path = _path(param, sources)
     # A bare name such as "messages" may also be a word of the sentence, or start a longer path.
     names_it = "[" in param or (message.startswith(param) and not message.startswith(f"{param}["))

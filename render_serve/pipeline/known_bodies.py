@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from render_serve.dialects.training import PREFIX
 from render_serve.protocol.conversation import Json
 from render_serve.render import turns
 from render_serve.render.beginnings import Beginnings, Place
@@ -161,6 +162,7 @@ class Recall:
         )
         # The stages hold on to the other fields too, and each run makes a copy of the messages.
         others = {k: v for k, v in value.items() if k != self._key and not (tools and k == "tools")}
+        others.pop(PREFIX, None)  # No stage sees this list.
         size += _weigh(others).size + (tools.weight.size + len(tools.data) if tools else 0)
         size = len(raw) + (1 + turn.runs) * size + turn.held
         settled = ends[-1 - _LAST_ITEMS] if len(ends) > _LAST_ITEMS else 0

@@ -15,7 +15,7 @@ from render_serve.dialects.registry import HISTORY_KEYS, READERS
 from render_serve.dialects.sampling import refuse_foreign_sampling
 from render_serve.dialects.wishes import dropped_transfer
 from render_serve.pipeline.body import Body
-from render_serve.pipeline.field_paths import locate_error, locate_notice
+from render_serve.pipeline.field_paths import locate_error, locate_notice, locate_span
 from render_serve.pipeline.known_bodies import Recall
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.call import Call
@@ -91,8 +91,9 @@ def prepare(model: ServedModel, path: str, body: Body, options: PrepareOptions) 
 
 def read_request(model: ServedModel, path: str, body: Body, options: PrepareOptions) -> Call:
     """The first half of `prepare`, for a router that has a render service do the rendering."""
-    call = READERS[path](body.json, rules_for(model, options.limits))
-    if options.purpose == "generate":
+    rules, generates = rules_for(model, options.limits), options.purpose == "generate"
+    call = READERS[path](body.json, rules._replace(generates=True) if generates else rules)
+    if generates:
         unread = refuse_foreign_sampling(call.foreign_sampling) + dropped_transfer(body.json)
         call.warnings = [*call.warnings, *unread]
         check_count("prompt", len(call.prompts) * call.n, options.limits.max_n, "--max-n")
@@ -153,6 +154,8 @@ def _render(
         raise locate_error(error, sources) from None
     if sources.messages:
         rendered.warnings = tuple(locate_notice(notice, sources) for notice in rendered.warnings)
+        if spans := rendered.message_spans:
+            rendered.message_spans = [locate_span(span, sources) for span in spans]
     return rendered
 
 
@@ -182,6 +185,9 @@ def _render_to_fit(
     most = context - max(1, min(asked, context // 2) if asked else context // 8)
     # A result stays with its call.
     starts = [i for i, role in enumerate(roles) if role in ("user", "assistant")][1:]
+    if total > most and call.prefix is not None:  # The router's: a caller's own is never trimmed.
+        budget.refund_to(before)
+        return _render_to_fit(model, dataclasses.replace(call, prefix=None), options, context)
     while total > most and starts:
         middle = len(starts) // 2
         tried = render_from(starts[middle])

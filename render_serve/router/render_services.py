@@ -126,6 +126,8 @@ class RenderServices:
 
 def _suits(model: ServedModel, call: Call) -> bool:
     """A service's context length is its own, so whatever depends on one is rendered here."""
+    if call.prefix is not None or call.reply.return_assistant_tokens_mask:
+        return False  # A service of an older release would ignore these, under the same digest.
     context = model.renderer.max_model_len or math.inf
     return not call.trims_history and all(
         (not isinstance(prompt, Completion) or isinstance(prompt.prompt, str))

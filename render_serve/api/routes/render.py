@@ -21,6 +21,7 @@ from render_serve.dialects.registry import (
 )
 from render_serve.dialects.tokens.reader import read_detokenize
 from render_serve.dialects.tokens.writer import IDS_HEADER, json_with_ids, write_render_reply
+from render_serve.dialects.training import write_mask
 from render_serve.dialects.writing import Reply, json_bytes, new_id, write_warnings
 from render_serve.pipeline.derender import Derender
 from render_serve.pipeline.prepare import Prepared
@@ -98,7 +99,7 @@ async def render(service: Service, dialect: Dialect, request: Request) -> Respon
 
 async def count_tokens(service: Service, request: Request) -> Response:
     prepared = await service.prepare(request, MESSAGES.path, "count", omit_media=True)
-    reply: Json = {"input_tokens": prepared.prompt_tokens}
+    reply: Json = {"input_tokens": prepared.prompt_tokens, **write_mask(prepared.rendered[0])}
     if warnings := prepared.warnings(*prepared.rendered):
         reply["warnings"] = write_warnings(warnings)
     return json_response(reply)
@@ -120,6 +121,7 @@ async def tokenize(service: Service, request: Request) -> Response:
             "token_strs": [name(i) for i in rendered.token_ids] if wants_pieces else None,
             "fingerprint": rendered.fingerprint,
             "warnings": write_warnings(prepared.warnings(rendered)),
+            **write_mask(rendered),
         }
         return json_with_ids(reply, "tokens", rendered.segments)
 

@@ -12,6 +12,7 @@ from render_serve.api.bodies import json_response
 from render_serve.api.offload import offload
 from render_serve.api.service import Service
 from render_serve.dialects.registry import DIALECTS
+from render_serve.dialects.training import write_mask
 from render_serve.dialects.writing import write_warnings
 from render_serve.protocol.errors import NotFound, RenderError
 from render_serve.render import budget
@@ -83,6 +84,7 @@ def ui_routes(service: Service) -> APIRouter:
                 "date": rendered.date.isoformat(),
                 "cache_salt": prepared.call.prompts[0].cache_salt,
                 "max_model_len": renderer.max_model_len,
+                **write_mask(rendered),
             }
             return json_response(reply)
 

@@ -121,7 +121,8 @@ def read_chat_conversation(
         items = [_as_vllm_reads(item, lost) if type(item) is dict else item for item in items]
         warnings += skipped("text_dropped", "what vLLM does not read of a message", lost, param)
     messages = read_messages(items, param)
-    conversation = read_conversation(body, messages, read_tools(body, rules), read_choice(body))
+    tools, choice = read_tools(body, rules), read_choice(body)
+    conversation = read_conversation(body, rules, messages, tools, choice)
     conversation.response_format = read_response_format(body)
     return conversation
 

@@ -14,6 +14,7 @@ from render_serve.dialects.common_schema import (
     Object,
     Open,
     TemplateOptions,
+    TrainingOptions,
 )
 
 
@@ -89,7 +90,7 @@ class ChatPrompt(ToolOptions, TemplateOptions):
     messages: list[ChatMessage] = Field(min_length=1)
 
 
-class ChatRequest(ChoiceOptions, ChatPrompt):
+class ChatRequest(TrainingOptions, ChoiceOptions, ChatPrompt):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None

@@ -46,7 +46,7 @@ class ChatWriter(ChunkWriter):
             choices.append(self._choice(step, "message", message, "tool_calls" in message))
         body = {**self.head, "object": "chat.completion", "choices": choices}
         body["usage"] = write_usage(self.reply.usage)
-        self._add_prompt(body)
+        body |= self.reply.prompt_fields()
         if steps[0].prompt_logprobs is not None:
             self._add_prompt_logprobs(body, steps[0].prompt_logprobs)
         return body
@@ -85,7 +85,7 @@ class ChatWriter(ChunkWriter):
             return None
         chunk = {**self.head, "choices": [self._choice(step, "delta", delta, progress.called)]}
         if step.index == 0 and not progress.started:
-            self._add_prompt(chunk)
+            chunk |= self.reply.prompt_fields()
         if step.index == 0 and step.prompt_logprobs is not None:
             self._add_prompt_logprobs(chunk, step.prompt_logprobs)
         return chunk
@@ -100,13 +100,6 @@ class ChatWriter(ChunkWriter):
         if self._options.return_token_ids:
             choice["token_ids"] = step.token_ids
         return choice
-
-    def _add_prompt(self, body: Json) -> None:
-        reply = self.reply
-        if self._options.return_token_ids and reply.prompt_ids:
-            body["prompt_token_ids"] = reply.prompt_ids[0]
-        if self._options.return_prompt_text and reply.prompt_texts:
-            body["prompt_text"] = reply.prompt_texts[0]
 
     def _add_prompt_logprobs(
         self, body: Json, positions: Sequence[PositionLogprobs | None]

@@ -17,6 +17,7 @@ from render_serve.dialects.fields import (
     wrong_type,
 )
 from render_serve.dialects.sampling import MAX_LOGPROBS
+from render_serve.dialects.training import refuse_training_fields
 from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Completion, Json
 from render_serve.protocol.engine import StructuredOutputs
@@ -32,6 +33,7 @@ def read_completion(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
 
 def read_completion_fields(body: Fields, rules: Rules) -> Call:
     body.unsupported("suffix", "prompt_embeds")
+    refuse_training_fields(body, "it needs messages, and prompt takes token IDs as they are")
     special, truncation = body.flag("add_special_tokens", True), read_truncation(body)
     salt = read_cache_salt(body)
     prompts = [

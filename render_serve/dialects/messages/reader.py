@@ -8,6 +8,7 @@ from render_serve.dialects.common_fields import (
     EFFORTS,
     NO_CONTEXT_MANAGEMENT,
     collapse,
+    leaves_ending_open,
     read_call,
     read_conversation,
 )
@@ -77,13 +78,14 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
         read_tools, context, lambda: read_tools(body, history.tool_changes, named, rules)
     )
     warnings += unusable
-    conversation = read_conversation(body, history.messages, [*tools.values()], _choice(choice))
+    conversation = read_conversation(
+        body, rules, history.messages, [*tools.values()], _choice(choice)
+    )
     last = history.messages[-1]
     begun = (last.content or last.reasoning) and not last.tool_calls
     if last.role == "assistant" and begun and not rules.match_vllm:
         # In this API a final assistant turn is the start of the answer, unless the caller objects.
-        stated = ("add_generation_prompt", "continue_final_message")
-        conversation.continue_final_message |= all(json.get(key) is None for key in stated)
+        conversation.continue_final_message |= leaves_ending_open(body, conversation)
     config = body.child("output_config")
     owner, key = (body, "output_format")
     if config.json.get("format") is not None:
@@ -105,7 +107,11 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     if body.child("context_management").json.get("edits"):
         warnings.append(NO_CONTEXT_MANAGEMENT)
     sampling = {"max_tokens": body.integer("max_tokens", 1)}
+    if body.flag("logprobs"):
+        sampling["logprobs"] = 0
     call = read_call(body, [conversation], rules, sampling, warnings, stop_key="stop_sequences")
+    if "logprobs" in sampling:  # This API has a place for them only beside the IDs.
+        call.reply = call.reply._replace(return_token_ids=True)
     if choice.flag("disable_parallel_tool_use"):
         call.reply = call.reply._replace(parallel_tool_calls=False)
     fields = (

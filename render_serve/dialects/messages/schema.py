@@ -14,6 +14,7 @@ from render_serve.dialects.common_schema import (
     Open,
     Stop,
     TemplateOptions,
+    TrainingOptions,
     Typed,
     other_than,
 )
@@ -90,11 +91,12 @@ class OutputConfig(Open):
     format: OutputFormat | None = None
 
 
-class MessagesRequest(CallOptions, TemplateOptions):
+class MessagesRequest(TrainingOptions, CallOptions, TemplateOptions):
     messages: list[AnthropicMessage] = Field(min_length=1)
     system: str | list[Block] | None = None
     tools: list[AnthropicTool | ServerTool] | None = None
     tool_choice: AnthropicChoice | None = None
     max_tokens: Count | None = None
     stop_sequences: Stop | None = None
+    logprobs: bool | None = Field(None, description="Adds token_ids and token_logprobs.")
     output_config: OutputConfig | None = None

@@ -39,7 +39,7 @@ class MessagesWriter(ItemWriter):
         return super().step(step)
 
     def close(self) -> bytes:
-        end: Json = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        end: Json = {"type": "message_delta", "delta": self._stop(), **self._totals()}
         if noted := self.reply.noted():
             end["warnings"] = write_warnings(noted)
         self.events += [end, {"type": "message_stop"}]
@@ -49,7 +49,7 @@ class MessagesWriter(ItemWriter):
         return named_event(error)
 
     def body(self) -> Json:
-        return self._message(self.items) | self._stop()
+        return self._message(self.items) | self._stop() | self._totals()
 
     def open_item(self, call: CallStart | None) -> None:
         block: Json = {"type": "text", "text": ""}
@@ -94,6 +94,7 @@ class MessagesWriter(ItemWriter):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(),
+            **self.reply.prompt_fields(),
         }
         return self.reply.with_warnings(message)
 
@@ -107,6 +108,12 @@ class MessagesWriter(ItemWriter):
             at_limit = limit is not None and self.reply.usage.completion_tokens >= limit
             reason = "max_tokens" if at_limit else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
+
+    def _totals(self) -> Json:
+        usage = self._usage()
+        # The SDK's stream helper drops a last event's unknown fields, but copies this object whole.
+        usage["output_tokens_details"] |= self.sampled
+        return {"usage": usage, **self.sampled}
 
     def _usage(self) -> Json:
         usage = self.reply.usage

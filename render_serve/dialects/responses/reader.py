@@ -8,6 +8,7 @@ from render_serve.dialects.common_fields import (
     EFFORTS,
     NO_CONTEXT_MANAGEMENT,
     collapse,
+    leaves_ending_open,
     read_call,
     read_conversation,
 )
@@ -72,19 +73,16 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
         warnings.append(Notice("not_stored", f"store has no effect: {_STATELESS}", "store"))
     if rules.match_vllm:
         body = unread_by_vllm(body, (*CHAT_ONLY, "thinking", "enable_thinking"), warnings)
-    conversation = read_conversation(body, history.messages, flat.tools, _choice(body))
+    conversation = read_conversation(body, rules, history.messages, flat.tools, _choice(body))
     # vLLM adds them for this API alone, so a template that writes BOS gets two.
     conversation.add_special_tokens |= rules.match_vllm
     conversation.continue_final_message |= history.unfinished
     if history.ends_in_thought and not rules.match_vllm:
-        stated = ("add_generation_prompt", "continue_final_message")
-        conversation.continue_final_message |= all(body.json.get(key) is None for key in stated)
+        conversation.continue_final_message |= leaves_ending_open(body, conversation)
     conversation.response_format = _format(body.child("text").child("format"))
     if effort := body.child("reasoning").one_of("effort", EFFORTS):
         conversation.reasoning_effort = effort
     truncates = body.one_of("truncation", ("auto", "disabled")) == "auto"
-    if truncates and rules.match_vllm:
-        conversation.truncation = conversation.truncation or Truncation(-1, "left")
     logprobs = body.integer("top_logprobs", 0, MAX_LOGPROBS) or None
     include = body.optional("include", list) or []
     if not all(isinstance(item, str) for item in include):
@@ -94,7 +92,11 @@ def read_responses(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     sampling = {"max_tokens": body.integer("max_output_tokens", 1), "logprobs": logprobs}
     call = read_call(body, [conversation], rules, sampling, warnings)
     call.max_tokens_param = "max_output_tokens"
-    call.trims_history = truncates and conversation.truncation is None
+    if truncates and conversation.truncation is None and call.prefix is None:
+        if rules.match_vllm:
+            conversation.truncation = Truncation(-1, "left")
+        else:
+            call.trims_history = True
     fields = (
         ("messages", "input"),
         ("response_format.json_schema", "text.format"),

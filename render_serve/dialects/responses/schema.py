@@ -15,6 +15,7 @@ from render_serve.dialects.common_schema import (
     Open,
     Stop,
     TemplateOptions,
+    TrainingOptions,
     needs_one_of,
     other_than,
 )
@@ -90,7 +91,7 @@ class Reasoning(Open):
     effort: Effort | None = None
 
 
-class ResponsesRequest(CallOptions, TemplateOptions):
+class ResponsesRequest(TrainingOptions, CallOptions, TemplateOptions):
     model_config = needs_one_of("input", "instructions")
 
     input: str | list[MessageItem | CallItem | OutputItem | ReasoningItem | OtherItem] | None = None

@@ -50,8 +50,9 @@ class ResponsesWriter(ItemWriter):
         self._logprobs: list[Json] = []
 
     def open(self) -> bytes:
-        for kind in ("response.created", "response.in_progress"):
-            self._emit(kind, response=self._response("in_progress"))
+        response = self._response("in_progress")
+        self._emit("response.created", response=response | self.reply.prompt_fields())
+        self._emit("response.in_progress", response=response)
         return self.flush()
 
     def close(self) -> bytes:
@@ -189,6 +190,7 @@ class ResponsesWriter(ItemWriter):
         for key, default in _ECHOED.items():
             response[key] = default if (sent := reply.request.get(key)) is None else sent
         if status != "in_progress":
+            response |= reply.prompt_fields() | self.sampled
             cache = {"cached_tokens": usage.cached_tokens or 0, "cache_write_tokens": 0}
             response["usage"] = {
                 "input_tokens": usage.prompt_tokens,

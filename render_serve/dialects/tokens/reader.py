@@ -32,8 +32,9 @@ from render_serve.dialects.sampling import (
     read_stop,
     refuse_foreign_sampling,
 )
+from render_serve.dialects.training import MASK, read_prefix, refuse_training_fields
 from render_serve.dialects.wishes import dropped_transfer
-from render_serve.protocol.call import Call
+from render_serve.protocol.call import Call, ReplyOptions
 from render_serve.protocol.conversation import Completion, Conversation, Json, Prompt
 from render_serve.protocol.engine import FinishReason, TokenDelta, TokenRequest
 from render_serve.protocol.errors import refuse
@@ -61,6 +62,7 @@ def read_generate(json: Json, rules: Rules = DEFAULT_RULES) -> GenerateCall:
     body = Fields(json)
     body.unsupported("features", "content_parts", why="this server reads no media")
     body.integer("schema_version", 1, SCHEMA_VERSION)
+    refuse_training_fields(body, "send it with the messages to a render route")
     ids = read_ids(body)
     if body.child("render_info").flag("approximate"):
         refuse("token_ids", "were rendered without the request's media, and serve for routing only")
@@ -132,6 +134,7 @@ def read_tokenize(json: Json, rules: Rules) -> Call:
     body = Fields(json)
     prompt: Prompt
     if json.get("messages") is None:
+        refuse_training_fields(body, "it needs messages")
         prompt = Completion(
             prompt=body.required("prompt", str),
             add_special_tokens=body.flag("add_special_tokens", True),
@@ -142,7 +145,12 @@ def read_tokenize(json: Json, rules: Rules) -> Call:
         prompt = read_chat_conversation(body, rules)
     else:
         refuse("prompt", "cannot be sent together with messages")
-    return Call(prompts=[prompt], model=body.optional("model", str))
+    return Call(
+        prompts=[prompt],
+        model=body.optional("model", str),
+        reply=ReplyOptions(return_assistant_tokens_mask=body.flag(MASK)),
+        prefix=read_prefix(body),
+    )
 
 
 def read_detokenize(json: Json, vocab_size: int) -> tuple[list[int], bool]:
@@ -155,6 +163,7 @@ def read_detokenize(json: Json, vocab_size: int) -> tuple[list[int], bool]:
 def read_truncate(json: Json, rules: Rules) -> Call:
     """The prompts are the whole conversation and, unless it is empty, the part to retain."""
     body = Fields(json)
+    refuse_training_fields(body, "this route finds cached blocks from the messages alone")
     prompts = [read_chat_conversation(body, rules)]
     if retained := body.optional("messages_to_retain", list):
         check_count("messages_to_retain", len(retained), rules.max_messages, "--max-messages")

@@ -19,6 +19,7 @@ from render_serve.dialects.common_schema import (
     StreamOptions,
     TemplateOptions,
     TokenId,
+    TrainingOptions,
     needs_one_of,
 )
 from render_serve.dialects.completions.schema import CompletionRequest, Ids
@@ -56,6 +57,13 @@ class ReplyWarning(Open):
     param: str | None = Field(None, description="The field of the request that it is about.")
 
 
+class MessageSpan(Open):
+    path: str = Field(description="Where the request holds the message, such as messages[2].")
+    role: str
+    start: Amount
+    end: Amount = Field(description="One past its last token.")
+
+
 class RenderReply(GenerateRequest):
     """A `GenerateRequest` that can be posted unchanged."""
 
@@ -65,6 +73,8 @@ class RenderReply(GenerateRequest):
     render_info: Object
     reasoning_ended: bool | None
     prompt_text: str | None = None
+    assistant_tokens_mask: list[Literal[0, 1]] | None = None
+    message_spans: list[MessageSpan] | None = None
 
 
 class DetokenizeRequest(Open):
@@ -139,7 +149,7 @@ class CompletionDerenderRequest(Derender):
     prompt_token_ids: list[list[TokenId]] | list[TokenId] | None = None
 
 
-class TokenizeRequest(ToolOptions, TemplateOptions):
+class TokenizeRequest(TrainingOptions, ToolOptions, TemplateOptions):
     model_config = needs_one_of("prompt", "messages")
 
     prompt: str | None = None

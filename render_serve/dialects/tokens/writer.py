@@ -12,6 +12,7 @@ from render_serve.dialects.logprobs import write_prompt_logprobs, write_token_lo
 from render_serve.dialects.sampling import write_sampling_params
 from render_serve.dialects.streams import ChunkWriter, Progress
 from render_serve.dialects.tokens.reader import SCHEMA_VERSION
+from render_serve.dialects.training import write_mask
 from render_serve.dialects.writing import (
     Reply,
     broken_calls_as_text,
@@ -125,11 +126,15 @@ def write_render_reply(
     }
     if options.return_prompt_text:
         reply["prompt_text"] = rendered.text
+    if rendered.kept_tokens:
+        reply["render_info"]["kept_tokens"] = rendered.kept_tokens
+    if options.return_assistant_tokens_mask:
+        reply |= write_mask(rendered)
     return reply
 
 
 def read_render_reply(json: Json) -> Rendered:
-    """The inverse of `write_render_reply`. Raises `ValueError` for anything else."""
+    """The inverse of `write_render_reply`, without a prefix or a mask. Raises `ValueError`."""
     reply = Fields(json)
     reply.integer("schema_version", 1, SCHEMA_VERSION)
     info = reply.child("render_info")
