@@ -38,6 +38,7 @@ from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import TokenEngine
 from render_serve.protocol.errors import NotFound, refuse
 from render_serve.protocol.rendered import Rendered
+from render_serve.protocol.rollout import RolloutSink
 
 _DATE_HEADER, _MODEL_HEADER = DATE_HEADER.encode(), MODEL_HEADER.encode()
 # llama.cpp's and TensorRT-LLM's fields for adapters, whose numbers hold on one worker only.
@@ -59,6 +60,7 @@ class Service:
     engine: TokenEngine | None = None  # None on the render service.
     render_pool: RenderPool | None = None
     refresh_models: Callable[[], Awaitable[None]] | None = None  # Brings `models` up to date.
+    recorder: RolloutSink | None = None
 
     @property
     def has_tokenizer(self) -> bool:

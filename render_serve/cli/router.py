@@ -22,14 +22,16 @@ def command(model: str, **values: Any) -> None:
     from render_serve.cli.served_model import load_models
     from render_serve.router.pool.discovery import Discovery
     from render_serve.router.render_services import RenderServices
+    from render_serve.router.rollouts.recorder import Recorder
     from render_serve.router.router import Router
     from render_serve.router.routes import router_routes
 
     options, routing = gather(ServerOptions, values), gather(RouterOptions, values)
     specs, discovery = model_specs(model, values), Discovery(routing)
     listener = set_up(options)
+    recorder = None if routing.record is None else Recorder(routing.record)
     first, *added = load_models(specs)
-    router = Router(first, routing, discovery, added)
+    router = Router(first, routing, discovery, added, recorder)
     pool = RenderServices(routing.render_url, router.transport) if routing.render_url else None
     service = Service(
         role="router",
@@ -38,5 +40,6 @@ def command(model: str, **values: Any) -> None:
         engine=router,
         render_pool=pool,
         refresh_models=router.refresh_models,
+        recorder=recorder,
     )
     serve(service, listener, [router_routes(router.report)])

@@ -1,12 +1,14 @@
 """The loop that drives a `TokenEngine`: it runs a request's sequences, and reads their steps."""
 
 import asyncio
+import copy
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from render_serve.dialects.writing import Writer
+from render_serve.dialects.writing import Writer, add_step, join_steps
 from render_serve.protocol.engine import (
+    PositionLogprobs,
     RelayedReply,
     TokenDelta,
     TokenEngine,
@@ -14,7 +16,8 @@ from render_serve.protocol.engine import (
     TokenStream,
 )
 from render_serve.protocol.errors import Unavailable
-from render_serve.protocol.reply import Step
+from render_serve.protocol.reply import CallStart, Step
+from render_serve.protocol.rollout import Rollout, new_call_id
 from render_serve.render import budget
 from render_serve.reply.sequence import SequenceReader
 
@@ -34,11 +37,42 @@ class Tappable:
     tap: Callable[[TokenDelta], bool] | None = None
 
 
+class Weighted:
+    """A `TokenStream` that knows which weights its tokens come from."""
+
+    def weights(self) -> tuple[str | None, str | None]:
+        """The model's and the adapter's."""
+        raise NotImplementedError
+
+
+class _Transcript:
+    """A copy of one sequence's steps. Writers merge the originals in place."""
+
+    def __init__(self, emit: Emit, call_prefix: str) -> None:
+        self._emit, self._call_prefix = emit, call_prefix
+        self.steps: list[Step] = []
+
+    def add(self, step: Step) -> None:
+        for event in step.events:
+            if isinstance(event, CallStart) and not event.id:  # Or only the writer would know it.
+                event.id = new_call_id(self._call_prefix)
+        events = [copy.copy(event) for event in step.events]
+        logprobs = step.logprobs and [PositionLogprobs(each.chosen, ()) for each in step.logprobs]
+        ending = step.finish_reason, step.stop_reason, None, step.warnings
+        add_step(self.steps, Step(step.index, events, step.token_ids, logprobs, *ending))
+
+    def emit(self, step: Step) -> Rest:
+        self.add(step)
+        return self._emit(step)
+
+
 @dataclass
 class Generation:
     sequences: Sequence[Run]
     writer: Writer
     reports_abort: bool = False  # Unless the API has such a finish reason, an abort is an error.
+    listeners: Sequence[Callable[[Rollout], None]] = ()  # Told before a sequence's last step goes.
+    call_prefix: str = "call_"  # Of the API's call IDs.
 
     def admitted(self, first: TokenStream) -> None:
         """Comes before the reply opens, which lists the warnings that are known by then."""
@@ -48,7 +82,7 @@ class Generation:
     async def run(self, engine: TokenEngine, first: TokenStream, emit: Emit) -> None:
         """`first` is the stream of the first sequence, which the engine has admitted."""
         if len(self.sequences) == 1:
-            await self._pump(first, self.sequences[0][1], emit)
+            await self._pump(first, *self.sequences[0], emit)
             return
         turn = asyncio.Lock()
 
@@ -61,7 +95,7 @@ class Generation:
         async def admit_and_pump(request: TokenRequest, reader: SequenceReader) -> None:
             stream = await engine.generate(request)
             assert not isinstance(stream, RelayedReply), "only a relayable request is relayed"
-            await self._pump(stream, reader, emit_in_turn)
+            await self._pump(stream, request, reader, emit_in_turn)
 
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -69,17 +103,23 @@ class Generation:
                     tasks.create_task(admit_and_pump(*sequence))
                     if budget.is_large():  # Admitting them all at once would hold the loop.
                         await asyncio.sleep(0)
-                tasks.create_task(self._pump(first, self.sequences[0][1], emit_in_turn))
+                tasks.create_task(self._pump(first, *self.sequences[0], emit_in_turn))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _pump(self, stream: TokenStream, reader: SequenceReader, emit: Emit) -> None:
+    async def _pump(
+        self, stream: TokenStream, request: TokenRequest, reader: SequenceReader, emit: Emit
+    ) -> None:
+        transcript = _Transcript(emit, self.call_prefix) if self.listeners else None
         try:
-            step = await self._all_but_last(stream, reader, emit)
+            step = await self._all_but_last(stream, reader, transcript.emit if transcript else emit)
         finally:
             await stream.aclose()
         if late := [each for each in stream.warnings if each not in self.writer.reply.warnings]:
             step.warnings = (*step.warnings, *late)
+        if transcript and step.finish_reason != "abort":
+            transcript.add(step)
+            self._announce(stream, request, reader, join_steps(transcript.steps))
         is_failure = step.finish_reason == "abort" and not self.reports_abort
         if is_failure:
             step = Step(step.index, step.events, step.token_ids, step.logprobs)
@@ -87,6 +127,23 @@ class Generation:
             await rest
         if is_failure:
             raise Unavailable("the engine aborted the request")
+
+    def _announce(
+        self, stream: TokenStream, request: TokenRequest, reader: SequenceReader, output: Step
+    ) -> None:
+        weights, adapter = stream.weights() if isinstance(stream, Weighted) else (None, None)
+        rollout = Rollout(
+            reply_id=self.writer.reply.id,
+            call=self.writer.reply.call,
+            request=request,
+            output=output,
+            headers=stream.headers,
+            weights=weights,
+            adapter_weights=adapter,
+            hides_call=reader._second_call,
+        )
+        for listener in self.listeners:
+            listener(rollout)
 
     async def _all_but_last(self, stream: TokenStream, reader: SequenceReader, emit: Emit) -> Step:
         left: Step | Rest = None  # By the tap, for this task: the last step, or a wait.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from render_serve.dialects.fields import INT64_MAX, Rules
 from render_serve.dialects.logprobs import TokenNames
-from render_serve.dialects.registry import Dialect
+from render_serve.dialects.registry import MESSAGES, RESPONSES, Dialect
 from render_serve.dialects.sampling import write_sampling_params
 from render_serve.dialects.tokens.reader import read_generate
 from render_serve.dialects.tokens.writer import GenerateWriter
@@ -43,6 +43,7 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
         usage=Usage(prepared.prompt_tokens),
         request=prepared.body.json,
         prompt_ids=[rendered.ids for rendered in results],
+        rendered=results,
         max_tokens=call.sampling.get("max_tokens", defaults.get("max_tokens")),
         warnings=prepared.warnings(*results),
     )
@@ -60,6 +61,7 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
         escaped=escaped,
         exact=Feature.MEDIA not in features,
         trimmed=prepared.trimmed or any(w.code == MEDIA_REPLACED for w in results[0].warnings),
+        needs_ids=_needs_ids(dialect, call),
     )
     has_text = not any(map(_is_ids, call.prompts))
     sequences: list[Run] = []
@@ -79,7 +81,18 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
             trace_headers=trace,
         )
         _add_sequences(sequences, request, reply, model.replies, read_options(call, prompt))
-    return Generation(sequences, dialect.writer(reply))
+    call_prefix = "toolu_" if dialect is MESSAGES else "call_"
+    return Generation(sequences, dialect.writer(reply), call_prefix=call_prefix)
+
+
+def _needs_ids(dialect: Dialect, call: Call) -> str | None:
+    if call.prefix is not None and call.prefix.messages is None:
+        return "prefix_token_ids"
+    if call.reply.return_assistant_tokens_mask:
+        return "return_assistant_tokens_mask"
+    if call.reply.return_token_ids and dialect in (RESPONSES, MESSAGES):
+        return "return_token_ids"
+    return None
 
 
 def generation_from_ids(

@@ -85,6 +85,8 @@ class Origin:
     exact: bool = True  # False: the IDs only measure the prompt and must never be forwarded.
     trimmed: bool = False  # Old turns or media were left out, as an engine would not have done.
     relayable: bool = True  # False once another sequence of the same call runs as token IDs.
+    # A field of the body that a stock engine would drop in silence. It rules out text mode.
+    needs_ids: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

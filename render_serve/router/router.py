@@ -28,6 +28,7 @@ from render_serve.router.pool.inspection import Inspector
 from render_serve.router.pool.monitor import Pool, PoolContext
 from render_serve.router.pool.names import Names
 from render_serve.router.pool.worker import State, Worker
+from render_serve.router.rollouts.recorder import Recorder
 from render_serve.router.router_options import RouterOptions
 from render_serve.router.routes import describe_worker
 
@@ -45,7 +46,9 @@ class Router:
         options: RouterOptions,
         discovery: Discovery,
         added: Sequence[ServedModel] = (),
+        recorder: Recorder | None = None,
     ) -> None:
+        self.recorder = recorder
         self._bases = [model, *added]
         self.models = list(self._bases)  # For the routes. The workers' adapters follow these.
         self._options = options
@@ -64,6 +67,9 @@ class Router:
     async def start(self) -> None:
         options, cleanup, transport = self._options, self._cleanup, self.transport
         await cleanup.enter_async_context(transport)
+        if self.recorder is not None:
+            self.recorder.start()
+            cleanup.push_async_callback(self.recorder.stop)
         first, *added = self._bases
         shared = PoolContext(
             options=options,
@@ -127,7 +133,10 @@ class Router:
         return Health(alive=True, ready=False, detail="no worker can take requests: see /workers")
 
     def describe(self) -> Mapping[str, Any]:
-        return {"router": {"policy": self._options.policy, "workers": len(self.workers)}}
+        facts: Json = {"policy": self._options.policy, "workers": len(self.workers)}
+        if self.recorder is not None:
+            facts["record"] = self.recorder.describe()
+        return {"router": facts}
 
     def report(self) -> Json:
         return {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import urlsplit
 
-from render_serve.protocol.flags import header_key, option, positive_int, seconds
+from render_serve.protocol.flags import byte_size, header_key, option, positive_int, seconds
 
 _SETTINGS = ("engine", "digest", "events", "replay", "role")
 _ROLES = ("prefill", "decode")
@@ -170,4 +170,18 @@ class RouterOptions:
     )
     max_index_blocks: int = option(
         2_000_000, "KV blocks in the index, at about 220 bytes each.", parse=positive_int
+    )
+    keep_sampled_tokens: bool = option(
+        False, "Start a conversation's next prompt with the token IDs that were sampled for it."
+    )
+    sampled_tokens_memory: int = option(
+        1 << 30,
+        "The memory for --keep-sampled-tokens. The conversations that rested longest go first.",
+        parse=byte_size,
+    )
+    record: str | None = option(
+        None,
+        "Write the token IDs of every finished sequence to this folder, for `render-serve "
+        "samples`. It implies --keep-sampled-tokens.",
+        metavar="DIR",
     )

@@ -16,7 +16,6 @@ from render_serve.api.logs import current_trace
 from render_serve.api.metrics import observe_first_token, observe_output
 from render_serve.api.offload import in_thread, offload, until_disconnect
 from render_serve.api.service import Service
-from render_serve.api.shares import Shares
 from render_serve.dialects.logprobs import TokenNames
 from render_serve.dialects.registry import Dialect, error_body
 from render_serve.dialects.streams import ItemWriter
@@ -71,7 +70,7 @@ async def generate(
     if not is_router and any(Feature.MEDIA in rendered.features for rendered in prepared.rendered):
         raise RenderError("the request holds media, which this worker cannot read")
     generation = await offload(lambda: generation_for(dialect, prepared, current_trace()))
-    return _Generated(service.shares, engine, generation, started, dialect.streams_overflow)
+    return _Generated(service, engine, generation, started, dialect.streams_overflow)
 
 
 async def generate_from_ids(service: Service, engine: TokenEngine, request: Request) -> Response:
@@ -79,7 +78,7 @@ async def generate_from_ids(service: Service, engine: TokenEngine, request: Requ
     body = await read_body(request, service.options)
     model = await service.select(request, body.json, strict=True)
     work = partial(generation_from_ids, model, body, service.limits, current_trace())
-    return _Generated(service.shares, engine, await offload(work), started)
+    return _Generated(service, engine, await offload(work), started)
 
 
 def _failed_stream(writer: Writer, path: str, error: ServeError) -> Response:
@@ -118,14 +117,16 @@ class _Generated(Response):
 
     def __init__(
         self,
-        shares: Shares,
+        service: Service,
         engine: TokenEngine,
         generation: Generation,
         started: float,
         streams_overflow: bool = False,
     ) -> None:
         super().__init__()
-        self._shares = shares
+        self._shares, self._recorder = service.shares, service.recorder
+        if self._recorder is not None:
+            generation.listeners = (*generation.listeners, self._recorder.record)
         self._streams_overflow = streams_overflow and generation.writer.reply.call.stream
         self._engine, self._generation, self._writer = engine, generation, generation.writer
         self._started: float | None = started
@@ -155,6 +156,8 @@ class _Generated(Response):
             try:
                 if not isinstance(first, RelayedReply):
                     self._generation.admitted(first)
+                elif self._recorder is not None and first.status == 200:
+                    self._recorder.missed_text_mode()
                 if isinstance(first, RelayedReply):
                     ending = await self._relay(first, scope["path"], receive, send)
                 elif self._writer.reply.call.stream:

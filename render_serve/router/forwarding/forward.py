@@ -8,7 +8,7 @@ from render_serve.backends.client import WorkerFault
 from render_serve.backends.connections import Connections
 from render_serve.backends.profile import Profile
 from render_serve.backends.streams import EventDecoder, next_delta
-from render_serve.pipeline.generation import Tappable
+from render_serve.pipeline.generation import Tappable, Weighted
 from render_serve.pipeline.overflow import reports_overflow
 from render_serve.protocol.conversation import Notice
 from render_serve.protocol.engine import (
@@ -187,7 +187,7 @@ class _Retries:
 
 
 @dataclasses.dataclass(eq=False)
-class _Stream(Tappable):
+class _Stream(Tappable, Weighted):
     _forwarder: Forwarder
     _request: TokenRequest
     _needs: Needs
@@ -205,6 +205,10 @@ class _Stream(Tappable):
     @property
     def warnings(self) -> Sequence[Notice]:
         return () if self._attempt.own_syntax else self._request.sampling.fallback_warnings
+
+    def weights(self) -> tuple[str | None, str | None]:
+        profile, adapter = self._attempt.lease.known.profile, self._request.adapter
+        return profile.weights, profile.adapters.get(adapter) if adapter else None
 
     async def __aiter__(self) -> AsyncIterator[TokenDelta]:
         is_due = False  # Whether a leg is yet to be sent.

@@ -25,6 +25,7 @@ _CAUSES = {
     "unprobed": "cannot be probed",
     "inexact": "cannot be sent these IDs, which nothing vouches for",
     "media": "cannot be sent media with token IDs",
+    "needs_ids": "can be sent this request only as text, which would lose its {}",
     "control_text": "would read control-token text in the request as control tokens "
     "(--control-tokens parse allows that)",
 }
@@ -51,6 +52,7 @@ class Needs:
     features: frozenset[Feature] = frozenset({Feature.TEXT})
     capabilities: frozenset[str] = frozenset()
     has_text: bool = False
+    needs_ids: str | None = None  # The field for whose sake the text must not be sent.
     escaped: bool = False
     early_grammar: bool = False  # Its constraint applies before the reasoning has ended.
     weights: str | None = None  # Set for a mid-stream failover.
@@ -78,6 +80,7 @@ def needs_of(request: TokenRequest, own_digest: str | None) -> Needs:
         features=origin.features | {Feature.TEXT},
         capabilities=capabilities,
         has_text=origin.relayable,
+        needs_ids=origin.needs_ids,
         escaped=origin.escaped,
     )
 
@@ -145,6 +148,10 @@ def decide(needs: Needs, profile: Profile, fallback: bool) -> Decision:
         return objection
     if needs.escaped and not profile.escapes:
         return Decision(None, "control_text")
+    if needs.needs_ids and objection.reason in ("capability", "media"):
+        return Decision(None, "capability", f"{lacking} together with {needs.needs_ids}")
+    if needs.needs_ids:
+        return Decision(None, "needs_ids", needs.needs_ids)
     return objection._replace(mode="text")
 
 
@@ -187,8 +194,8 @@ def refusal(
         message = f"the prompt has {needs.length} tokens, and the workers' context is {longest}"
         return "context_length", RenderError(message, param="input_tokens")
     if serving and all_up and all(d.reason == "capability" for d in serving):
-        name = serving[0].subject
-        error = RenderError(f"no worker supports {name}", param=_PARAMS.get(name, name))
+        name = serving[0].subject.partition(" ")[0]
+        error = RenderError(f"no worker supports {serving[0].subject}", param=_PARAMS.get(name, name))
         return "capability", error
     message = f"no worker can take this request: each {' or '.join(causes)}; see GET /workers"
     return (serving or refused)[0].reason, Unavailable(message)
