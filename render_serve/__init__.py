@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from render_serve.pipeline.renderer import Renderer
     from render_serve.protocol.errors import RenderError, SetupError
     from render_serve.protocol.rendered import Rendered
+    from render_serve.records.reader import read_samples
 
-__all__ = ["RenderError", "Rendered", "Renderer", "SetupError"]
+__all__ = ["RenderError", "Rendered", "Renderer", "SetupError", "read_samples"]
 
 # Lazy, so that a bare GPU host can import the kernels without the renderer's dependencies.
 _HOMES = {
@@ -16,6 +17,7 @@ _HOMES = {
     "SetupError": "protocol.errors",
     "Rendered": "protocol.rendered",
     "Renderer": "pipeline.renderer",
+    "read_samples": "records.reader",
 }
 
 

@@ -2,7 +2,13 @@ import render_serve
 
 
 def test_public_names():
-    assert render_serve.__all__ == ["RenderError", "Rendered", "Renderer", "SetupError"]
+    assert render_serve.__all__ == [
+        "RenderError",
+        "Rendered",
+        "Renderer",
+        "SetupError",
+        "read_samples",
+    ]
     assert all(getattr(render_serve, name).__name__ == name for name in render_serve.__all__)
 
 

@@ -9,7 +9,7 @@ import click
 
 from render_serve.protocol.errors import ServeError, SetupError
 
-_COMMANDS = ("serve", "router", "worker", "up", "render", "fingerprint", "diff", "bench")
+_COMMANDS = ("serve", "router", "worker", "up", "render", "samples", "fingerprint", "diff", "bench")
 
 
 class _Root(click.Group):

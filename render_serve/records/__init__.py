@@ -1,0 +1,1 @@
+"""The format that `--record` writes, and its reader. docs/record-format.md specifies both."""
