@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from jinja2 import Environment, TemplateError, nodes
@@ -18,6 +19,9 @@ LOOP_ATTRIBUTES = frozenset(
     {"index", "index0", "revindex", "revindex0", "first", "last", "length", "previtem", "nextitem"}
 )
 
+# What to write before and after the body of each `{% generation %}`, while a mask is worked out.
+generation_marks: ContextVar[tuple[str, str] | None] = ContextVar("generation_marks", default=None)
+
 
 class GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training. Its body is its own scope."""
@@ -30,7 +34,8 @@ class GenerationTag(Extension):
         return nodes.CallBlock(self.call_method("_body"), [], [], body).set_lineno(line)
 
     def _body(self, caller: Macro) -> str:
-        return caller()
+        marks = generation_marks.get()
+        return caller().join(marks) if marks else caller()
 
 
 class _DictMaker:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import jinja2
+from jinja2 import nodes
 from jinja2.utils import missing
 
 from render_serve.protocol.errors import LimitError, RenderError
@@ -50,6 +51,7 @@ class ChatTemplate:
         self.variables = frozenset(compiler.variables)
         self._defaults = {**dict.fromkeys(self.variables, missing), **sandbox.globals}
         self._plans = compiler.plans
+        self.has_generation_tags = self.tree.find(nodes.ExtensionAttribute) is not None
         self._mutates = mutates(self.tree)
         self._template = jinja2.Template.from_code(sandbox, code, sandbox.globals)
 
