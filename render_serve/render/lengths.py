@@ -17,14 +17,13 @@ _SLICE_CHARS = 1 << 16
 _CUT_TOKENS = 256
 
 
-def checked_ids(ids: Sequence[int], vocab_size: int) -> TokenIds:
+def checked_ids(ids: Sequence[int] | TokenIds, vocab_size: int, param: str = "prompt") -> TokenIds:
     """The caller's own IDs as an array."""
-    if len(ids) and not 0 <= min(ids) <= max(ids) < vocab_size:
+    ends = (ids.min(), ids.max()) if isinstance(ids, np.ndarray) and len(ids) else ids
+    if len(ids) and not 0 <= min(ends) <= max(ends) < vocab_size:
         index = next(i for i, token_id in enumerate(ids) if not 0 <= token_id < vocab_size)
-        raise RenderError(
-            f"prompt[{index}] is outside the vocabulary, whose IDs run from 0 to {vocab_size - 1}",
-            param="prompt",
-        )
+        why = f"is outside the vocabulary, whose IDs run from 0 to {vocab_size - 1}"
+        raise RenderError(f"{param}[{index}] {why}", param=param)
     return np.array(ids, dtype=np.uint32)
 
 

@@ -139,6 +139,10 @@ class PromptWriter:
             return Written(write(conversation, notes), features)
         return self._with_control_text(conversation, control_text, write, features, notes)
 
+    def has_generation_tags(self, conversation: Conversation) -> bool:
+        chosen = self._choose(conversation).template
+        return chosen is not None and chosen.template.has_generation_tags
+
     def _with_control_text(
         self,
         conversation: Conversation,

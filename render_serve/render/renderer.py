@@ -11,9 +11,16 @@ from typing import Self
 
 import numpy as np
 
-from render_serve.protocol.conversation import Conversation, Notices, Prompt
+from render_serve.protocol.conversation import Completion, Conversation, Notices, Prompt
 from render_serve.protocol.errors import RenderError, SetupError
-from render_serve.protocol.rendered import Feature, KeptPrefix, Rendered, RenderStats, Segment
+from render_serve.protocol.rendered import (
+    Feature,
+    KeptPrefix,
+    Rendered,
+    RenderStats,
+    Segment,
+    TokenIds,
+)
 from render_serve.render import budget
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.media import reads_only_text
@@ -39,6 +46,11 @@ from render_serve.render.loading.transformers_loader import HostedTokenizer
 from render_serve.render.loading.vllm_template import warn_of_vllms_template
 from render_serve.render.options import RenderOptions
 from render_serve.render.prompt_writer import PromptWriter
+from render_serve.render.spans.continuation import Continued, Continuer
+from render_serve.render.spans.drafts import Drafter
+from render_serve.render.spans.layout import Draft, lay_out
+from render_serve.render.spans.mask import Mask, cut_mask, mask_of
+from render_serve.render.spans.offsets import Spellings
 from render_serve.render.surrogates import LONE_SURROGATE, repair_text
 
 _BYTES_PER_SEGMENT = 2048  # Each is a call to the encoder.
@@ -68,7 +80,10 @@ class PromptRenderer:
             if options.prompt_format != "auto":
                 raise SetupError(f"the {self.extension.name} prompt format uses no --chat-template")
             self.extension = find_extension("none", files.config)
-        self._use(self._share(load_tokenizer(files, options, self.extension.make_tokenizer)))
+        tokenizer = self._share(load_tokenizer(files, options, self.extension.make_tokenizer))
+        eos = tokenizer.special_tokens.get("eos_token")
+        self.eos_token_ids = eos_token_ids(files, tokenizer.token_to_id(eos) if eos else None)
+        self._use(tokenizer)
         if options.match == "vllm" and not self.extension.builds_prompt:
             warn_of_vllms_template(files, options)
         limit = options.max_model_len
@@ -77,8 +92,6 @@ class PromptRenderer:
         )
         self.longest_limit = self.max_model_len  # That a request may name, for output or a cut.
         self.sampling_defaults = sampling_defaults(files)
-        eos = self.tokenizer.special_tokens.get("eos_token")
-        self.eos_token_ids = eos_token_ids(files, self.tokenizer.token_to_id(eos) if eos else None)
         # A model may have more embeddings than its tokenizer has tokens, and may generate them.
         self.id_limit = max(self.tokenizer.vocab_size, embedding_count(files))
 
@@ -99,6 +112,8 @@ class PromptRenderer:
         if options.media == "auto" and not reads_only_text(self.files.config):
             options = dataclasses.replace(options, media="reject")
         self._writer = PromptWriter(self._sources, tokenizer, self.extension, options)
+        self._drafter = Drafter(self._writer, tokenizer, self.eos_token_ids)
+        self._spellings = Spellings(tokenizer)
         self.templates = self._writer.templates
         self.control_tokens = self._writer.control_tokens
         self.cut_short = self._writer.cut_short  # The limit that stopped probing, if one did.
@@ -140,7 +155,8 @@ class PromptRenderer:
         """Renders the internal form.
 
         `date` stands in for the clock, and so yields to a pinned date. With `omit_media`, a
-        prompt that holds media is measured without it and gets no fingerprint.
+        prompt that holds media is measured without it and gets no fingerprint. `prefix` and
+        `masked` are for conversations.
         """
         date = self.options.date or date or self._today()
         notes = Notices()
@@ -149,6 +165,7 @@ class PromptRenderer:
         param = "messages" if is_chat else "prompt"
         limit = self.max_model_len if check_length and prompt.truncation is None else None
         length_check = LengthCheck(partial(self._count, prompt.cache_salt), limit, param)
+        draft = kept = mask = None
         if isinstance(prompt, Conversation):
             try:
                 written = self._writer.write(prompt, date, omit_media, notes, length_check)
@@ -156,6 +173,8 @@ class PromptRenderer:
                 raise RenderError("the request is nested too deeply") from None
             text, features, literal, escaped = written
             source: str | Sequence[int] = text
+            if prefix or masked:
+                draft = self._drafter.draft(prompt, written, date, notes)
         else:
             source, features = prompt.prompt, {Feature.TEXT, Feature.COMPLETION}
             literal, escaped = (), False
@@ -163,27 +182,38 @@ class PromptRenderer:
         if isinstance(source, str):
             budget.spend(2 * sys.getsizeof(source), "the prompt's text", param)
             length_check.check(source)
-            text, encoded = self._encode(source, literal, prompt, notes)
+            if prefix and draft:
+                encode = partial(self._encode_part, prompt, notes)
+                continuer = Continuer(self.tokenizer, encode, self.id_limit, limit)
+                kept = continuer.go_on(prefix, draft, masked, notes)
+            if kept:
+                text, encoded = kept.layout.text if kept.layout else "", kept.encoded
+            else:
+                text, encoded = self._encode(source, literal, prompt, notes)
         else:
             text, encoded = "", Encoded(checked_ids(source, self.id_limit))
         ids, cached_tokens, segments = encoded
         stats = RenderStats(was_written - started, perf_counter() - was_written, cached_tokens)
+        if masked and draft:
+            check_fits(len(ids), limit, param)
+            mask = self._mask(draft, kept, ids, notes)
         uncounted = self.extension.uncounted_tokens if is_chat else 0
         if prompt.truncation is not None:
             features.add(Feature.TRUNCATION)
             side = prompt.truncation.side or self.options.truncation_side
             keep = prompt.truncation.keep
             most = self.max_model_len if keep == -1 else self.longest_limit
-            kept = truncate(ids, keep, side, most, notes)
-            if len(kept) < len(ids):
-                ids, text, segments = kept, self.tokenizer.decode(kept.tolist()), ()
+            left = truncate(ids, keep, side, most, notes)
+            if len(left) < len(ids):
+                ids, text, segments = left, self.tokenizer.decode(left.tolist()), ()
                 uncounted = min(uncounted, len(ids)) if side == "left" else 0
+                mask = mask and cut_mask(mask, len(ids), side, notes)
         if check_length:
             check_fits(len(ids), self.max_model_len, param)
         budget.spend(len(ids) * budget.TOKEN_BYTES, "the prompt's tokens", param)
         return Rendered(
             ids=ids,
-            text=text if isinstance(source, str) else None,
+            text=text if isinstance(source, str) and (text or not kept) else None,
             fingerprint=None if Feature.MEDIA in features else self.digest,
             date=date,
             warnings=tuple(notes.values()),
@@ -192,7 +222,21 @@ class PromptRenderer:
             uncounted_tokens=uncounted,
             stats=stats,
             segments=segments or (Segment(ids, text or None),),
+            kept_tokens=kept.kept_tokens if kept else 0,
+            assistant_tokens_mask=mask.mask if mask else None,
+            message_spans=mask.spans if mask else None,
         )
+
+    def _mask(self, draft: Draft, kept: Continued | None, ids: TokenIds, notes: Notices) -> Mask:
+        layout = (kept and kept.layout) or lay_out(draft)
+        has_tags = self._writer.has_generation_tags(draft.chat)
+        tagged = partial(draft.write, draft.chat) if has_tags else None
+        count = kept.kept_tokens if kept else 0
+        return mask_of(layout, ids, count, self._spellings, draft.chat, notes, tagged)
+
+    def _encode_part(self, prompt: Prompt, notes: Notices, text: str, literal: Ranges) -> Encoded:
+        bare = Completion(prompt=text, add_special_tokens=False, cache_salt=prompt.cache_salt)
+        return self._encode(text, literal, bare, notes)[1]
 
     def _count(self, cache_salt: str | None, piece: str) -> int:
         """The tokens that a slice of a prompt surely has: a token beside it may take its spaces."""
