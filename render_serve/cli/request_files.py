@@ -8,10 +8,14 @@ from itertools import chain
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from render_serve.dialects.registry import CHAT, DIALECTS, guess_dialect
-from render_serve.protocol.errors import RenderError
+from render_serve.protocol.errors import RenderError, SetupError
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_JSON = {
+    b"PAR1": "Parquet: write it as JSON Lines first, as Dataset.to_json does",
+    b"\x1f\x8b\x08": "compressed: pipe it through zcat",
+}
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -39,10 +43,14 @@ def read_requests(file: BinaryIO, progress: Callable[[int], object]) -> Iterator
 
 def _lines(file: BinaryIO, progress: Callable[[int], object]) -> Iterator[tuple[int, str]]:
     buffered = io.BufferedReader(cast("io.RawIOBase", file))
-    encoding = json.detect_encoding(buffered.peek(4)[:4])
+    head = buffered.peek(4)[:4]
+    for magic, what in _NOT_JSON.items():
+        if head.startswith(magic):
+            raise SetupError(f"the input is {what}")
+    encoding = json.detect_encoding(head)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
     for number, line in enumerate(io.TextIOWrapper(buffered, encoding, errors), 1):
-        progress(len(line))
+        progress(len(line.encode(encoding, errors)))
         yield number, line.lstrip("\ufeff")  # Files that were joined each bring a BOM.
 
 
@@ -53,13 +61,29 @@ def _values(lines: Iterator[tuple[int, str]]) -> Iterator[Record]:
     rest: Iterable[tuple[int, str]] = lines
     if any(record.error for record in _parse(*first)):
         # Either JSON that is spread over lines, or JSON Lines with a bad first line.
-        rest = list(lines)
-        whole = list(_parse(first[0], first[1] + "".join(line for _, line in rest)))
-        if not whole[-1].error or not any(_is_whole_line(line) for _, line in rest):
+        held = list(_through_two_whole(lines))
+        whole = _parse_together(first, held)
+        if not whole[-1].error and (more := list(lines)):
+            whole = _parse_together(first, held := held + more)
+        if not whole[-1].error or not any(_is_whole_line(line) for _, line in held):
             yield from whole
             return
+        rest = chain(held, lines)
     for number, line in chain([first], rest):
         yield from _parse(number, line.rstrip("\n"))
+
+
+def _through_two_whole(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """No value holds two objects with no comma between, so one that began before has ended."""
+    run = 0
+    for number, line in lines:
+        yield number, line
+        if (run := run + 1 if _is_whole_line(line) else 0) == 2:
+            return
+
+
+def _parse_together(first: tuple[int, str], rest: list[tuple[int, str]]) -> list[Record]:
+    return list(_parse(first[0], first[1] + "".join(line for _, line in rest)))
 
 
 def _is_whole_line(line: str) -> bool:
@@ -96,13 +120,18 @@ def _unpacked(records: Iterator[Record]) -> Iterator[Record]:
             yield record
 
 
+def is_batch_line(value: Any) -> bool:
+    """Whether it is a line of an OpenAI batch file."""
+    return isinstance(value, dict) and "body" in value and isinstance(value.get("url"), str)
+
+
 def request_of(record: Record, api: str = "auto") -> tuple[str, Any]:
     """The path that a record is for, and its body. Raises `RenderError`."""
     if record.error:
         raise RenderError(record.error)
     body = {"messages": record.value} if isinstance(record.value, list) else record.value
-    if isinstance(body, dict) and "body" in body and isinstance(body.get("url"), str):
-        if body["url"] not in DIALECTS:  # A line of an OpenAI batch file.
+    if is_batch_line(body):
+        if body["url"] not in DIALECTS:
             raise RenderError(f"url must be one of {', '.join(DIALECTS)}")
         return body["url"], body["body"]
     named = next((dialect for dialect in DIALECTS.values() if dialect.name == api), None)
