@@ -85,6 +85,8 @@ HONOURED = {
     **each("text.format output_config.format", FORMAT),
     **each("tools.parameters tools.input_schema", {"type": "object"}),
     "messages": OTHER,
+    "prefix_token_ids": [5],
+    "return_assistant_tokens_mask": True,
     (COMPLETIONS, "prompt"): "other",
     (COMPLETIONS, "logprobs"): 2,
     (COMPLETIONS, "add_special_tokens"): False,
@@ -128,6 +130,8 @@ REFUSED = {
     "prompt_cache_options.prewarm": True,
     "resumption.token": "x",
     (CHAT, "tools.type"): "custom",
+    (COMPLETIONS, "prefix_token_ids"): [5],
+    (COMPLETIONS, "return_assistant_tokens_mask"): True,
     "tools.custom": With({"name": "x"}, tool(type="custom")),
 }
 WARNED = {
@@ -249,6 +253,12 @@ def test_no_parameter_is_ignored(path, parameters):
     names = parameters(path)
     assert len(names) > 15
     assert sorted(name for name in names if not is_as_listed(path, name)) == []
+
+
+@pytest.mark.parametrize("path", SIMPLE)
+def test_our_own_parameters_are_not_ignored_either(path):
+    names = ("prefix_token_ids", "return_assistant_tokens_mask", "return_token_ids")
+    assert [name for name in names if not is_as_listed(path, name)] == []
 
 
 def test_asking_for_what_happens_anyway_earns_no_warning():

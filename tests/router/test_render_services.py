@@ -79,6 +79,17 @@ async def test_remote_prompts_equal_local_ones(smol, services, transport):
     assert since(before) == {"ok": 3, "refused": 1}
 
 
+async def test_prefixes_and_masks_are_rendered_by_the_router(smol, services, transport):
+    remote = Front(smol, services, transport)
+    prefix = (await remote.render(job("Hi")))[0].token_ids + smol.render_request(
+        COMPLETIONS, {"prompt": "Yes?<|im_end|>"}
+    )[0].token_ids
+    (kept,) = await remote.render(job("Hi", "Yes?", "Bye", prefix_token_ids=prefix))
+    (masked,) = await remote.render(job("Hi", "Yes?", return_assistant_tokens_mask=True))
+    assert (kept.kept_tokens, sum(masked.assistant_tokens_mask)) == (len(prefix), 3)
+    assert len(transport.urls) == 1
+
+
 async def test_a_services_context_length_does_not_show(smol, transport):
     short = Renderer.from_pretrained(model_folder(SMOL), max_model_len=100)
     long = "word " * 200

@@ -233,6 +233,76 @@ def test_messages_stop_reasons(claude, stream):
     assert converse(claude, stream, messages=HI, max_tokens=1).stop_reason == "max_tokens"
 
 
+def chat_turn(oai, claude, stream, history, extra):
+    """These three give the prompt's IDs, the reply's, their logprobs and the next history."""
+    request = {"model": "m", "messages": history, "tools": [TOOL], "logprobs": True}
+    if stream:
+        with oai.chat.completions.stream(**request, extra_body=extra) as events:
+            chunks = [event.chunk for event in events if event.type == "chunk"]
+            reply = events.get_final_completion()
+    else:
+        chunks = [reply := oai.chat.completions.create(**request, extra_body=extra)]
+    (choice,) = reply.choices
+    sampled = [token for chunk in chunks for token in chunk.choices[0].token_ids]
+    calls = choice.message.tool_calls or ()
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "41"} for call in calls]
+    logprobs = [entry.logprob for entry in choice.logprobs.content]
+    return reply.prompt_token_ids, sampled, logprobs, [*history, choice.message, *results]
+
+
+def responses_turn(oai, claude, stream, history, extra):
+    request = {"tools": [RESPONSES_TOOL], "include": ["message.output_text.logprobs"]}
+    reply = respond(oai, stream, input=history, extra_body=extra, **request)
+    calls = [item for item in reply.output if item.type == "function_call"]
+    results = [
+        {"type": "function_call_output", "call_id": call.call_id, "output": "41"} for call in calls
+    ]
+    history = [*history, *reply.output, *results]
+    return reply.prompt_token_ids, reply.token_ids, reply.token_logprobs, history
+
+
+def messages_turn(oai, claude, stream, history, extra):
+    extra = extra | {"logprobs": True}
+    reply = converse(claude, stream, messages=history, tools=[ANTHROPIC_TOOL], extra_body=extra)
+    calls = [block for block in reply.content if block.type == "tool_use"]
+    results = [{"type": "tool_result", "tool_use_id": call.id, "content": "41"} for call in calls]
+    turns = [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+    output = reply.usage.output_tokens_details
+    assert stream or reply.token_ids == output.token_ids
+    return reply.prompt_token_ids, output.token_ids, output.token_logprobs, [*history, *turns]
+
+
+@pytest.mark.parametrize("turn", [chat_turn, responses_turn, messages_turn])
+def test_the_ids_of_one_turn_are_the_prefix_of_the_next(oai, claude, engine, stream, turn):
+    # No template would write this call again, and no encoder would cut it so.
+    call = '<tool_call>{"name":"count","arguments":{"item":"nut"}}</tool_call>'
+    script = [token for char in f"<think>Hm.</think>{call}" for token in engine.encode(char)]
+    engine.scripts.clear()
+    engine.say(script, script, script)
+    history, sequence = HI, []
+    for _ in range(3):
+        extra = {"return_token_ids": True, "prefix_token_ids": sequence}
+        prompt, sampled, logprobs, history = turn(oai, claude, stream, history, extra)
+        assert prompt == engine.requests[-1].token_ids.tolist()
+        assert (sampled, logprobs) == ([*script, engine.eos], [-0.25] * (len(script) + 1))
+        assert prompt[: len(sequence)] == sequence
+        added = agent_renderer().tokenizer.decode(prompt[len(sequence) :])
+        assert not sequence or added == "\n<|im_start|>tool\n41<|im_end|>\n<|im_start|>assistant\n"
+        sequence = prompt + sampled
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_ids_cover_a_reply_that_was_cut(oai, claude, engine, stream):
+    """Without logprobs, most steps of a stream take a short cut past the plain writer."""
+    said, extra = engine.encode("one two three four five"), {"return_token_ids": True}
+    engine.chunk = 1
+    engine.say(said, said)
+    message = converse(claude, stream, messages=HI, max_tokens=4, extra_body=extra)
+    assert message.usage.output_tokens_details.token_ids == said[:4]
+    response = respond(oai, stream, input="Hi", extra_body=extra | {"stop": " four"})
+    assert (response.output_text, response.token_ids) == ("one two three", said[:4])
+
+
 class Stock(pydantic.BaseModel):
     count: int
 
