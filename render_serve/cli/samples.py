@@ -33,13 +33,11 @@ def _write_samples(paths: tuple[Path, ...]) -> int:
     import msgspec
     from tqdm import tqdm
 
-    from render_serve.records.lines import FILE_NAME
     from render_serve.records.prefix_tree import Spill
     from render_serve.records.reader import find_files, read_file
     from render_serve.records.trajectories import Trajectories
 
-    if not (files := find_files(paths)):
-        raise SetupError(f"there is no {FILE_NAME.format('*')} in {', '.join(map(str, paths))}")
+    files = find_files(paths)
     size, failed = sum(path.stat().st_size for path in files), 0
     # On a terminal, the results themselves show the progress.
     shown = {"delay": 1, "disable": sys.stdout.isatty() or not sys.stderr.isatty()}

@@ -4,7 +4,7 @@ import codecs
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +42,16 @@ def read_samples(*paths: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
         yield from trajectories.join()[1]
 
 
-def find_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """Raises `OSError` for a folder that cannot be listed, which `glob` would take as empty."""
-    files: list[Path] = []
+def find_files(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
+    """Raises `OSError` if there is none, or for a folder that cannot be listed."""
+    files, pattern = list[Path](), FILE_NAME.format("*")
     for path in map(Path, paths):
         if path.is_dir():
-            files += sorted(file for file in path.iterdir() if file.match(FILE_NAME.format("*")))
+            files += sorted(file for file in path.iterdir() if file.match(pattern))
         else:
             files.append(path)
+    if not files:
+        raise FileNotFoundError(f"there is no {pattern} in {list(map(str, paths))}")
     return files
 
 
@@ -69,10 +71,14 @@ def read_file(
                         )
                     trajectories.add(_decode(text))
                 except (ValueError, msgspec.DecodeError, RecursionError) as error:
-                    # A machine that crashes can leave zeros where it had not yet stored the data.
-                    is_cut = type(error) is msgspec.DecodeError and text[0] in b"{\0"
-                    is_torn = is_cut and not is_whole
+                    is_torn = not is_whole and _is_unfinished(text, error)
                     cause = "left out, since it was not written to its end" if is_torn else error
                     yield f"{path}, line {number}: {cause}", is_torn
             if not is_whole:
                 return  # What a router adds from now on would look like a line of its own.
+
+
+def _is_unfinished(text: bytes, error: Exception) -> bool:
+    """A machine that crashes can leave zeros where it had not yet stored the data."""
+    is_json_cut = type(error) is msgspec.DecodeError and "trailing characters" not in str(error)
+    return text.endswith(b"\0") or (is_json_cut and text.startswith(b"{"))

@@ -18,6 +18,7 @@ from tests.support.records import files_in, plain_lines, plain_samples, record, 
 GOLDEN = Path(__file__).parent / "version_1"  # Never edit it: users hold files like this one.
 (GOLDEN_FILE,) = files_in(GOLDEN)
 LINES = GOLDEN_FILE.read_bytes().splitlines(keepends=True)
+TENANT = "5a258577de8ec70d72ceeac9a06f9c7e"
 
 
 def brief(directory):
@@ -44,9 +45,6 @@ def test_version_1_still_opens():
     assert (other["tenant"], other["adapter"], other["fingerprint"]) == (TENANT, "tuned", "")
     assert (other["assistant_tokens_mask"], other["has_logprobs"]) == ([0] * 6 + [1], False)
     assert [retried, last, other] == plain_samples(GOLDEN)
-
-
-TENANT = "5a258577de8ec70d72ceeac9a06f9c7e"
 
 
 async def test_equal_replies_each_start_a_trajectory_of_their_own(tmp_path):
@@ -165,6 +163,7 @@ def test_files_may_be_joined_saved_again_or_hold_later_keys(tmp_path):
         (LINES[1][:50] + b"\n", "truncated|malformed"),
         (b"\xff\xfe\n", "malformed"),
         (b"not a record", "malformed"),
+        (b"".join(LINES[1:]).replace(b"\n", b"\r"), "trailing characters"),
         (b'{"token_ids": [1]}\n', "missing required field `version`"),
         (b'{"a":' + b"[" * 100_000 + b"\n", ""),
         (changed(1, base="gone"), "its base 'gone' is on no earlier line"),
@@ -183,9 +182,10 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
         brief(write(tmp_path, LINES[0], line))
 
 
-def test_a_missing_folder_is_no_empty_record(tmp_path):
+@pytest.mark.parametrize("name", ["", "typo"])
+def test_a_wrong_folder_is_no_empty_record(tmp_path, name):
     with pytest.raises(FileNotFoundError):
-        brief(tmp_path / "typo")
+        brief(tmp_path / name)
 
 
 def test_a_trainer_imports_no_server():
