@@ -22,6 +22,7 @@ from render_serve.dialects.fields import Rules, quoted
 from render_serve.dialects.registry import FREE_CACHE_PATH
 from render_serve.dialects.tokens.writer import DATE_HEADER, MODEL_HEADER
 from render_serve.pipeline.body import LARGE_BYTES, Body
+from render_serve.pipeline.kept_tokens import TokenMemory
 from render_serve.pipeline.known_bodies import model_names
 from render_serve.pipeline.model import ModelIdentity, ServedModel
 from render_serve.pipeline.prepare import (
@@ -34,7 +35,7 @@ from render_serve.pipeline.prepare import (
     recall_for,
 )
 from render_serve.protocol.call import Call
-from render_serve.protocol.conversation import Json
+from render_serve.protocol.conversation import Conversation, Json
 from render_serve.protocol.engine import TokenEngine
 from render_serve.protocol.errors import NotFound, refuse
 from render_serve.protocol.rendered import Rendered
@@ -60,6 +61,7 @@ class Service:
     engine: TokenEngine | None = None  # None on the render service.
     render_pool: RenderPool | None = None
     refresh_models: Callable[[], Awaitable[None]] | None = None  # Brings `models` up to date.
+    memory: TokenMemory | None = None
     recorder: RolloutSink | None = None
 
     @property
@@ -163,13 +165,13 @@ class Service:
         `read` is the result of `read_turn`, from a route that needs the body if this raises.
         """
         model, body = read or await self.read_turn(request, path, purpose)
-        options = PrepareOptions(purpose, self.limits, _date(request), omit_media)
-        if self.render_pool is None:
-            work = partial(prepare, model, path, body, options)
-        else:
+        options = PrepareOptions(purpose, self.limits, _date(request), omit_media, self.memory)
+        work = partial(prepare, model, path, body, options)
+        if self.render_pool is not None:
             call = await offload(lambda: read_request(model, path, body, options))
-            given = await self.render_pool.render(model, path, body, call, options)
-            work = partial(prepare_call, model, body, call, options, given)
+            if self.memory is None or not _has_replies(call):  # Only this process has the memory.
+                given = await self.render_pool.render(model, path, body, call, options)
+                work = partial(prepare_call, model, body, call, options, given)
         prepared = await offload(work, is_slow=len(body.raw) >= LARGE_BYTES)
         for rendered in prepared.rendered:
             observe_render(rendered)
@@ -181,6 +183,11 @@ class Service:
 def _served(model: ModelIdentity) -> ServedModel:
     assert isinstance(model, ServedModel), "only a process with a tokenizer has such routes"
     return model
+
+
+def _has_replies(call: Call) -> bool:
+    chats = (prompt for prompt in call.prompts if isinstance(prompt, Conversation))
+    return any(message.role == "assistant" for chat in chats for message in chat.messages)
 
 
 async def remember(prepared: Prepared) -> None:

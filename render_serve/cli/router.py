@@ -40,6 +40,7 @@ def command(model: str, **values: Any) -> None:
         engine=router,
         render_pool=pool,
         refresh_models=router.refresh_models,
+        memory=router.memory,
         recorder=recorder,
     )
     serve(service, listener, [router_routes(router.report)])

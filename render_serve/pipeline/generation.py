@@ -140,7 +140,7 @@ class Generation:
             headers=stream.headers,
             weights=weights,
             adapter_weights=adapter,
-            hides_call=reader._second_call,
+            hides_call=reader.hides_call,
         )
         for listener in self.listeners:
             listener(rollout)

@@ -8,6 +8,7 @@ import dataclasses
 import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from render_serve.dialects.fields import DEFAULT_RULES, Rules, check_count
@@ -16,6 +17,7 @@ from render_serve.dialects.sampling import refuse_foreign_sampling
 from render_serve.dialects.wishes import dropped_transfer
 from render_serve.pipeline.body import Body
 from render_serve.pipeline.field_paths import locate_error, locate_notice, locate_span
+from render_serve.pipeline.kept_tokens import Lookup, TokenMemory, render_kept
 from render_serve.pipeline.known_bodies import Recall
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.call import Call
@@ -43,6 +45,7 @@ class PrepareOptions(NamedTuple):
     limits: Rules = DEFAULT_RULES
     date: datetime.date | None = None  # In place of today's.
     omit_media: bool = False
+    memory: TokenMemory | None = None  # A router's, of the tokens that were sampled.
 
 
 @dataclass(slots=True)
@@ -56,6 +59,7 @@ class Prepared:
     sampling: list[SamplingParams]  # Only to generate or render.
     trimmed: bool
     turn: turns.Turn | None = None
+    lookup: Lookup | None = None  # In `PrepareOptions.memory`.
 
     def keep(self) -> None:
         """Lets the conversation's next turn go on from this one. It can wait for the reply."""
@@ -113,16 +117,26 @@ def prepare_call(
     given: Sequence[Rendered] = (),
 ) -> Prepared:
     """The second half. `given` are the prompts, if they have been rendered elsewhere."""
-    prepared = Prepared(model, body, call, [dataclasses.replace(each) for each in given], [], False)
+    prepared = Prepared(model, body, call, [], [], False)
     purpose, context = options.purpose, model.renderer.max_model_len
     checks_length = purpose not in ("inspect", "count")
-    if call.trims_history and context is not None:
+
+    def render(at: int, call: Call) -> Rendered:
+        if given:
+            return dataclasses.replace(given[at])
+        if not call.trims_history or context is None:
+            return _render(model, call.prompts[at], call, options, checks_length)
         rendered, prepared.trimmed = _render_to_fit(model, call, options, context)
-        prepared.rendered = [rendered]
         if checks_length:
             check_fits(len(rendered.ids), context, "input")
-    elif not given:
-        prepared.rendered = [_render(model, p, call, options, checks_length) for p in call.prompts]
+        return rendered
+
+    for at, prompt in enumerate(call.prompts):
+        if options.memory is None or call.prefix or not isinstance(prompt, Conversation):
+            prepared.rendered.append(render(at, call))
+        else:
+            lookup = prepared.lookup = options.memory.look_up(model, prompt, options.date)
+            prepared.rendered.append(render_kept(lookup, call, partial(render, at), context))
     for prompt, rendered in zip(call.prompts, prepared.rendered, strict=True):
         notices = [] if purpose == "count" else _lowered(call, len(rendered.ids), context)
         if purpose in ("generate", "render"):

@@ -86,7 +86,7 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
 
 
 def _needs_ids(dialect: Dialect, call: Call) -> str | None:
-    if call.prefix is not None and call.prefix.messages is None:
+    if call.prefix is not None:
         return "prefix_token_ids"
     if call.reply.return_assistant_tokens_mask:
         return "return_assistant_tokens_mask"

@@ -25,7 +25,8 @@ class SequenceReader:
     counts_cache: bool = True  # Of the sequences that share a prompt, only one does.
 
     _cached_tokens = _reasoning_tokens = 0
-    _before_answer, _second_call = True, False
+    _before_answer = True
+    hides_call = False  # The sequence was ended at a second call, which the caller is not shown.
 
     def __post_init__(self) -> None:
         self._filters = not (self.options.include_reasoning and self.options.parallel_tool_calls)
@@ -74,7 +75,7 @@ class SequenceReader:
                 logprobs = logprobs and logprobs[: len(ids)]
             if self._filters:
                 events = self._filter(events)
-                if self._second_call:
+                if self.hides_call:
                     finish, stop_reason = "stop", None
             if finish is not None:
                 warnings = reader.warnings()
@@ -124,7 +125,7 @@ class SequenceReader:
                 and event.index
                 and not self.options.parallel_tool_calls
             ):
-                self._second_call = True
+                self.hides_call = True
                 break
             if self.options.include_reasoning or not isinstance(event, ReasoningDelta):
                 kept.append(event)

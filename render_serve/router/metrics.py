@@ -31,6 +31,17 @@ REMOTE_RENDERS = Counter(
     "Renders meant for a render service. All but 'ok' were done locally.",
     ["result"],
 )
+KEPT_PROMPTS = Counter(
+    "render_serve_router_kept_prompts",
+    "Chats, by whether the sampled tokens of their latest assistant message were kept, or why not.",
+    ["outcome"],
+)
+KEPT_REPLIES = Counter(
+    "render_serve_router_kept_replies",
+    "Replies, by whether their tokens were stored for a next turn, or why not.",
+    ["outcome"],
+)
+KEPT_BYTES = Gauge("render_serve_router_kept_bytes", "The memory that sampled tokens take.")
 QUEUE_DEPTH = Gauge("render_serve_router_queue_depth", "Sequences that wait for a worker.")
 INDEX_BLOCKS = Gauge("render_serve_router_index_blocks", "KV blocks known from events.")
 WORKERS = Gauge("render_serve_router_workers", "Workers in the pool.", ["state", "grade"])

@@ -28,6 +28,7 @@ from render_serve.router.pool.inspection import Inspector
 from render_serve.router.pool.monitor import Pool, PoolContext
 from render_serve.router.pool.names import Names
 from render_serve.router.pool.worker import State, Worker
+from render_serve.router.rollouts.memory import SampledTokens
 from render_serve.router.rollouts.recorder import Recorder
 from render_serve.router.router_options import RouterOptions
 from render_serve.router.routes import describe_worker
@@ -49,6 +50,8 @@ class Router:
         recorder: Recorder | None = None,
     ) -> None:
         self.recorder = recorder
+        keeps = options.keep_sampled_tokens or options.record is not None
+        self.memory = SampledTokens(options.sampled_tokens_memory) if keeps else None
         self._bases = [model, *added]
         self.models = list(self._bases)  # For the routes. The workers' adapters follow these.
         self._options = options
@@ -91,6 +94,7 @@ class Router:
             router.start(connections, cleanup)
         metrics.QUEUE_DEPTH.set_function(self._queued)
         metrics.INDEX_BLOCKS.set_function(lambda: self.index.blocks)
+        metrics.KEPT_BYTES.set_function(lambda: self.memory.tree.bytes if self.memory else 0)
         pool.reconcile(await self._discovery.targets())
         cleanup.callback(asyncio.create_task(self._discover(pool)).cancel)
         began = time.monotonic()
@@ -134,6 +138,8 @@ class Router:
 
     def describe(self) -> Mapping[str, Any]:
         facts: Json = {"policy": self._options.policy, "workers": len(self.workers)}
+        if self.memory is not None:
+            facts["sampled_tokens"] = self.memory.describe()
         if self.recorder is not None:
             facts["record"] = self.recorder.describe()
         return {"router": facts}

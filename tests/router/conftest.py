@@ -16,7 +16,11 @@ def front(fleet, smol):
             smol, router, role="router", api_key="callers", max_requests=max_requests
         )
         service = dataclasses.replace(
-            service, models=router.models, refresh_models=router.refresh_models
+            service,
+            models=router.models,
+            refresh_models=router.refresh_models,
+            memory=router.memory,
+            recorder=router.recorder,
         )
         transport = httpx.ASGITransport(create_app(service, [router_routes(router.report)]))
         headers = {"authorization": "Bearer callers", "x-api-key": "callers"}

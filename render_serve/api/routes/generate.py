@@ -22,7 +22,9 @@ from render_serve.dialects.streams import ItemWriter
 from render_serve.dialects.writing import Reply, Writer, add_step, new_id
 from render_serve.pipeline.field_paths import locate_refusal
 from render_serve.pipeline.generation import Generation, Rest
+from render_serve.pipeline.kept_tokens import Lookup, keep_reply
 from render_serve.pipeline.overflow import check_relayed
+from render_serve.pipeline.prepare import rules_for
 from render_serve.pipeline.sequences import generation_for, generation_from_ids
 from render_serve.protocol.call import Call
 from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenStream
@@ -69,8 +71,13 @@ async def generate(
         return _failed_stream(dialect.writer(reply), path, error)
     if not is_router and any(Feature.MEDIA in rendered.features for rendered in prepared.rendered):
         raise RenderError("the request holds media, which this worker cannot read")
+    if lookup := prepared.lookup:
+        lookup.claim()
     generation = await offload(lambda: generation_for(dialect, prepared, current_trace()))
-    return _Generated(service, engine, generation, started, dialect.streams_overflow)
+    if lookup:
+        reply, rules = generation.writer.reply, rules_for(prepared.model, service.limits)
+        generation.listeners = [partial(keep_reply, lookup, dialect, reply, rules)]
+    return _Generated(service, engine, generation, started, dialect.streams_overflow, lookup)
 
 
 async def generate_from_ids(service: Service, engine: TokenEngine, request: Request) -> Response:
@@ -122,6 +129,7 @@ class _Generated(Response):
         generation: Generation,
         started: float,
         streams_overflow: bool = False,
+        lookup: Lookup | None = None,
     ) -> None:
         super().__init__()
         self._shares, self._recorder = service.shares, service.recorder
@@ -132,6 +140,8 @@ class _Generated(Response):
         self._started: float | None = started
         self._events: _EventStream | None = None
         self._unpaid: list[int] = []
+        self._lookup = lookup
+        self._kept_headers: Mapping[str, str] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._shares.take(model := self._generation.sequences[0][0].model or "")
@@ -154,10 +164,7 @@ class _Generated(Response):
         async with until_disconnect(receive):
             first = await self._engine.generate(self._generation.sequences[0][0])
             try:
-                if not isinstance(first, RelayedReply):
-                    self._generation.admitted(first)
-                elif self._recorder is not None and first.status == 200:
-                    self._recorder.missed_text_mode()
+                self._admitted(first)
                 if isinstance(first, RelayedReply):
                     ending = await self._relay(first, scope["path"], receive, send)
                 elif self._writer.reply.call.stream:
@@ -173,6 +180,21 @@ class _Generated(Response):
         else:
             await ending[0].write(ending[1], last=True)
 
+    def _admitted(self, first: TokenStream | RelayedReply) -> None:
+        if not isinstance(first, RelayedReply):
+            self._generation.admitted(first)
+        elif self._recorder is not None and first.status == 200:
+            self._recorder.missed_text_mode()
+        if lookup := self._lookup:
+            if isinstance(first, RelayedReply):
+                lookup.give_up("text_mode")
+            lookup.count()
+            kept = self._writer.reply.rendered[0].kept_tokens if lookup.prefix else 0
+            self._kept_headers = {
+                "x-render-kept": lookup.outcome,
+                "x-render-kept-tokens": str(kept),
+            }
+
     async def _write_whole(self, first: TokenStream) -> Response:
         choices: list[list[Step]] = [[] for _ in self._generation.sequences]
 
@@ -183,7 +205,8 @@ class _Generated(Response):
             add_step(choices[step.index], step)
 
         def write() -> Response:
-            return json_response(self._writer.whole(choices), 200, first.headers)
+            headers = {**first.headers, **self._kept_headers}
+            return json_response(self._writer.whole(choices), 200, headers)
 
         await self._generation.run(self._engine, first, keep)
         return await in_thread(write) if budget.is_large() else write()
@@ -199,7 +222,7 @@ class _Generated(Response):
         self, first: TokenStream, path: str, receive: Receive, send: Send
     ) -> Response | tuple[_EventStream, bytes]:
         writer = self._writer
-        headers = {**first.headers, **_STREAM_HEADERS}
+        headers = {**first.headers, **self._kept_headers, **_STREAM_HEADERS}
         events = self._events = _EventStream(receive, send, 200, headers)
         # A single sequence has been admitted. Several begin with their first step.
         if is_single := len(self._generation.sequences) == 1:
@@ -234,6 +257,7 @@ class _Generated(Response):
         self, reply: RelayedReply, path: str, receive: Receive, send: Send
     ) -> Response | tuple[_EventStream, bytes]:
         headers = {k.lower(): v for k, v in reply.headers.items() if k.lower() not in _NOT_RELAYED}
+        headers |= self._kept_headers
         if not headers.get("content-type", "").startswith("text/event-stream"):
             whole = b"".join([data async for data in reply.body])
             if reply.status != 200:

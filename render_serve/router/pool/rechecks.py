@@ -36,6 +36,8 @@ class Rechecks:
     def consider(self, worker: Worker, known: Inspected, origin: Origin | None) -> None:
         if not known.profile.features or origin is None or budget.spent() > _MAX_BYTES:
             return
+        if origin.needs_ids:  # The engine knows nothing of that field, such as a prefix.
+            return
         if origin.trimmed or (known.predicted and Feature.TRUNCATION in origin.features):
             return
         if worker not in self._running and random.random() < self._rate:

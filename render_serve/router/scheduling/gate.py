@@ -195,7 +195,9 @@ def refusal(
         return "context_length", RenderError(message, param="input_tokens")
     if serving and all_up and all(d.reason == "capability" for d in serving):
         name = serving[0].subject.partition(" ")[0]
-        error = RenderError(f"no worker supports {serving[0].subject}", param=_PARAMS.get(name, name))
+        error = RenderError(
+            f"no worker supports {serving[0].subject}", param=_PARAMS.get(name, name)
+        )
         return "capability", error
     message = f"no worker can take this request: each {' or '.join(causes)}; see GET /workers"
     return (serving or refused)[0].reason, Unavailable(message)
