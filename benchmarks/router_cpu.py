@@ -1,6 +1,6 @@
 """The router's CPU time beside smg's, for a next turn, a short request and a streamed token.
 
-python -m benchmarks.router_cpu --smg PATH [--checkout DIR] [CASE...]
+python -m benchmarks.router_cpu --smg PATH [--checkout DIR] [--keep] [CASE...]
 
 Each router has default flags and the first core. They take turns before one stand-in for vLLM,
 which shares the last core with the client. Ours sends it token IDs, and smg passes text through.
@@ -74,6 +74,25 @@ async def one_by_one(requests: list[Request], router: Contestant) -> Tally:
     return tally
 
 
+async def in_conversation(requests: list[Request], router: Contestant) -> Tally:
+    """As `one_by_one`, but each turn holds the router's own reply to the one before."""
+    tally, body = Tally(), json.loads(requests[0].body) | {"max_tokens": 1}
+    for number, request in enumerate(requests):
+        data, before = json.dumps(body).encode(), router.cpu_s()
+        async with router.session.post(router.server.url + CHAT, data=data) as reply:
+            message = (await reply.json())["choices"][0]["message"]
+        await asyncio.sleep(0.002)
+        if number and reply.headers.get("x-render-kept", "kept") != "kept":
+            raise SystemExit(
+                f"{router.server.url} kept no tokens: {reply.headers['x-render-kept']}"
+            )
+        if number > 1:  # By then the router knows the conversation.
+            tally = tally.plus(Tally(router.cpu_s() - before, 1))
+        news = f"{number}: {json.loads(request.body)['messages'][-1]['content']}"
+        body["messages"] += [message, {"role": "user", "content": news}]
+    return tally
+
+
 async def at_once(requests: list[Request], router: Contestant, form: str = "token") -> Tally:
     """The difference between long replies and those of one token. smg always streams chats."""
     path, mode, fields = CHAT, "tokens", {}
@@ -100,6 +119,7 @@ def cases(args: argparse.Namespace) -> dict[str, Callable[[], Callable]]:
     loads = Workloads("m", 0)
     return {
         "next": lambda: partial(one_by_one, loads.next_turn(20)),
+        "reply": lambda: partial(in_conversation, loads.next_turn(20)),
         "short": lambda: partial(one_by_one, loads.short(30)),
         "cold": lambda: partial(one_by_one, loads.cold(10)),
         **{
@@ -143,11 +163,12 @@ async def until_ready(router: Contestant) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    forms = "next, short and token (the default); also cold, messages, responses and relayed"
+    forms = "next, short and token (the default); also reply, cold, messages, responses and relayed"
     parser.add_argument("cases", nargs="*", default=["next", "short", "token"], help=forms)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--smg", help="the path of smg's program")
     parser.add_argument("--checkout", help="another source tree, whose router runs too")
+    parser.add_argument("--keep", action="store_true", help="run --keep-sampled-tokens too")
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--streams", type=int, default=16, help="at once, where tokens are counted")
     parser.add_argument("--rate", type=float, default=100, help="tokens a second in each stream")
@@ -163,6 +184,8 @@ def main() -> None:
             for name, tree in {"ours": ROOT, "checkout": args.checkout}.items()
             if tree
         }
+        if args.keep:
+            servers["keep"] = stack.enter_context(start([*ours, "--keep-sampled-tokens"]))
         if args.smg:
             smg = [args.smg, "launch", "--host=127.0.0.1", "--prometheus-host=127.0.0.1"]
             smg += [f"--prometheus-port={free_port()}", "--policy=cache_aware", "--backend=vllm"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -37,12 +38,12 @@ class Tappable:
     tap: Callable[[TokenDelta], bool] | None = None
 
 
-class Weighted:
+class Weighted(ABC):
     """A `TokenStream` that knows which weights its tokens come from."""
 
+    @abstractmethod
     def weights(self) -> tuple[str | None, str | None]:
         """The model's and the adapter's."""
-        raise NotImplementedError
 
 
 class _Transcript:
@@ -50,16 +51,24 @@ class _Transcript:
 
     def __init__(self, emit: Emit, call_prefix: str) -> None:
         self._emit, self._call_prefix = emit, call_prefix
-        self.steps: list[Step] = []
+        self._steps: list[Step] = []
+        self._logprobs: list[PositionLogprobs] = []
 
     def add(self, step: Step) -> None:
         for event in step.events:
             if isinstance(event, CallStart) and not event.id:  # Or only the writer would know it.
                 event.id = new_call_id(self._call_prefix)
         events = [copy.copy(event) for event in step.events]
-        logprobs = step.logprobs and [PositionLogprobs(each.chosen, ()) for each in step.logprobs]
+        if step.logprobs:
+            self._logprobs += [PositionLogprobs(each.chosen, ()) for each in step.logprobs]
         ending = step.finish_reason, step.stop_reason, None, step.warnings
-        add_step(self.steps, Step(step.index, events, step.token_ids, logprobs, *ending))
+        add_step(self._steps, Step(step.index, events, step.token_ids, None, *ending))
+
+    def finish(self, last: Step) -> Step:
+        self.add(last)
+        output = join_steps(self._steps)
+        output.logprobs = self._logprobs or None
+        return output
 
     def emit(self, step: Step) -> Rest:
         self.add(step)
@@ -118,8 +127,7 @@ class Generation:
         if late := [each for each in stream.warnings if each not in self.writer.reply.warnings]:
             step.warnings = (*step.warnings, *late)
         if transcript and step.finish_reason != "abort":
-            transcript.add(step)
-            self._announce(stream, request, reader, join_steps(transcript.steps))
+            self._announce(stream, request, reader, transcript.finish(step))
         is_failure = step.finish_reason == "abort" and not self.reports_abort
         if is_failure:
             step = Step(step.index, step.events, step.token_ids, step.logprobs)

@@ -6,6 +6,7 @@ clients drop or replace at will, reasoning and call IDs, is left out of the chai
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,8 +46,10 @@ def digest(*values: Any) -> bytes:
     """Cryptographic, so that no one can forge a way to another tenant's tokens."""
     try:
         data = json_bytes(values)
-    except (TypeError, ValueError, RecursionError):  # Such as half a surrogate pair.
+    except (TypeError, ValueError):  # Such as half a surrogate pair.
         data = ascii(values).encode()
+    except RecursionError:  # It will match nothing.
+        data = os.urandom(16)
     return hashlib.sha256(data).digest()[:16]
 
 
@@ -113,10 +116,11 @@ def _arguments(sent: Any) -> str:
     """The same for any order of keys, any spacing, and 1.0 for 1."""
     try:
         text = sent if isinstance(sent, str) else json.dumps({} if sent is None else sent)
-        budget.require(parsed_size(text), "a call's arguments")
+        if parsed_size(text) > budget.left():
+            return text
         return json.dumps(_read_json(text.strip() or "{}"), sort_keys=True)
     except (ValueError, RecursionError):
-        return str(sent).strip()
+        return sent.strip() if isinstance(sent, str) else digest(sent).hex()
 
 
 def _number(text: str) -> int | float:

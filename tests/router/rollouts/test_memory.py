@@ -199,6 +199,19 @@ async def test_a_message_is_known_by_what_it_means(front, rewrite):
     assert metric("kept_prompts_total", outcome=outcome) == before + 1
 
 
+@pytest.mark.parametrize("odd", ["[" * 900 + "]" * 900, '"\\ud83d"', "1e400", "9" * 400], ids=len)
+async def test_odd_values_are_answered_as_without_the_memory(front, odd):
+    function = {"name": "count", "arguments": {"a": "ODD"}}
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": function}]}
+    texts = call | {"tool_calls": [{"id": "1", "function": function | {"arguments": odd}}]}
+    body = {"messages": [*HI, call, texts, MORE | {"x": "ODD"}], "tools": [TOOL | {"x": "ODD"}]}
+    data = json.dumps(body).replace('"ODD"', odd)
+    transport = httpx.ASGITransport(create_app(make_service(agent_renderer())))
+    async with httpx.AsyncClient(transport=transport, base_url="http://plain") as plain:
+        usual = await plain.post(CHAT + "/render", content=data)
+    assert (await front.client.post(CHAT, content=data)).status_code == usual.status_code < 500
+
+
 async def test_a_choice_that_the_prompt_shows_is_a_change(make_front):
     front = make_front(other_renderer())
     await front.chat([*HI, await front.chat(HI), MORE], tool_choice="none")
@@ -395,6 +408,16 @@ async def test_render_and_count_routes_agree_with_generation(front):
     assert front.goes_on_from(0)
     assert rendered["token_ids"] == tokens["tokens"] == sent
     assert count["input_tokens"] == len(sent)
+
+
+async def test_freeing_the_cache_names_the_kept_tokens(front):
+    history = [*HI, await front.chat(HI), MORE]
+    await front.chat(history)
+    body = {"messages": history, "messages_to_retain": history[:2], "tools": [TOOL]}
+    assert (await front.client.post("/_resource_governor/truncate", json=body)).status_code == 200
+    ((ids, keep, _),) = front.engine.truncations
+    assert ids == front.engine.requests[-1].token_ids.tolist()
+    assert len(front.sequence(0)) <= keep < len(ids)
 
 
 async def test_a_mask_marks_the_kept_tokens_that_were_sampled(front):
