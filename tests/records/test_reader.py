@@ -124,11 +124,11 @@ async def test_the_reader_agrees_with_one_written_from_the_page(tmp_path, monkey
 
 
 async def test_memory_holds_one_sample_at_a_time(tmp_path):
-    await record(tmp_path, (rollout([i] * 2000, [7] * 500) for i in range(150)))
+    await record(tmp_path, (rollout([i] * 3500, [7] * 500) for i in range(150)))
     tracemalloc.start()
     try:
-        assert sum(len(sample["token_ids"]) for sample in read_samples(tmp_path)) == 375_000
-        assert tracemalloc.get_traced_memory()[1] < 375_000 * 2
+        assert sum(len(sample["token_ids"]) for sample in read_samples(tmp_path)) == 600_000
+        assert tracemalloc.get_traced_memory()[1] < 600_000 * 3  # An array takes 4 for each.
     finally:
         tracemalloc.stop()
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from functools import partial
 
 import pytest
 
@@ -17,7 +18,9 @@ from render_serve.protocol.engine import SamplingParams, StructuredOutputs
 from render_serve.router.rollouts import record_file
 from render_serve.router.rollouts import recorder as recorder_module
 from render_serve.router.rollouts.recorder import Recorder
+from render_serve.router.router import Router
 from tests.support.data import ROOT
+from tests.support.fake_workers import CHAT, FakeOurs, continuation
 from tests.support.fleet import metric, until
 from tests.support.records import files_in, plain_lines, record, rollout
 
@@ -241,3 +244,36 @@ def test_an_unusable_folder_stops_the_start(tmp_path, name, cause):
     (tmp_path / "f").touch()
     with pytest.raises(SetupError, match=f"--record: cannot write to .*{name}: {cause}"):
         Recorder(tmp_path / name)
+
+
+ASK = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6}
+
+
+@pytest.fixture
+def routed(tmp_path, monkeypatch):
+    """The recorder of the fleet's router."""
+    recorder = Recorder(tmp_path)
+    monkeypatch.setattr("tests.support.fleet.Router", partial(Router, recorder=recorder))
+    return recorder
+
+
+async def test_a_stream_that_fails_over_is_one_turn(fleet, front, routed, smol, tmp_path):
+    first, second = await fleet.add(FakeOurs), await fleet.add(FakeOurs)
+    client = await front(first, second)
+    first.faults.append((3, "end"))
+    reply = (await client.post(CHAT, json=ASK)).json()
+    await write(routed)
+    (sample,) = read_samples(tmp_path)
+    prompt = smol.render(ASK).token_ids
+    assert len(first.headers) == len(second.headers) == 1
+    assert sample["token_ids"] == prompt + continuation(prompt, 6)
+    assert sample["assistant_tokens_mask"] == [0] * len(prompt) + [1] * 6
+    assert (sample["reply_id"], sample["model"], sample["weights"]) == (reply["id"], "m", "w")
+
+
+async def test_a_reply_in_text_mode_is_counted_as_lost(fleet, front, routed, odd, caplog):
+    client = await front(await fleet.add(FakeOurs, odd))
+    assert (await client.post(CHAT, json=ASK)).headers["x-render-mode"] == "text"
+    state = (await client.get("/server_info")).json()["router"]["record"]
+    assert (state["text_mode"], state["queued"], state["written"]) == (1, 0, 0)
+    assert "text mode gives no token IDs" in caplog.text
