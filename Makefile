@@ -17,6 +17,11 @@ ifndef RENDER_SERVE_TEST_TML
 TML := .venv-tml/.installed
 test-all: export RENDER_SERVE_TEST_TML := $(CURDIR)/.venv-tml
 endif
+# Prime Intellect's renderers, the peer for masks and continuations. It too runs inside the tests.
+ifndef RENDER_SERVE_TEST_RENDERERS
+RENDERERS := .venv-renderers/.installed
+test-all: export RENDER_SERVE_TEST_RENDERERS := $(CURDIR)/.venv-renderers
+endif
 
 .PHONY: run test test-all lint
 
@@ -26,7 +31,7 @@ run: .venv/.installed
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: test $(VLLM) $(SGLANG) $(TML)
+test-all: test $(VLLM) $(SGLANG) $(TML) $(RENDERERS)
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: .venv/.installed
@@ -45,7 +50,8 @@ lint: .venv/.installed
 	$(@D)/bin/pip install --no-deps -r $<
 	touch $@
 
-.venv-tml/.installed: tests/support/tml_requirements.txt | .venv/.installed
+.venv-tml/.installed .venv-renderers/.installed: .venv-%/.installed: \
+		tests/support/%_requirements.txt | .venv/.installed
 	$(BIN)/pip install --no-deps --upgrade --target $(@D) -r $<
 	touch $@
 
