@@ -1,13 +1,12 @@
 """The loop that drives a `TokenEngine`: it runs a request's sequences, and reads their steps."""
 
 import asyncio
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from render_serve.dialects.writing import Writer, add_step, join_steps
+from render_serve.dialects.writing import Writer
 from render_serve.protocol.engine import (
     PositionLogprobs,
     RelayedReply,
@@ -17,7 +16,7 @@ from render_serve.protocol.engine import (
     TokenStream,
 )
 from render_serve.protocol.errors import Unavailable
-from render_serve.protocol.reply import CallStart, Step
+from render_serve.protocol.reply import CallStart, ReplyEvent, Step
 from render_serve.protocol.rollout import Rollout, new_call_id
 from render_serve.render import budget
 from render_serve.reply.sequence import SequenceReader
@@ -47,32 +46,39 @@ class Weighted(ABC):
 
 
 class _Transcript:
-    """A copy of one sequence's steps. Writers merge the originals in place."""
+    """A copy of what one sequence's steps hold. Writers merge the originals in place."""
 
     def __init__(self, emit: Emit, call_prefix: str) -> None:
         self._emit, self._call_prefix = emit, call_prefix
-        self._steps: list[Step] = []
+        self._ids: list[int] = []
         self._logprobs: list[PositionLogprobs] = []
-
-    def add(self, step: Step) -> None:
-        for event in step.events:
-            if isinstance(event, CallStart) and not event.id:  # Or only the writer would know it.
-                event.id = new_call_id(self._call_prefix)
-        events = [copy.copy(event) for event in step.events]
-        if step.logprobs:
-            self._logprobs += [PositionLogprobs(each.chosen, ()) for each in step.logprobs]
-        ending = step.finish_reason, step.stop_reason, None, step.warnings
-        add_step(self._steps, Step(step.index, events, step.token_ids, None, *ending))
-
-    def finish(self, last: Step) -> Step:
-        self.add(last)
-        output = join_steps(self._steps)
-        output.logprobs = self._logprobs or None
-        return output
+        self._runs: list[tuple[ReplyEvent, list[str]]] = []  # A first event, and the run's texts.
 
     def emit(self, step: Step) -> Rest:
-        self.add(step)
+        self._add(step)
         return self._emit(step)
+
+    def finish(self, last: Step) -> Step:
+        self._add(last)
+        events = [
+            event if isinstance(event, CallStart) else replace(event, text="".join(texts))
+            for event, texts in self._runs
+        ]
+        return replace(last, events=events, token_ids=self._ids, logprobs=self._logprobs or None)
+
+    def _add(self, step: Step) -> None:
+        self._ids += step.token_ids
+        if step.logprobs:
+            self._logprobs += [PositionLogprobs(each.chosen, ()) for each in step.logprobs]
+        for event in step.events:
+            if isinstance(event, CallStart):
+                # Made here, or only the writer would know it.
+                event.id = event.id or new_call_id(self._call_prefix)
+                self._runs.append((event, []))
+            elif self._runs and type(self._runs[-1][0]) is type(event):
+                self._runs[-1][1].append(event.text)
+            else:
+                self._runs.append((event, [event.text]))
 
 
 @dataclass

@@ -81,7 +81,7 @@ def keep_reply(
 
 def _read_back(dialect: Dialect, reply: Reply, rules: Rules, output: Step) -> Sequence[Message]:
     """Through the API's own writer and reader, since each API reshapes a reply in its own way."""
-    step = dataclasses.replace(output, logprobs=None)
+    step = dataclasses.replace(output, logprobs=None, prompt_logprobs=None)
     has_calls = any(isinstance(event, CallStart) for event in step.events)
     plain = Reply(
         id=reply.id,
