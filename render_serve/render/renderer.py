@@ -48,7 +48,7 @@ from render_serve.render.options import RenderOptions
 from render_serve.render.prompt_writer import PromptWriter
 from render_serve.render.spans.continuation import Continued, Continuer
 from render_serve.render.spans.drafts import Drafter
-from render_serve.render.spans.layout import Draft, lay_out
+from render_serve.render.spans.layout import Draft
 from render_serve.render.spans.mask import Mask, cut_mask, mask_of
 from render_serve.render.spans.offsets import Spellings
 from render_serve.render.surrogates import LONE_SURROGATE, repair_text
@@ -228,11 +228,9 @@ class PromptRenderer:
         )
 
     def _mask(self, draft: Draft, kept: Continued | None, ids: TokenIds, notes: Notices) -> Mask:
-        layout = (kept and kept.layout) or lay_out(draft)
+        layout, count = (kept.layout, kept.kept_tokens) if kept else (None, 0)
         has_tags = self._writer.has_generation_tags(draft.chat)
-        tagged = partial(draft.write, draft.chat) if has_tags else None
-        count = kept.kept_tokens if kept else 0
-        return mask_of(layout, ids, count, self._spellings, draft.chat, notes, tagged)
+        return mask_of(draft, layout, ids, count, self._spellings, has_tags, notes)
 
     def _encode_part(self, prompt: Prompt, notes: Notices, text: str, literal: Ranges) -> Encoded:
         bare = Completion(prompt=text, add_special_tokens=False, cache_salt=prompt.cache_salt)

@@ -15,6 +15,7 @@ from render_serve.render.adapt.samples import ANSWER, ASK, ASK_AGAIN, CALL, RESU
 from render_serve.render.templates.template import attempt
 
 _TAG = r"<[^<>\s]{1,64}>|\[/?[A-Z_]{1,64}\]"  # A marker that the vocabulary may lack.
+_REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
 _THOUGHT, _VALUE = samples.mark("thought"), samples.mark("value")
 _SETTINGS = 64  # How many to keep the frames of.
 
@@ -39,6 +40,7 @@ class Frames(NamedTuple):
     think_open: str
     think_close: str
     think_closer: str  # All that follows the reasoning.
+    final_opening: str  # What only an answer that ends the prompt begins with: empty reasoning.
     tags: re.Pattern[str]
 
     @property
@@ -157,6 +159,7 @@ def _learn(
         think_open,
         think_close,
         think_closer,
+        _final_opening(asked, answered, again),
         tags,
     )
 
@@ -177,9 +180,25 @@ def _cue(opened: str, unopened: str, histories: Sequence[str], tags: re.Pattern[
         opened, histories = opener, [text[max(text.find(start), 0) :] for text in histories]
     pieces = cut(opened)
     shared = min((turns.shared(pieces, cut(text)) for text in histories), default=len(pieces))
+    rest = "".join(pieces[shared:]).lstrip()
+    laters = ["".join(cut(text)[shared:]).lstrip() for text in histories]
+    if laters and (tag := tags.match(rest)) and all(text.startswith(tag[0]) for text in laters):
+        return _cue(rest, "", laters, tags)  # Only the space before the header differs.
+    # Reasoning tags also stand inside replies, so a header must not be known by them.
+    thinks = (at for at in range(1, shared) if _is_reasoning_tag(pieces[at], tags))
+    shared = next(thinks, shared)
     starts = [at for at in range(shared) if at == 0 or tags.fullmatch(pieces[at])]
     headers = ("".join(pieces[at:shared]) for at in starts)
     return Cue([header for header in headers if header.strip()], pieces[shared:])
+
+
+def _is_reasoning_tag(piece: str, tags: re.Pattern[str]) -> bool:
+    return bool(tags.fullmatch(piece) and _REASONING_TAG.search(piece))
+
+
+def _final_opening(asked: str, answered: str, again: str) -> str:
+    final, earlier = (text.partition(str(ANSWER.content))[0] for text in (answered, again))
+    return final[len(asked) :].strip() if earlier == asked and final.startswith(asked) else ""
 
 
 def _reasoning(text: str, cue: Cue, answer_end: str, tags: re.Pattern[str]) -> tuple[str, str, str]:

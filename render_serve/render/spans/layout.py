@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 from render_serve.protocol.conversation import Conversation, Message
 from render_serve.render import deadline
-from render_serve.render.adapt.traits import INSTRUCTION_ROLES
+from render_serve.render.adapt.traits import INSTRUCTION_ROLES, texts_of
 from render_serve.render.encoding.stages import Ranges, overlaps
-from render_serve.render.spans.frames import Frames, past_lead
+from render_serve.render.spans.frames import Cue, Frames, past_lead
 from render_serve.render.spans.marks import Shown, find_messages
 
 Span: TypeAlias = tuple[int, int]
@@ -17,6 +17,9 @@ Span: TypeAlias = tuple[int, int]
 _SECONDS_PER_MESSAGE = 4e-5
 _OTHER_HEADER = "the template opens it in history otherwise than when the model wrote it"
 _NO_REASONING = "the template drops its reasoning"
+_NO_TEXT = "the template drops some of its text"
+_NO_CALL = "the template drops one of its calls"
+_OTHER_END = "its end token in the prompt is not one that the model stops on"
 _SEVERAL_TURNS = "the template makes several turns of it"
 _MERGED = "the template joins it to the turn before it"
 _TEXT_ELSEWHERE = "the template shows its text outside its turn"
@@ -81,12 +84,14 @@ class _Scan:
 
     def replies(self, first: int) -> list[Reply]:
         at, after = 0, "user"
-        splits = "parallel_calls_split" in self.draft.changes
         for index, message in enumerate(self._messages[first:], first):
             if message.role == "assistant":
+                count = len(self._replies)
                 self._add(index, at, after)
-                if splits and len(message.tool_calls) > 1:
+                if len(self._replies) > count:
                     self._add_later_calls(index)
+                    self._add_stray_text(index)
+                    self._doubt_losses(index, count)
                 if self._replies:  # A header may begin with the end token before it.
                     at = max(at, self._replies[-1].end - len(self._replies[-1].end_token))
             elif (body := self.shown[index].body) and not self._has_moved(index):
@@ -96,9 +101,8 @@ class _Scan:
 
     def _has_moved(self, index: int) -> bool:
         """Mistral's templates, for one, show the system's text in the last user turn."""
-        following = self._messages[index + 1 : index + 2]
         return self._messages[index].role in INSTRUCTION_ROLES and (
-            index == 0 or any(message.role != "assistant" for message in following)
+            index == 0 or self._roles_after(index) not in ([], ["assistant"])
         )
 
     def _limit(self, at: int) -> int:
@@ -107,7 +111,11 @@ class _Scan:
         return self._others[following][0] if following < len(self._others) else len(self.draft.text)
 
     def _add(self, index: int, at: int, after: str) -> None:
-        message, (body, thought), text = self._messages[index], self.shown[index], self.draft.text
+        message, (body, thought, _), text = (
+            self._messages[index],
+            self.shown[index],
+            self.draft.text,
+        )
         own = [*(body or ()), *([] if thought is None else [thought])]
         if (
             index
@@ -124,15 +132,10 @@ class _Scan:
             return
         limit = self._limit(at)
         inside = [place for place in own if at <= place <= limit]
-        header = self.draft.frames.header(text, at, min(inside, default=limit), after)
-        if header is None and not inside:
+        if (opening := self._opening(index, at, limit, inside, after)) is None:
             return
-        opened = header[1] if header else max(at, last.end if last else 0)
-        start, is_whole = past_lead(text, opened, header[2]) if header else (min(inside), False)
-        start = min([start, *inside])  # The text itself may begin as the lead does.
+        opened, start, is_whole = opening
         doubt = "" if is_whole else _OTHER_HEADER
-        if thought is None and (message.reasoning or "").strip() and not self._is_open(index):
-            doubt = _NO_REASONING
         if len(inside) < len(own):
             doubt = _TEXT_ELSEWHERE
         if message.tool_calls and body and "text_split_from_calls" in self.draft.changes:
@@ -145,22 +148,94 @@ class _Scan:
         reply = self._ending(index, start, max([start, *inside]), limit)
         self._replies.append(reply._replace(doubt=doubt, lead=start - opened))
 
+    def _opening(
+        self, index: int, at: int, limit: int, inside: Sequence[int], after: str
+    ) -> tuple[int, int, bool] | None:
+        """Where a reply's header ends, where the model takes over, and whether that is as usual."""
+        text, frames, calls = self.draft.text, self.draft.frames, self._messages[index].tool_calls
+        header = frames.header(text, at, min(inside, default=limit), after)
+        # Some templates write no header between a result and the next call.
+        is_cued = after != "tool" or (header and header[2] is frames.cues["tool"])
+        stop = header[0] if header else min([limit, *inside])
+        if calls and not is_cued and text.find(calls[0].name, at, stop) >= 0:
+            start = self._past_result(at, frames.cues["tool"])
+            return start, start, False
+        if header is None:
+            opened = max(at, self._replies[-1].end if self._replies else 0)
+            return (opened, min(inside), False) if inside else None
+        _, opened, cue = header
+        start, is_whole = past_lead(text, opened, cue)
+        if not is_whole:
+            if start == opened and text.startswith(frames.think_close, start):
+                start += len(frames.think_close)  # All that is left of the dropped reasoning.
+            start = min([start, *inside])  # The text itself may begin as the lead does.
+        if (final := frames.final_opening) and self.shown[index].thought is None:
+            first_tag = frames.tags.match(final)
+            is_whole &= text.startswith(first_tag[0] if first_tag else final, start)
+        return opened, start, is_whole
+
+    def _past_result(self, at: int, cue: Cue) -> int:
+        text, tags = self.draft.text, self.draft.frames.tags
+        if self._replies and at < self._replies[-1].end:
+            at = self._replies[-1].end
+        elif cue.headers and (closer := tags.search(cue.headers[0])):
+            at += closer.end() * text.startswith(cue.headers[0][: closer.end()], at)
+        return at + text.startswith("\n", at)
+
     def _add_later_calls(self, index: int) -> None:
-        """Each call has become a turn of its own, after the result of the one before it."""
+        """Each call may be a turn of its own, at once or after the result of the one before it."""
         text, frames = self.draft.text, self.draft.frames
-        for _ in self._messages[index].tool_calls[1:] if self._replies else ():
+        splits = "parallel_calls_split" in self.draft.changes
+        for call in self._messages[index].tool_calls[1:]:
             last = self._replies[-1]
             at = last.end - len(last.end_token)
             header = frames.header(text, at, self._limit(at), "assistant")
-            following = bisect.bisect_left(self._others, (last.end, 0))
-            if following < len(self._others) and not (header and header[0] < last.end + 2):
+            if not (header and header[0] < last.end + 2):
+                following = bisect.bisect_left(self._others, (last.end, 0))
+                if not splits or following == len(self._others):
+                    return
                 at = self._others[following][1]
                 header = frames.header(text, at, self._limit(at), "tool")
-            if header is None or last.message != index:
+            elif not splits and self._roles_after(index) == ["assistant"]:
+                return
+            if header is None:
+                return
+            start = past_lead(text, header[1], header[2])[0]
+            reply = self._ending(index, start, start, self._limit(at))
+            if text.find(call.name, reply.start, reply.end) < 0:
                 return
             self._replies[-1] = last._replace(doubt=_SEVERAL_TURNS)
-            reply = self._ending(index, header[1], header[1], self._limit(at))
-            self._replies.append(reply._replace(doubt=_SEVERAL_TURNS))
+            self._replies.append(reply._replace(doubt=_SEVERAL_TURNS, lead=start - header[1]))
+
+    def _add_stray_text(self, index: int) -> None:
+        """Gemma 4's template, for one, shows the text beside a call after the call's result."""
+        body, message = self.shown[index].body, self._messages[index]
+        if body and message.tool_calls and self._replies[-1].end <= body[0] < body[1]:
+            said = self._ending(index, *body, self._limit(body[1]), message._replace(tool_calls=()))
+            self._replies.append(said._replace(doubt=_TEXT_ELSEWHERE))
+
+    def _doubt_losses(self, index: int, first: int) -> None:
+        """For the replies from `first` on, which are this message's."""
+        message, shown, frames = self._messages[index], self.shown[index], self.draft.frames
+        reply, text = self._replies[first], self.draft.text
+        if reply.is_scattered or reply.doubt == _MERGED or self._is_open(index):
+            return
+        doubt, at = reply.doubt, reply.start
+        if not frames.ends.isdisjoint(frames.stops) and reply.end_token not in ("", *frames.stops):
+            doubt = doubt or _OTHER_END
+        if shown.thought is None and (message.reasoning or "").strip():
+            doubt = _NO_REASONING
+        if shown.lacks_text and any(map(str.strip, texts_of(message))):
+            doubt = _NO_TEXT
+        for call in message.tool_calls:
+            if not (at := text.find(call.name, at, reply.end) + 1):
+                doubt = _NO_CALL
+                break
+        self._replies[first] = reply._replace(doubt=doubt)
+
+    def _roles_after(self, index: int) -> list[str]:
+        """That of the next message, if there is one."""
+        return [message.role for message in self._messages[index + 1 : index + 2]]
 
     def _is_open(self, index: int) -> bool:
         return self.draft.chat.continue_final_message and index == len(self._messages) - 1
@@ -200,10 +275,12 @@ class _Scan:
         return limit
 
     def _before_header(self, at: int, limit: int) -> int:
-        text = self.draft.text
-        if limit == len(text) or text.startswith(
-            tuple(self.draft.frames.cues["user"].headers), limit
-        ):
+        """The end of a reply that has no end token."""
+        text, frames = self.draft.text, self.draft.frames
+        if limit == len(text) or text.startswith(tuple(frames.cues["user"].headers), limit):
             return limit
-        tags = list(self.draft.frames.tags.finditer(text, max(at, limit - 128), limit))
+        opener = frames.tags.search(frames.user_turn, len(frames.answer_end))
+        if opener and (end := self._find(opener[0], at, limit)) < limit:
+            return end
+        tags = list(frames.tags.finditer(text, max(at, limit - 128), limit))
         return tags[-1].start() if tags else limit

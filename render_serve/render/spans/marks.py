@@ -3,10 +3,12 @@
 The marks count only if the prompt is the same once they are taken out.
 """
 
+import itertools
 import re
 import secrets
 import sys
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -30,6 +32,7 @@ _TAIL_REVERSED = re.compile(r"(?:\s|>[^<>\s]+<|\w+/)*")
 class Shown(NamedTuple):
     body: Span | None = None  # Of the message's content.
     thought: int | None = None  # A place at the end of its reasoning.
+    lacks_text: bool = False  # The prompt does not show all of the content.
 
 
 def find_messages(
@@ -40,18 +43,31 @@ def find_messages(
     # A message that is continued ends the prompt, and a mark could change how.
     stop = len(messages) - (chat.continue_final_message and messages[-1].role == "assistant")
     budget.require(3 * sys.getsizeof(text) + 512 * (stop - first), "the messages' places")
-    for marks_blanks in (True, False):  # Some templates treat a blank text apart.
+    # Some templates treat a blank text apart. Mistral's know the last question by comparing.
+    for by_text, marks_blanks in itertools.product((False, True), (True, False)):
+        numbers = _by_text(messages[:stop]) if by_text else {at: at for at in range(first, stop)}
         edges: dict[int, tuple[str, str]] = {}
-        marked = [_marked(messages[at], at, marks_blanks, edges) for at in range(first, stop)]
-        twin = replace(chat, messages=[*messages[:first], *marked, *messages[stop:]])
-        pieces = _MARK.split(attempt(write, twin) or "")
+        marked = list(messages)
+        for at, number in numbers.items():
+            marked[at] = _marked(messages[at], number, marks_blanks, edges)
+        pieces = _MARK.split(attempt(write, replace(chat, messages=marked)) or "")
         if "".join(pieces[::2]) == text:
-            return _read(pieces, text, edges, len(messages))
+            shown = dict(_read(pieces, text, edges, numbers))
+            return [shown.get(at, Shown()) if at >= first else Shown() for at in range(len(marked))]
     raise RenderError(
         "cannot tell which message wrote which tokens, because the chat template cuts, "
         "parses or compares the messages' text",
         param="messages",
     )
+
+
+def _by_text(messages: Sequence[Message]) -> dict[int, int]:
+    """The number in each message's marks. Users' messages that are equal stay so."""
+    firsts: dict[object, int] = {}
+    return {
+        at: firsts.setdefault(message.content, at) if message.role == "user" else at
+        for at, message in enumerate(messages)
+    }
 
 
 def _marked(
@@ -91,21 +107,21 @@ def _edges(text: str) -> Span:
 
 
 def _read(
-    pieces: Sequence[str], text: str, edges: dict[int, tuple[str, str]], count: int
-) -> list[Shown]:
-    places: dict[int, int] = {}
+    pieces: Sequence[str], text: str, edges: dict[int, tuple[str, str]], numbers: dict[int, int]
+) -> Iterator[tuple[int, Shown]]:
+    places: defaultdict[int, deque[int]] = defaultdict(deque)
     at = 0
     for piece, code in zip(pieces[::2], pieces[1::2], strict=False):
         at += len(piece)
-        places.setdefault(int(code), at)  # A template may show a message twice.
-    shown = [Shown()] * count
-    for index in {code // 3 for code in places}:
-        start, end, thought = (places.get(3 * index + kind) for kind in (_START, _END, _THOUGHT))
+        places[int(code)].append(at)
+    for index, number in numbers.items():
+        # Each takes the first that is left: a template may show a message twice.
+        queues = (places.get(3 * number + kind) for kind in (_START, _END, _THOUGHT))
+        start, end, thought = (queue.popleft() if queue else None for queue in queues)
         found = [place for place in (start, end) if place is not None]
         body = None
         if found:
-            (head, tail), start, end = edges[index], found[0], found[-1]
+            (head, tail), start, end = edges[number], found[0], found[-1]
             start -= len(head) if text.endswith(head, 0, start) else 0
             body = start, end + (len(tail) if text.startswith(tail, end) else 0)
-        shown[index] = Shown(body, thought)
-    return shown
+        yield index, Shown(body, thought, number in edges and len(found) < 2)

@@ -1,14 +1,16 @@
 """A prompt's layout to its loss mask, and to the tokens of each message."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from render_serve.protocol.conversation import Conversation, Notices
+from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.protocol.rendered import MessageSpan, TokenIds
 from render_serve.render import budget
 from render_serve.render.spans.generation_tags import tagged_spans
-from render_serve.render.spans.layout import Layout, Reply, Span
+from render_serve.render.spans.layout import Draft, Layout, Reply, Span, lay_out
 from render_serve.render.spans.offsets import Cut, Offsets, Spellings
 
 _Doubt: TypeAlias = tuple[int, str]  # A message, and why its part of the mask is not exact.
@@ -35,46 +37,48 @@ class Mask(NamedTuple):
 
 
 def mask_of(
-    layout: Layout,
+    draft: Draft,
+    layout: Layout | None,
     ids: TokenIds,
     kept_tokens: int,
     spellings: Spellings,
-    chat: Conversation,
+    has_tags: bool,
     notes: Notices,
-    write_tagged: Callable[[], str] | None = None,
 ) -> Mask:
-    """`write_tagged` writes the prompt again, and is given if its template has generation tags."""
+    """`layout` is that of a prompt that begins with kept tokens. Any other is the draft's."""
+    chat = draft.chat
     size = len(ids) * _MASK_BYTES + len(chat.messages) * _SPAN_BYTES
     budget.spend(size, "the assistant tokens mask", "messages")
+    follows_tags = has_tags and not kept_tokens
+    tagged = tagged_spans(partial(draft.write, chat), draft.text) if follows_tags else None
     before, after = spellings.frame if chat.add_special_tokens and not kept_tokens else (0, 0)
     frame = max(before - ("bos_not_added" in notes), 0), after
-    offsets = Offsets(layout.text, ids, spellings, kept_tokens, frame)
+    offsets = Offsets(layout.text if layout else draft.text, ids, spellings, kept_tokens, frame)
+    try:
+        layout = layout or lay_out(draft)
+    except RenderError as error:
+        if not tagged or isinstance(error, LimitError):
+            raise
+        why = f"The generation tags are followed unchecked, with no spans: {error.message}."
+        notes.add("mask_not_exact", why, _PARAM)
+        return Mask(_tagged_mask(offsets, tagged, len(ids)), [])
     edges = ((reply.start, reply.end) for reply in layout.replies)
     cuts = offsets.cuts(chain(*edges, *filter(None, layout.bodies)))
     replies = [_tokens(cuts, reply.start, reply.end) for reply in layout.replies]
     # What closes a reply that was cut off is ours, and was not sampled.
     replies = [(a, min(b, kept_tokens) if a < kept_tokens else b) for a, b in replies]
-    spans = _spans(layout, replies, cuts, chat)
-    mask = _ones(replies, len(ids))
-    doubts = list(_doubts(layout, cuts, kept_tokens))
-    replied = {reply.message for reply in layout.replies}
-    # Turns that were merged have one reply, which holds the text of each.
-    replied.update(at for at, span in spans if span.start < span.end and mask[span.start])
-    assistants = (at for at, message in enumerate(chat.messages) if message.role == "assistant")
-    doubts += [(at, _NO_REPLY) for at in assistants if at not in replied]
-    if write_tagged and not kept_tokens:
-        if tagged := tagged_spans(write_tagged, layout.text):
-            cuts = offsets.cuts(chain(*tagged), spaces_count=True)
-            mask = _ones([_tokens(cuts, *span) for span in tagged], len(ids))
-            doubts = [*_left_out(layout.replies, replies, mask), *doubts]
-        elif 1 in mask:
-            why = "edits what its generation tags wrote" if tagged is None else "tags nothing here"
-            why = f"The template {why}, so the mask does not follow its tags."
-            notes.add("generation_tags_unused", why, _PARAM)
+    doubts = [*_doubts(layout, cuts, kept_tokens), *_without_reply(layout, chat)]
+    mask = _tagged_mask(offsets, tagged, len(ids)) if tagged else _ones(replies, len(ids))
+    if tagged:
+        doubts[:0] = _left_out(layout.replies, replies, mask)
+    elif follows_tags and 1 in mask:
+        why = "edits what its generation tags wrote" if tagged is None else "tags nothing here"
+        why = f"The template {why}, so the mask does not follow its tags."
+        notes.add("generation_tags_unused", why, _PARAM)
     _warn(doubts, notes)
     if 1 not in mask:
         notes.add("mask_empty", "The mask is all zeros: the prompt shows no reply.", _PARAM)
-    return Mask(mask, [span for _, span in spans])
+    return Mask(mask, _spans(layout, replies, cuts, chat))
 
 
 def cut_mask(whole: Mask, keep: int, side: str, notes: Notices) -> Mask:
@@ -103,17 +107,21 @@ def _ones(spans: Sequence[Span], length: int) -> list[int]:
     return list(mask)
 
 
+def _tagged_mask(offsets: Offsets, tagged: Sequence[Span], length: int) -> list[int]:
+    cuts = offsets.cuts(chain(*tagged), spaces_count=True)
+    return _ones([_tokens(cuts, *span) for span in tagged], length)
+
+
 def _spans(
     layout: Layout, replies: Sequence[Span], cuts: dict[int, Cut], chat: Conversation
-) -> list[tuple[int, MessageSpan]]:
-    """With the index of each one's message, and in that order."""
+) -> list[MessageSpan]:
+    """In the order of the messages."""
     found = [(reply.message, span) for reply, span in zip(layout.replies, replies, strict=True)]
     replied = {at for at, _ in found}
     bodies = ((at, body) for at, body in enumerate(layout.bodies) if body and at not in replied)
     found += [(at, _tokens(cuts, *body)) for at, body in bodies]
     return [
-        (at, MessageSpan(f"messages[{at}]", chat.messages[at].role, *span))
-        for at, span in sorted(found)
+        MessageSpan(f"messages[{at}]", chat.messages[at].role, *span) for at, span in sorted(found)
     ]
 
 
@@ -131,6 +139,13 @@ def _doubts(layout: Layout, cuts: dict[int, Cut], kept_tokens: int) -> Iterator[
             yield message, _ACROSS_END
         if not reply.end_token and not is_kept:
             yield message, _NO_END
+
+
+def _without_reply(layout: Layout, chat: Conversation) -> Iterator[_Doubt]:
+    replied = {reply.message for reply in layout.replies}
+    for at, message in enumerate(chat.messages):
+        if message.role == "assistant" and at not in replied:
+            yield at, _NO_REPLY
 
 
 def _left_out(replies: Sequence[Reply], spans: Sequence[Span], mask: list[int]) -> Iterator[_Doubt]:
