@@ -37,6 +37,7 @@ class Sample(NamedTuple):
     body: Any
     sources: Sources = Sources()  # Where the row holds the body's messages.
     unread: tuple[str, ...] = ()  # Columns.
+    unweighted: frozenset[str] = frozenset()  # The paths of replies that are not to be learnt.
 
     def render(self, renderer: Renderer) -> list[Rendered]:
         try:
@@ -46,6 +47,10 @@ class Sample(NamedTuple):
         for each in results if self.sources.messages else ():
             each.warnings = tuple(locate_notice(w, self.sources) for w in each.warnings)
             each.message_spans = [locate_span(s, self.sources) for s in each.message_spans or ()]
+        for each in results if self.unweighted else ():
+            for path, _, start, end in each.message_spans or ():
+                if path in self.unweighted and each.assistant_tokens_mask:
+                    each.assistant_tokens_mask[start:end] = [0] * (end - start)
         return results
 
 
@@ -99,16 +104,21 @@ def _as_chat(body: Json, key: str) -> Sample:
     if tools := row.optional("tools", list):
         chat["tools"] = [*map(_tool, tools)]
     is_moved = key != "messages" or len(messages) > len(turns)
-    return Sample(CHAT.path, chat, Sources(paths if is_moved else (), fields=[("messages", key)]))
+    sources = Sources(paths if is_moved else (), fields=[("messages", key)])
+    # As in OpenAI's files for fine-tuning.
+    unweighted = frozenset(turn.path for turn in turns if turn.integer("weight", 0, 1) == 0)
+    return Sample(CHAT.path, chat, sources, unweighted=unweighted)
 
 
 def _message(turn: Fields) -> Json:
-    if turn.json.get("role") is not None or turn.json.get("from") is None:
-        return turn.json
+    message = {key: value for key, value in turn.json.items() if key != "weight"}
+    if message.get("role") is not None or message.get("from") is None:
+        return message
     if (speaker := turn.required("from", str)) not in _SPEAKERS:
         why = "write calls and results as tool_calls and tool messages"
         refuse(turn.param("from"), f"is {quoted(speaker)}, not human, gpt or system: {why}")
-    return {"role": _SPEAKERS[speaker], "content": turn.required("value", str)}
+    said = {"role": _SPEAKERS[speaker], "content": turn.required("value", str)}
+    return {key: value for key, value in message.items() if key not in ("from", "value")} | said
 
 
 def _tool(tool: Any) -> Any:
@@ -119,12 +129,13 @@ def _tool(tool: Any) -> Any:
     return tool
 
 
-def write_row(line: int, result: Rendered | RenderError, today: datetime.date) -> bytes:
+def write_row(index: int, line: int, result: Rendered | RenderError, today: datetime.date) -> bytes:
     """Every row has every column, and no null.
 
     Readers take the types from the first rows, so what few rows have is text and never an array.
     """
-    row: Json = {"line": line, "token_ids": [], "assistant_tokens_mask": [], "message_spans": []}
+    row: Json = {"index": index, "line": line}
+    row |= {"token_ids": [], "assistant_tokens_mask": [], "message_spans": []}
     row |= {"fingerprint": "", "date": today.isoformat(), "warnings": "", "error": ""}
     if isinstance(result, RenderError):
         row["error"] = as_utf8(result.message)

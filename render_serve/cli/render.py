@@ -82,7 +82,7 @@ def command(
     # On a terminal, the results themselves show the progress.
     hidden = sys.stdout.isatty() or not sys.stderr.isatty()
     with tqdm(total=_size(file), unit="B", unit_scale=True, delay=1, disable=hidden) as bar:
-        for record in read_requests(file, bar.update):
+        for index, record in enumerate(read_requests(file, bar.update)):
             try:
                 if masked:
                     sample = sample_of(record, api)
@@ -93,7 +93,7 @@ def command(
             except RenderError as error:
                 remarks = tally.failure(record, error)
                 _emit(
-                    write_row(record.line, error, today)
+                    write_row(index, record.line, error, today)
                     if as_rows
                     else _failure(record, error, form)
                 )
@@ -102,7 +102,7 @@ def command(
                 alone = record.alone and len(results) == 1
                 for rendered in results:
                     if as_rows:
-                        _emit(write_row(record.line, rendered, today))
+                        _emit(write_row(index, record.line, rendered, today))
                     else:
                         _emit(_show(renderer, rendered, record, form, alone))
             for remark in remarks:

@@ -64,7 +64,7 @@ def test_rows_as_data_sets_have_them(run):
         ids = row["token_ids"]
         assert text(ids) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYo<|im_end|>\n"
         assert text(itertools.compress(ids, row["assistant_tokens_mask"])) == "Yo<|im_end|>"
-    assert [row["line"] for row in rows] == [*range(1, 8)]
+    assert [(row["index"], row["line"]) for row in rows] == [*enumerate(range(1, 8))]
     assert paths(rows[3]) == ["conversations[0]", "conversations[1]"]
     assert result.stderr == f"columns that were not read: {', '.join(columns)}\n"
 
@@ -84,6 +84,14 @@ def test_tools_as_text_and_a_system_column_beside_chat_messages(run):
     assert all(word in text(plain["token_ids"]) for word in ("Counts stock.", "Count.", "nut"))
     assert [row["token_ids"] for row in others] == [plain["token_ids"]] * 2
     assert paths(others[0]) == ["system", *(f"messages[{i}]" for i in range(4))]
+
+
+def test_a_reply_of_weight_0_is_left_out_of_the_mask(run):
+    chat = [TALK[0], say("assistant", "Wrong", weight=0), TALK[0], TALK[1] | {"weight": 1}]
+    shared = [SHAREGPT[0], SHAREGPT[1] | {"weight": 0.0}, *SHAREGPT]
+    for row in table(run([chat, {"system": "Count.", "conversations": shared}])):
+        learnt = itertools.compress(row["token_ids"], row["assistant_tokens_mask"])
+        assert text(learnt) == "Yo<|im_end|>"
 
 
 def test_a_row_that_fails_keeps_its_place_its_columns_and_their_types(run):
