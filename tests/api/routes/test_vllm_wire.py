@@ -75,6 +75,10 @@ def test_vllm_reads_our_requests_and_replies(client, post, engine):
     for path, body in SIMPLE.items():
         reply = post(f"{path}/render", body)
         requests += reply if path == COMPLETIONS else [reply]
+    sampled = requests[-1]["token_ids"] + engine.encode("Hello<|im_end|>")
+    talk = {"messages": [*HI, {"role": "assistant", "content": "Hello"}, *HI]}
+    training = {"prefix_token_ids": sampled, "return_assistant_tokens_mask": True}
+    requests.append(post(f"{CHAT}/render", talk | training))
     bodies = {
         "replies": [post(GENERATE, requests[0])],
         "chunks": sse(client.post(GENERATE, json=requests[1]).text)[:-1],
