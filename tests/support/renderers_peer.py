@@ -124,11 +124,14 @@ class Pair:
 
     def _theirs(self, messages):
         # It prints null content as "None" for GLM, and gives empty content a block for Inkling.
-        return _in_their_form(messages, None if self.name == "inkling" else "")
+        return _in_their_form(messages, None if self.name == "inkling" else "", self.name)
 
 
-def _in_their_form(messages, null):
-    """The package has one name for reasoning, and wants parsed arguments and named results."""
+def _in_their_form(messages, null, family):
+    """The package has one name for reasoning, and wants parsed arguments and named results.
+
+    Kimi's would show a result's name in place of its role.
+    """
     messages, names = copy.deepcopy(messages), {}
     for message in messages:
         if "reasoning" in message:
@@ -137,6 +140,6 @@ def _in_their_form(messages, null):
         for call in message.get("tool_calls", ()):
             names[call["id"]] = call["function"]["name"]
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        if message["role"] == "tool" and message["tool_call_id"] in names:
+        if message["role"] == "tool" and message["tool_call_id"] in names and "kimi" not in family:
             message.setdefault("name", names[message["tool_call_id"]])
     return messages

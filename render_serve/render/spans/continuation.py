@@ -12,9 +12,8 @@ from render_serve.render.encoding.stages import Encoded, Ranges
 from render_serve.render.lengths import check_fits, checked_ids
 from render_serve.render.loading.tokenizer import ModelTokenizer
 from render_serve.render.spans.drafts import ending
-from render_serve.render.spans.fit import PARAM
 from render_serve.render.spans.layout import Draft, Layout
-from render_serve.render.spans.prefix import Splice, Splicer
+from render_serve.render.spans.prefix import PARAM, Splice, Splicer
 
 
 class Continued(NamedTuple):

@@ -1,40 +1,47 @@
 """Compares a caller's earlier tokens with its messages, to find where the new ones begin.
 
 The text of those tokens is seldom what the template writes now: the model spelled its calls in its
-own way, reasoning has been dropped, the date has changed. So the messages' own words must be there,
-and any other difference is only reported.
+own way, reasoning has been dropped, the date has changed. So each message's own text must be there,
+whole and in its place, and no other message may be. Any other difference is only reported.
+
+A stretch is what the template writes between two replies.
 """
 
 import bisect
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import NamedTuple
 
 from render_serve.protocol.conversation import Message
-from render_serve.protocol.errors import refuse
 from render_serve.render import deadline, turns
-from render_serve.render.adapt.tool_calls import parse_object
+from render_serve.render.adapt.samples import ASK, SYSTEM
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES
-from render_serve.render.spans.frames import past_lead
+from render_serve.render.spans.frames import Cue, past_lead
 from render_serve.render.spans.layout import Draft, Layout, Reply, Span
+from render_serve.render.spans.words import WORD, missing_word
+from render_serve.render.templates.template import attempt
 
-PARAM = "prefix_token_ids"
-
-_WORD = re.compile(r"\w+")
-_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\.")
-_NEXT_PIECE = re.compile(r"\s*\S?")
-_LOOKS = 64  # Words that may be parts of others, as where a stop string cut one.
+_SWITCH = re.compile(r"/no_?think|/think")  # Templates add one to a text, as the settings ask.
+_NEAR = 80  # Characters beside a text in which to look for its frame.
+_LOOKS = 4096  # Places where a text may stand as a part of another.
 _QUOTED = 40
 _SECONDS_PER_CHAR = 1e-7
 
 
+class Misfit(Exception):
+    def __init__(self, why: str, reached: int = 0) -> None:
+        """`reached` is how much of the tokens' text did fit."""
+        super().__init__(why)
+        self.reached = reached
+
+
 class Fit(NamedTuple):
     layout: Layout  # Of the earlier tokens.
-    message: int | None  # The one in whose reply they end. None if they end between replies,
-    resume: int = 0  # and this is then their end's place in the template's text.
-    difference: str = ""  # The first one outside the messages' own words.
+    reply: Reply | None  # The template's form of the one that they end in. None if in a stretch,
+    resume: int  # and this is then their end's place in the template's text.
+    difference: str  # The first one outside the messages' own texts.
 
 
 @dataclass
@@ -43,44 +50,48 @@ class Comparison:
 
     draft: Draft
     layout: Layout
+    messages: Sequence[Message]  # The caller's. The draft may have stand-ins for some.
     kept: str
     stops: Sequence[Span]
     as_decoded: Callable[[str], str]  # A tokenizer may normalise text, or swallow spaces.
-    _replies: list[Reply] = field(default_factory=list)
-    _difference: str = ""
 
     def __post_init__(self) -> None:
-        self._messages = self.draft.chat.messages
-        self._bodies: list[Span | None] = [None] * len(self._messages)
+        self._bodies: list[Span | None] = [None] * len(self.messages)
+        self._replies: list[Reply] = []
+        self._difference = ""
+        self._decoded = cache(self.as_decoded)  # For the frames, which every turn has.
         self._others = sorted(
             (body, index)
             for index, body in enumerate(self.layout.bodies)
-            if body and self._messages[index].role != "assistant"
+            if body and self.messages[index].role != "assistant"
         )
+        roles = (message.role in INSTRUCTION_ROLES for message in self.messages)
+        self._leading = next((at for at, leads in enumerate(roles) if not leads), 0)
 
     def fit(self) -> Fit:
-        """Raises `RenderError` if the tokens are not those of these messages."""
+        """Raises `Misfit` if the tokens are not those of these messages."""
         deadline.expect(len(self.kept) * _SECONDS_PER_CHAR)
         text, kept = self.layout.text, self.kept
-        replies: list[Reply | None] = [*self.layout.replies, None]
         at = written = 0  # Places in `kept` and in `text` that correspond.
-        for number, reply in enumerate(replies):
+        for reply in [*self.layout.replies, None]:
             stop = reply.start - reply.lead if reply else len(text)
             if len(kept) - at <= stop - written and text.startswith(kept[at:], written):
                 self._copy_bodies(written, written + len(kept) - at, at)
                 return self._found(None, written + len(kept) - at)
-            at = self._past_stretch(written, stop, at, reply)
+            if reply and kept.startswith(text[written:stop], at):
+                self._copy_bodies(written, stop, at)
+                at += stop - written
+            else:
+                at = self._past_stretch(written, stop, at, reply)
             if reply is None:
-                return self._found(None, len(text))
-            at = self._past_reply(reply, at, replies[number + 1])
+                break
+            at, written = self._past_reply(reply, at, written), reply.end
             if at == len(kept):
-                return self._found(reply.message)
-            written = reply.end
-        raise AssertionError("the last stretch has no reply")
+                return self._found(reply, reply.end)
+        return self._found(None, len(text))
 
-    def _found(self, message: int | None, resume: int = 0) -> Fit:
-        layout = Layout(self.kept, self._bodies, self._replies)
-        return Fit(layout, message, resume, self._difference)
+    def _found(self, reply: Reply | None, resume: int) -> Fit:
+        return Fit(Layout(self.kept, self._bodies, self._replies), reply, resume, self._difference)
 
     def _within(self, start: int, stop: int) -> Sequence[tuple[Span, int]]:
         low, high = (bisect.bisect_left(self._others, ((at, at), 0)) for at in (start, stop + 1))
@@ -88,181 +99,240 @@ class Comparison:
 
     def _copy_bodies(self, start: int, stop: int, at: int) -> None:
         for (begin, end), index in self._within(start, stop):
-            self._bodies[index] = begin - start + at, end - start + at
+            self._bodies[index] = self._bodies[index] or (begin - start + at, end - start + at)
 
-    def _past_stretch(self, start: int, stop: int, at: int, reply: Reply | None) -> int:
-        """Follows what the template wrote between two replies, to the end of the header."""
-        text, kept, frames = self.layout.text, self.kept, self.draft.frames
-        stretch, bodies, begin = text[start:stop], self._within(start, stop), at
-        if kept.startswith(stretch, at) and (reply or at + len(stretch) == len(kept)):
-            self._copy_bodies(start, stop, at)
-            return at + len(stretch)
-        after, tail = "user", start
+    def _past_stretch(self, start: int, stop: int, begin: int, reply: Reply | None) -> int:
+        """Follows one that the tokens hold in another form, to the end of the header."""
+        kept, bodies = self.kept, self._within(start, stop)
+        if not start:
+            self._check_instructions()
+        at, after = begin, None
         for body, index in bodies:
-            if self._messages[index].role in INSTRUCTION_ROLES and not (start or reply is None):
-                self._find_instruction(body, index, at)
-            elif self._messages[index].role not in INSTRUCTION_ROLES or index:
-                at, after, tail = (
-                    self._past_body(body, index, at),
-                    self._messages[index].role,
-                    body[1],
-                )
-        if tail == start:
-            at = max([at, *(found[1] for _, i in bodies if (found := self._bodies[i]))])
-            at -= len(self._replies[-1].end_token) if self._replies else 0
-        decoded = self.as_decoded(stretch)
-        if kept.startswith(decoded, begin):
-            end = begin + len(decoded)
+            if index >= self._leading:
+                at, after = self._past_body(index, body, at), index
+        ours = self.as_decoded(self.layout.text[start:stop])
+        if kept.startswith(ours, begin):
+            end = begin + len(ours)
+        elif not reply and _bare(ours) == _bare(kept[begin:]):
+            end = len(kept)
         else:
-            end = self._past_header(at, after, bodies[-1][1] if bodies else None)
-            self._check_count(bodies, start, stretch, kept[begin:end])
-            if reply is None:
-                end = len(kept) if kept.rstrip().endswith(text[tail:].rstrip()) else end
-            self._note_difference(decoded, kept[begin:end])
-        lead = "".join(frames.cues["user"].lead).strip()
-        if reply is None and kept[end:].strip() not in ("", lead):
-            _refuse(f"it goes on after the last message, with {_quote(kept, end)}")
+            if after is None and self._replies:  # A header may begin with an end token.
+                at -= len(self._replies[-1].end_token)
+            end = max(self._past_header(at, after), begin)
+            near = bodies[0][1] if bodies else reply.message if reply else len(self.messages) - 1
+            self._compare_frames((start, stop), ours, (begin, end), near)
+        if not reply and self._past_lead(end, after)[0] < len(kept.rstrip()):
+            raise Misfit(f"it goes on after the last message, with {_quote(kept, end)}", end)
         return end
 
-    def _past_header(self, at: int, after: str, index: int | None) -> int:
-        kept, frames = self.kept, self.draft.frames
-        headers = frames.cues["tool" if after == "tool" else "user"].headers
-        for decoded in (self.as_decoded(header).strip() for header in headers[:1]):
-            if (found := kept.find(decoded, at)) >= 0:
-                return found + len(decoded) + _space(kept, found + len(decoded), headers[0])
-        if (header := frames.header(kept, at, len(kept), after)) is None:
-            place = "its start" if index is None else f"messages[{index}]"
-            _refuse(f"it has no reply after {place}, but {_quote(kept, at)}")
-        return header[1]
+    def _check_instructions(self) -> None:
+        """A template may move the leading ones, and set the date or the tools beside them."""
+        at = 0
+        for index, body in enumerate(self.layout.bodies[: self._leading]):
+            if body and not (self.layout.replies and body[0] > self.layout.replies[0].start):
+                at = self._past_body(index, body, at)
+        if not any(message.content for message in self.messages[: self._leading]):
+            before, shown, _ = self._sample(SYSTEM, ASK).partition(str(SYSTEM.content))
+            ours = self.as_decoded(self.layout.text[: len(before) + _NEAR])
+            before = self.as_decoded(before).rstrip()
+            if shown and self.kept.startswith(before):
+                word = WORD.match(self.kept[len(before) : len(before) + _NEAR].lstrip())
+                if word and not (
+                    _bare(ours).startswith(_bare(before) + word[0])
+                    or self.kept.startswith(self._questions[:1], len(before))
+                ):
+                    text = _quote(self.kept, len(before))
+                    raise Misfit(f"before messages[0] it has a system text that they lack: {text}")
 
-    def _find_instruction(self, body: Span, index: int, at: int) -> None:
-        """A template may move it, and set the date or the tools beside it."""
-        if found := self._find(self.layout.text[slice(*body)], at):
-            self._bodies[index] = found
-        else:
-            self._lacks(index, body, at)
+    def _past_body(self, index: int, body: Span, at: int) -> int:
+        text, kept = self.layout.text, self.kept
+        if body[0] == body[1]:
+            return at
+        pieces = _before(text, body[0]), text[body[0] : body[1]], _after(text, body[1])
+        for spell in (str, self.as_decoded):
+            before, spelling, after = (spell(piece).strip() for piece in pieces)
+            end = at
+            for _ in range(_LOOKS):
+                if (start := kept.find(spelling, end)) < 0:
+                    break
+                end = start + len(spelling)
+                if self._is_whole(index, (start, end), before, after):
+                    self._bodies[index] = start, end
+                    return end
+        place = f"the {self.messages[index].role} text of messages[{index}]"
+        raise Misfit(f"where {place} belongs, it has {self._instead(body, at)}", at)
 
-    def _past_body(self, body: Span, index: int, at: int) -> int:
+    def _is_whole(self, index: int, found: Span, before: str, after: str) -> bool:
+        """Whether the tokens have a frame on both sides of it, and not more of a longer text."""
+        left, right, tags = _before(self.kept, found[0]), _after(self.kept, found[1]), self._tags
+        if not (left.endswith((self._piece(before, -1), *tags)) or self._follows_instruction(left)):
+            return False
+        ends = (self._piece(after, 0), self._piece(self._asked, 0), *tags)
+        if not right or right.startswith(tuple(filter(None, ends))) or _SWITCH.match(right):
+            return True
+        return index < self._leading and right.startswith(self._questions)
+
+    def _piece(self, text: str, which: int) -> str:
+        pieces = re.findall(rf"{self.draft.frames.tags.pattern}|\w+|\S", text)
+        return str(pieces[which]) if pieces else ""
+
+    def _follows_instruction(self, left: str) -> bool:
+        body = self.layout.bodies[self._leading - 1] if self._leading else None
+        return body is not None and left.endswith(_before(self.layout.text, body[1])[-8:])
+
+    @cached_property
+    def _questions(self) -> tuple[str, ...]:
         text = self.layout.text
-        following = _NEXT_PIECE.match(text, body[1])
-        assert following, "it matches an empty text"
-        # With what follows it, or a text that was shortened would pass.
-        if (found := self._find(text[body[0] : following.end()], at)) is None:
-            self._lacks(index, body, at)
-        end = found[0] + len(self.kept[found[0] : found[1] - bool(following[0].strip())].rstrip())
-        self._bodies[index] = found[0], end
-        return end
+        asked = (body for body, index in self._others if self.messages[index].role == "user")
+        return tuple(text[start : min(end, start + 8)] for start, end in asked if start < end)
 
-    def _find(self, words: str, at: int) -> Span | None:
-        if (found := self.kept.find(words, at)) < 0:
-            found = self.kept.find(words := self.as_decoded(words).strip(), at)
-        return None if found < 0 else (found, found + len(words))
+    @cached_property
+    def _asked(self) -> str:
+        """What follows a last question, which history may not show."""
+        return self._sample(ASK).partition(str(ASK.content))[2]
 
-    def _lacks(self, index: int, body: Span, at: int) -> NoReturn:
-        role = self._messages[index].role
-        _refuse(
-            f"where the {role} text of messages[{index}] belongs, it has {self._instead(body, at)}"
-        )
+    @cached_property
+    def _tags(self) -> tuple[str, ...]:
+        """Those that bound a message."""
+        frames = self.draft.frames
+        headers = [header for cue in frames.cues.values() for header in cue.headers]
+        tags = frames.tags.findall(" ".join([*headers, frames.user_turn, *frames.ends]))
+        return (*tags, *(self.as_decoded(tag).strip() for tag in tags))
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return set(WORD.findall(self.as_decoded(self.layout.text + " " + self._asked)))
+
+    def _sample(self, *messages: Message) -> str:
+        ending = {"add_generation_prompt": True, "continue_final_message": False}
+        chat = replace(self.draft.chat, messages=messages, **ending)  # type: ignore[arg-type]
+        return attempt(self.draft.write, chat) or ""
 
     def _instead(self, body: Span, at: int) -> str:
         """Quotes both from near where they part."""
         words = self.layout.text[body[0] : body[1] + _QUOTED]
         start = self.kept.find(words[: min(body[1] - body[0], 12)], at)
-        if start < 0:
-            return _quote(self.kept, at)
+        if start < 0 or self.kept.startswith(words, start):
+            return _quote(self.kept, max(start - _QUOTED // 2, at))
         return _parting(words, self.kept[start : start + len(words)])
 
-    def _check_count(
-        self, bodies: Sequence[tuple[Span, int]], start: int, ours: str, theirs: str
-    ) -> None:
-        """A message that was taken out leaves its opening behind."""
+    def _cue(self, after: int | None) -> Cue:
+        is_result = after is not None and self.messages[after].role == "tool"
+        return self.draft.frames.cues["tool" if is_result else "user"]
+
+    def _past_lead(self, at: int, after: int | None) -> tuple[int, bool]:
+        end, is_whole = past_lead(self.kept, at, cue := self._cue(after))
+        if not is_whole and self.kept.startswith(lead := self._decoded("".join(cue.lead)), at):
+            return at + len(lead), True
+        return end, is_whole
+
+    def _past_header(self, at: int, after: int | None) -> int:
+        kept, role = self.kept, "user" if after is None else self.messages[after].role
+        for header in self._cue(after).headers[:1]:
+            decoded = self._decoded(header).strip()
+            if (found := kept.find(decoded, at, at + len(decoded) + _NEAR)) >= 0:
+                space = header[len(header.rstrip()) :]  # Unless the tokenizer swallowed it.
+                end = found + len(decoded)
+                return end + (len(space) if kept.startswith(space, end) else 0)
+        if (found_header := self.draft.frames.header(kept, at, len(kept), role)) is None:
+            place = "its start" if after is None else f"messages[{after}]"
+            raise Misfit(f"it has no reply after {place}, but {_quote(kept, at)}", at)
+        return found_header[1]
+
+    def _openings(self, start: int, stop: int) -> set[str]:
+        """What opens a user's turn, and the results in this stretch. Without their spaces."""
         text, frames = self.layout.text, self.draft.frames
-        openings = {frames.user_turn.removeprefix(frames.answer_end).strip()}
-        for (begin, _), index in bodies:
-            tags = list(frames.tags.finditer(text, max(start, begin - 64), begin))
-            if tags and self._messages[index].role == "tool":
-                openings.add(text[tags[-1].start() : begin].strip())
-        for opening in sorted(filter(None, openings)):
-            if theirs.count(opening) > ours.count(opening):
-                near = f" near messages[{bodies[0][1]}]" if bodies else ""
-                _refuse(f"it has a turn that the messages lack{near}")
+        befores = {frames.user_turn.removeprefix(frames.answer_end)}
+        for (begin, _), index in self._within(start, stop):
+            if self.messages[index].role == "tool":
+                befores.add(text[max(start, begin - _NEAR) : begin])
+        last_tags = (list(frames.tags.finditer(before))[-1:] for before in befores)
+        return {_bare(tag.string[tag.start() :]) for tags in last_tags for tag in tags}
 
-    def _note_difference(self, ours: str, theirs: str) -> None:
-        if not self._difference and ours.split() != theirs.split():
-            self._difference = _parting(ours, theirs)
+    def _compare_frames(self, stretch: Span, ours: str, found: Span, near: int) -> None:
+        """A message that was taken out leaves its opening behind, or its words."""
+        theirs = self.kept[slice(*found)]
+        if (bare_ours := _bare(ours)) == (bare_theirs := _bare(theirs)):
+            return
+        has_more = any(bare_theirs.count(o) > bare_ours.count(o) for o in self._openings(*stretch))
+        # The first stretch has the date and the settings, so its words may change.
+        if stretch[0] or not self.messages[self._leading].content:
+            words = WORD.findall(_SWITCH.sub(" ", self.draft.frames.tags.sub(" ", theirs)))
+            has_more |= any(word not in self._words and not word.isdigit() for word in words)
+        if has_more:
+            raise _extra_turn(near, _parting(ours, theirs), found[0])
+        self._difference = self._difference or _parting(ours, theirs)
 
-    def _past_reply(self, reply: Reply, at: int, following: Reply | None) -> int:
-        kept, frames = self.kept, self.draft.frames
-        after = self._messages[reply.message - 1].role
-        start, is_whole = past_lead(kept, at, frames.cues["tool" if after == "tool" else "user"])
-        end, token = self._reply_end(reply, start, following)
-        ours = self.layout.text[reply.start - reply.lead : reply.end]
-        if not (ours.startswith(kept[at:end]) or (reply.doubt and reply.is_scattered)):
-            message = self._messages[reply.message]
-            if (word := missing_word(message, kept[at:end])) is not None:
-                lack = f"{word[:_QUOTED]!r} of messages[{reply.message}]"
-                _refuse(f"the reply that it holds lacks {lack}, and reads {_quote(kept, start)}")
+    def _past_reply(self, reply: Reply, at: int, written: int) -> int:
+        """`written` is where the stretch before it starts."""
+        kept, index = self.kept, reply.message
+        start, is_whole = self._past_lead(at, index - 1 if index else None)
+        ours, message = self.layout.text[reply.start - reply.lead : reply.end], self.messages[index]
+        if reply.end_token and kept.startswith(ours, at):
+            end, token = at + len(ours), reply.end_token
+        else:
+            end, token = self._reply_end(reply, start)
+        theirs = kept[at:end]
+        if message is not self.draft.chat.messages[index] or not ours.startswith(theirs):
+            if self._has_turn(kept[start:end], ours, self._openings(written, reply.start)):
+                raise _extra_turn(index, _quote(kept, at), at)
+            said = Message("assistant", ours) if reply.is_scattered else message
+            if word := missing_word(said, theirs):
+                lack = f"{word[:_QUOTED]!r} of messages[{index}], and reads {_quote(kept, start)}"
+                raise Misfit(f"its reply lacks {lack}", 0 if reply.is_scattered else start)
         doubt = "" if is_whole else reply.doubt
-        self._replies.append(Reply(reply.message, start, end, token, doubt, start - at))
+        self._replies.append(Reply(index, start, end, token, doubt, start - at))
         if reply.end_token not in ("", token) and kept.startswith(reply.end_token, end):
             end += len(reply.end_token)  # The model stopped on another one.
         return end
 
-    def _reply_end(self, reply: Reply, start: int, following: Reply | None) -> tuple[int, str]:
+    def _has_turn(self, theirs: str, ours: str, openings: set[str]) -> bool:
+        """Where a message's end is the header, a turn that was taken out could pass for a reply."""
+        frames = self.draft.frames
+        if not frames.tags.match(theirs.lstrip()):
+            return False
+        theirs, ours = _bare(theirs), _bare(ours)
+        parts = [theirs.partition(opening) for opening in openings if opening not in ours]
+        headers = [_bare(cue.headers[-1]) for cue in frames.cues.values() if cue.headers]
+        return any(not before or any(h in rest for h in headers) for before, _, rest in parts)
+
+    def _reply_end(self, reply: Reply, start: int) -> tuple[int, str]:
         """At the first stop token, unless the next turn begins before that."""
         text, kept, frames = self.layout.text, self.kept, self.draft.frames
         stop = bisect.bisect_left(self.stops, (start, 0))
         begin, end = self.stops[stop] if stop < len(self.stops) else (len(kept), len(kept))
-        token, limit = kept[begin:end], following.start - following.lead if following else len(text)
+        token, replies = kept[begin:end], self.layout.replies
+        later = bisect.bisect_right(replies, reply.start, key=lambda each: each.start)
+        limit = replies[later].start - replies[later].lead if later < len(replies) else len(text)
         bodies = self._within(reply.end, limit)
         opening = text[reply.end - len(reply.end_token) : bodies[0][0][0] if bodies else limit]
-        for turn, closer in ((opening, reply.end_token), (frames.user_turn, frames.answer_end)):
-            if turn.strip() != closer and (found := kept.find(turn, start, end)) >= 0:
+        endings = [(opening, reply.end_token), (frames.user_turn, frames.answer_end)]
+        endings += [(each, each) for each in sorted(frames.ends - {frames.answer_end})]
+        for turn, closer in endings:
+            # Where the end is a stop token, the model can only have spelled such a turn out.
+            if closer in frames.stops or not turn.strip():
+                continue
+            if (found := kept.find(self._decoded(turn).rstrip(), start, end)) >= 0:
                 end, token = found + len(closer), closer
         if not token and end == len(kept):  # The vocabulary may spell it with several tokens.
             token = max((each for each in frames.ends if kept.endswith(each)), key=len, default="")
         return end, token
 
 
-def missing_word(message: Message, sampled: str) -> str | None:
-    """A word of the message that the model did not write. A client may leave out its reasoning."""
-    plain = _ESCAPES.sub(_unescape, sampled)
-    known, looks = {*_WORD.findall(sampled), *_WORD.findall(plain)}, _LOOKS
-    for text in _texts(message):
-        for word, _ in groupby(_WORD.findall(text)):
-            if word not in known:
-                if (looks := looks - 1) < 0 or (word not in sampled and word not in plain):
-                    return str(word)
-                known.add(word)
-    return None
+def _extra_turn(near: int, quoted: str, reached: int) -> Misfit:
+    return Misfit(f"near messages[{near}] it has a turn that they lack: {quoted}", reached)
 
 
-def _unescape(match: re.Match[str]) -> str:
-    if not match[0].startswith("\\u") or len(match[0]) == 2:
-        return " "
-    return bytes.fromhex(match[0].replace("\\u", "")).decode("utf-16-be", "replace")
+def _bare(text: str) -> str:
+    return "".join(text.split())
 
 
-def _texts(message: Message) -> Iterator[str]:
-    """Numbers and flags are left out, since a parser respells them."""
-    waiting: list[Any] = [message.content]
-    for call in message.tool_calls:
-        arguments = parse_object(call.arguments)
-        waiting += [call.name, arguments]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, str):
-            yield value
-        elif isinstance(value, dict):
-            waiting += [*value, *value.values()]
-        elif type(value) in (list, tuple):
-            waiting += value
+def _before(text: str, at: int) -> str:
+    return text[max(at - _NEAR, 0) : at].rstrip()
 
 
-def _space(kept: str, at: int, header: str) -> int:
-    """The length of the header's last space, if the tokenizer kept that."""
-    space = header[len(header.rstrip()) :]
-    return len(space) if kept.startswith(space, at) else 0
+def _after(text: str, at: int) -> str:
+    return text[at : at + _NEAR].lstrip()
 
 
 def _parting(ours: str, theirs: str) -> str:
@@ -272,7 +342,3 @@ def _parting(ours: str, theirs: str) -> str:
 
 def _quote(text: str, at: int) -> str:
     return repr(text[at : at + _QUOTED]) if at < len(text) else "nothing"
-
-
-def _refuse(why: str) -> NoReturn:
-    refuse(PARAM, f"does not fit the messages: {why}")

@@ -1,22 +1,29 @@
 """Goes on from tokens that were sampled earlier, with what the template writes after them."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from render_serve.protocol.conversation import Message, Notices
-from render_serve.protocol.errors import LimitError, RenderError, refuse
+from render_serve.protocol.errors import refuse
 from render_serve.protocol.rendered import KeptPrefix, TokenIds
 from render_serve.render import budget
+from render_serve.render.adapt import samples
 from render_serve.render.loading.tokenizer import ModelTokenizer
-from render_serve.render.spans.fit import PARAM, Comparison, Fit, missing_word
+from render_serve.render.spans.fit import Comparison, Fit, Misfit
 from render_serve.render.spans.frames import Frames
 from render_serve.render.spans.layout import Draft, Layout, Reply, Span, lay_out
+from render_serve.render.spans.words import missing_word
 
-_HEADER_TOKENS = 16
+PARAM = "prefix_token_ids"
+
+_HEADER_TOKENS = 64
+_STOP_STRING, _LAST_CHARS = 64, 16
+_TRIES = 3  # Each writes the conversation again.
+_ANY_WORDS = samples.ANSWER.content
 _REASONING_KEPT = (
     "The template would have dropped earlier reasoning. What the kept tokens hold of it stays."
 )
@@ -42,54 +49,70 @@ class Splicer(NamedTuple):
         index, messages = prefix.messages - 1, draft.chat.messages
         spoken = (at for at in range(index - 1, 0, -1) if _is_anchor(messages[at]))
         first = next(spoken, 0)
-        draft, layout = self._whole_turn(draft, lay_out(draft, first), index, first)
-        last_turn = ids[-len(prefix.segments[-1].ids) - _HEADER_TOKENS :]
-        _note_reasoning(draft, index, notes)
-        return self._after(draft, _reply_of(layout, index), last_turn)
+        layout = lay_out(draft, first)
+        if stand_ins := _stand_ins(draft, layout, [index]):
+            draft = _with(draft, stand_ins)
+            layout = lay_out(draft, first)
+        reply = next((each for each in reversed(layout.replies) if each.message == index), None)
+        if reply is None:
+            refuse(PARAM, f"cannot be kept: the template shows no turn for messages[{index}]")
+
+        def turn() -> str:
+            count = len(ids) - len(prefix.segments[-1].ids)
+            before = self.tokenizer.decode(ids[max(count - _HEADER_TOKENS, 0) : count].tolist())
+            both = self.tokenizer.decode(ids[max(count - _HEADER_TOKENS, 0) :].tolist())
+            cue = draft.frames.cues["tool" if messages[index - 1].role == "tool" else "user"]
+            header = next((header for header in cue.headers if header in before), "")
+            return both[before.rfind(header) + len(header) :]
+
+        splice = self._after(draft, reply, ids, turn)
+        _note_reasoning(messages, index, notes)
+        return splice
 
     def _checked(self, ids: TokenIds, draft: Draft, notes: Notices) -> Splice:
-        kept, stops = self._read(ids, draft.frames)
-        layout = lay_out(draft)
-        scattered = {reply.message for reply in layout.replies if reply.is_scattered}
-        # The tokens hold such a message as the model wrote it, or else as the template does.
-        drafts = [self._one_turn_each(draft, scattered), draft] if scattered else [draft]
-        for tried in drafts:
-            own = layout if tried is draft else lay_out(tried)
-            try:
-                fit = Comparison(tried, own, kept, stops, self.as_decoded).fit()
-                break
-            except RenderError as error:
-                if tried is draft or isinstance(error, LimitError):
-                    raise
-        if fit.message is None:
-            splice = Splice(tried, "", fit.resume)
-        else:
-            splice, fit = self._after_fit(tried, own, fit, ids, draft.chat.messages[fit.message])
-        _note_reasoning(draft, max((r.message for r in fit.layout.replies), default=-1), notes)
-        whole = _joined(fit.layout, splice, own)
+        messages = draft.chat.messages
+        draft, layout, fit = self._fit(ids, draft)
+        kept, splice = fit.layout, Splice(draft, "", fit.resume)
+        if fit.reply:
+            *earlier, last = kept.replies
+            turn = kept.text[last.start - last.lead :]
+            splice = self._after(draft, fit.reply, ids, lambda: turn)
+            if not last.end_token and missing_word(messages[last.message], turn):
+                # The client has written on, so the rest is a part of the reply.
+                last = last._replace(end=last.end + len(splice.closer))
+                last = last._replace(end_token=fit.reply.end_token)
+                kept = kept._replace(replies=[*earlier, last])
+        whole = _joined(kept, splice, layout, fit.reply)
         if fit.difference:
             _check_tools(draft, whole.text)
             why = f"The kept tokens have {fit.difference}, which the template would write now."
             notes.add("prefix_differs", why, PARAM)
+        _note_reasoning(messages, kept.replies[-1].message if kept.replies else -1, notes)
         return splice._replace(layout=whole)
 
-    def _after_fit(
-        self, draft: Draft, layout: Layout, fit: Fit, ids: TokenIds, message: Message
-    ) -> tuple[Splice, Fit]:
-        *earlier, theirs = fit.layout.replies
-        ours = _reply_of(layout, theirs.message)
-        sampled = fit.layout.text[theirs.start - theirs.lead :]
-        lacks_words = missing_word(message, sampled)
-        if not theirs.end_token and draft.text.startswith(sampled, start := ours.start - ours.lead):
-            rest = draft.text[start + len(sampled) : ours.end]
-            if lacks_words or not ours.end_token:  # The client has written on.
-                theirs = theirs._replace(end=theirs.end + len(rest), end_token=ours.end_token)
-                fit = fit._replace(layout=fit.layout._replace(replies=[*earlier, theirs]))
-            return Splice(draft, rest, ours.end), fit
-        if lacks_words and not ours.is_scattered:
-            lack = f"{lacks_words[:40]!r} of messages[{theirs.message}]"
-            refuse(PARAM, f"does not fit the messages: the reply that it holds lacks {lack}")
-        return self._after(draft, ours, ids, sampled), fit
+    def _fit(self, ids: TokenIds, draft: Draft) -> tuple[Draft, Layout, Fit]:
+        """The first replies may be history, which the tokens hold in the template's form."""
+        kept, stops = self._read(ids, draft.frames)
+        layout, messages = lay_out(draft), draft.chat.messages
+        odd = list(
+            _stand_ins(draft, layout, range(_unchanged(kept, layout), len(messages))).items()
+        )
+
+        def compare(stand_ins: Mapping[int, Message]) -> tuple[Draft, Layout, Fit]:
+            tried = _with(draft, stand_ins) if stand_ins else draft
+            own = lay_out(tried) if stand_ins else layout
+            fit = Comparison(tried, own, messages, kept, stops, self.as_decoded).fit()
+            last = fit.layout.replies[-1].message if fit.layout.replies else -1
+            sampled = {at: each for at, each in stand_ins.items() if at <= last}
+            return compare(sampled) if len(sampled) < len(stand_ins) else (tried, own, fit)
+
+        misfits = []
+        for history in [*range(min(len(odd), _TRIES)), len(odd)]:
+            try:
+                return compare(dict(odd[history:]))
+            except Misfit as misfit:
+                misfits.append(misfit)
+        refuse(PARAM, f"does not fit the messages: {max(misfits, key=lambda each: each.reached)}")
 
     def _read(self, ids: TokenIds, frames: Frames) -> tuple[str, list[Span]]:
         """The text, and where it has stop tokens. The model may also have spelled one out."""
@@ -105,42 +128,28 @@ class Splicer(NamedTuple):
         spans = [(at, at + len(tokenizer.id_to_token(int(ids[i])) or "")) for at, i in starts]
         return "".join(pieces), spans
 
-    def _whole_turn(
-        self, draft: Draft, layout: Layout, index: int, first: int
-    ) -> tuple[Draft, Layout]:
-        if not any(reply.is_scattered for reply in layout.replies if reply.message == index):
-            return draft, layout
-        draft = self._one_turn_each(draft, {index})
-        return draft, lay_out(draft, first)
-
-    def _one_turn_each(self, draft: Draft, scattered: set[int]) -> Draft:
-        """The model wrote each of these in one turn, so no part of one may follow that turn."""
-        splits = "parallel_calls_split" in draft.changes
-        messages = [
-            message._replace(content="", tool_calls=message.tool_calls[: 1 if splits else None])
-            if index in scattered
-            else message
-            for index, message in enumerate(draft.chat.messages)
-        ]
-        return draft.with_messages(messages)
-
-    def _after(self, draft: Draft, reply: Reply, ids: TokenIds, turn: str | None = None) -> Splice:
-        """`reply` is the template's own form of the turn that `ids` end with."""
+    def _after(self, draft: Draft, reply: Reply, ids: TokenIds, turn: Callable[[], str]) -> Splice:
+        """`reply` is the template's form of the last turn of `ids`, whose text `turn` gives."""
         frames, chat = draft.frames, draft.chat
-        stopped = self._stop_token(ids, frames)
-        if chat.continue_final_message and reply.message == len(chat.messages) - 1:
-            if stopped:
+        is_open = chat.continue_final_message and reply.message == len(chat.messages) - 1
+        if stopped := self._stop_token(ids, frames):
+            if is_open:
                 refuse(PARAM, f"ends the turn with {stopped}, so its message cannot be continued")
-            return Splice(draft, "", reply.end)
-        if stopped:
-            lacks_opener = reply.end_token in frames.openers and stopped != reply.end_token
+            lacks_opener = stopped != reply.end_token and _opens_next_turn(draft, reply)
             return Splice(draft, reply.end_token if lacks_opener else "", reply.end)
-        turn = self.tokenizer.decode(ids.tolist()) if turn is None else turn
-        if frames.think_open and turn.rfind(frames.think_open) > turn.rfind(frames.think_close):
-            closer = frames.think_closer
-        else:
-            closer = "" if chat.messages[reply.message].tool_calls else frames.answer_closer
-        return Splice(draft, closer + reply.end_token, reply.end)
+        ours, theirs = draft.text[reply.start - reply.lead : reply.end], turn()
+        if ours.startswith(theirs) and str(_ANY_WORDS) not in ours:
+            return Splice(draft, ours[len(theirs) :], reply.end)
+        if is_open:
+            return Splice(draft, "", reply.end)
+        if not reply.end_token:  # A stop string may have ended it, short of its end or past it.
+            following = draft.text[reply.end : reply.end + _STOP_STRING]
+            overlaps = (n for n in range(len(following), 0, -1) if theirs.endswith(following[:n]))
+            if overlap := next(overlaps, 0):
+                return Splice(draft, "", reply.end + overlap)
+            if chat.messages[reply.message].tool_calls and (last := theirs[-_LAST_CHARS:]) in ours:
+                return Splice(draft, ours.rpartition(last)[2], reply.end)
+        return Splice(draft, _closer(frames, theirs, ours, reply), reply.end)
 
     def _stop_token(self, ids: TokenIds, frames: Frames) -> str:
         last = self.tokenizer.added_tokens.get(int(ids[-1]))
@@ -159,18 +168,60 @@ def _is_anchor(message: Message) -> bool:
     return message.role in ("user", "tool") and has_words
 
 
-def _reply_of(layout: Layout, index: int) -> Reply:
-    at = bisect.bisect_right(layout.replies, index, key=lambda reply: reply.message)
-    if not at or layout.replies[at - 1].message != index:
-        refuse(PARAM, f"cannot be kept: the template shows no turn for messages[{index}]")
-    return layout.replies[at - 1]
+def _unchanged(kept: str, layout: Layout) -> int:
+    """How many messages `kept` begins with just as the template writes them, up to a reply."""
+    replies = layout.replies
+    at = bisect.bisect(replies, False, key=lambda r: not kept.startswith(layout.text[: r.end]))
+    changed = replies[at].message if at < len(replies) else len(layout.bodies)
+    return max((reply.message + 1 for reply in replies if reply.message < changed), default=0)
 
 
-def _note_reasoning(draft: Draft, index: int, notes: Notices) -> None:
+def _stand_ins(draft: Draft, layout: Layout, indices: Iterable[int]) -> dict[int, Message]:
+    """The model wrote each reply in one turn. These make one where the template would not."""
+    shown = {reply.message for reply in layout.replies}
+    scattered = {reply.message for reply in layout.replies if reply.is_scattered}
+    most = 1 if "parallel_calls_split" in draft.changes else None
+    parts_text = "text_split_from_calls" in draft.changes
+    stand_ins = {}
+    for index in indices:
+        message = draft.chat.messages[index]
+        calls = message.tool_calls[:most]
+        if calls and (
+            index in scattered or calls != message.tool_calls or (parts_text and message.content)
+        ):
+            stand_ins[index] = message._replace(content="", tool_calls=calls)
+        elif message.role == "assistant" and index not in shown:
+            stand_ins[index] = message._replace(content=_ANY_WORDS)
+    return stand_ins
+
+
+def _with(draft: Draft, stand_ins: Mapping[int, Message]) -> Draft:
+    return draft.with_messages([stand_ins.get(*pair) for pair in enumerate(draft.chat.messages)])
+
+
+def _opens_next_turn(draft: Draft, reply: Reply) -> bool:
+    """Whether its end token does, and so is needed even after another stop token."""
+    frames = draft.frames
+    usual = frames.tags.findall(frames.user_turn.removeprefix(frames.answer_end))[:1]
+    return reply.end_token in frames.openers and not draft.text.startswith(tuple(usual), reply.end)
+
+
+def _closer(frames: Frames, turn: str, ours: str, reply: Reply) -> str:
+    """What ends a turn that was cut off. `ours` is the template's form of it."""
+    # Where nothing opens the reasoning, the header does.
+    opened = turn.rfind(frames.think_open) if frames.think_open else 0
+    if frames.think_close and opened > turn.rfind(frames.think_close):
+        closer = frames.think_closer.removesuffix(reply.end_token)
+    else:
+        closer = frames.answer_closer
+        closer = closer if ours.endswith(closer + reply.end_token) else ""
+    return ("" if turn.endswith(closer) else closer) + reply.end_token
+
+
+def _note_reasoning(messages: Sequence[Message], index: int, notes: Notices) -> None:
     """Those are the messages up to `index`. The template's warning no longer holds for them."""
     if "reasoning_dropped" not in notes:
         return
-    messages = draft.chat.messages
     if any(message.reasoning for message in messages[: index + 1]):
         notes.add("reasoning_kept", _REASONING_KEPT)
         if not any(message.reasoning for message in messages[index + 1 :]):
@@ -184,18 +235,17 @@ def _check_tools(draft: Draft, text: str) -> None:
             refuse(PARAM, f"does not fit the request: it does not show tools[{at}], {name[:80]!r}")
 
 
-def _joined(kept: Layout, splice: Splice, template: Layout) -> Layout:
+def _joined(kept: Layout, splice: Splice, template: Layout, done: Reply | None) -> Layout:
     resume = splice.resume
     shift = len(kept.text) + len(splice.closer) - resume
     bodies = [
         old or (new and new[0] >= resume and (new[0] + shift, new[1] + shift)) or None
         for old, new in zip(kept.bodies, template.bodies, strict=True)
     ]
-    done = kept.replies[-1].message if kept.replies else -1
     later = [
         reply._replace(start=reply.start + shift, end=reply.end + shift)
         for reply in template.replies
-        if reply.start >= resume and reply.message > done
+        if reply.start >= resume and reply != done
     ]
     text = kept.text + splice.closer + template.text[resume:]
     return Layout(text, bodies, [*kept.replies, *later])
