@@ -28,6 +28,7 @@ class Lookup(Protocol):
 
     prefix: KeptPrefix | None
     outcome: str  # What became of the latest assistant message.
+    is_trimmed: bool  # The prompt leaves out messages, so its tokens cannot stand for them.
 
     def give_up(self, reason: str) -> None:
         """The prompt does without the prefix."""

@@ -137,6 +137,7 @@ def prepare_call(
         else:
             lookup = prepared.lookup = options.memory.look_up(model, prompt, options.date)
             prepared.rendered.append(render_kept(lookup, call, partial(render, at), context))
+            lookup.is_trimmed = prepared.trimmed
     for prompt, rendered in zip(call.prompts, prepared.rendered, strict=True):
         notices = [] if purpose == "count" else _lowered(call, len(rendered.ids), context)
         if purpose in ("generate", "render"):

@@ -88,6 +88,7 @@ class Lookup:
     chain: Chain
     prefix: KeptPrefix | None = None
     outcome: str = "first_turn"
+    is_trimmed: bool = False
     _turn: Turn | None = None
     _covered = 0  # How many of `said` that turn stands for.
 
@@ -149,12 +150,11 @@ class Lookup:
         metrics.child(metrics.KEPT_PROMPTS, self.outcome).inc()
 
     def keep(self, rollout: Rollout, shown: Sequence[Message]) -> None:
-        origin, output = rollout.request.origin, rollout.output
-        if self.chat.truncation is not None or (origin and origin.trimmed):
-            outcome = "truncated"  # Its tokens do not stand for its messages.
+        if self.chat.truncation is not None or self.is_trimmed:
+            outcome = "truncated"
         elif rollout.hides_call:
             outcome = "hidden_call"
-        elif not (shown and output.token_ids):
+        elif not (shown and rollout.output.token_ids):
             outcome = "empty"
         else:
             added = [self.tree.add(turn) for turn in self._turns(rollout, shown)]

@@ -23,6 +23,7 @@ from tests.support.dialects import (
     FUNCTION,
     GENERATE,
     HI,
+    IMAGE,
     MESSAGES,
     RESPONSES,
     RESPONSES_TOOL,
@@ -386,6 +387,12 @@ async def test_a_trimmed_prompt_is_not_kept(make_front):
     history = [{"role": "user", "content": "word " * 290}, {"role": "assistant", "content": "A"}]
     await front.post(RESPONSES, {"input": [*history, MORE], "truncation": "auto"}, "Ok.")
     assert front.service.memory.describe()["turns"] == 0
+
+
+async def test_an_image_that_got_a_placeholder_breaks_no_sequence(make_front):
+    front, history = make_front(other_renderer()), [{"role": "user", "content": [IMAGE]}]
+    await front.chat([*history, await front.chat(history), MORE])
+    assert front.goes_on_from(0)
 
 
 async def test_midnight_breaks_no_sequence_but_a_stated_date_does(front, monkeypatch):
