@@ -20,6 +20,21 @@ _THOUGHT, _VALUE = samples.mark("thought"), samples.mark("value")
 _SETTINGS = 64  # How many to keep the frames of.
 
 
+class Search:
+    """`str.find` for a few words. It remembers each one's next place, so no text is read twice."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._next: dict[str, tuple[int, int]] = {}
+
+    def find(self, word: str, start: int, stop: int) -> int:
+        known = self._next.get(word)
+        if known is None or not known[0] <= start <= known[1]:
+            at = self._text.find(word, start)
+            known = self._next[word] = start, at if at >= 0 else len(self._text)
+        return known[1] if known[1] + len(word) <= stop else -1
+
+
 class Cue(NamedTuple):
     """What stands between a message's text and the first token that the model samples."""
 
@@ -47,7 +62,9 @@ class Frames(NamedTuple):
     def ends(self) -> set[str]:
         return {self.answer_end, self.call_end, self.final_end} - {""}
 
-    def header(self, text: str, start: int, stop: int, after: str) -> tuple[int, int, Cue] | None:
+    def header(
+        self, text: str | Search, start: int, stop: int, after: str
+    ) -> tuple[int, int, Cue] | None:
         """The first header of a reply in `text[start:stop]`. `after` is the role before it."""
         for role in ("tool", "user") if after == "tool" else ("user", "tool"):
             cue = self.cues[role]

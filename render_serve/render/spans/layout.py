@@ -9,12 +9,13 @@ from render_serve.protocol.conversation import Conversation, Message
 from render_serve.render import deadline
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES, texts_of
 from render_serve.render.encoding.stages import Ranges, overlaps
-from render_serve.render.spans.frames import Cue, Frames, past_lead
+from render_serve.render.spans.frames import Cue, Frames, Search, past_lead
 from render_serve.render.spans.marks import Shown, find_messages
 
 Span: TypeAlias = tuple[int, int]
 
 _SECONDS_PER_MESSAGE = 4e-5
+_CALL_OPENING_CHARS = 256
 _OTHER_HEADER = "the template opens it in history otherwise than when the model wrote it"
 _NO_REASONING = "the template drops its reasoning"
 _NO_TEXT = "the template drops some of its text"
@@ -81,6 +82,7 @@ class _Scan:
         pairs = zip(self._messages, self.shown, strict=True)
         self._others = sorted(s.body for m, s in pairs if s.body and m.role != "assistant")
         self._replies: list[Reply] = []
+        self._search = Search(self.draft.text)
 
     def replies(self, first: int) -> list[Reply]:
         at, after = 0, "user"
@@ -111,11 +113,7 @@ class _Scan:
         return self._others[following][0] if following < len(self._others) else len(self.draft.text)
 
     def _add(self, index: int, at: int, after: str) -> None:
-        message, (body, thought, _), text = (
-            self._messages[index],
-            self.shown[index],
-            self.draft.text,
-        )
+        message, (body, thought, _) = self._messages[index], self.shown[index]
         own = [*(body or ()), *([] if thought is None else [thought])]
         if (
             index
@@ -138,30 +136,51 @@ class _Scan:
         doubt = "" if is_whole else _OTHER_HEADER
         if len(inside) < len(own):
             doubt = _TEXT_ELSEWHERE
-        if message.tool_calls and body and "text_split_from_calls" in self.draft.changes:
-            said = self._ending(index, start, body[1], limit, message._replace(tool_calls=()))
-            at = said.end - len(said.end_token)
-            if again := self.draft.frames.header(text, at, limit, "assistant"):
-                self._replies.append(said._replace(doubt=_SEVERAL_TURNS, lead=start - opened))
-                opened = start = again[1]
-                doubt = _SEVERAL_TURNS
         reply = self._ending(index, start, max([start, *inside]), limit)
-        self._replies.append(reply._replace(doubt=doubt, lead=start - opened))
+        reply = reply._replace(doubt=doubt, lead=start - opened)
+        has_both = message.tool_calls and body and body[0] in inside
+        self._replies += self._turns(reply, body, limit) if body and has_both else [reply]
+
+    def _turns(self, reply: Reply, body: Span, limit: int) -> list[Reply]:
+        """An end token may stand between a message's text and its calls, in either order."""
+        text, frames, index = self.draft.text, self.draft.frames, reply.message
+        message = self._messages[index]
+        named = text.find(message.tool_calls[0].name, reply.start, body[0])
+        if named >= 0 and self._find(frames.call_end, named, body[0]) < body[0]:
+            called = self._ending(index, reply.start, named, body[0])
+            return [called._replace(doubt=_TEXT_ELSEWHERE, lead=reply.lead)]
+        said = self._ending(index, reply.start, body[1], limit, message._replace(tool_calls=()))
+        is_split = "text_split_from_calls" in self.draft.changes
+        if not (is_split or said.end_token == frames.call_end):
+            return [reply]  # Harmony's model goes on to its call after the text's end token.
+        named = text.find(message.tool_calls[0].name, body[1], limit)
+        if named < said.end and not is_split:
+            return [reply]
+        header = frames.header(self._search, said.end - len(said.end_token), limit, "assistant")
+        if header is None and named < said.end:
+            return [reply]
+        start = header[1] if header and (is_split or header[1] <= named) else said.end
+        turns = said._replace(lead=reply.lead), self._ending(index, start, start, limit)
+        return [turn._replace(doubt=_SEVERAL_TURNS) for turn in turns]
 
     def _opening(
         self, index: int, at: int, limit: int, inside: Sequence[int], after: str
     ) -> tuple[int, int, bool] | None:
         """Where a reply's header ends, where the model takes over, and whether that is as usual."""
         text, frames, calls = self.draft.text, self.draft.frames, self._messages[index].tool_calls
-        header = frames.header(text, at, min(inside, default=limit), after)
-        # Some templates write no header between a result and the next call.
-        is_cued = after != "tool" or (header and header[2] is frames.cues["tool"])
-        stop = header[0] if header else min([limit, *inside])
-        if calls and not is_cued and text.find(calls[0].name, at, stop) >= 0:
-            start = self._past_result(at, frames.cues["tool"])
-            return start, start, False
+        header = frames.header(self._search, at, min(inside, default=limit), after)
+        if calls and not (header and after == "tool" and header[2] is frames.cues["tool"]):
+            # Some templates write no header before a later call. Any that follows it is another's.
+            stop = header[0] if header else min([limit, *inside])
+            named = text.find(calls[0].name, at, min(stop, at + _CALL_OPENING_CHARS)) if at else -1
+            if named >= 0 and not (header and self._find(frames.call_end, named, stop) == stop):
+                start = self._past_result(at, frames.cues["tool"])
+                return start, start, False
         if header is None:
             opened = max(at, self._replies[-1].end if self._replies else 0)
+            if (thought := self.shown[index].thought) in inside:  # That place is at its end.
+                begun = text.find(frames.think_open, opened, thought)
+                inside = [*inside, max(begun, opened)]
             return (opened, min(inside), False) if inside else None
         _, opened, cue = header
         start, is_whole = past_lead(text, opened, cue)
@@ -189,13 +208,13 @@ class _Scan:
         for call in self._messages[index].tool_calls[1:]:
             last = self._replies[-1]
             at = last.end - len(last.end_token)
-            header = frames.header(text, at, self._limit(at), "assistant")
+            header = frames.header(self._search, at, self._limit(at), "assistant")
             if not (header and header[0] < last.end + 2):
                 following = bisect.bisect_left(self._others, (last.end, 0))
                 if not splits or following == len(self._others):
                     return
                 at = self._others[following][1]
-                header = frames.header(text, at, self._limit(at), "tool")
+                header = frames.header(self._search, at, self._limit(at), "tool")
             elif not splits and self._roles_after(index) == ["assistant"]:
                 return
             if header is None:
@@ -211,8 +230,11 @@ class _Scan:
         """Gemma 4's template, for one, shows the text beside a call after the call's result."""
         body, message = self.shown[index].body, self._messages[index]
         if body and message.tool_calls and self._replies[-1].end <= body[0] < body[1]:
-            said = self._ending(index, *body, self._limit(body[1]), message._replace(tool_calls=()))
-            self._replies.append(said._replace(doubt=_TEXT_ELSEWHERE))
+            closer = self.draft.frames.answer_end
+            token = closer if self.draft.text.startswith(closer, body[1]) else ""
+            self._replies.append(
+                Reply(index, body[0], body[1] + len(token), token, _TEXT_ELSEWHERE)
+            )
 
     def _doubt_losses(self, index: int, first: int) -> None:
         """For the replies from `first` on, which are this message's."""
@@ -250,10 +272,10 @@ class _Scan:
         usual = [frames.call_end] if message.tool_calls else [frames.answer_end, frames.final_end]
         body = self.shown[index].body
         if body is None and self.shown[index].thought is not None and not message.tool_calls:
-            at = max(at, text.find(frames.think_close, at, limit))
+            at = max(at, self._search.find(frames.think_close, at, limit))
         # Without an end token, the next reply's would be taken for its own.
         if frames.answer_end in frames.openers and (
-            following := frames.header(text, at, limit, "assistant")
+            following := frames.header(self._search, at, limit, "assistant")
         ):
             limit = following[0]
         for tokens in (usual, frames.ends):
@@ -268,7 +290,7 @@ class _Scan:
 
     def _find(self, token: str, at: int, limit: int) -> int:
         """`limit` if it is not there."""
-        while (at := self.draft.text.find(token, at, limit)) >= 0:
+        while token and (at := self._search.find(token, at, limit)) >= 0:
             if not overlaps(self.draft.literal, at, at + len(token)):
                 return at
             at += len(token)

@@ -115,6 +115,7 @@ def test_published_formats_agree_with_the_reference(name, count):
     check(renderer_of(folder_with(source) if source else family_folder(name)), range(count))
 
 
+HEADERS = ("header", "SYSTEM", "｜Assistant", "im_start", "AVAILABLE")
 ROUNDS = [
     say("user", "Hi"),
     calling(call('{"item": "w1x"}', "call00001"), content="w2x", reasoning_content="w3x"),
@@ -122,6 +123,10 @@ ROUNDS = [
     calling(call('{"item": "w4x"}', "call00002"), call('{"item": "w5x"}', "call00003")),
     *(answer("Five", "call00002"), answer("Six", "call00003")),
     say("assistant", "w6x"),
+    say("user", "Seven"),
+    calling(call('{"item": "w7x"}', "call00004")),
+    answer("Eight", "call00004"),
+    say("assistant", "w8x"),
 ]
 
 
@@ -132,9 +137,9 @@ def test_even_a_doubted_mask_has_all_that_the_assistant_wrote_and_no_header(name
     for thinking in (True, False):
         out, ones = masked(renderer, ROUNDS, tools=TOOLS, enable_thinking=thinking)
         ones = "\0".join(ones)
-        for word in (f"w{n}x" for n in range(1, 7)):
+        for word in (f"w{n}x" for n in range(1, 9)):
             assert ones.count(word) == out.text.count(word), word
-        for word in ("Hi", "Four", "Five", "Six", "header", "SYSTEM", "｜Assistant", "im_start"):
+        for word in ["Hi", "Four", "Five", "Six", "Seven", "Eight", *HEADERS]:
             assert word not in ones
 
 
@@ -287,6 +292,12 @@ def test_tags_are_followed_even_where_they_fall_short(render, reply, ones, cause
 def test_tags_that_show_nothing_give_way_to_the_layout(render, reply):
     out, ones = masked(render.renderer(template(reply)))
     assert (ones, codes(out)) == (["Yes<|close|>", "No<|close|>"], {"generation_tags_unused"})
+
+
+def test_tags_in_a_macro_are_followed(render):
+    macro = f"{{% macro said(m) %}}Said: {tagged('{{ m.content }}<|close|>')}{{% endmacro %}}"
+    _, ones = masked(render.renderer(macro + template("{{ said(m) }}")))
+    assert ones == ["Yes<|close|>", "No<|close|>"]
 
 
 @pytest.mark.parametrize("source", [PLAIN, TAGGED])
