@@ -74,8 +74,10 @@ class Actor:
             text = (wanted["content"] or "") + "; ".join(text for text, _ in each)
             stop = each[0][1]
         thought = wanted.get("reasoning", "")
-        if prompt.rstrip().endswith("<think>") and "</think>" not in text:
-            text = f"{thought}</think>\n\n{text}"
+        if prompt.rstrip().endswith("<think>") and not (thought in text and "</think>" in text):
+            text = f"{thought}</think>{text.rpartition('</think>')[2]}"
+        elif stop == "<|return|>" and thought not in text:
+            text = f"<|channel|>analysis<|message|>{thought}<|end|><|start|>assistant{text}"
         elif self._opened.rstrip().endswith("<think>") and not prompt.rstrip().endswith("<think>"):
             text = f"<think>{text}" if "</think>" in text else text
         if thought not in text:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from render_serve.protocol.conversation import Conversation, Message, Notices
+from render_serve.protocol.conversation import Conversation, Message, Notices, ToolChoice
 from render_serve.render.adapt import samples
 from render_serve.render.encoding.added_tokens import Gap
 from render_serve.render.encoding.stages import Ranges, clip
@@ -45,13 +45,23 @@ class Drafter:
 
         def with_messages(messages: Sequence[Message]) -> Draft:
             other, own = replace(chat, messages=messages), Notices()
+            if messages[0] is samples.ASK and chat.tools:  # A probe. Real tools take long to write.
+                other = replace(other, tools=[samples.TOOL], tool_choice=ToolChoice())
             return self.draft(other, self._writer.write(other, date, True, own), date, own)
 
-        text, frames = repair_text("".join(pieces)), self._frames.of(chat)
+        text, frames = _repaired("".join(pieces)), self._frames.of(chat)
         return Draft(chat, text, literal, seams, frozenset(notes), frames, write, with_messages)
 
     def _text(self, chat: Conversation, date: datetime.date) -> str:
-        return repair_text(self._writer.write(chat, date, True, Notices()).text.replace(SEAM, ""))
+        return _repaired(self._writer.write(chat, date, True, Notices()).text.replace(SEAM, ""))
+
+
+def _repaired(text: str) -> str:
+    try:
+        text.encode()  # Far sooner than a search for what is almost never there.
+    except UnicodeEncodeError:
+        return repair_text(text)
+    return text
 
 
 def ending(draft: Draft, start: int, before: str) -> tuple[str, Ranges]:

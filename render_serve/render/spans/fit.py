@@ -274,8 +274,13 @@ class Comparison:
             end, token = self._reply_end(reply, start)
         theirs = kept[at:end]
         if message is not self.draft.chat.messages[index] or not ours.startswith(theirs):
-            if self._has_turn(kept[start:end], ours, self._openings(written, reply.start)):
+            openings = [o for o in self._openings(written, reply.start) if o not in _bare(ours)]
+            if self._has_turn(message, kept[start:end], openings):
                 raise _extra_turn(index, _quote(kept, at), at)
+            if reply.is_scattered and end == len(kept):  # Its other parts would be written again.
+                raise Misfit(
+                    f"its reply is not that of messages[{index}]: {_parting(ours, theirs)}"
+                )
             said = Message("assistant", ours) if reply.is_scattered else message
             if word := missing_word(said, theirs):
                 lack = f"{word[:_QUOTED]!r} of messages[{index}], and reads {_quote(kept, start)}"
@@ -286,15 +291,15 @@ class Comparison:
             end += len(reply.end_token)  # The model stopped on another one.
         return end
 
-    def _has_turn(self, theirs: str, ours: str, openings: set[str]) -> bool:
+    def _has_turn(self, message: Message, theirs: str, openings: Sequence[str]) -> bool:
         """Where a message's end is the header, a turn that was taken out could pass for a reply."""
-        frames = self.draft.frames
-        if not frames.tags.match(theirs.lstrip()):
-            return False
-        theirs, ours = _bare(theirs), _bare(ours)
-        parts = [theirs.partition(opening) for opening in openings if opening not in ours]
-        headers = [_bare(cue.headers[-1]) for cue in frames.cues.values() if cue.headers]
-        return any(not before or any(h in rest for h in headers) for before, _, rest in parts)
+        for cue in self.draft.frames.cues.values():
+            for header in cue.headers[-1:]:
+                turn, found, rest = theirs.partition(header.strip())
+                if found and any(opening in _bare(turn) for opening in openings):
+                    return missing_word(message, rest) is None
+        starts = (_bare(theirs[:_NEAR]).partition(opening) for opening in openings)
+        return any(found and not self.draft.frames.tags.sub("", lead) for lead, found, _ in starts)
 
     def _reply_end(self, reply: Reply, start: int) -> tuple[int, str]:
         """At the first stop token, unless the next turn begins before that."""

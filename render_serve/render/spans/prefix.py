@@ -2,15 +2,16 @@
 
 import bisect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from render_serve.protocol.conversation import Message, Notices
-from render_serve.protocol.errors import refuse
+from render_serve.protocol.errors import RenderError, refuse
 from render_serve.protocol.rendered import KeptPrefix, TokenIds
-from render_serve.render import budget
+from render_serve.render import budget, turns
 from render_serve.render.adapt import samples
 from render_serve.render.loading.tokenizer import ModelTokenizer
 from render_serve.render.spans.fit import Comparison, Fit, Misfit
@@ -22,6 +23,7 @@ PARAM = "prefix_token_ids"
 
 _HEADER_TOKENS = 64
 _STOP_STRING, _LAST_CHARS = 64, 16
+_SHORT = 8  # Messages that take no longer to write again than to leave out.
 _TRIES = 3  # Each writes the conversation again.
 _ANY_WORDS = samples.ANSWER.content
 _REASONING_KEPT = (
@@ -47,15 +49,8 @@ class Splicer(NamedTuple):
         if prefix.messages is None:
             return self._checked(ids, draft, notes)
         index, messages = prefix.messages - 1, draft.chat.messages
-        spoken = (at for at in range(index - 1, 0, -1) if _is_anchor(messages[at]))
-        first = next(spoken, 0)
-        layout = lay_out(draft, first)
-        if stand_ins := _stand_ins(draft, layout, [index]):
-            draft = _with(draft, stand_ins)
-            layout = lay_out(draft, first)
-        reply = next((each for each in reversed(layout.replies) if each.message == index), None)
-        if reply is None:
-            refuse(PARAM, f"cannot be kept: the template shows no turn for messages[{index}]")
+        if (reply := turns.apart(partial(_from_the_end, draft, index))) is None:
+            draft, reply = _from_the_start(draft, index)
 
         def turn() -> str:
             count = len(ids) - len(prefix.segments[-1].ids)
@@ -112,7 +107,8 @@ class Splicer(NamedTuple):
                 return compare(dict(odd[history:]))
             except Misfit as misfit:
                 misfits.append(misfit)
-        refuse(PARAM, f"does not fit the messages: {max(misfits, key=lambda each: each.reached)}")
+        why = max(misfits, key=lambda misfit: misfit.reached)
+        raise RenderError(f"{PARAM} does not fit the messages: {why}", param=PARAM)
 
     def _read(self, ids: TokenIds, frames: Frames) -> tuple[str, list[Span]]:
         """The text, and where it has stop tokens. The model may also have spelled one out."""
@@ -158,6 +154,39 @@ class Splicer(NamedTuple):
         spelled = [end for end in frames.ends if self.tokenizer.token_to_id(end) is None]
         tail = self.tokenizer.decode(ids[-max(map(len, spelled)) * 4 :].tolist()) if spelled else ""
         return max((end for end in spelled if tail.endswith(end)), key=len, default="")
+
+
+def _from_the_start(draft: Draft, index: int) -> tuple[Draft, Reply]:
+    """Finds the reply of a message, in a draft that makes one turn of it."""
+    messages = draft.chat.messages
+    first = next((at for at in range(index - 1, 0, -1) if _is_anchor(messages[at])), 0)
+    layout = lay_out(draft, first)
+    if stand_ins := _stand_ins(draft, layout, [index]):
+        draft = _with(draft, stand_ins)
+        layout = lay_out(draft, first)
+    if (reply := _last_reply(layout, index)) is None:
+        refuse(PARAM, f"cannot be kept: the template shows no turn for messages[{index}]")
+    return draft, reply
+
+
+def _from_the_end(draft: Draft, index: int) -> Reply | None:
+    """The same, sooner: in a conversation of the last turns only, if its prompt ends alike."""
+    if index < _SHORT:
+        return None
+    try:
+        layout = lay_out(short := draft.with_messages([samples.ASK, *draft.chat.messages[index:]]))
+    except RenderError:  # The whole conversation will say so too, if it matters.
+        return None
+    if _stand_ins(short, layout, [1]):
+        return None
+    reply, shift = _last_reply(layout, 1), len(draft.text) - len(short.text)
+    if not (reply and draft.text.endswith(short.text[reply.start - reply.lead :])):
+        return None
+    return reply._replace(message=index, start=reply.start + shift, end=reply.end + shift)
+
+
+def _last_reply(layout: Layout, index: int) -> Reply | None:
+    return next((reply for reply in reversed(layout.replies) if reply.message == index), None)
 
 
 def _is_anchor(message: Message) -> bool:
