@@ -13,7 +13,7 @@ from render_serve.dialects.writing import as_utf8, json_bytes
 from render_serve.pipeline.field_paths import locate_error, locate_notice, locate_span
 from render_serve.pipeline.renderer import Renderer
 from render_serve.protocol.call import Sources
-from render_serve.protocol.conversation import Json
+from render_serve.protocol.conversation import Json, Notice
 from render_serve.protocol.errors import RenderError, refuse
 from render_serve.protocol.rendered import Rendered
 
@@ -29,6 +29,9 @@ _FIELDS = frozenset(
 )
 _UNLESS_TEXT = ("thinking", "reasoning", "text")  # A request has objects here, and a data set text.
 _MAYBE_JSON = (*_HISTORIES, "tools", "documents", "chat_template_kwargs")
+# On a reply that is not to be learnt: OpenAI's, slime's and Axolotl's.
+_WEIGHTS = ("weight", "step_loss_mask", "training", "train")
+_NOTHING_TO_LEARN = Notice("mask_empty", "The mask is all zeros: each reply is marked as left out.")
 _SPEAKERS = {"human": "user", "gpt": "assistant", **{r: r for r in ("system", "user", "assistant")}}
 
 
@@ -48,9 +51,11 @@ class Sample(NamedTuple):
             each.warnings = tuple(locate_notice(w, self.sources) for w in each.warnings)
             each.message_spans = [locate_span(s, self.sources) for s in each.message_spans or ()]
         for each in results if self.unweighted else ():
-            for path, _, start, end in each.message_spans or ():
-                if path in self.unweighted and each.assistant_tokens_mask:
-                    each.assistant_tokens_mask[start:end] = [0] * (end - start)
+            if any(mask := each.assistant_tokens_mask or []):
+                for path, _, start, end in each.message_spans or ():
+                    if path in self.unweighted:
+                        mask[start:end] = [0] * (end - start)
+                each.warnings += () if any(mask) else (_NOTHING_TO_LEARN,)
         return results
 
 
@@ -75,11 +80,15 @@ def sample_of(record: Record, api: str) -> Sample:
     unread = tuple(name for name in row if name not in body and name != MASK)
     body[MASK] = True
     if key == "input":
-        return Sample(RESPONSES.path if api == "auto" else path, body, unread=unread)
+        path = RESPONSES.path if api == "auto" else path
     # Many data sets in chat form have a column named `system`, so that alone is no sign.
-    if api == MESSAGES.name or (api == "auto" and is_anthropic(body | {"system": None})):
-        return Sample(MESSAGES.path, body, unread=unread)
-    return _as_chat(body, key)._replace(unread=unread)
+    elif api == MESSAGES.name or (api == "auto" and is_anthropic(body | {"system": None})):
+        path = MESSAGES.path
+    else:
+        return _as_chat(body, key)._replace(unread=unread)
+    for turn in filter(_is_unweighted, Fields(body).children(key)):
+        refuse(turn.path, "is marked as left out of the mask, which needs a row in chat form")
+    return Sample(path, body, unread=unread)
 
 
 def _decoded(key: str, value: Any) -> Any:
@@ -105,13 +114,20 @@ def _as_chat(body: Json, key: str) -> Sample:
         chat["tools"] = [*map(_tool, tools)]
     is_moved = key != "messages" or len(messages) > len(turns)
     sources = Sources(paths if is_moved else (), fields=[("messages", key)])
-    # As in OpenAI's files for fine-tuning.
-    unweighted = frozenset(turn.path for turn in turns if turn.integer("weight", 0, 1) == 0)
+    unweighted = frozenset(turn.path for turn in turns if _is_unweighted(turn))
     return Sample(CHAT.path, chat, sources, unweighted=unweighted)
 
 
+def _is_unweighted(turn: Fields) -> bool:
+    marks = {key: turn.json[key] for key in _WEIGHTS if turn.json.get(key) is not None}
+    for key, value in marks.items():
+        if value not in (0, 1):
+            refuse(turn.param(key), "must be 0, 1, true or false: a mask has nothing between")
+    return not all(marks.values())
+
+
 def _message(turn: Fields) -> Json:
-    message = {key: value for key, value in turn.json.items() if key != "weight"}
+    message = {key: value for key, value in turn.json.items() if key not in _WEIGHTS}
     if message.get("role") is not None or message.get("from") is None:
         return message
     if (speaker := turn.required("from", str)) not in _SPEAKERS:

@@ -94,6 +94,15 @@ def test_a_reply_of_weight_0_is_left_out_of_the_mask(run):
         assert text(learnt) == "Yo<|im_end|>"
 
 
+def test_other_trainers_marks_are_weights_and_a_mask_that_they_empty_says_so(run):
+    marks = [{"training": False}, {"train": False}, {"step_loss_mask": 0}, {"training": True}]
+    *empty, whole = table(run([[TALK[0], TALK[1] | mark] for mark in marks]))
+    for row in empty:
+        assert not any(row["assistant_tokens_mask"])
+        assert row["warnings"].startswith("mask_empty")
+    assert (sum(whole["assistant_tokens_mask"]), whole["warnings"]) == (3, "")
+
+
 def test_a_row_that_fails_keeps_its_place_its_columns_and_their_types(run):
     causes = {
         "too long": {"messages": [say("user", "x" * 99), TALK[1]]},
@@ -103,6 +112,8 @@ def test_a_row_that_fails_keeps_its_place_its_columns_and_their_types(run):
         },
         "tools is text that is not JSON": {"messages": TALK, "tools": "[{"},
         "must be an object": 7,
+        "messages[1].weight must be 0, 1": [TALK[0], TALK[1] | {"weight": 0.5}],
+        "input[1] is marked as left out": {"input": [TALK[0], TALK[1] | {"weight": 0}]},
     }
     result = run([*causes.values(), TALK], "--max-model-len", "64")
     *failed, good = table(result)
@@ -111,7 +122,7 @@ def test_a_row_that_fails_keeps_its_place_its_columns_and_their_types(run):
         assert row["token_ids"] == []
         assert [(k, type(v)) for k, v in row.items()] == [(k, type(v)) for k, v in good.items()]
     assert (good["error"], result.exit_code) == ("", 1)
-    assert result.stderr.splitlines()[-1].startswith("5 of 6 requests failed, 1 of them too long")
+    assert result.stderr.splitlines()[-1].startswith("7 of 8 requests failed, 1 of them too long")
 
 
 @pytest.mark.parametrize(("form", "lines"), [("json", 10 + 2), ("tokens", 10 + 30 + 2)])
