@@ -40,6 +40,7 @@ from render_serve.protocol.engine import TokenEngine
 from render_serve.protocol.errors import NotFound, refuse
 from render_serve.protocol.rendered import Rendered
 from render_serve.protocol.rollout import RolloutSink
+from render_serve.render import budget
 
 _DATE_HEADER, _MODEL_HEADER = DATE_HEADER.encode(), MODEL_HEADER.encode()
 # llama.cpp's and TensorRT-LLM's fields for adapters, whose numbers hold on one worker only.
@@ -172,7 +173,12 @@ class Service:
             if self.memory is None or not _has_replies(call):  # Only this process has the memory.
                 given = await self.render_pool.render(model, path, body, call, options)
                 work = partial(prepare_call, model, body, call, options, given)
-        prepared = await offload(work, is_slow=len(body.raw) >= LARGE_BYTES)
+        before = budget.spent()
+        while True:
+            prepared = await offload(work, is_slow=len(body.raw) >= LARGE_BYTES)
+            if prepared.lookup is None or purpose != "generate" or prepared.lookup.claim():
+                break
+            budget.refund_to(before)
         for rendered in prepared.rendered:
             observe_render(rendered)
         if keep:

@@ -148,10 +148,8 @@ class Generation:
         weights, adapter = stream.weights() if isinstance(stream, Weighted) else (None, None)
         rollout = Rollout(
             reply_id=self.writer.reply.id,
-            call=self.writer.reply.call,
             request=request,
             output=output,
-            headers=stream.headers,
             weights=weights,
             adapter_weights=adapter,
             hides_call=reader.hides_call,

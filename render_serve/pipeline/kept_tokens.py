@@ -33,8 +33,11 @@ class Lookup(Protocol):
     def give_up(self, reason: str) -> None:
         """The prompt does without the prefix."""
 
-    def claim(self) -> None:
-        """A reply is about to be generated from the prompt."""
+    def claim(self) -> bool:
+        """Comes before generating. False asks for a new look-up: another request was quicker."""
+
+    def release(self) -> None:
+        """The request is over. If it got no reply, its retry may have the same tokens."""
 
     def count(self) -> None:
         """A worker has taken the request."""
@@ -63,7 +66,8 @@ def render_kept(
         if not rendered.kept_tokens:
             lookup.give_up("too_long" if call.trims_history else "refused")
             return rendered
-        if context is None or len(rendered.ids) < context:  # A count checks no length.
+        least = call.sampling.get("min_tokens") or 1
+        if context is None or len(rendered.ids) + least <= context:  # A count checks no length.
             return rendered
         lookup.give_up("too_long")
     budget.refund_to(before)

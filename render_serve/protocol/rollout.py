@@ -2,11 +2,9 @@
 
 import os
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from render_serve.protocol.call import Call
 from render_serve.protocol.engine import TokenRequest
 from render_serve.protocol.reply import Step
 
@@ -14,10 +12,8 @@ from render_serve.protocol.reply import Step
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rollout:
     reply_id: str
-    call: Call
     request: TokenRequest  # With the prompt's IDs, its segments and its fingerprint.
     output: Step  # All its steps, joined. Its logprobs have no alternatives.
-    headers: Mapping[str, str]  # Its stream's, which say how it was served.
     # As the worker that finished it reports them, if it does.
     weights: str | None = None
     adapter_weights: str | None = None

@@ -109,7 +109,9 @@ class Trajectories:
                 | _fields(turn.line, *_SERVED_BY, "logprobs_mode")
                 | {"sampling": structs.asdict(turn.line.sampling)}
             )
-        return _fields(last.line, "id", "reply_id", "tenant", "model", "adapter", *_SERVED_BY) | {
+        return {
+            **_fields(last.line, "id", "reply_id", "choice", "tenant", "model", "adapter"),
+            **_fields(last.line, *_SERVED_BY),
             "mixed_weights": len({(t.line.weights, t.line.adapter_weights) for t in chain}) > 1,
             "has_logprobs": all(turn.logprobs is not None for turn in chain),
             "turns": turns,

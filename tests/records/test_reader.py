@@ -61,6 +61,7 @@ async def test_the_choices_of_a_reply_share_its_history_and_train_on_it_once(tmp
         (["a1", "b"], [0, 0, 3]),
         (["a1", "b"], [0, 2, 4]),
     ]
+    assert [sample["choice"] for sample in read_samples(tmp_path)] == [0, 0, 1]
 
 
 async def test_a_reply_that_came_back_changed_is_context_in_the_next_sample(tmp_path):

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 
-from render_serve.protocol.call import Call
 from render_serve.protocol.engine import Logprob, PositionLogprobs, SamplingParams, TokenRequest
 from render_serve.protocol.reply import Step
 from render_serve.protocol.rollout import Rollout
@@ -17,10 +16,8 @@ def rollout(prompt, sampled, reply_id="r", logprobs=None, choice=0, weights="w",
     positions = [PositionLogprobs(Logprob(token, value, 1), ()) for token, value in pairs]
     return Rollout(
         reply_id=reply_id,
-        call=Call(prompts=()),
         request=TokenRequest(request_id="s", token_ids=np.array(prompt, np.uint32), **request),
         output=Step(choice, [], sampled, positions or None, "stop"),
-        headers={},
         weights=weights,
     )
 
@@ -87,7 +84,7 @@ def plain_samples(directory):
             turns.append({"start": start, "end": end, "in_mask": in_mask, **_copy(line, keys)})
         samples.append(
             {
-                **_copy(lines[chain[-1]], "id reply_id tenant model adapter " + _SERVED_BY),
+                **_copy(lines[chain[-1]], "id reply_id choice tenant model adapter " + _SERVED_BY),
                 "mixed_weights": len({(t["weights"], t["adapter_weights"]) for t in turns}) > 1,
                 "has_logprobs": all(turn["logprobs_mode"] for turn in turns),
                 "turns": turns,

@@ -71,10 +71,8 @@ async def generate(
         return _failed_stream(dialect.writer(reply), path, error)
     if not is_router and any(Feature.MEDIA in rendered.features for rendered in prepared.rendered):
         raise RenderError("the request holds media, which this worker cannot read")
-    if lookup := prepared.lookup:
-        lookup.claim()
     generation = await offload(lambda: generation_for(dialect, prepared, current_trace()))
-    if lookup:
+    if lookup := prepared.lookup:
         reply, rules = generation.writer.reply, rules_for(prepared.model, service.limits)
         generation.listeners = [partial(keep_reply, lookup, dialect, reply, rules)]
     return _Generated(service, engine, generation, started, dialect.streams_overflow, lookup)
@@ -159,6 +157,8 @@ class _Generated(Response):
             raise
         finally:
             self._shares.release(model)
+            if self._lookup:
+                self._lookup.release()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with until_disconnect(receive):

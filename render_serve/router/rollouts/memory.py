@@ -91,6 +91,8 @@ class Lookup:
     is_trimmed: bool = False
     _turn: Turn | None = None
     _covered = 0  # How many of `said` that turn stands for.
+    _equals: Sequence[Turn] = ()  # Those that it was chosen from, if their tokens differ.
+    _is_answered = False
 
     def find(self) -> None:
         """Takes the longest known start."""
@@ -99,38 +101,41 @@ class Lookup:
             return
         # A prefill is the caller's own text, unless it is a reply that a limit cut short.
         last = len(self.said) - self._has_prefill
-        is_ambiguous = False
         for count in range(len(self.said), 0, -1):
             if best := self._best(count, continues=count > last):
                 # Of replies that nothing tells apart, each is gone on from once before any twice.
-                self._turn = next((t for t in reversed(best) if not t.is_claimed), best[-1])
+                self._turn = next((t for t in reversed(best) if not t.claims), best[-1])
                 self._covered, place = count, self.said[count - 1].place
                 self.prefix = KeptPrefix(self._turn.all_segments(), place + 1)
-                is_ambiguous = any(turn.tokens != best[0].tokens for turn in best)
+                if any(turn.tokens != best[0].tokens for turn in best):
+                    self._equals = best
                 break
         if self._covered < last:
             self.outcome = self._why_missed(self.said[last - 1])
         elif self._covered:
-            self.outcome = "ambiguous" if is_ambiguous else "kept"
+            self.outcome = "ambiguous" if self._equals else "kept"
 
     @property
     def _has_prefill(self) -> bool:
         return self.chat.continue_final_message and self.chat.messages[-1].role == "assistant"
 
     def _best(self, count: int, continues: bool) -> list[Turn]:
-        """The turns that could stand for the first `count` of `said`, and differ least."""
+        """The turns that could stand for the first `count` of `said`, the likeliest last."""
         if not (alike := self.tree.alike(self.said[count - 1].after)):
             return []
         if continues:
             text, marks = digest(text_of(self.chat.messages[-1])), self.said[-1].marks
             alike = [t for t in alike if t.open_text == text and t.trail.marks == marks]
-        deadline.expect(0)
-        scored = [(_distance(turn.trail, self.said, count), turn) for turn in alike]
-        least = min((score for score, _ in scored if score is not None), default=-1)
-        return [turn for score, turn in scored if score == least]
+        scores = {turn: s for turn in alike if (s := _distance(turn.trail, self.said, count))}
+        # Reasoning that is absent rules out no turn: most clients drop it.
+        least = min((renamed for renamed, _ in scores.values()), default=0)
+        best = [turn for turn, (renamed, _) in scores.items() if renamed == least]
+        return sorted(best, key=scores.__getitem__, reverse=True)
 
     def _why_missed(self, said: Said) -> str:
         if alike := self.tree.alike(said.after):
+            if any(turn.trail.marks == said.marks for turn in alike):
+                return "history_changed"
             is_sibling = all(turn.trail.marks.call_ids != said.marks.call_ids for turn in alike)
             return "unknown" if is_sibling and said.marks.has_own_ids else "edited"
         if self.tree.has_hint(said.before):
@@ -141,17 +146,27 @@ class Lookup:
     def give_up(self, reason: str) -> None:
         self.prefix, self._turn, self._covered, self.outcome = None, None, 0, reason
 
-    def claim(self) -> None:
-        if self._turn is not None:
-            self._turn.is_claimed = True
-            self.tree.touch(self._turn)
+    def claim(self) -> bool:
+        if (turn := self._turn) is not None:
+            if turn.claims and not all(other.claims for other in self._equals):
+                return False
+            turn.claims += 1
+            self.tree.touch(turn)
+        return True
+
+    def release(self) -> None:
+        if self._turn is not None and not self._is_answered:
+            self._turn.claims -= 1
 
     def count(self) -> None:
         metrics.child(metrics.KEPT_PROMPTS, self.outcome).inc()
 
     def keep(self, rollout: Rollout, shown: Sequence[Message]) -> None:
+        self._is_answered = True
         if self.chat.truncation is not None or self.is_trimmed:
             outcome = "truncated"
+        elif not (self.chat.opens_reply or self._has_prefill):
+            outcome = "no_turn"
         elif rollout.hides_call:
             outcome = "hidden_call"
         elif not (shown and rollout.output.token_ids):
@@ -170,7 +185,7 @@ class Lookup:
             tokens.update(segment.ids.tobytes())
         history = parent.trail if parent else None
         for said in self.said[self._covered :]:
-            history = Trail(said.marks, False, history)
+            history = Trail(said.marks, False, history, said.wording)
         forms = [(self.chain, history, shown)]
         if self._has_prefill and history is not None:  # The two may come back as one message.
             joined = _joined(self.chat.messages[-1], shown[0])
@@ -203,19 +218,23 @@ class Lookup:
         return [Segment(request.token_ids[sum(len(segment.ids) for segment in kept) :].copy())]
 
 
-def _distance(trail: Trail | None, said: Sequence[Said], count: int) -> int | None:
-    """In how many messages the client dropped or replaced a mark. None if it contradicts one."""
-    distance = 0
+def _distance(trail: Trail | None, said: Sequence[Said], count: int) -> tuple[int, int] | None:
+    """How many messages have other call IDs, and how many lost reasoning. None if one conflicts."""
+    deadline.expect(0)
+    renamed = dropped = 0
     while trail is not None:
         count -= 1
-        (kept, binds_ids, trail), sent = trail, said[count].marks
+        (kept, binds_ids, trail, wording), sent = trail, said[count].marks
+        if wording not in (None, said[count].wording):
+            return None
         if sent != kept:
             if sent.reasoning not in (None, kept.reasoning):
                 return None
             if sent.call_ids != kept.call_ids and (binds_ids or sent.has_own_ids):
                 return None
-            distance += 1
-    return distance
+            renamed += sent.call_ids != kept.call_ids
+            dropped += sent.reasoning != kept.reasoning
+    return renamed, dropped
 
 
 def _joined(first: Message, second: Message) -> Message:

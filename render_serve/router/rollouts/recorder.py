@@ -36,6 +36,8 @@ _QUIET_S = 60.0  # Losses that follow one another within this time are one event
 
 class Recorder:
     def __init__(self, directory: str | Path) -> None:
+        if not directory:  # Such as an unset variable. It would mean the working directory.
+            raise SetupError("--record needs a folder, and got an empty name")
         self._directory = Path(directory).absolute()
         try:
             self._directory.mkdir(0o700, parents=True, exist_ok=True)

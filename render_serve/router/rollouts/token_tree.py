@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 MAX_ALIKE = 1024  # Replies under one key. A look-up compares them all.
 _TURN_BYTES = 1536
-_MARKS_BYTES = 320
+_MARKS_BYTES = 384
 _SEGMENT_BYTES = 1024
 _ID_BYTES = 4 + 7 + 1  # Packed, as JSON, and in block hashes.
 
@@ -24,6 +24,7 @@ class Trail(NamedTuple):
     marks: Marks
     binds_ids: bool  # The model wrote the call IDs, so results must bear the same.
     earlier: "Trail | None"
+    wording: bytes | None = None  # Of a message that was rendered, and not sampled.
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -37,8 +38,9 @@ class Turn:
     new_marks: int  # How much of the trail is not its parent's.
     open_text: bytes | None  # A digest of its exact text, if the model could go on with it.
     children: int = 0
-    is_claimed: bool = False  # Some request has gone on from it.
+    claims: int = 0  # Requests that go on from it.
     is_held: bool = False
+    most_bytes: int = 0  # With its parents, as if they shared no segment.
 
     def lineage(self) -> "Iterator[Turn]":
         """Itself, its parent, and so on."""
@@ -87,7 +89,7 @@ class TokenTree:
         missing = [*takewhile(lambda each: not each.is_held, turn.lineage())]
         for each in reversed(missing):
             self._hold(each)
-        if self.bytes > self.max_bytes and _size_with_parents(turn) > self.max_bytes:
+        if turn.most_bytes > self.max_bytes and _size_with_parents(turn) > self.max_bytes:
             for each in missing:
                 self._drop(each)
             return False
@@ -98,6 +100,8 @@ class TokenTree:
 
     def _hold(self, turn: Turn) -> None:
         turn.is_held = True
+        above = turn.parent.most_bytes if turn.parent else 0
+        turn.most_bytes = above + turn.size + sum(map(_size, turn.segments))
         self.turns += 1
         self.bytes += turn.size + sum(_size(s) for s in {*turn.segments} if s not in self._uses)
         self._uses.update(turn.segments)

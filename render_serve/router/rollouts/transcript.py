@@ -16,7 +16,7 @@ from render_serve.protocol.rollout import own_call_id
 from render_serve.render import budget, deadline, turns
 from render_serve.render.adapt.tool_calls import parsed_size
 
-_SAID_BYTES = 640
+_SAID_BYTES = 704
 
 
 class Marks(NamedTuple):
@@ -34,6 +34,7 @@ class Said(NamedTuple):
     before: bytes  # The chain over all that precedes it,
     after: bytes  # and with it.
     meaning: bytes
+    wording: bytes  # All of it, as it was sent, but for its call IDs.
     marks: Marks
 
 
@@ -82,7 +83,7 @@ def extend(chain: Chain, messages: Sequence[Message], first: int = 0) -> tuple[l
         if message.role == "assistant":
             meaning = _meaning(message)
             after = link(before, meaning)
-            said.append(Said(place, before, after, meaning, _marks(message)))
+            said.append(Said(place, before, after, meaning, _wording(message), _marks(message)))
             calls = {call.id: at for at, call in enumerate(message.tool_calls)} or calls
         else:
             # A result counts by which call it answers, whatever the client has named that call.
@@ -110,6 +111,11 @@ def _parts(message: Message) -> list[str | list[str]]:
 def _meaning(message: Message) -> bytes:
     calls = [(call.name, _arguments(call.arguments)) for call in message.tool_calls]
     return digest(text_of(message).strip(), calls)
+
+
+def _wording(message: Message) -> bytes:
+    arguments = [call.arguments for call in message.tool_calls]
+    return digest(_parts(message), arguments, message.reasoning or "", message.name, message.extra)
 
 
 def _arguments(sent: Any) -> str:

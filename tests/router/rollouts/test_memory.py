@@ -1,5 +1,6 @@
 """A router's routes over a scripted engine, which spells its replies as no tokenizer would."""
 
+import asyncio
 import contextlib
 import copy
 import dataclasses
@@ -11,8 +12,11 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from render_serve.api import offload
+from render_serve.api import service as service_module
 from render_serve.api.app import create_app
 from render_serve.protocol.engine import TokenDelta
+from render_serve.protocol.errors import Unavailable
 from render_serve.render import renderer as renderer_module
 from render_serve.router.rollouts import transcript
 from render_serve.router.rollouts.memory import SampledTokens
@@ -46,7 +50,12 @@ def spelled(engine, text):
 
 
 def other_renderer():
-    return agent_renderer(tool_call_parser="mistral", exclude_tools_when_tool_choice_none=True)
+    return agent_renderer(
+        encoder="tokenizers",  # It loads sooner.
+        tool_call_parser="mistral",
+        exclude_tools_when_tool_choice_none=True,
+        trust_request_chat_template=True,
+    )
 
 
 def service_for(renderer, max_bytes=1 << 30):
@@ -213,6 +222,13 @@ async def test_odd_values_are_answered_as_without_the_memory(front, odd):
     assert (await front.client.post(CHAT, content=data)).status_code == usual.status_code < 500
 
 
+async def test_another_model_never_gets_the_tokens(front):
+    front.service.models.append(agent_renderer().served_as("other"))
+    await front.chat([*HI, await front.chat(HI), MORE], model="other")
+    assert front.outcome == "unknown"
+    assert front.rendered_as_usual()
+
+
 async def test_a_choice_that_the_prompt_shows_is_a_change(make_front):
     front = make_front(other_renderer())
     await front.chat([*HI, await front.chat(HI), MORE], tool_choice="none")
@@ -265,20 +281,82 @@ async def test_call_ids_tell_a_group_apart_in_every_later_turn(front):
 
 async def test_reasoning_tells_a_group_apart(front):
     said = await group(front, "<think>\na\n</think>Yes.", "Yes.", "<think>\nb\n</think>Yes.")
-    for at in (0, 1, 2, 0):
+    for at in (1, 0, 2, 0, 1):
         await front.chat([*HI, said[at], MORE])
-        assert front.outcome == "kept"
+        assert front.outcome == ("ambiguous" if at == 1 else "kept")  # It may have lost its own.
         assert front.goes_on_from(at)
 
 
-async def test_each_of_a_group_that_nothing_tells_apart_is_gone_on_from_once(front):
-    replies = [f"<think>\n{word}\n</think>Yes." for word in "abc"]
-    said, used = await group(front, *replies, include_reasoning=False), []
+@pytest.mark.parametrize("is_shown", [False, True])
+async def test_each_of_a_group_that_nothing_tells_apart_is_gone_on_from_once(front, is_shown):
+    replies = "<think>\na\n</think>Yes.", "Yes.", "<think>\nb\n</think>Yes."
+    said, used = await group(front, *replies, include_reasoning=is_shown), []
     for message in said:
-        await front.chat([*HI, message, MORE])
+        await front.chat([*HI, {"role": "assistant", "content": message["content"]}, MORE])
         assert front.outcome == "ambiguous"
         used += [at for at in range(3) if front.goes_on_from(at)]
     assert sorted(used) == [0, 1, 2]
+
+
+async def test_a_group_that_is_rendered_at_once_is_still_shared_out(front, monkeypatch):
+    replies = [f"<think>\n{word}\n</think>Yes." for word in "abc"]
+    said = await group(front, *replies, include_reasoning=False)
+    together, waits = asyncio.Barrier(3), iter(range(3))
+
+    async def as_in_threads(work, is_slow):
+        prepared = work()
+        if next(waits, None) is not None:
+            await together.wait()
+        return prepared
+
+    monkeypatch.setattr(service_module, "offload", as_in_threads)
+    await asyncio.gather(*(front.chat([*HI, message, MORE]) for message in said))
+    size = len(front.sequence(0))
+    starts = [request.token_ids[:size].tolist() for request in front.engine.requests[3:]]
+    assert sorted(starts) == sorted(map(front.sequence, range(3)))
+
+
+async def test_a_request_that_fails_uses_up_none_of_a_group(front):
+    replies = [f"<think>\n{word}\n</think>Yes." for word in "ab"]
+    said = await group(front, *replies, include_reasoning=False)
+    body = {"messages": [*HI, said[0], MORE], "tools": [TOOL]}
+    front.engine.say(Unavailable("busy"))
+    assert (await front.client.post(CHAT, json=body)).status_code == 503
+    for _ in said:
+        await front.post(CHAT, body, "Ok.")
+    failed, retried, other = (request.token_ids.tolist() for request in front.engine.requests[2:])
+    assert failed == retried != other
+
+
+@pytest.mark.parametrize(
+    "other", [{"name": "bob"}, {"tool_plan": "Count."}, {"content": "A\n"}, {"reasoning": "Hint"}]
+)
+async def test_a_message_that_the_client_wrote_must_come_back_as_it_was(front, other):
+    example = {"role": "assistant", "content": "A"}
+    said = await front.chat([*HI, example | other, MORE])
+    await front.chat([*HI, example | other, MORE, said, MORE])
+    assert front.goes_on_from(0)
+    await front.chat([*HI, example, MORE, said, MORE])
+    assert front.outcome == "history_changed"
+    assert front.rendered_as_usual()
+
+
+@pytest.mark.parametrize(
+    "ending", [{"continue_final_message": True}, {"add_generation_prompt": False}]
+)
+async def test_text_that_was_sampled_outside_an_assistants_turn_is_no_reply(front, ending):
+    before = metric("kept_replies_total", outcome="no_turn")
+    await front.chat([*HI, await front.chat(HI, **ending), MORE])
+    assert front.rendered_as_usual()
+    assert metric("kept_replies_total", outcome="no_turn") == before + 1
+
+
+async def test_a_template_that_shows_no_reply_gets_the_usual_prompt(make_front):
+    only_last = "{{ messages[-1].content }}{% if add_generation_prompt %} Answer:{% endif %}"
+    front, fields = make_front(other_renderer()), {"tools": None, "chat_template": only_last}
+    await front.chat([*HI, await front.chat(HI, **fields), MORE], **fields)
+    assert front.outcome == "refused"
+    assert front.rendered_as_usual()
 
 
 async def test_another_routers_reply_never_gets_a_siblings_tokens(make_front):
@@ -382,6 +460,13 @@ async def test_kept_tokens_that_overflow_give_way_to_the_usual_prompt(make_front
     assert front.rendered_as_usual(RESPONSES)
 
 
+async def test_kept_tokens_leave_room_for_min_tokens(make_front):
+    front = make_front(agent_renderer().with_context(300))
+    said = await front.chat(HI, "Hello " * 40, tools=None)
+    await front.chat([*HI, said, MORE], tools=None, min_tokens=100)
+    assert front.outcome == "too_long"
+
+
 async def test_a_trimmed_prompt_is_not_kept(make_front):
     front = make_front(agent_renderer().with_context(300))
     history = [{"role": "user", "content": "word " * 290}, {"role": "assistant", "content": "A"}]
@@ -407,7 +492,8 @@ async def test_midnight_breaks_no_sequence_but_a_stated_date_does(front, monkeyp
 
 async def test_render_and_count_routes_agree_with_generation(front):
     body = {"messages": [*HI, await front.chat(HI, tools=None), MORE]}
-    rendered = await front.post(CHAT + "/render", body)
+    rendered = await front.post(CHAT + "/render", body | {"return_prompt_text": True})
+    inspected = await front.post("/inspect" + CHAT, body)
     tokens = await front.post("/tokenize", body)
     count = await front.post(MESSAGES + "/count_tokens", body)
     await front.post(CHAT, body, "Ok.")
@@ -415,6 +501,8 @@ async def test_render_and_count_routes_agree_with_generation(front):
     assert front.goes_on_from(0)
     assert rendered["token_ids"] == tokens["tokens"] == sent
     assert count["input_tokens"] == len(sent)
+    text = front.engine.renderer.tokenizer.decode(sent)
+    assert rendered["prompt_text"] == inspected["text"] == text
 
 
 async def test_freeing_the_cache_names_the_kept_tokens(front):
@@ -465,6 +553,8 @@ async def test_a_long_conversation_costs_only_its_new_messages(front, monkeypatc
     """And gives the IDs that a router gives which hashes every request anew."""
     rng, history, sizes, hashed = random.Random(0), [], [], []
     meaning = transcript._meaning
+    for limit in ("INLINE_SECONDS", "_QUICK_SECONDS"):  # Work that outlasts one is done twice.
+        monkeypatch.setattr(offload, limit, 1e6)
     monkeypatch.setattr(transcript, "_meaning", lambda m: hashed.append(m) or meaning(m))
     forgetful = copy.copy(agent_renderer())
     forgetful.beginnings = None

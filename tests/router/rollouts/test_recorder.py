@@ -246,6 +246,11 @@ def test_an_unusable_folder_stops_the_start(tmp_path, name, cause):
         Recorder(tmp_path / name)
 
 
+def test_an_empty_name_is_not_the_working_directory():
+    with pytest.raises(SetupError, match="--record needs a folder"):
+        Recorder("")
+
+
 ASK = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6}
 
 

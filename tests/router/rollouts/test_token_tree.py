@@ -26,7 +26,7 @@ def turn_after(parent, rng, *segments, key=None):
         parent=parent,
         segments=segments,
         tokens=rng.randbytes(16),
-        trail=Trail(marks, False, parent and parent.trail),
+        trail=Trail(marks, False, parent and parent.trail, rng.randbytes(16)),
         new_marks=1,
         open_text=rng.randbytes(16),
     )
@@ -58,6 +58,15 @@ def test_a_turn_that_cannot_fit_displaces_nothing():
     assert tree.add(first := turn_after(None, rng, segment(rng)))
     assert not tree.add(turn_after(first, rng, Segment(np.zeros(10_000, np.uint32))))
     assert tree.alike(first.key) == (first,)
+
+
+def test_a_full_tree_takes_a_turn_without_walking_its_conversation(monkeypatch):
+    rng, tree, turn = random.Random(0), TokenTree(200_000), None
+    monkeypatch.delattr(Turn, "all_segments")
+    for _ in range(20):
+        assert tree.add(turn := turn_after(turn, rng, segment(rng, 2)))
+        assert tree.add(turn_after(None, rng, Segment(np.zeros(2_000, np.uint32))))
+    assert tree.dropped
 
 
 def test_the_count_covers_what_python_allocates_once_segments_have_been_used():
