@@ -15,7 +15,7 @@ from tests.support import tml
 from tests.support.code_formats import DEEPSEEK_ADDED, DEEPSEEK_SPECIAL, INKLING_SPECIAL
 from tests.support.data import GPT2, SHARED, SMOL, model_folder, shared
 from tests.support.replies import marker_tokens
-from tests.support.tokenizer_builds import LLAMA3, QWEN, TEKKEN
+from tests.support.tokenizer_builds import LLAMA3, QWEN
 
 SHARED_TEMPLATES = sorted(path.stem for path in SHARED.glob("templates/*.jinja"))
 # Each `model_type` with a format in code, and the markers that the format writes.
@@ -75,7 +75,6 @@ _SPLITS = {
     "Qwen3": [QWEN],
     "Qwen35": [QWEN],
     "Glm": [LLAMA3],
-    "Nemotron3": [TEKKEN],
     "KimiK2Instruct": [r"\p{Han}+", O200K_SPLIT],
     "KimiK25": [r"\p{Han}+", O200K_SPLIT],
     "DeepSeekV3": DEEPSEEK_SPLITS,

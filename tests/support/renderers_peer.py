@@ -39,7 +39,7 @@ FAMILIES = {
     "qwen3.5": Family("trl-qwen3_5_think", "Qwen35", more=_QWEN_MEDIA),
     "glm-4.5": Family("trl-glm4moe", "Glm"),
     "glm-5.1": Family("GLM-5.2", "Glm"),
-    "nemotron-3": Family("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Nemotron3"),
+    "nemotron-3": Family("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "modern"),
     "minimax-m2": Family(
         "MiniMax-M2", "modern", None, {"model_identity": "You are a helpful assistant."}
     ),

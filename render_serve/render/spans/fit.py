@@ -139,7 +139,7 @@ class Comparison:
                 word = WORD.match(self.kept[len(before) : len(before) + _NEAR].lstrip())
                 if word and not (
                     _bare(ours).startswith(_bare(before) + word[0])
-                    or self.kept.startswith(self._questions[:1], len(before))
+                    or _after(self.kept, len(before)).startswith(self._questions[:1])
                 ):
                     text = _quote(self.kept, len(before))
                     raise Misfit(f"before messages[0] it has a system text that they lack: {text}")
@@ -268,10 +268,15 @@ class Comparison:
         kept, index = self.kept, reply.message
         start, is_whole = self._past_lead(at, index - 1 if index else None)
         ours, message = self.layout.text[reply.start - reply.lead : reply.end], self.messages[index]
-        if reply.end_token and kept.startswith(ours, at):
+        text, replies = self.layout.text, self.layout.replies
+        later = bisect.bisect_right(replies, reply.start, key=lambda each: each.start)
+        limit = replies[later].start - replies[later].lead if later < len(replies) else len(text)
+        # Without an end token, only what follows it shows that the model wrote no more.
+        following = "" if reply.end_token else text[reply.end : limit]
+        if (reply.end_token or reply.end < len(text)) and kept.startswith(ours + following, at):
             end, token = at + len(ours), reply.end_token
         else:
-            end, token = self._reply_end(reply, start)
+            end, token = self._reply_end(reply, start, limit)
         theirs = kept[at:end]
         if message is not self.draft.chat.messages[index] or not ours.startswith(theirs):
             openings = [o for o in self._openings(written, reply.start) if o not in _bare(ours)]
@@ -286,6 +291,7 @@ class Comparison:
                 lack = f"{word[:_QUOTED]!r} of messages[{index}], and reads {_quote(kept, start)}"
                 raise Misfit(f"its reply lacks {lack}", 0 if reply.is_scattered else start)
         doubt = "" if is_whole else reply.doubt
+        start = min(start, end)
         self._replies.append(Reply(index, start, end, token, doubt, start - at))
         if reply.end_token not in ("", token) and kept.startswith(reply.end_token, end):
             end += len(reply.end_token)  # The model stopped on another one.
@@ -301,15 +307,12 @@ class Comparison:
         starts = (_bare(theirs[:_NEAR]).partition(opening) for opening in openings)
         return any(found and not self.draft.frames.tags.sub("", lead) for lead, found, _ in starts)
 
-    def _reply_end(self, reply: Reply, start: int) -> tuple[int, str]:
-        """At the first stop token, unless the next turn begins before that."""
+    def _reply_end(self, reply: Reply, start: int, limit: int) -> tuple[int, str]:
+        """At the first stop token, unless the next stretch, up to `limit`, begins before that."""
         text, kept, frames = self.layout.text, self.kept, self.draft.frames
         stop = bisect.bisect_left(self.stops, (start, 0))
         begin, end = self.stops[stop] if stop < len(self.stops) else (len(kept), len(kept))
-        token, replies = kept[begin:end], self.layout.replies
-        later = bisect.bisect_right(replies, reply.start, key=lambda each: each.start)
-        limit = replies[later].start - replies[later].lead if later < len(replies) else len(text)
-        bodies = self._within(reply.end, limit)
+        token, bodies = kept[begin:end], self._within(reply.end, limit)
         opening = text[reply.end - len(reply.end_token) : bodies[0][0][0] if bodies else limit]
         endings = [(opening, reply.end_token), (frames.user_turn, frames.answer_end)]
         endings += [(each, each) for each in sorted(frames.ends - {frames.answer_end})]

@@ -91,8 +91,11 @@ def test_a_rollout_goes_on_as_the_template_does(name, vocabulary):
         actor = Actor(usual.renderer, usual.stops, enable_thinking=thinking)
         for turn, new, plain in check(actor, name):
             whole = actor.decode(plain.token_ids)
-            if words(whole)[-len(words(turn.new)) :] != words(turn.new):
-                continue  # The template shows a part of the reply among the new messages.
+            reply = turn.messages[turn.count - 1]
+            order = words(reply["content"], reply.get("tool_calls"), turn.new)
+            shown = [word for word in words(whole) if word in order]
+            if shown != sorted(shown, key=order.index):
+                continue  # The template moves a part of the reply past its end.
             before = whole.removesuffix(new).rstrip()
             assert len(before) < len(whole)
             # Nothing is lost between the two: what was left out ends as the reply does.
