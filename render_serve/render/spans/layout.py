@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from render_serve.protocol.conversation import Conversation, Message
@@ -81,6 +82,9 @@ class _Scan:
         self._messages = self.draft.chat.messages
         pairs = zip(self._messages, self.shown, strict=True)
         self._others = sorted(s.body for m, s in pairs if s.body and m.role != "assistant")
+        starts = [each.body[0] if each.body else len(self.draft.text) for each in self.shown]
+        # Where the first text of each message or a later one starts.
+        self._earliest = [*accumulate(reversed(starts), min, initial=len(self.draft.text))][::-1]
         self._replies: list[Reply] = []
         self._search = Search(self.draft.text)
 
@@ -103,9 +107,10 @@ class _Scan:
 
     def _has_moved(self, index: int) -> bool:
         """Mistral's templates, for one, show the system's text in the last user turn."""
-        return self._messages[index].role in INSTRUCTION_ROLES and (
-            index == 0 or self._roles_after(index) not in ([], ["assistant"])
-        )
+        if self._messages[index].role not in INSTRUCTION_ROLES:
+            return False
+        body, later = self.shown[index].body, self._earliest[index + 1]
+        return body is not None and later < body[0]
 
     def _limit(self, at: int) -> int:
         """Where the next text that is not the assistant's starts."""
@@ -115,13 +120,6 @@ class _Scan:
     def _add(self, index: int, at: int, after: str) -> None:
         message, (body, thought, _) = self._messages[index], self.shown[index]
         own = [*(body or ()), *([] if thought is None else [thought])]
-        if (
-            index
-            and not self._replies
-            and own
-            and self._messages[index - 1].role in INSTRUCTION_ROLES
-        ):
-            at = max([at, *(end for _, end in self._others if end <= min(own))])
         last = self._replies[-1] if self._replies else None
         if last and own and after == "assistant" and last.start <= min(own) < last.end:
             self._replies[-1] = last._replace(end=min(own), end_token="")
