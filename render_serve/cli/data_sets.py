@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from render_serve.cli.request_files import Record, is_batch_line, request_of
@@ -64,7 +65,9 @@ def sample_of(record: Record, api: str) -> Sample:
     path, row = request_of(record, api)
     row = Fields(row).json
     if is_batch_line(record.value):
-        return Sample(path, row | {MASK: True})
+        key = "input" if path == RESPONSES.path else "messages"
+        turns = Fields(row).children(key) if isinstance(row.get(key), list) else []
+        return Sample(path, row | {MASK: True}, unweighted=_unweighted(turns, path))
     row = {key: _decoded(key, value) for key, value in row.items()}
     row = {key: value for key, value in row.items() if value is not None}
     key = next(filter(row.__contains__, _HISTORIES), "input")
@@ -86,9 +89,7 @@ def sample_of(record: Record, api: str) -> Sample:
         path = MESSAGES.path
     else:
         return _as_chat(body, key)._replace(unread=unread)
-    for turn in filter(_is_unweighted, Fields(body).children(key)):
-        refuse(turn.path, "is marked as left out of the mask, which needs a row in chat form")
-    return Sample(path, body, unread=unread)
+    return Sample(path, body, Sources(), unread, _unweighted(Fields(body).children(key), path))
 
 
 def _decoded(key: str, value: Any) -> Any:
@@ -114,8 +115,14 @@ def _as_chat(body: Json, key: str) -> Sample:
         chat["tools"] = [*map(_tool, tools)]
     is_moved = key != "messages" or len(messages) > len(turns)
     sources = Sources(paths if is_moved else (), fields=[("messages", key)])
-    unweighted = frozenset(turn.path for turn in turns if _is_unweighted(turn))
-    return Sample(CHAT.path, chat, sources, unweighted=unweighted)
+    return Sample(CHAT.path, chat, sources, unweighted=_unweighted(turns, CHAT.path))
+
+
+def _unweighted(turns: Sequence[Fields], path: str) -> frozenset[str]:
+    marked = [turn.path for turn in turns if _is_unweighted(turn)]
+    if marked and path != CHAT.path:
+        refuse(marked[0], "is marked as left out of the mask, which needs a row in chat form")
+    return frozenset(marked)
 
 
 def _is_unweighted(turn: Fields) -> bool:

@@ -89,7 +89,8 @@ def test_tools_as_text_and_a_system_column_beside_chat_messages(run):
 def test_a_reply_of_weight_0_is_left_out_of_the_mask(run):
     chat = [TALK[0], say("assistant", "Wrong", weight=0), TALK[0], TALK[1] | {"weight": 1}]
     shared = [SHAREGPT[0], SHAREGPT[1] | {"weight": 0.0}, *SHAREGPT]
-    for row in table(run([chat, {"system": "Count.", "conversations": shared}])):
+    batch = {"url": "/v1/chat/completions", "body": {"messages": chat}}
+    for row in table(run([chat, {"system": "Count.", "conversations": shared}, batch])):
         learnt = itertools.compress(row["token_ids"], row["assistant_tokens_mask"])
         assert text(learnt) == "Yo<|im_end|>"
 
@@ -114,6 +115,10 @@ def test_a_row_that_fails_keeps_its_place_its_columns_and_their_types(run):
         "must be an object": 7,
         "messages[1].weight must be 0, 1": [TALK[0], TALK[1] | {"weight": 0.5}],
         "input[1] is marked as left out": {"input": [TALK[0], TALK[1] | {"weight": 0}]},
+        "messages[1] is marked as left out": {
+            "url": "/v1/messages",
+            "body": {"messages": [TALK[0], TALK[1] | {"weight": 0}]},
+        },
     }
     result = run([*causes.values(), TALK], "--max-model-len", "64")
     *failed, good = table(result)
@@ -122,7 +127,7 @@ def test_a_row_that_fails_keeps_its_place_its_columns_and_their_types(run):
         assert row["token_ids"] == []
         assert [(k, type(v)) for k, v in row.items()] == [(k, type(v)) for k, v in good.items()]
     assert (good["error"], result.exit_code) == ("", 1)
-    assert result.stderr.splitlines()[-1].startswith("7 of 8 requests failed, 1 of them too long")
+    assert result.stderr.splitlines()[-1].startswith("8 of 9 requests failed, 1 of them too long")
 
 
 @pytest.mark.parametrize(("form", "lines"), [("json", 10 + 2), ("tokens", 10 + 30 + 2)])
