@@ -56,9 +56,12 @@ class Continuer(NamedTuple):
     def _encode_after(self, kept: TokenIds, splice: Splice) -> Sequence[Segment]:
         """A tokenizer may treat the start of a text apart, so something is encoded before it."""
         last = self.tokenizer.added_tokens.get(int(kept[-1]))
+        draft, closer, resume, _ = splice
+        if draft.text.endswith(closer, 0, resume):  # Then it may hold text that is to be escaped.
+            closer, resume = "", resume - len(closer)
         for lead in (last.content if last else "\n", ""):
             known = self.encode(lead, ()).ids if lead else kept[:0]
-            text, literal = ending(splice.draft, splice.resume, lead + splice.closer)
+            text, literal = ending(draft, resume, lead + closer)
             if text == lead:
                 return ()
             ids, _, segments = self.encode(text, literal)

@@ -20,7 +20,7 @@ from render_serve.render.adapt.samples import ASK, SYSTEM
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES
 from render_serve.render.spans.frames import Cue, past_lead
 from render_serve.render.spans.layout import Draft, Layout, Reply, Span
-from render_serve.render.spans.words import WORD, missing_word
+from render_serve.render.spans.words import WORD, all_said, missing_word
 from render_serve.render.templates.template import attempt
 
 _SWITCH = re.compile(r"/no_?think|/think")  # Templates add one to a text, as the settings ask.
@@ -54,6 +54,7 @@ class Comparison:
     kept: str
     stops: Sequence[Span]
     as_decoded: Callable[[str], str]  # A tokenizer may normalise text, or swallow spaces.
+    runs_on: bool = False  # Replies may go on past a stop token, as they do with `ignore_eos`.
 
     def __post_init__(self) -> None:
         self._bodies: list[Span | None] = [None] * len(self.messages)
@@ -271,23 +272,26 @@ class Comparison:
         text, replies = self.layout.text, self.layout.replies
         later = bisect.bisect_right(replies, reply.start, key=lambda each: each.start)
         limit = replies[later].start - replies[later].lead if later < len(replies) else len(text)
-        # Without an end token, only what follows it shows that the model wrote no more.
-        following = "" if reply.end_token else text[reply.end : limit]
+        # Without a stop token, only what follows it shows that the model wrote no more.
+        following = "" if reply.end_token in self.draft.frames.stops else text[reply.end : limit]
         if (reply.end_token or reply.end < len(text)) and kept.startswith(ours + following, at):
             end, token = at + len(ours), reply.end_token
         else:
             end, token = self._reply_end(reply, start, limit)
+        if self.runs_on:
+            end, token = self._run_on(reply, (start, end), limit) or (end, token)
         theirs = kept[at:end]
         if message is not self.draft.chat.messages[index] or not ours.startswith(theirs):
-            openings = [o for o in self._openings(written, reply.start) if o not in _bare(ours)]
-            if self._has_turn(message, kept[start:end], openings):
+            usual = _bare("".join([*self._cue(None).headers[:1], ours]))
+            openings = [o for o in self._openings(written, reply.start) if o not in usual]
+            if self._has_turn(message, kept[start:end], openings, not reply.is_merged):
                 raise _extra_turn(index, _quote(kept, at), at)
             if reply.is_scattered and end == len(kept):  # Its other parts would be written again.
                 raise Misfit(
                     f"its reply is not that of messages[{index}]: {_parting(ours, theirs)}"
                 )
             said = Message("assistant", ours) if reply.is_scattered else message
-            if word := missing_word(said, theirs):
+            if word := missing_word(said, theirs, self.draft.frames.tags):
                 lack = f"{word[:_QUOTED]!r} of messages[{index}], and reads {_quote(kept, start)}"
                 raise Misfit(f"its reply lacks {lack}", 0 if reply.is_scattered else start)
         doubt = "" if is_whole else reply.doubt
@@ -297,15 +301,41 @@ class Comparison:
             end += len(reply.end_token)  # The model stopped on another one.
         return end
 
-    def _has_turn(self, message: Message, theirs: str, openings: Sequence[str]) -> bool:
+    def _plain(self, text: str) -> str:
+        return _bare(self.draft.frames.tags.sub("", text))
+
+    def _run_on(self, reply: Reply, found: Span, limit: int) -> tuple[int, str] | None:
+        """The end of the stop tokens and text after `found` that its message holds too."""
+        kept, (start, end) = self.kept, found
+        said = self._plain(all_said(self.messages[reply.message]))
+        following = self.as_decoded(self.layout.text[reply.end : limit][: 2 * _NEAR])
+        next_turn = (following, reply.end_token + following) if following else ()
+        at, heard, more, token = bisect.bisect_left(self.stops, (end, 0)), 0, [], ""
+        while end < len(kept) and not kept.startswith(next_turn, end):
+            begin, stop = self.stops[at] if at < len(self.stops) else (len(kept), len(kept))
+            if (heard := said.find(piece := self._plain(kept[end:begin]), heard)) < 0:
+                break
+            more.append(piece)
+            at, heard, end, token = at + 1, heard + len(piece), stop, kept[begin:stop]
+        rest, first = "".join(more), self._plain(kept[start : found[1]])
+        return (end, token) if more and (not rest or said.count(rest) > first.count(rest)) else None
+
+    def _has_turn(
+        self, message: Message, theirs: str, openings: Sequence[str], is_opened: bool
+    ) -> bool:
         """Where a message's end is the header, a turn that was taken out could pass for a reply."""
-        for cue in self.draft.frames.cues.values():
+        frames = self.draft.frames
+        if not any(opening in _bare(theirs) for opening in openings):
+            return False
+        if is_opened and self._plain(theirs) in self._plain(all_said(message)):
+            return False  # The model made that turn up.
+        for cue in frames.cues.values():
             for header in cue.headers[-1:]:
                 turn, found, rest = theirs.partition(header.strip())
                 if found and any(opening in _bare(turn) for opening in openings):
-                    return missing_word(message, rest) is None
+                    return missing_word(message, rest, frames.tags) is None
         starts = (_bare(theirs[:_NEAR]).partition(opening) for opening in openings)
-        return any(found and not self.draft.frames.tags.sub("", lead) for lead, found, _ in starts)
+        return any(found and not frames.tags.sub("", lead) for lead, found, _ in starts)
 
     def _reply_end(self, reply: Reply, start: int, limit: int) -> tuple[int, str]:
         """At the first stop token, unless the next stretch, up to `limit`, begins before that."""

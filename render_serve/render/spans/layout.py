@@ -41,6 +41,10 @@ class Reply(NamedTuple):
     def is_scattered(self) -> bool:
         return self.doubt in (_SEVERAL_TURNS, _TEXT_ELSEWHERE)
 
+    @property
+    def is_merged(self) -> bool:
+        return self.doubt == _MERGED
+
 
 class Layout(NamedTuple):
     """Places are characters of `text`, which holds no `SEAM`."""
@@ -238,7 +242,7 @@ class _Scan:
         """For the replies from `first` on, which are this message's."""
         message, shown, frames = self._messages[index], self.shown[index], self.draft.frames
         reply, text = self._replies[first], self.draft.text
-        if reply.is_scattered or reply.doubt == _MERGED or self._is_open(index):
+        if reply.is_scattered or reply.is_merged or self._is_open(index):
             return
         doubt, at = reply.doubt, reply.start
         if not frames.ends.isdisjoint(frames.stops) and reply.end_token not in ("", *frames.stops):

@@ -85,6 +85,8 @@ def _marked(
     parts = list(content) if isinstance(content, tuple) and content else [content or ""]
     texts = {at: part for at, part in enumerate(parts) if isinstance(part, str)}
     places = [at for at, part in texts.items() if part and not part.isspace()]
+    if not marks_blanks and message.role == "assistant":  # Reasoning tags may leave nothing.
+        places = [at for at in places if _edges(texts[at])[0] < len(texts[at].rstrip())]
     if not places and marks_blanks and not message.tool_calls:
         places = list(texts)[:1]
     if not places:
@@ -99,8 +101,8 @@ def _marked(
 
 def _edges(text: str) -> Span:
     start, stop = len(text) - len(text.lstrip()), len(text.rstrip())
-    head, tail = _HEAD.match(text, start, start + _EDGE), text[max(stop - _EDGE, 0) : stop][::-1]
-    back = _TAIL_REVERSED.match(tail)
+    head = _HEAD.match(text, start, min(start + _EDGE, max(start, stop)))
+    back = _TAIL_REVERSED.match(text[max(stop - _EDGE, 0) : stop][::-1])
     assert head, "it matches an empty text"
     assert back, "so does this"
     return head.end(), max(head.end(), stop - back.end())

@@ -1,9 +1,9 @@
 """Goes on from tokens that were sampled earlier, with what the template writes after them."""
 
 import bisect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -72,7 +72,7 @@ class Splicer(NamedTuple):
             *earlier, last = kept.replies
             turn = kept.text[last.start - last.lead :]
             splice = self._after(draft, fit.reply, ids, lambda: turn)
-            if not last.end_token and missing_word(messages[last.message], turn):
+            if not last.end_token and missing_word(messages[last.message], turn, draft.frames.tags):
                 # The client has written on, so the rest is a part of the reply.
                 last = last._replace(end=last.end + len(splice.closer))
                 last = last._replace(end_token=fit.reply.end_token)
@@ -93,18 +93,20 @@ class Splicer(NamedTuple):
             _stand_ins(draft, layout, range(_unchanged(kept, layout), len(messages))).items()
         )
 
-        def compare(stand_ins: Mapping[int, Message]) -> tuple[Draft, Layout, Fit]:
+        def compare(stand_ins: Mapping[int, Message], runs_on: bool) -> tuple[Draft, Layout, Fit]:
             tried = _with(draft, stand_ins) if stand_ins else draft
             own = lay_out(tried) if stand_ins else layout
-            fit = Comparison(tried, own, messages, kept, stops, self.as_decoded).fit()
+            fit = Comparison(tried, own, messages, kept, stops, self.as_decoded, runs_on).fit()
             last = fit.layout.replies[-1].message if fit.layout.replies else -1
             sampled = {at: each for at, each in stand_ins.items() if at <= last}
-            return compare(sampled) if len(sampled) < len(stand_ins) else (tried, own, fit)
+            is_right = len(sampled) == len(stand_ins)
+            return (tried, own, fit) if is_right else compare(sampled, runs_on)
 
         misfits = []
-        for history in [*range(min(len(odd), _TRIES)), len(odd)]:
+        histories = [*range(min(len(odd), _TRIES)), len(odd)]
+        for history, runs_on in [*((each, False) for each in histories), (0, True)]:
             try:
-                return compare(dict(odd[history:]))
+                return compare(dict(odd[history:]), runs_on)
             except Misfit as misfit:
                 misfits.append(misfit)
         why = max(misfits, key=lambda misfit: misfit.reached)
@@ -118,7 +120,7 @@ class Splicer(NamedTuple):
         budget.spend(len(places) * 4 * budget.VALUE_BYTES, "the kept tokens' turns", PARAM)
         pieces = []
         for start, stop in pairwise([0, *places, len(ids)]):
-            pieces.append(tokenizer.decode(ids[start:stop].tolist()))
+            pieces.append(_decode(tokenizer, ids[start:stop].tolist()))
             budget.spend(len(pieces[-1]) * budget.CHAR_BYTES, "the kept tokens' text", PARAM)
         starts = zip(accumulate(map(len, pieces)), places, strict=False)
         spans = [(at, at + len(tokenizer.id_to_token(int(ids[i])) or "")) for at, i in starts]
@@ -154,6 +156,21 @@ class Splicer(NamedTuple):
         spelled = [end for end in frames.ends if self.tokenizer.token_to_id(end) is None]
         tail = self.tokenizer.decode(ids[-max(map(len, spelled)) * 4 :].tolist()) if spelled else ""
         return max((end for end in spelled if tail.endswith(end)), key=len, default="")
+
+
+def _decode(tokenizer: ModelTokenizer, ids: list[int]) -> str:
+    """As a reply is read. With byte fallback, one bad byte would spoil the characters beside it."""
+    text = tokenizer.decode(ids)
+    if "\ufffd" not in text or (zero := tokenizer.token_to_id("<0x00>")) is None:
+        return text
+    mended: list[int] = []
+    for are_bytes, run in groupby(ids, range(zero, zero + 256).__contains__):
+        if are_bytes:
+            valid = bytes(each - zero for each in run).decode(errors="replace").encode()
+            mended += (zero + byte for byte in valid)
+        else:
+            mended += run
+    return tokenizer.decode(mended)
 
 
 def _from_the_start(draft: Draft, index: int) -> tuple[Draft, Reply]:
@@ -205,21 +222,25 @@ def _unchanged(kept: str, layout: Layout) -> int:
     return max((reply.message + 1 for reply in replies if reply.message < changed), default=0)
 
 
-def _stand_ins(draft: Draft, layout: Layout, indices: Iterable[int]) -> dict[int, Message]:
+def _stand_ins(draft: Draft, layout: Layout, indices: Sequence[int]) -> dict[int, Message]:
     """The model wrote each reply in one turn. These make one where the template would not."""
     shown = {reply.message for reply in layout.replies}
     scattered = {reply.message for reply in layout.replies if reply.is_scattered}
     most = 1 if "parallel_calls_split" in draft.changes else None
     parts_text = "text_split_from_calls" in draft.changes
-    stand_ins = {}
-    for index in indices:
-        message = draft.chat.messages[index]
+    messages, stand_ins = draft.chat.messages, {}
+    hidden = {at for at in indices if messages[at].role == "assistant" and at not in shown}
+    # Once a later turn has an answer, Harmony drops a turn that has only reasoning.
+    earlier = enumerate(messages[: max(hidden, default=0)])
+    hidden |= {at for at, m in earlier if m.reasoning and not (m.content or m.tool_calls)}
+    for index in sorted({*indices, *hidden}):
+        message = messages[index]
         calls = message.tool_calls[:most]
         if calls and (
             index in scattered or calls != message.tool_calls or (parts_text and message.content)
         ):
             stand_ins[index] = message._replace(content="", tool_calls=calls)
-        elif message.role == "assistant" and index not in shown:
+        elif index in hidden:
             stand_ins[index] = message._replace(content=_ANY_WORDS)
     return stand_ins
 

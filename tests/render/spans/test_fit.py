@@ -1,6 +1,7 @@
 """Kept tokens that differ from what the template writes now, on small templates."""
 
 import json
+import re
 
 import pytest
 
@@ -25,6 +26,7 @@ ONE_OR_THE_OTHER = looping(
     + "{% else %}{{ m.content }}{% endif %}</s>"
 )
 ASK, AGAIN = say("user", "How many?"), say("user", "Why?")
+TAGS = re.compile(r"<\|\w+\|>")
 NEXT = "<|open|>user:Why?</s><|open|>assistant:"
 
 
@@ -46,6 +48,9 @@ def go_on(renderer, before, sampled, *after, **fields):
         (1e-05, "n: 0.00001", None),
         (-20, "n: -2e1", None),
         (10**400, f"n: {10**400}", None),
+        (493, "n: 0o755", None),
+        (1000, "n: 1_000", None),
+        ("café", r"n: 'caf\xe9'", None),
         (True, "n: True", None),
         (True, "n: yes", None),
         ("é\nto", r'n: "\u00e9\nto"', None),
@@ -58,7 +63,7 @@ def go_on(renderer, before, sampled, *after, **fields):
 )
 def test_a_value_may_be_respelled_but_not_changed(value, sampled, missing):
     message = Message("assistant", "", (ToolCall("a", "n", json.dumps({"n": value})),))
-    assert missing_word(message, sampled) == missing
+    assert missing_word(message, sampled, TAGS) == missing
 
 
 def test_a_reply_that_the_template_does_not_show_is_closed(tiny_folder):
