@@ -137,6 +137,7 @@ class ItemWriter(ABC):
     """A whole reply is the stream with its events thrown away, but for calls that broke."""
 
     shows_cut_calls = True  # Whether a whole reply has a form for half a call.
+    needs_item = False  # Whether a reply with no item would be missing from the next request.
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
@@ -209,6 +210,8 @@ class ItemWriter(ABC):
                 self._texts.append(event.text)
                 self.extend_item(event.text)
         if step.finish_reason is not None:
+            if self.needs_item and not self.items:
+                self._switch("text")
             self._close(cut=step.finish_reason != "stop")
 
     def flush(self) -> bytes:

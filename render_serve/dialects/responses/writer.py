@@ -40,6 +40,8 @@ _ECHO_COPIES = 8  # A stream opens with two, which are copied on their way to th
 
 
 class ResponsesWriter(ItemWriter):
+    needs_item = True
+
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._origins = flatten_tools(Fields(reply.request)).origins

@@ -205,3 +205,17 @@ def test_derender_sees_the_prompt_that_the_prefix_made(post, engine, prefix):
 def test_ids_come_only_on_request(client, path):
     for stream in (False, True):
         assert "token_ids" not in client.post(path, json=SIMPLE[path] | {"stream": stream}).text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_empty_response_keeps_its_turn(client, post, engine, stream):
+    engine.say("")
+    response = client.post(
+        RESPONSES, json={"input": HI, "stream": stream, "return_token_ids": True}
+    )
+    reply = sse(response.text)[-1]["response"] if stream else response.json()
+    assert reply["token_ids"] == [engine.eos]
+    ids = reply["prompt_token_ids"] + reply["token_ids"]
+    again = {"input": [*HI, *reply["output"], say("user", "Bye")], "prefix_token_ids": ids}
+    new = text(post(f"{RESPONSES}/render", again)["token_ids"][len(ids) :])
+    assert new == f"\n<|im_start|>user\nBye<|im_end|>\n{OPENER}"
