@@ -170,6 +170,7 @@ def test_a_router_shows_why_a_worker_does_not_match(page, smol, tmp_path):
         ]
         flags = ["--served-model-name=m", *(f"--worker={address}" for address in urls)]
         router = stack.enter_context(Server("router", model_folder(SMOL), *flags))
+        stack.callback(page.goto, "about:blank")  # Or the page polls a router that has stopped.
         page.goto(router.url + "/ui/")
         page.click("#workers-link")
         matched, mismatched, probed, absent = (page.locator(".card", has_text=u) for u in urls)
