@@ -11,6 +11,7 @@ from render_serve.dialects.registry import MESSAGES, RESPONSES, Dialect
 from render_serve.dialects.sampling import write_sampling_params
 from render_serve.dialects.tokens.reader import read_generate
 from render_serve.dialects.tokens.writer import GenerateWriter
+from render_serve.dialects.training import MASK, PREFIX
 from render_serve.dialects.writing import Reply, json_bytes, new_id
 from render_serve.pipeline.body import Body
 from render_serve.pipeline.generation import Generation, Run
@@ -87,9 +88,9 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
 
 def _needs_ids(dialect: Dialect, call: Call) -> str | None:
     if call.prefix is not None:
-        return "prefix_token_ids"
+        return PREFIX
     if call.reply.return_assistant_tokens_mask:
-        return "return_assistant_tokens_mask"
+        return MASK
     if call.reply.return_token_ids and dialect in (RESPONSES, MESSAGES):
         return "return_token_ids"
     return None

@@ -18,4 +18,8 @@ def repair_json(raw: bytes) -> bytes:
 
 def repair_text(text: str) -> str:
     """For those that an escape in a call's arguments hid. The text keeps its length."""
-    return _IN_TEXT.sub("\ufffd", text)
+    try:
+        text.encode()  # Far sooner than a search for what is almost never there.
+    except UnicodeEncodeError:
+        return _IN_TEXT.sub("\ufffd", text)
+    return text

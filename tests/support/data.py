@@ -1,7 +1,9 @@
 """Real tokenizers and templates, from the hub or from a folder beside the checkout."""
 
 import functools
+import importlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,3 +31,12 @@ def shared(path):
     if not (SHARED / path).exists():
         pytest.skip(f"third-party test data is absent: {path} (set RENDER_SERVE_TEST_DATA)")
     return SHARED / path
+
+
+def peer_package(name, variable):
+    """Skips the test where there is none. A folder that `variable` names must hold it."""
+    if folder := os.environ.get(variable):
+        if folder not in sys.path:
+            sys.path.append(folder)
+        return importlib.import_module(name)
+    return pytest.importorskip(name, reason=f"{variable} is not set")

@@ -3,13 +3,10 @@
 import copy
 import functools
 import json
-import os
-import sys
 from typing import Any, NamedTuple
 
-import pytest
-
 from render_serve import Renderer
+from tests.support.data import peer_package
 from tests.support.family_models import family_folder
 
 DATE = "2026-01-15"
@@ -59,14 +56,7 @@ FAMILIES = {
 
 
 def package():
-    """Skips the test where there is none. A folder that is named must hold it."""
-    if folder := os.environ.get("RENDER_SERVE_TEST_RENDERERS"):
-        if folder not in sys.path:
-            sys.path.append(folder)
-        import renderers
-
-        return renderers
-    return pytest.importorskip("renderers", reason="RENDER_SERVE_TEST_RENDERERS is not set")
+    return peer_package("renderers", "RENDER_SERVE_TEST_RENDERERS")
 
 
 @functools.lru_cache(maxsize=1)  # A pair with a real vocabulary takes half a gigabyte.

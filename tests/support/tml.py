@@ -1,25 +1,16 @@
 """Thinking Machines' `tml-renderers`, and models that have the vocabularies that it embeds."""
 
 import json
-import os
-import sys
 
-import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from render_serve import Renderer
 from render_serve.render.encoding.byte_level import CHAR_OF_BYTE
+from tests.support.data import peer_package
 
 
 def package():
-    """Skips the test where there is none. A folder that is named must hold it."""
-    if folder := os.environ.get("RENDER_SERVE_TEST_TML"):
-        if folder not in sys.path:
-            sys.path.append(folder)
-        import tml_renderers
-
-        return tml_renderers
-    return pytest.importorskip("tml_renderers", reason="RENDER_SERVE_TEST_TML is not set")
+    return peer_package("tml_renderers", "RENDER_SERVE_TEST_TML")
 
 
 def renderer_with(vocabulary, splits, model_type, folder):

@@ -49,19 +49,11 @@ class Drafter:
                 other = replace(other, tools=[samples.TOOL], tool_choice=ToolChoice())
             return self.draft(other, self._writer.write(other, date, True, own), date, own)
 
-        text, frames = _repaired("".join(pieces)), self._frames.of(chat)
+        text, frames = repair_text("".join(pieces)), self._frames.of(chat)
         return Draft(chat, text, literal, seams, frozenset(notes), frames, write, with_messages)
 
     def _text(self, chat: Conversation, date: datetime.date) -> str:
-        return _repaired(self._writer.write(chat, date, True, Notices()).text.replace(SEAM, ""))
-
-
-def _repaired(text: str) -> str:
-    try:
-        text.encode()  # Far sooner than a search for what is almost never there.
-    except UnicodeEncodeError:
-        return repair_text(text)
-    return text
+        return repair_text(self._writer.write(chat, date, True, Notices()).text.replace(SEAM, ""))
 
 
 def ending(draft: Draft, start: int, before: str) -> tuple[str, Ranges]:

@@ -19,7 +19,8 @@ from render_serve.render import deadline, turns
 from render_serve.render.adapt.samples import ASK, SYSTEM
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES
 from render_serve.render.spans.frames import Cue, past_lead
-from render_serve.render.spans.layout import Draft, Layout, Reply, Span
+from render_serve.render.spans.layout import Draft, Layout, Reply
+from render_serve.render.spans.marks import Span
 from render_serve.render.spans.words import WORD, all_said, missing_word
 from render_serve.render.templates.template import attempt
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 from render_serve.render import budget, turns
-from render_serve.render.spans.layout import Span
+from render_serve.render.spans.marks import Span
 from render_serve.render.templates.environment import generation_marks
 from render_serve.render.templates.template import attempt
 

@@ -4,16 +4,14 @@ import bisect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from render_serve.protocol.conversation import Conversation, Message
 from render_serve.render import deadline
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES, texts_of
 from render_serve.render.encoding.stages import Ranges, overlaps
 from render_serve.render.spans.frames import Cue, Frames, Search, past_lead
-from render_serve.render.spans.marks import Shown, find_messages
-
-Span: TypeAlias = tuple[int, int]
+from render_serve.render.spans.marks import Shown, Span, find_messages
 
 _SECONDS_PER_MESSAGE = 4e-5
 _CALL_OPENING_CHARS = 256

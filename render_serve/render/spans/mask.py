@@ -10,7 +10,8 @@ from render_serve.protocol.errors import LimitError, RenderError
 from render_serve.protocol.rendered import MessageSpan, TokenIds
 from render_serve.render import budget
 from render_serve.render.spans.generation_tags import tagged_spans
-from render_serve.render.spans.layout import Draft, Layout, Reply, Span, lay_out
+from render_serve.render.spans.layout import Draft, Layout, Reply, lay_out
+from render_serve.render.spans.marks import Span
 from render_serve.render.spans.offsets import Cut, Offsets, Spellings
 
 _Doubt: TypeAlias = tuple[int, str]  # A message, and why its part of the mask is not exact.

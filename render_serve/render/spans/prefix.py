@@ -16,7 +16,8 @@ from render_serve.render.adapt import samples
 from render_serve.render.loading.tokenizer import ModelTokenizer
 from render_serve.render.spans.fit import Comparison, Fit, Misfit
 from render_serve.render.spans.frames import Frames
-from render_serve.render.spans.layout import Draft, Layout, Reply, Span, lay_out
+from render_serve.render.spans.layout import Draft, Layout, Reply, lay_out
+from render_serve.render.spans.marks import Span
 from render_serve.render.spans.words import missing_word
 
 PARAM = "prefix_token_ids"
