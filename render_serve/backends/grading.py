@@ -87,7 +87,7 @@ class ProbeReport:
 
     @property
     def features(self) -> dict[Feature, bool]:
-        return {f: f in self.passed for f in Feature if f is not Feature.MEDIA}
+        return {f: f in self.passed for f in Feature if f not in (Feature.MEDIA, Feature.IMAGES)}
 
     @cached_property
     def failures(self) -> dict[Feature | None, list[Outcome]]:

@@ -33,6 +33,7 @@ COUNTED_BY_EFFECT = (
     "prompt_format",
     "chat_template",
     "default_chat_template_kwargs",
+    "mm_processor_kwargs",
 )
 # Any other counts only when it is set, so that a new option leaves existing digests alone.
 _ALWAYS_LISTED = ("control_tokens", "match", "truncation_side")

@@ -71,6 +71,7 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
             request_id=_sequence_name(reply.id),
             token_ids=rendered.ids,
             segments=rendered.segments,
+            images=rendered.images,
             sampling=sampling,
             model=model.base,
             adapter=model.adapter,

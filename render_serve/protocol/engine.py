@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from render_serve.protocol.conversation import Notice
+from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import Feature, Segment, TokenIds
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort"]
@@ -98,6 +99,7 @@ class TokenRequest:
     sampling: SamplingParams
     # Those that `token_ids` begins with, if known. An engine may use and keep what they hold.
     segments: Sequence[Segment] = field(default=(), repr=False)
+    images: Sequence[ImageSpan] = field(default=(), repr=False)  # In order, and disjoint.
     model: str | None = None  # Its first name. None: the engine's first model.
     adapter: str | None = None  # A LoRA adapter of that model.
     fingerprint: str | None = None  # None: the caller's own IDs.

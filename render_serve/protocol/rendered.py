@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from render_serve.protocol.conversation import Notice
+from render_serve.protocol.images import ImageSpan
 
 # An array, because building a list of 40,000 ints costs more than a cached render.
 TokenIds: TypeAlias = npt.NDArray[np.uint32]
@@ -33,7 +34,8 @@ class Feature(StrEnum):
     DOCUMENTS = "documents"
     TEMPLATE_KWARGS = "template_kwargs"
     TRUNCATION = "truncation"
-    MEDIA = "media"
+    IMAGES = "images"  # Those that were rendered.
+    MEDIA = "media"  # Any that was left out.
 
 
 class SegmentHashes(NamedTuple):
@@ -94,6 +96,7 @@ class Rendered:
     uncounted_tokens: int = 0  # Trailing tokens that the format leaves out of usage.
     stats: RenderStats = RenderStats()
     segments: Sequence[Segment] = field(default=(), repr=False)  # Their IDs, joined, are `ids`.
+    images: Sequence[ImageSpan] = field(default=(), repr=False)  # In order, and disjoint.
     kept_tokens: int = 0  # Leading IDs that are a `KeptPrefix`'s.
     # Both only on request. The mask has a 1 for each ID that the model would have sampled.
     assistant_tokens_mask: list[int] | None = field(default=None, repr=False)

@@ -18,6 +18,7 @@ Capability: TypeAlias = Literal[
     "logit_bias",
     "min_tokens",
     "resume",
+    "images",
 ]
 
 

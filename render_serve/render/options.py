@@ -15,6 +15,7 @@ from render_serve.protocol.flags import Implied, byte_size, option
 
 # The defaults without `--match vllm`, and with it.
 _IMPLIED = {"tokenizer_loader": ("file", "transformers"), "control_tokens": ("escape", "parse")}
+_IMAGES = 999  # In one prompt. This and the limit on pixels are vLLM's.
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # As vLLM reads them.
 
 
@@ -47,6 +48,15 @@ def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"""{text!r} is not a JSON object such as {{"enable_thinking": false}}""")
     return value
+
+
+def _image_count(text: str) -> int:
+    """vLLM takes `{"image": 4}` and `{"image": {"count": 4}}`, beside other kinds of media."""
+    count = int(text) if text.isdecimal() else _json_object(text).get("image", _IMAGES)
+    count = count.get("count", _IMAGES) if isinstance(count, dict) else count
+    if type(count) is not int or count < 0:
+        raise ValueError(f"""{text!r} is not a count such as 8 or {{"image": 8}}""")
+    return count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,13 +115,28 @@ class RenderOptions:
     truncation_side: Literal["left", "right"] = option(
         "left", "The side that is cut when a request truncates and names none.", shapes_prompt=True
     )
-    # Only a render with placeholders has a digest, so this cannot change the IDs behind one.
+    # The fingerprint has a part for images if they are rendered, which is all that this changes.
     media: Literal["auto", "placeholder", "reject", "omit"] = option(
         "auto",
-        "What becomes of images, audio, video and files: 'auto' gives a text-only model "
-        "placeholders in an agent's history, and 'omit' returns no fingerprint.",
+        "What becomes of images, audio, video and files: 'auto' renders a vision model's images "
+        "and gives a text-only model placeholders, and 'omit' returns no fingerprint.",
         shapes_prompt=False,
     )
+    mm_processor_kwargs: Mapping[str, Any] | None = option(
+        None,
+        "Settings of the image processor in place of the model's, as in vLLM.",
+        parse=_json_object,
+        metavar="JSON",
+        shapes_prompt=True,
+    )
+    limit_mm_per_prompt: int = option(
+        _IMAGES,
+        "Images in one prompt: a number, or vLLM's JSON.",
+        parse=_image_count,
+        metavar="N",
+        shapes_prompt=False,
+    )
+    max_image_pixels: int = option(178_956_970, "Pixels in one image.", shapes_prompt=False)
     max_model_len: int | Literal["auto", "none"] = option(
         "auto",
         "The context length in tokens: 'auto' reads the model's, 'none' turns the check off.",

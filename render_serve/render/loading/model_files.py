@@ -20,6 +20,8 @@ RENDER_FILES = (
     "chat_template.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 _LENGTH_KEYS = (
     "max_position_embeddings",

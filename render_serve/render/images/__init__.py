@@ -1,0 +1,1 @@
+"""Images to tokens, from their headers alone."""
