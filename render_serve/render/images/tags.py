@@ -1,0 +1,73 @@
+"""The directories of tags that make up a TIFF file, and an EXIF record."""
+
+import struct
+
+from PIL import ExifTags, TiffTags
+
+from render_serve.render import budget
+
+_MAX_VALUES = 1 << 16
+_VALUE_BYTES = 2048  # More than one takes, for the time that Pillow needs to read and write it.
+# The bytes in one value of each type that Pillow reads.
+_UNITS = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 1, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 13: 4, 16: 8}
+_STRINGS = (TiffTags.BYTE, TiffTags.ASCII, TiffTags.UNDEFINED)
+_INTEGERS = {3: "H", 4: "L", 6: "b", 8: "h", 9: "l", 13: "L", 16: "Q"}
+# The tags in each directory that point to another.
+_CHILDREN: dict[int | None, tuple[int, ...]] = {
+    None: (ExifTags.IFD.Exif, ExifTags.IFD.GPSInfo),
+    ExifTags.IFD.Exif: (ExifTags.IFD.Interop,),
+}
+
+
+class TooManyTags(Exception):
+    pass
+
+
+def mended(data: bytes) -> bytes:
+    """`data` with new directories, from which Pillow reads the same values without a warning.
+
+    They lack what it would skip. Raises `struct.error` if there is no header.
+    """
+    order = "<" if data.startswith(b"II") else ">"
+    added = bytearray(len(data) % 2)
+    values = 0
+
+    def copy(start: int, group: int | None) -> int:
+        nonlocal values
+        listed = struct.unpack_from(order + "H", data, start)[0] if start + 2 <= len(data) else 0
+        listed = max(0, min(listed, (len(data) - start - 2) // 12))
+        budget.require(listed * _VALUE_BYTES, "an image's tags")
+        values += listed
+        entries: dict[int, bytes] = {}
+        outside = 0
+        table = data[start + 2 : start + 2 + 12 * listed]
+        for tag, kind, count, field in struct.iter_unpack(order + "HHL4s", table):
+            if tag in entries or not (size := count * _UNITS.get(kind, 0)):
+                continue
+            first = field
+            if size > 4:
+                (at,) = struct.unpack(order + "L", field)
+                if (outside := outside + size) > len(data):
+                    continue
+                if at + size > len(data):
+                    break
+                first = data[at : at + 8]
+            if kind not in _STRINGS:
+                if TiffTags.lookup(tag, group).length == 1:
+                    count, field = 1, first[:4] if _UNITS[kind] <= 4 else field
+                values += count
+            if tag in _CHILDREN.get(group, ()) and kind in _INTEGERS:
+                (child,) = struct.unpack_from(order + _INTEGERS[kind], first)
+                if child >= 0:
+                    kind, count = TiffTags.LONG, 1
+                    field = struct.pack(order + "L", copy(child, tag))
+            entries[tag] = struct.pack(order + "HHL4s", tag, kind, count, field)
+        if values > _MAX_VALUES:
+            raise TooManyTags(f"its tags hold more than {_MAX_VALUES} values")
+        place = len(data) + len(added)
+        added.extend(struct.pack(order + "H", len(entries)) + b"".join(entries.values()) + bytes(4))
+        return place
+
+    root = copy(struct.unpack_from(order + "L", data, 4)[0], None)
+    budget.require(2 * len(data) + values * _VALUE_BYTES, "an image's tags")
+    return b"".join((data[:4], struct.pack(order + "L", root), memoryview(data)[8:], added))
