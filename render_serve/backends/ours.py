@@ -10,6 +10,7 @@ from render_serve.backends.profile import EventSource, LoadReport, Profile
 from render_serve.backends.streams import ChunkDecoder, malformed
 from render_serve.dialects.fields import encode_ids
 from render_serve.dialects.sampling import write_sampling_params
+from render_serve.dialects.tokens.images import write_features, write_parts
 from render_serve.dialects.tokens.reader import GENERATE_PATH
 from render_serve.fingerprint.manifest import Manifest, ManifestError
 from render_serve.pipeline.model import ServedModel
@@ -104,6 +105,9 @@ def write_generate(
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+    if request.images:
+        body["features"] = write_features(request.images, request.token_ids)
+        body["content_parts"] = write_parts(request.images)
     if packed:
         body["token_ids_b64"] = encode_ids(request.token_ids)
     else:

@@ -20,9 +20,9 @@ from render_serve.protocol.call import Call, ReplyOptions
 from render_serve.protocol.conversation import (
     Conversation,
     Json,
-    Media,
     Message,
     Notice,
+    Part,
     Prompt,
     ToolChoice,
     Truncation,
@@ -34,6 +34,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 NO_CONTEXT_MANAGEMENT = Notice(
     "context_management_ignored", "the history was left as it was sent", "context_management"
 )
+_IMAGE_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs")
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
@@ -142,6 +143,8 @@ def read_conversation(
         found["thinking"] = _thinking(body)
     if "truncate_prompt_tokens" in json or "truncation_side" in json:
         found["truncation"] = read_truncation(body)
+    if "mm_processor_kwargs" in json or "media_io_kwargs" in json:
+        found["image_settings"] = next(filter(json.get, _IMAGE_SETTINGS), None)
     if MASK in json and not rules.generates and is_finished_sample(body, messages):
         found["add_generation_prompt"] = False
     return Conversation(messages=messages, tools=tools, tool_choice=choice, **found)
@@ -187,7 +190,7 @@ def function_tool(name: str, source: Fields, parameters: Any, *, defers: bool) -
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
 
-def collapse(parts: Sequence[str | Media]) -> str | tuple[str | Media, ...] | None:
+def collapse(parts: Sequence[Part]) -> str | tuple[Part, ...] | None:
     """Blocks as content. One text block is how these dialects spell a plain string."""
     if len(parts) == 1 and isinstance(parts[0], str):
         return parts[0]

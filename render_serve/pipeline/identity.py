@@ -69,6 +69,8 @@ def build_manifest(renderer: PromptRenderer, replies: ReplyFormat) -> Manifest:
             for probe in FIXED_PROBES
         },
     }
+    if renderer.image_facts:  # Only then, so that a text-only model keeps its digest.
+        parts["images"] = _json_facts(renderer.image_facts)
     random = [name for name, template in templates.items() if not template.repeatable]
     gap = encoding.gap or stopped or (f"the template {random[0]!r} is random" if random else None)
     pieces = {i: tokenizer.piece(i) for i in sorted({i for sample in ids.values() for i in sample})}

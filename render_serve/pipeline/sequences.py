@@ -26,6 +26,7 @@ from render_serve.protocol.reply import Usage
 from render_serve.render import budget
 from render_serve.render.adapt.media import MEDIA_REPLACED
 from render_serve.render.loading.tokenizer import ModelTokenizer
+from render_serve.render.options import RenderOptions
 from render_serve.reply.reader import ReadOptions
 from render_serve.reply.reply_format import ReplyFormat
 from render_serve.reply.sequence import SequenceReader
@@ -100,12 +101,14 @@ def _needs_ids(dialect: Dialect, call: Call) -> str | None:
 def generation_from_ids(
     model: ModelIdentity, body: Body, limits: Rules, trace: Mapping[str, str]
 ) -> Generation:
-    asked = read_generate(body.json, limits)
+    renderer = model.renderer if isinstance(model, ServedModel) else None
+    asked = read_generate(body.json, limits, renderer.options if renderer else RenderOptions())
     call, mode, options = asked.call, asked.output_mode, None
     given = asked.request
     request = dataclasses.replace(
         given,
         request_id=_sequence_name(given.request_id),
+        images=renderer.check_images(given.token_ids, given.images) if renderer else given.images,
         model=model.base,
         adapter=model.adapter,
         stop_hints=call.stop,
@@ -180,6 +183,7 @@ def _sequence_cost(request: TokenRequest, reply: Reply, options: ReadOptions | N
     """Each sequence goes to a worker as a request of its own, and has its own part of the reply."""
     call, sampling, length = reply.call, request.sampling, len(request.token_ids)
     size = length * budget.TOKEN_BYTES + len(options.tools if options else ()) * budget.VALUE_BYTES
+    size += sum([len(image.file.url) for image in request.images])
     if call.n > 1 or len(call.prompts) > 1:
         forms = (False, True) if sampling.own_syntax else (False,)  # A worker gets one of them.
         size += max(_sampling_cost(request.with_one_constraint(own).sampling) for own in forms)

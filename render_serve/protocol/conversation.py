@@ -5,7 +5,7 @@ Values may share lists and dicts with the caller's body, so nothing here may be 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
 
@@ -47,6 +47,19 @@ class Media(NamedTuple):
     param: str
 
 
+# No tuple, so that what walks through a conversation's text does not take the data for text.
+@dataclass(frozen=True, slots=True)
+class InlineImage:
+    """An image whose file is in the request. For a model that cannot see it, it is as `Media`."""
+
+    kind: ClassVar[str] = "image"
+    data: str = field(repr=False)  # A data URL or bare base64, as it was sent.
+    param: str
+
+
+Part: TypeAlias = str | Media | InlineImage
+
+
 class ToolCall(NamedTuple):
     id: str | None
     name: str
@@ -55,7 +68,7 @@ class ToolCall(NamedTuple):
 
 class Message(NamedTuple):
     role: str
-    content: str | tuple[str | Media, ...] | None  # A tuple when it was sent as parts.
+    content: str | tuple[Part, ...] | None  # A tuple when it was sent as parts.
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str | None = None
     tool_call_id: str | None = None
@@ -89,6 +102,7 @@ class Conversation:
     add_special_tokens: bool = False
     truncation: Truncation | None = None
     cache_salt: str | None = None
+    image_settings: str | None = None  # A field that tells an engine how to treat the images.
 
     @property
     def opens_reply(self) -> bool:

@@ -25,7 +25,13 @@ class Sampling(Struct, frozen=True, kw_only=True, gc=False):
     has_grammar: bool
 
 
-class Line(Struct, kw_only=True, gc=False):
+class Image(Struct, frozen=True, gc=False):
+    start: _Count
+    end: _Count
+    sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
+
+
+class Line(Struct, kw_only=True, omit_defaults=True, gc=False):
     version: int
     id: str
     base: str | None
@@ -45,3 +51,4 @@ class Line(Struct, kw_only=True, gc=False):
     prompt_ids: list[_Count]  # Those after the first `base_tokens`.
     sampled_ids: Annotated[list[_Count], Meta(min_length=1)]
     logprobs: list[float] | None
+    images: tuple[Image, ...] = ()  # All those of the prompt.

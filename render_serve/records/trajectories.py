@@ -1,16 +1,17 @@
-"""Joins recorded sequences into trajectories, by their tokens alone."""
+"""Joins recorded sequences into trajectories, by their tokens and images alone."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from msgspec import structs
 
-from render_serve.records.lines import Line
+from render_serve.records.lines import Image, Line
 from render_serve.records.prefix_tree import PrefixTree, Spill
 
 _SERVED_BY = ("fingerprint", "weights", "adapter_weights")
+_Place: TypeAlias = tuple[int, tuple[Image, ...]]
 
 
 @dataclass(slots=True, eq=False)
@@ -74,20 +75,28 @@ class Trajectories:
 
     def _find_parents(self, turns: list[_Turn]) -> None:
         """Agents with one task often get equal replies. Each goes on from one of its own."""
-        latest = {turn.sequence: turn for turn in reversed(turns)}  # The first, until it is passed.
-        waiting: dict[int, list[_Turn]] = {}
-        chosen: dict[tuple[str, int], _Turn] = {}  # The choices of one reply have one parent.
+        # The first, until it is passed.
+        latest = {self._place(turn.sequence, turn): turn for turn in reversed(turns)}
+        ends = {turn.sequence for turn in turns}
+        waiting: dict[_Place, list[_Turn]] = {}
+        chosen: dict[tuple[str, _Place], _Turn] = {}  # The choices of one reply have one parent.
         for turn in turns:
-            node = next(filter(latest.__contains__, self._tree.prefixes(turn.prompt)), None)
-            if node is not None:
-                free = waiting.get(node, [])
+            nodes = filter(ends.__contains__, self._tree.prefixes(turn.prompt))
+            place = next((p for node in nodes if (p := self._place(node, turn)) in latest), None)
+            if place is not None:
+                free = waiting.get(place, [])
                 while free and free[-1].is_continued:
                     free.pop()
-                parent = free[-1] if free else latest[node]
-                turn.parent = chosen.setdefault((turn.line.reply_id, node), parent)
+                parent = free[-1] if free else latest[place]
+                turn.parent = chosen.setdefault((turn.line.reply_id, place), parent)
                 turn.parent.is_continued = True
-            latest[turn.sequence] = turn
-            waiting.setdefault(turn.sequence, []).append(turn)
+            latest[own := self._place(turn.sequence, turn)] = turn
+            waiting.setdefault(own, []).append(turn)
+
+    def _place(self, node: int, turn: _Turn) -> _Place:
+        """Images of one size have the same tokens, so only their hashes tell two prompts apart."""
+        length = self._tree.lengths[node]
+        return node, tuple(image for image in turn.line.images if image.start < length)
 
     def _sample(self, last: _Turn) -> dict[str, Any]:
         """No value is null and no list is empty, so any one sample shows Arrow the whole schema."""
@@ -114,6 +123,7 @@ class Trajectories:
             **_fields(last.line, *_SERVED_BY),
             "mixed_weights": len({(t.line.weights, t.line.adapter_weights) for t in chain}) > 1,
             "has_logprobs": all(turn.logprobs is not None for turn in chain),
+            "image_hashes": " ".join(image.sha256 for image in last.line.images),
             "turns": turns,
             "token_ids": ids.tolist(),
             "assistant_tokens_mask": mask,

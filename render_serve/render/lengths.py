@@ -1,12 +1,13 @@
 """Checks and cuts a prompt's token IDs."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Self
 
 import numpy as np
 
 from render_serve.protocol.conversation import Notices
 from render_serve.protocol.errors import ContextOverflow, RenderError, refuse
+from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import TokenIds
 from render_serve.render import budget
 
@@ -27,7 +28,15 @@ def checked_ids(ids: Sequence[int] | TokenIds, vocab_size: int, param: str = "pr
     return np.array(ids, dtype=np.uint32)
 
 
-def truncate(ids: TokenIds, keep: int, side: str, limit: int | None, notes: Notices) -> TokenIds:
+def truncate(
+    ids: TokenIds,
+    keep: int,
+    side: str,
+    limit: int | None,
+    notes: Notices,
+    images: Sequence[ImageSpan] = (),
+) -> TokenIds:
+    """An image is kept whole or cut whole."""
     if keep == -1:
         keep = len(ids) if limit is None else limit - 1
     elif keep < 1 or (limit is not None and keep > limit):
@@ -35,12 +44,23 @@ def truncate(ids: TokenIds, keep: int, side: str, limit: int | None, notes: Noti
         refuse("truncate_prompt_tokens", f"must be -1, or from 1 {most}")
     if len(ids) <= keep:
         return ids
+    cut = len(ids) - keep if side == "left" else keep
+    for image in (image for image in images if image.start < cut < image.end):
+        keep = len(ids) - image.end if side == "left" else image.start
+        if not keep:
+            refuse("truncate_prompt_tokens", f"leaves only a part of the image at {image.param}")
     notes.add(
         "truncated",
         f"Cut {len(ids) - keep} of the prompt's {len(ids)} tokens on the {side}.",
         "truncate_prompt_tokens",
     )
     return ids[-keep:] if side == "left" else ids[:keep]
+
+
+def images_within(images: Sequence[ImageSpan], start: int, count: int) -> list[ImageSpan]:
+    """For a prompt that was cut to `count` tokens from `start` on."""
+    moved = (image._replace(start=image.start - start, end=image.end - start) for image in images)
+    return [image for image in moved if image.start >= 0 and image.end <= count]
 
 
 def check_fits(count: int, limit: int | None, param: str) -> None:
@@ -56,6 +76,14 @@ class LengthCheck(NamedTuple):
     count: Callable[[str], int]  # The tokens in a slice of the text.
     context: int | None
     param: str
+    image_chars: int = 0  # Their tokens are long, and are counted apart.
+
+    def with_images(self, tokens: int, chars: int) -> Self:
+        """Comes before their text is written."""
+        if self.context is not None and tokens > self.context:
+            _refuse_length(tokens, self.context, self.param, "that counts only its images")
+        budget.require(tokens * budget.TOKEN_BYTES + chars, "the images' tokens", self.param)
+        return self._replace(image_chars=chars)
 
     def suspects(self, chars: int) -> bool:
         """Whether a text of this length is likely to be far past the context."""
@@ -65,7 +93,7 @@ class LengthCheck(NamedTuple):
 
     def check(self, text: str) -> None:
         affordable = budget.left() // budget.TOKEN_BYTES
-        context = self.context if self.suspects(len(text)) else None
+        context = self.context if self.suspects(len(text) - self.image_chars) else None
         tokens, most = 0, 4 * len(text)  # At most a token for each byte.
         if most > affordable:
             most = budget.utf8_size(text)

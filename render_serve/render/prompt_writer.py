@@ -13,14 +13,14 @@ from render_serve.protocol.rendered import Feature
 from render_serve.render import budget, deadline
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.efforts import fit_effort
-from render_serve.render.adapt.media import asks_about_media, with_placeholders
+from render_serve.render.adapt.images import image_sizes
+from render_serve.render.adapt.media import asks_about_media, with_placeholders, without_media
 from render_serve.render.adapt.prefill import END_THINK
 from render_serve.render.adapt.settings import (
     has_settings,
     note_unread,
     resolve,
     survey,
-    without_media,
 )
 from render_serve.render.adapt.vllm_profile import vllm_settings, vllm_tool
 from render_serve.render.escaping.boundaries import boundary_tokens, learn_edits
@@ -29,6 +29,7 @@ from render_serve.render.escaping.marked_prompt import Write, write_marked
 from render_serve.render.escaping.token_finder import TextEdits, folding_of
 from render_serve.render.formats.extension import Extension
 from render_serve.render.formats.template_format import TemplateFormat
+from render_serve.render.images.expansion import Expander
 from render_serve.render.lengths import LengthCheck
 from render_serve.render.loading.tokenizer import ModelTokenizer
 from render_serve.render.options import RenderOptions
@@ -72,8 +73,12 @@ class PromptWriter:
         tokenizer: ModelTokenizer,
         extension: Extension,
         options: RenderOptions,
+        images: Expander | None = None,
+        no_images: str | None = None,
     ) -> None:
+        """`no_images` says why a model that may have a vision tower has no `images`."""
         self._tokenizer = tokenizer
+        self._images, self.no_images = images, no_images
         self._extension = extension.matching_vllm() if options.match == "vllm" else extension
         self._options = options
         self._defaults = options.default_chat_template_kwargs or {}
@@ -98,6 +103,9 @@ class PromptWriter:
             filter(None, (f.template and f.template.cut_short for f in formats)), None
         )
         self.templates = {n: f.template.template for n, f in self._formats.items() if f.template}
+        self.image_roles = {
+            name: f.template.traits.image_roles for name, f in self._formats.items() if f.template
+        }
         if self.templates:
             self._log_unread_defaults()
 
@@ -122,8 +130,11 @@ class PromptWriter:
                 conversation = with_placeholders(conversation, notes)
                 features.remove(Feature.MEDIA)
             else:
-                conversation = without_media(conversation, omit_media or mode == "omit", notes)
+                allowed = omit_media or mode == "omit"
+                conversation = without_media(conversation, allowed, notes, self._why_not(request))
         conversation = self._edit(conversation, features, notes)
+        if sizes := self._images and image_sizes(conversation.messages):
+            features.add(Feature.IMAGES)
         template, control_text = self._choose(conversation)
         if tuned and template:
             if conversation.reasoning_effort is None:  # An extension has taken care of it.
@@ -135,9 +146,22 @@ class PromptWriter:
 
         if length_check and length_check.suspects(chars):
             length_check.check(attempt(write, conversation, Notices()) or "")
-        if not control_text.suspects(conversation):
-            return Written(write(conversation, notes), features)
-        return self._with_control_text(conversation, control_text, write, features, notes)
+        if control_text.suspects(conversation):
+            written = self._with_control_text(conversation, control_text, write, features, notes)
+        else:
+            written = Written(write(conversation, notes), features)
+        if self._images and sizes:
+            text, literal = self._images.expand(written.text, written.literal, sizes)
+            written = written._replace(text=text, literal=literal)
+        return written
+
+    def _why_not(self, request: Conversation) -> str | None:
+        """For an image that is still media."""
+        if self._images is None:
+            return self.no_images
+        if field := request.image_settings:
+            return f"a request's {field} is not read: the server has --mm-processor-kwargs"
+        return "only an image in a data URL or in base64 is read: nothing is fetched"
 
     def has_generation_tags(self, conversation: Conversation) -> bool:
         chosen = self._choose(conversation).template
@@ -155,7 +179,12 @@ class PromptWriter:
         if mode == "parse" and self._options.match == "vllm" and self._extension.escapes_all_roles:
             mode = "escape"  # vLLM leaves such a format to its own library, which does so.
         if mode == "parse":
-            return Written(write(conversation, notes), features | {Feature.CONTROL_TEXT})
+            features = features | {Feature.CONTROL_TEXT}
+            # Text would take the place of an image.
+            of_images = control_text.of_images if Feature.IMAGES in features else None
+            if not (of_images and of_images.suspects(conversation)):
+                return Written(write(conversation, notes), features)
+            control_text = of_images
         found = Notices()
         marked, where = control_text.mark(conversation, found)
         new_ids = bool(found)
@@ -261,6 +290,7 @@ class PromptWriter:
             self._defaults,
             like_vllm=options.match == "vllm",
             think_token=any(t.content == END_THINK for t in self._tokenizer.added_tokens.values()),
+            image_placeholder=self._images.processor.placeholder if self._images else None,
         )
         return self._guarded(learned)
 
@@ -280,6 +310,11 @@ class PromptWriter:
         named = set(self._tokenizer.special_tokens.values())
         special = {token.content for token in added if token.special or token.content in named}
         special.update(self._extension.control_tokens)
+        image_tokens = set[str]()
+        if self._images:
+            processor = self._images.processor
+            image_tokens = {processor.placeholder, processor.embed}
+            special |= image_tokens | (processor.markers & {token.content for token in added})
         edits = TextEdits()
         if template and not template.cut_short:
             try:
@@ -293,5 +328,6 @@ class PromptWriter:
             all_roles=self._extension.escapes_all_roles,
             edits=edits,
             folding=folding_of(self._tokenizer.backend, special),
+            image_tokens=image_tokens,
         )
         return _Format(template, control_text)

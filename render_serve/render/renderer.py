@@ -4,15 +4,16 @@ import copy
 import dataclasses
 import datetime
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from render_serve.protocol.conversation import Completion, Conversation, Notices, Prompt
-from render_serve.protocol.errors import RenderError, SetupError
+from render_serve.protocol.errors import RenderError, SetupError, refuse
+from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import (
     Feature,
     KeptPrefix,
@@ -21,7 +22,7 @@ from render_serve.protocol.rendered import (
     Segment,
     TokenIds,
 )
-from render_serve.render import budget
+from render_serve.render import budget, turns
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.media import reads_only_text
 from render_serve.render.adapt.vllm_habits import learn_habits
@@ -31,7 +32,17 @@ from render_serve.render.encoding.stages import Encoded, Ranges, clip
 from render_serve.render.encoding.tuned import TunedEncoder
 from render_serve.render.formats.extension import SEAM
 from render_serve.render.formats.registry import find_extension, is_plug_in
-from render_serve.render.lengths import LengthCheck, check_fits, checked_ids, truncate
+from render_serve.render.images.choice import find_processor, image_facts
+from render_serve.render.images.expansion import Expander
+from render_serve.render.images.processor import ImageProcessor, UnknownProcessor
+from render_serve.render.images.reading import ImageReader, Picture
+from render_serve.render.lengths import (
+    LengthCheck,
+    check_fits,
+    checked_ids,
+    images_within,
+    truncate,
+)
 from render_serve.render.loading.model_files import (
     ModelFiles,
     choose_templates,
@@ -51,6 +62,7 @@ from render_serve.render.spans.drafts import Drafter
 from render_serve.render.spans.layout import Draft
 from render_serve.render.spans.mask import Mask, cut_mask, mask_of
 from render_serve.render.spans.offsets import Spellings
+from render_serve.render.spans.prefix import PARAM as PREFIX
 from render_serve.render.surrogates import LONE_SURROGATE, repair_text
 
 _BYTES_PER_SEGMENT = 2048  # Each is a call to the encoder.
@@ -83,6 +95,7 @@ class PromptRenderer:
         tokenizer = self._share(load_tokenizer(files, options, self.extension.make_tokenizer))
         eos = tokenizer.special_tokens.get("eos_token")
         self.eos_token_ids = eos_token_ids(files, tokenizer.token_to_id(eos) if eos else None)
+        self._processor = find_processor(files, options, self.extension.builds_prompt)
         self._use(tokenizer)
         if options.match == "vllm" and not self.extension.builds_prompt:
             warn_of_vllms_template(files, options)
@@ -111,7 +124,7 @@ class PromptRenderer:
         self.beginnings = tuned.beginnings if tuned and keeps_turns else None
         if options.media == "auto" and not reads_only_text(self.files.config):
             options = dataclasses.replace(options, media="reject")
-        self._writer = PromptWriter(self._sources, tokenizer, self.extension, options)
+        self._use_formats(options)
         self._drafter = Drafter(self._writer, tokenizer, self.eos_token_ids)
         self._spellings = Spellings(tokenizer)
         self.templates = self._writer.templates
@@ -123,6 +136,31 @@ class PromptRenderer:
             learn_habits(self.templates, self._sample) if options.match == "vllm" else None
         )
         self.digest: str | None = None  # Set once the fingerprint is known to be complete.
+
+    def _use_formats(self, options: RenderOptions) -> None:
+        """Images are rendered only if the processor, the tokenizer and the template all agree."""
+        writer = partial(PromptWriter, self._sources, self.tokenizer, self.extension, options)
+        found = self._processor
+        self._images: ImageReader | None = None
+        self.image_processor: ImageProcessor | None = None
+        self.image_facts: Mapping[str, Any] = {}  # For the fingerprint.
+        if not isinstance(found, ImageProcessor):
+            self._writer = writer(None, found)
+            return
+        try:
+            expander = Expander(found, self._encode_plain, self.tokenizer.decode)
+            self._writer = writer(expander)
+            if not any(self._writer.image_roles.values()):
+                raise UnknownProcessor(f"the chat template writes no {found.placeholder} for it")
+        except UnknownProcessor as error:
+            self._writer = writer(None, str(error))
+            return
+        self._images = ImageReader(expander, options.limit_mm_per_prompt, options.max_image_pixels)
+        self.image_processor, self.image_facts = found, image_facts(found, self._writer.image_roles)
+
+    def _encode_plain(self, text: str) -> list[int]:
+        ids: list[int] = turns.apart(lambda: self.encoder.encode(text)).ids.tolist()
+        return ids
 
     def _sample(self, chat: Conversation) -> str:
         return self._writer.write(chat, samples.DATE, False, Notices()).text
@@ -166,7 +204,13 @@ class PromptRenderer:
         limit = self.max_model_len if check_length and prompt.truncation is None else None
         length_check = LengthCheck(partial(self._count, prompt.cache_salt), limit, param)
         draft = kept = mask = None
+        pictures: Sequence[Picture] = ()
         if isinstance(prompt, Conversation):
+            if self._images and not prompt.image_settings:
+                prompt, pictures = self._images.read(prompt)
+            if pictures:
+                embeds, chars = (sum(p.embeds for p in pictures), sum(p.chars for p in pictures))
+                length_check = length_check.with_images(embeds, chars)
             try:
                 written = self._writer.write(prompt, date, omit_media, notes, length_check)
             except RecursionError:
@@ -193,6 +237,10 @@ class PromptRenderer:
         else:
             text, encoded = "", Encoded(checked_ids(source, self.id_limit))
         ids, cached_tokens, segments = encoded
+        images: Sequence[ImageSpan] = ()
+        if self._images and pictures:
+            files = [(picture.file, picture.param) for picture in pictures]
+            images = self._images.expander.spans(ids, files, PREFIX if kept else param)
         stats = RenderStats(was_written - started, perf_counter() - was_written, cached_tokens)
         if masked and draft:
             check_fits(len(ids), limit, param)
@@ -203,8 +251,10 @@ class PromptRenderer:
             side = prompt.truncation.side or self.options.truncation_side
             keep = prompt.truncation.keep
             most = self.max_model_len if keep == -1 else self.longest_limit
-            left = truncate(ids, keep, side, most, notes)
+            left = truncate(ids, keep, side, most, notes, images)
             if len(left) < len(ids):
+                first = len(ids) - len(left) if side == "left" else 0
+                images = images_within(images, first, len(left))
                 ids, text, segments = left, self.tokenizer.decode(left.tolist()), ()
                 uncounted = min(uncounted, len(ids)) if side == "left" else 0
                 mask = mask and cut_mask(mask, len(ids), side, notes)
@@ -222,10 +272,25 @@ class PromptRenderer:
             uncounted_tokens=uncounted,
             stats=stats,
             segments=segments or (Segment(ids, text or None),),
+            images=images,
             kept_tokens=kept.kept_tokens if kept else 0,
             assistant_tokens_mask=mask.mask if mask else None,
             message_spans=mask.spans if mask else None,
         )
+
+    def check_images(self, ids: TokenIds, given: Sequence[ImageSpan]) -> Sequence[ImageSpan]:
+        """The whole spans for a caller's own IDs, which must hold what a render would."""
+        if not given:
+            return ()
+        if self._images is None:
+            refuse("content_parts", f"holds an image, and {self._writer.no_images}")
+        files = [(image.file, image.param) for image in given]
+        found = self._images.expander.spans(ids, files, "token_ids")
+        for theirs, ours in zip(given, found, strict=True):
+            if (theirs.start, theirs.end) != (ours.start, ours.end):
+                place = f"offset {ours.start} and length {ours.end - ours.start}"
+                refuse(theirs.param, f"needs the {place} in features")
+        return found
 
     def _mask(self, draft: Draft, kept: Continued | None, ids: TokenIds, notes: Notices) -> Mask:
         layout, count = (kept.layout, kept.kept_tokens) if kept else (None, 0)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from render_serve.protocol.conversation import InlineImage
 from render_serve.render import budget
 
 T = TypeVar("T")
@@ -101,7 +102,7 @@ def same(one: Any, other: Any) -> bool:
         return True
     if type(one) is not type(other):
         return False
-    if isinstance(one, str | int):
+    if isinstance(one, str | int | InlineImage):
         return bool(one == other)
     try:
         if isinstance(one, list | tuple):

@@ -19,6 +19,7 @@ from render_serve.dialects.registry import (
     TOKENIZE_PATH,
     Dialect,
 )
+from render_serve.dialects.tokens.images import write_features
 from render_serve.dialects.tokens.reader import read_detokenize
 from render_serve.dialects.tokens.writer import IDS_HEADER, json_with_ids, write_render_reply
 from render_serve.dialects.training import write_mask
@@ -66,6 +67,8 @@ async def render(service: Service, dialect: Dialect, request: Request) -> Respon
         reply |= write_render_reply(call, prompt, rendered, sampling, packed=form is not None)
         if (context := model.renderer.max_model_len) is not None:  # As vLLM fills it in.
             reply["sampling_params"].setdefault("max_tokens", context - len(rendered.ids))
+        if rendered.images and (processor := model.renderer.image_processor):
+            reply["features"] = write_features(rendered.images, rendered.ids, processor.modality)
         is_chat = isinstance(prompt, Conversation)
         reply["reasoning_ended"] = model.replies.reasoning_ended(rendered.ids) if is_chat else None
         reply["warnings"] = write_warnings(prepared.warnings(rendered))

@@ -24,10 +24,12 @@ from render_serve.dialects.sampling import MAX_LOGPROBS
 from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import (
     Conversation,
+    InlineImage,
     Json,
     Media,
     Message,
     Notice,
+    Part,
     ToolCall,
     ToolChoice,
 )
@@ -58,6 +60,7 @@ _KNOWN_KEYS = frozenset(
     )
 )
 _PART_BYTES = 256
+_URL_START = 32  # Characters that hold the scheme.
 # Every chat dialect takes these here. vLLM reads them in chat requests only.
 CHAT_ONLY = (
     *("documents", "chat_template", "add_generation_prompt", "continue_final_message"),
@@ -226,11 +229,11 @@ def read_message(message: Fields) -> Message:
     return _new_message((role, content, calls, reasoning, call_id, name, extra))
 
 
-def read_parts(items: list[Any], path: str) -> tuple[tuple[str | Media, ...], list[str]]:
+def read_parts(items: list[Any], path: str) -> tuple[tuple[Part, ...], list[str]]:
     """The content, and the text of any thinking parts."""
     if len(items) > 1:  # A template gets each as an object, even one that was sent as a string.
         budget.spend(len(items) * _PART_BYTES, "the parts of the messages", path)
-    parts: list[str | Media] = []
+    parts: list[Part] = []
     thoughts = []
     for i, item in enumerate(items):
         if type(item) is dict and item.get("type") == "text" and type(item.get("text")) is str:
@@ -243,12 +246,23 @@ def read_parts(items: list[Any], path: str) -> tuple[tuple[str | Media, ...], li
             if kind in _TEXT_KEYS:
                 parts.append(part.required(_TEXT_KEYS[kind], str))
             elif kind in MEDIA_KINDS:
-                parts.append(Media(MEDIA_KINDS[kind], part.path))
+                parts.append(read_media(part, kind))
             elif kind == "thinking":
                 thoughts.append(part.required("thinking", str))
             else:
                 refuse(part.param("type"), f"is {quoted(kind)}, which is not a known content type")
     return tuple(parts), thoughts
+
+
+def read_media(part: Fields, kind: str) -> Media | InlineImage:
+    """Takes OpenAI's two forms of an image, and the keys that transformers' users write."""
+    if MEDIA_KINDS[kind] == "image" and kind != "image_embeds":
+        for key in ("image_url", "image", "url"):
+            value = part.json.get(key)
+            url = value.get("url") if type(value) is dict else value
+            if type(url) is str and url[:_URL_START].lstrip().lower().startswith("data:"):
+                return InlineImage(url, part.path)
+    return Media(MEDIA_KINDS[kind], part.path)
 
 
 def check_tools(tools: list[Any], path: str) -> list[Json]:

@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal, Self
 
-from render_serve.dialects.chat.reader import CHAT_ONLY, unread_by_vllm
+from render_serve.dialects.chat.reader import CHAT_ONLY, read_media, unread_by_vllm
 from render_serve.dialects.common_fields import (
     EFFORTS,
     NO_CONTEXT_MANAGEMENT,
@@ -24,11 +24,13 @@ from render_serve.dialects.history import History
 from render_serve.dialects.messages.tools import read_tools
 from render_serve.protocol.call import Call, Sources
 from render_serve.protocol.conversation import (
+    InlineImage,
     Json,
     Media,
     Message,
     Notice,
     Notices,
+    Part,
     ToolCall,
     ToolChoice,
 )
@@ -172,7 +174,7 @@ class _History(History):
         if parts:
             self.append(Message("system", collapse(parts)), owner.path or key)
 
-    def _is_billing(self, part: str | Media, param: str) -> bool:
+    def _is_billing(self, part: Part, param: str) -> bool:
         if found := isinstance(part, str) and part.startswith(_BILLING):
             self.notices.add("billing_header_dropped", f"the {_BILLING} line was left out", param)
         return found
@@ -207,7 +209,7 @@ class _History(History):
             self.add_system(message, "content")
 
     def _add_blocks(self, role: str, message: Fields) -> None:
-        parts: list[str | Media] = []
+        parts: list[Part] = []
         calls, thoughts, has_results = [], [], False
         for block in message.children("content"):
             kind = block.required("type", str)
@@ -241,7 +243,7 @@ class _History(History):
             parts = self._as_failure(parts)
         return Message("tool", collapse(parts) or "", tool_call_id=block.name("tool_use_id"))
 
-    def _as_failure(self, parts: list[str | Media]) -> list[str | Media]:
+    def _as_failure(self, parts: list[Part]) -> list[Part]:
         """No template has a place for the flag, so only the text can tell the model."""
         first = parts[0] if parts and isinstance(parts[0], str) else None
         if first and _SAYS_ERROR.match(first):
@@ -250,7 +252,7 @@ class _History(History):
         label = f"Error: {first}" if first else "Error"
         return [label, *(parts if first is None else parts[1:])]
 
-    def _parts(self, owner: Fields, key: str) -> list[str | Media]:
+    def _parts(self, owner: Fields, key: str) -> list[Part]:
         value = owner.json.get(key)
         if isinstance(value, str):
             return [value]
@@ -258,12 +260,12 @@ class _History(History):
             wrong_type(owner.param(key), "a string or an array of blocks", value)
         return [p for b in owner.children(key) for p in self._block(b, b.required("type", str))]
 
-    def _block(self, block: Fields, kind: str) -> list[str | Media]:
+    def _block(self, block: Fields, kind: str) -> list[Part]:
         if kind == "text":
             text = block.required("text", str)
             return [text] if text else []
         if kind == "image":
-            return [Media("image", block.path)]
+            return [_image(block)]
         if kind == "tool_reference":
             self.named_tools[name := block.name("tool_name")] = None
             return [name]
@@ -299,7 +301,7 @@ class _VllmHistory(_History):
         else:
             parts = [part for part in self._parts(owner, key) if not self._is_billing(part, param)]
             text = "".join(part for part in parts if isinstance(part, str))
-            self.skipped += [part.kind for part in parts if isinstance(part, Media)]
+            self.skipped += [part.kind for part in parts if not isinstance(part, str)]
         if not text:
             return
         if not self._hoists_system:
@@ -329,7 +331,7 @@ class _VllmHistory(_History):
             self.notices.add("is_error_ignored", "a failed tool result is shown like any other")
         content = block.json.get("content")
         if content is not None and not isinstance(content, str):
-            texts, others = [], list[str | Media]()
+            texts, others = [], list[Part]()
             for item in block.children("content"):
                 if (kind := item.required("type", str)) == "text":
                     texts.append(item.required("text", str))
@@ -340,11 +342,20 @@ class _VllmHistory(_History):
             content = collapse([*others, *filter(None, ["\n".join(texts)])])
         return Message("tool", content or "", tool_call_id=block.name("tool_use_id"))
 
-    def _block(self, block: Fields, kind: str) -> list[str | Media]:
+    def _block(self, block: Fields, kind: str) -> list[Part]:
         if kind in ("text", "image", *TOOL_CHANGES):
             return super()._block(block, kind)
         self.skipped.append(kind)
         return []
+
+
+def _image(block: Fields) -> Part:
+    source = block.json.get("source")
+    if type(source) is not dict:
+        return Media("image", block.path)
+    if type(data := source.get("data")) is str:
+        return InlineImage(data, block.path)
+    return read_media(Fields(source, block.path), "image")
 
 
 def _labels(block: Fields, *keys: str) -> list[str]:

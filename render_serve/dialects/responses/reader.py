@@ -3,7 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import Any, Self, TypeVar
 
-from render_serve.dialects.chat.reader import CHAT_ONLY, CHOICE_MODES, read_parts, unread_by_vllm
+from render_serve.dialects.chat.reader import (
+    CHAT_ONLY,
+    CHOICE_MODES,
+    read_media,
+    read_parts,
+    unread_by_vllm,
+)
 from render_serve.dialects.common_fields import (
     EFFORTS,
     NO_CONTEXT_MANAGEMENT,
@@ -35,9 +41,9 @@ from render_serve.dialects.sampling import MAX_LOGPROBS
 from render_serve.protocol.call import Call, Sources
 from render_serve.protocol.conversation import (
     Json,
-    Media,
     Message,
     Notice,
+    Part,
     ToolCall,
     ToolChoice,
     Truncation,
@@ -114,8 +120,8 @@ class _History(History):
         super().__init__()
         self.unfinished = False  # The last item is an answer that a limit cut short.
         self._reasoning: list[str] = []
-        self._content: str | tuple[str | Media, ...] | None = None
-        self._later: list[str | Media] = []  # More content, from items after the calls.
+        self._content: str | tuple[Part, ...] | None = None
+        self._later: list[Part] = []  # More content, from items after the calls.
         self._calls: list[ToolCall] = []
         self._turn_path = ""  # Of the first item of the assistant's open turn.
 
@@ -211,7 +217,7 @@ class _History(History):
         else:
             self._add_answer(content)
 
-    def _add_answer(self, content: str | tuple[str | Media, ...]) -> None:
+    def _add_answer(self, content: str | tuple[Part, ...]) -> None:
         if self._content is None:
             self._content = content
         elif self._calls:  # A new turn here would part the calls from their results.
@@ -245,7 +251,7 @@ class _VllmHistory(_History):
         self._calls = [ResponsesCall(*call) for call in self._calls]
         super().end_turn()
 
-    def _add_answer(self, content: str | tuple[str | Media, ...]) -> None:
+    def _add_answer(self, content: str | tuple[Part, ...]) -> None:
         if self._content is not None:
             self.end_turn()
         self._content = collapse(self._first(_as_parts(content))) or ""
@@ -275,12 +281,12 @@ class _VllmHistory(_History):
         return "\n".join(to_json({k: found[k] for k in shown if k in found}) for found in typed)
 
 
-def _from_agent(item: Fields) -> str | tuple[str | Media, ...]:
+def _from_agent(item: Fields) -> str | tuple[Part, ...]:
     """For models other than OpenAI's, clients put plain text where it would be encrypted."""
     texts, images = [], []
     for part in item.children("content"):
         if (kind := part.required("type", str)) == "input_image":
-            images.append(Media("image", part.path))
+            images.append(read_media(part, kind))
         else:
             texts.append(part.required(kind if kind == "encrypted_content" else "text", str))
     return collapse(["".join(texts), *images]) or ""
@@ -302,11 +308,11 @@ def _read_history(body: Fields, rules: Rules, history: _History) -> _History:
     return history
 
 
-def _as_parts(content: str | tuple[str | Media, ...]) -> tuple[str | Media, ...]:
+def _as_parts(content: str | tuple[Part, ...]) -> tuple[Part, ...]:
     return (content,) if isinstance(content, str) else content
 
 
-def _content(item: Fields, key: str) -> str | tuple[str | Media, ...]:
+def _content(item: Fields, key: str) -> str | tuple[Part, ...]:
     value = item.json.get(key)
     if isinstance(value, str):
         return value

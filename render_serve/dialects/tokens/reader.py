@@ -32,15 +32,18 @@ from render_serve.dialects.sampling import (
     read_stop,
     refuse_foreign_sampling,
 )
+from render_serve.dialects.tokens.images import read_images
 from render_serve.dialects.training import MASK, read_prefix, refuse_training_fields
 from render_serve.dialects.wishes import dropped_transfer
 from render_serve.protocol.call import Call, ReplyOptions
 from render_serve.protocol.conversation import Completion, Conversation, Json, Prompt
 from render_serve.protocol.engine import FinishReason, TokenDelta, TokenRequest
 from render_serve.protocol.errors import refuse
+from render_serve.render.options import RenderOptions
 
 GENERATE_PATH = "/inference/v1/generate"
 SCHEMA_VERSION = 1
+_IMAGE_LIMITS = RenderOptions()
 
 FINISH_REASONS: dict[str, FinishReason] = {
     "stop": "stop",
@@ -58,9 +61,10 @@ class GenerateCall(NamedTuple):
     parse_context: Conversation | None  # The tools, where the output is to be parsed.
 
 
-def read_generate(json: Json, rules: Rules = DEFAULT_RULES) -> GenerateCall:
+def read_generate(
+    json: Json, rules: Rules = DEFAULT_RULES, image_limits: RenderOptions = _IMAGE_LIMITS
+) -> GenerateCall:
     body = Fields(json)
-    body.unsupported("features", "content_parts", why="this server reads no media")
     body.integer("schema_version", 1, SCHEMA_VERSION)
     refuse_training_fields(body, "send it with the messages to a render route")
     ids = read_ids(body)
@@ -78,6 +82,7 @@ def read_generate(json: Json, rules: Rules = DEFAULT_RULES) -> GenerateCall:
         request_id=body.short_text("request_id", 512) or secrets.token_hex(16),
         token_ids=ids,
         sampling=sampling,
+        images=read_images(body, ids, image_limits),
         fingerprint=body.short_text("fingerprint", 256),
         cache_salt=read_cache_salt(body),
         priority=read_priority(body),

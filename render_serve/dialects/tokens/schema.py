@@ -33,11 +33,29 @@ class SamplingParams(Sampling):
     extra_args: Object | None = None
 
 
+class Placeholder(Open):
+    offset: Amount
+    length: Count
+    is_embed: list[bool] | None = Field(None, description="Null: the image fills every token.")
+
+
+class Features(Open):
+    mm_hashes: dict[str, list[str]] = Field(description="The SHA-256 of each image's file.")
+    mm_placeholders: dict[str, list[Placeholder]]
+
+
+class ImagePart(Open):
+    type: Literal["image_url"]
+    url: str = Field(description="A data URL.")
+
+
 class GenerateRequest(Open):
     model_config = needs_one_of("token_ids", "token_ids_b64")
 
     token_ids: Ids | None = None
     token_ids_b64: str | None = Field(None, description="Base64 of little-endian uint32.")
+    features: Features | None = None
+    content_parts: list[ImagePart] | None = Field(None, description="The images of features.")
     sampling_params: SamplingParams | None = None
     fingerprint: str | None = Field(None, min_length=1, max_length=256, description="Its digest.")
     request_id: str | None = Field(None, min_length=1, max_length=512)
@@ -65,7 +83,7 @@ class MessageSpan(Open):
 
 
 class RenderReply(GenerateRequest):
-    """A `GenerateRequest` that can be posted unchanged."""
+    """A `GenerateRequest` that can be posted unchanged, once any images are added to it."""
 
     schema_version: int
     date: datetime.date

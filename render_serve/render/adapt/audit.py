@@ -10,13 +10,14 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any, NamedTuple
 
 import orjson
 
 from render_serve.protocol.conversation import Conversation, Json, Message, Notice, Notices
 from render_serve.render import deadline, turns
+from render_serve.render.adapt.images import is_image
 from render_serve.render.adapt.tool_calls import parse_object, to_json
 from render_serve.render.adapt.traits import STANDARD_ROLES, TemplateTraits, texts_of
 from render_serve.render.patterns import matches
@@ -120,7 +121,7 @@ def _audit_messages(
                 else:
                     end = check(content, "text_dropped", "content")
         elif content:
-            for part in texts_of(message):
+            for part in filterfalse(is_image, texts_of(message)):
                 end = check(part, "text_dropped", "content")
         elif extra and not calls:  # Its text may be under another API's key, such as `parts`.
             for key, value in extra.items():

@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 
 from render_serve.protocol.conversation import Conversation, Json, Message, Notices, ToolCall
 from render_serve.protocol.rendered import Feature
+from render_serve.render.adapt.images import image_parts, move_images
 from render_serve.render.adapt.stretches import by_stretch
 from render_serve.render.adapt.tool_calls import (
     complete_tool,
@@ -29,6 +30,8 @@ def fit(
 ) -> Json:
     """Each step runs only if the conversation has the feature and the template lacks it."""
     messages, tools = conversation.messages, conversation.tools
+    if Feature.IMAGES in features:
+        messages = move_images(messages, traits, notes)
     if tools and not (
         traits.tools and traits.system_for_tools in (None, messages[0].role in INSTRUCTION_ROLES)
     ):
@@ -48,7 +51,8 @@ def fit(
 
 @by_stretch
 def _as_dicts(messages: Sequence[Message], traits: TemplateTraits, notes: Notices) -> list[Json]:
-    strings = traits.empty_turns and not (traits.wrapped_roles or traits.reasoning_part)
+    has_parts = traits.wrapped_roles or traits.reasoning_part or traits.image_roles
+    strings = traits.empty_turns and not has_parts
     dicts = []
     for message in messages:
         role, content, calls, reasoning, call_id, name, extra = message
@@ -82,6 +86,8 @@ def _content(message: Message, traits: TemplateTraits, notes: Notices) -> str | 
 
 
 def _text_content(message: Message, traits: TemplateTraits, notes: Notices) -> str | list[Json]:
+    if traits.image_roles and (shown := image_parts(message)):
+        return shown
     parts = message.content
     if parts and isinstance(parts, tuple) and message.role in traits.part_roles:
         return [{"type": "text", "text": part} for part in parts]

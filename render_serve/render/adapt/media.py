@@ -1,10 +1,18 @@
-"""Puts a placeholder where a model that reads only text would meet an image or other media."""
+"""What becomes of media that is not rendered: a placeholder, a gap or a refusal."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from render_serve.protocol.conversation import Conversation, Json, Media, Message, Notices
+from render_serve.protocol.conversation import (
+    Conversation,
+    Json,
+    Media,
+    Message,
+    Notices,
+    Part,
+)
+from render_serve.protocol.errors import refuse
 from render_serve.render import turns
 
 MEDIA_REPLACED = "media_replaced"
@@ -43,6 +51,27 @@ def with_placeholders(conversation: Conversation, notes: Notices) -> Conversatio
     return replace(conversation, messages=messages)
 
 
+def without_media(
+    conversation: Conversation, allowed: bool, notes: Notices, no_images: str | None
+) -> Conversation:
+    """`no_images` says why an image is not rendered."""
+    media = [part for message in conversation.messages for part in _media(message)]
+    kind, param = media[0]
+    if not allowed:
+        why = (kind == "image" and no_images) or "that cannot be rendered exactly"
+        refuse(param, f"holds {kind} input, and {why}; --media omit leaves it out")
+    more = f" and {len(media) - 1} more" if len(media) > 1 else ""
+    why = f"Left out the {kind} at {param}{more}, so the IDs are not exact."
+    notes.add("media_omitted", why, param)
+    messages = [
+        m._replace(content=tuple(p for p in m.content if isinstance(p, str)))
+        if isinstance(m.content, tuple)
+        else m
+        for m in conversation.messages
+    ]
+    return replace(conversation, messages=messages)
+
+
 def _replace(
     items: Sequence[Message], start: int, stop: int, before: tuple[Media, ...]
 ) -> tuple[list[Message], tuple[Media, ...]]:
@@ -57,8 +86,8 @@ def _replace(
 
 def _media(message: Message) -> list[Media]:
     parts = message.content if isinstance(message.content, tuple) else ()
-    return [part for part in parts if isinstance(part, Media)]
+    return [Media(part.kind, part.param) for part in parts if not isinstance(part, str)]
 
 
-def _as_text(part: str | Media) -> str:
+def _as_text(part: Part) -> str:
     return part if isinstance(part, str) else f"[{part.kind} not shown: you can read only text]"

@@ -15,6 +15,7 @@ from render_serve.protocol.conversation import Conversation, Json, Message, Noti
 from render_serve.protocol.errors import LimitError
 from render_serve.render.adapt import samples
 from render_serve.render.adapt.fitting import fit
+from render_serve.render.adapt.images import image_tag
 from render_serve.render.adapt.samples import (
     ANSWER,
     ARGUMENTS,
@@ -31,19 +32,27 @@ from render_serve.render.adapt.samples import (
 )
 from render_serve.render.adapt.settings import survey
 from render_serve.render.adapt.tool_calls import to_json
-from render_serve.render.adapt.traits import STANDARD_ROLES, IdForm, TemplateTraits
+from render_serve.render.adapt.traits import (
+    INSTRUCTION_ROLES,
+    STANDARD_ROLES,
+    IdForm,
+    TemplateTraits,
+)
 from render_serve.render.templates.template import attempt
 
-_PRINTED_PART = re.compile(r"""['"]type['"]: ?['"](text|thinking)['"]""")
+_PRINTED_PART = re.compile(r"""['"]type['"]: ?['"](text|thinking|image)['"]""")
 _CALL_MARKERS = ("<|tool_call|>", "[TOOL_CALLS]")
 _OTHER_REASONING_KEYS = ("tool_plan", "thought", "thoughts")
 _MADE_UP_ROLE = "bystander"
 
 
-def learn(render: Callable[[Json], str]) -> tuple[TemplateTraits, str | None]:
+def learn(
+    render: Callable[[Json], str], placeholder: str | None = None
+) -> tuple[TemplateTraits, str | None]:
     """The traits, and the limit that cut probing short if one did.
 
-    `render` runs the template on the given variables, or raises `RenderError`.
+    `render` runs the template on the given variables, or raises `RenderError`. `placeholder` is
+    the token that stands for an image, if the model has one.
     """
     prober = _Prober(render)
     try:
@@ -55,6 +64,8 @@ def learn(render: Callable[[Json], str]) -> tuple[TemplateTraits, str | None]:
         prober.learn_calls()
         prober.learn_reasoning()
         prober.learn_parts()
+        if placeholder:
+            prober.learn_images(placeholder)
         prober.learn_losses()
     except LimitError as error:  # Each further probe could take as long.
         return prober.traits, error.message
@@ -165,6 +176,34 @@ class _Prober:
             if all(self._same_in_parts(probe, role, as_parts) for probe in probes):
                 roles.add(role)
         self._set(part_roles=frozenset(roles))
+
+    def learn_images(self, placeholder: str) -> None:
+        """Results come in the wrong order, since a step or the template may sort them."""
+
+        def shown(message: Message) -> Message:
+            return message._replace(content=(image_tag(1, 1), str(message.content)))
+
+        def in_order(role: str, talk: Sequence[Message]) -> bool:
+            marks = [m.content[1] for m in talk if isinstance(m.content, tuple)]
+            traits = replace(self.traits, image_roles=frozenset({"user", role}))
+            text = self._write(Conversation(messages=talk, tools=self._tools), traits)
+            found = re.findall("|".join([re.escape(placeholder), *map(str, marks)]), text)
+            wanted = [piece for mark in marks for piece in (placeholder, mark)]
+            return found == wanted and not _PRINTED_PART.search(text)
+
+        ask, again = shown(ASK), shown(ASK_AGAIN)
+        results = shown(result("other", "ghiJKL456")), shown(RESULT)
+        talks = {
+            "user": [SYSTEM, ask, ANSWER, again],
+            "assistant": [ask, shown(ANSWER), again],
+            "tool": [ask, calling(ARGUMENTS, ARGUMENTS), *results, ANSWER, again],
+            **{
+                role: [shown(turn(role, "rules")), ask, ANSWER, shown(turn(role, "more")), again]
+                for role in INSTRUCTION_ROLES
+            },
+        }
+        roles = frozenset(role for role, talk in talks.items() if in_order(role, talk))
+        self._set(image_roles=roles if "user" in roles else frozenset())
 
     def learn_losses(self) -> None:
         """Decides only how closely a prompt is checked, so a limit that it meets does no harm."""

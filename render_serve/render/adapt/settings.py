@@ -5,7 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from render_serve.protocol.conversation import Conversation, Json, Media, Message, Notices
+from render_serve.protocol.conversation import (
+    Conversation,
+    InlineImage,
+    Json,
+    Media,
+    Message,
+    Notices,
+)
 from render_serve.protocol.errors import RenderError, refuse
 from render_serve.protocol.rendered import Feature
 from render_serve.render import turns
@@ -48,7 +55,8 @@ def _survey_messages(
     found = {*before}
     if tuple in map(type, contents):
         found.add(Feature.PARTS)
-        if Media in [type(part) for parts in contents if type(parts) is tuple for part in parts]:
+        kinds = {type(part) for parts in contents if type(parts) is tuple for part in parts}
+        if Media in kinds or InlineImage in kinds:
             found.add(Feature.MEDIA)
     if "developer" in roles:
         found.add(Feature.DEVELOPER)
@@ -59,28 +67,6 @@ def _survey_messages(
     if any(reasonings):
         found.add(Feature.REASONING)
     return [], found
-
-
-def without_media(conversation: Conversation, allowed: bool, notes: Notices) -> Conversation:
-    media = [part for m in conversation.messages for part in _parts(m) if isinstance(part, Media)]
-    kind, param = media[0]
-    if not allowed:
-        why = "only text can be rendered exactly; --media omit leaves it out"
-        refuse(param, f"holds {kind} input, and {why}")
-    more = f" and {len(media) - 1} more" if len(media) > 1 else ""
-    why = f"Left out the {kind} at {param}{more}, so the IDs are not exact."
-    notes.add("media_omitted", why, param)
-    messages = [
-        m._replace(content=tuple(p for p in m.content if isinstance(p, str)))
-        if isinstance(m.content, tuple)
-        else m
-        for m in conversation.messages
-    ]
-    return replace(conversation, messages=messages)
-
-
-def _parts(message: Message) -> Sequence[str | Media]:
-    return message.content if isinstance(message.content, tuple) else ()
 
 
 def has_settings(conversation: Conversation) -> bool:

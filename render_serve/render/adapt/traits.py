@@ -27,10 +27,11 @@ class IdForm(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TemplateTraits:
-    """The defaults describe a template that takes everything as it was sent."""
+    """The defaults describe a template that takes all text as it was sent."""
 
     wrapped_roles: frozenset[str] = frozenset()  # Their content must be a list of parts.
     part_roles: frozenset[str] = frozenset()  # Roles for which it shows several parts.
+    image_roles: frozenset[str] = frozenset()  # Roles whose images it shows, in their order.
     reasoning_keys: tuple[str, ...] = REASONING_KEYS
     reasoning_part: bool = False  # It reads reasoning as a part of the content.
     needs_reasoning: bool = False  # It refuses an assistant turn that has none, not even "".

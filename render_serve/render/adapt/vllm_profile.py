@@ -8,6 +8,7 @@ from jinja2 import nodes
 
 from render_serve.protocol.conversation import Conversation, Json, Message, Notices, ToolCall
 from render_serve.render import turns
+from render_serve.render.adapt.images import is_image
 from render_serve.render.adapt.stretches import by_stretch
 from render_serve.render.adapt.tool_calls import parse_object, parsed_size
 from render_serve.render.adapt.traits import paragraphs, texts_of
@@ -46,7 +47,9 @@ class VllmProfile:
         if role == "system":
             texts = list(_without_billing(texts))
         item: Json = {"role": role}
-        if not self._parts:
+        if any(map(is_image, texts)):
+            item["content"] = [_part(text) for text in texts]
+        elif not self._parts:
             item["content"] = "\n".join(filter(None, texts))
         elif role == "tool" and ToolReference not in map(type, texts):
             item["content"] = "\n".join(texts)
@@ -100,6 +103,8 @@ def vllm_settings(request: Conversation, defaults: Mapping[str, Any]) -> Convers
 
 
 def _part(text: str) -> Json:
+    if is_image(text):
+        return {"type": "image"}
     if isinstance(text, ToolReference):
         return {"type": "tool_reference", "name": str(text)}
     return {"type": "text", "text": text}
@@ -146,7 +151,7 @@ def _one_system_turn(messages: list[Json]) -> list[Json]:
         first = {key: value for key, value in messages[0].items() if key != "tools"}
         return [{**first, "role": "system"}, *messages[1:]]
     texts = (
-        content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+        content if isinstance(content, str) else "\n".join(p.get("text", "") for p in content)
         for content in (m["content"] for m in instructions)
     )
     others = [m for m in messages if m["role"] not in ("system", "developer")]

@@ -7,7 +7,8 @@ character before one is reported as a range to encode as text. Two marks in a ro
 first character of a token that only the tokenizer's normaliser will bring out.
 
 A call's arguments are untrusted in every role. They are data, often copied from a file, and a model
-that had written a control token there would have ended its turn.
+that had written a control token there would have ended its turn. Nor is any role trusted with an
+image's tokens, which only an image may bring.
 """
 
 import hashlib
@@ -51,7 +52,9 @@ class ControlText:
         all_roles: bool = False,
         edits: TextEdits = _NO_EDITS,
         folding: Folding | None = None,
+        image_tokens: Collection[str] = (),
     ) -> None:
+        """`image_tokens` must be among `tokens`."""
         self.tokens = frozenset(token for token in tokens if token.strip())
         self._finder = TokenFinder(self.tokens, bare_words=edits.brackets_keys)
         self._unescape = json_escapes(self.tokens)
@@ -60,6 +63,9 @@ class ControlText:
         self._folding = folding
         self._trusted = frozenset() if all_roles else _TRUSTED
         self._clean: set[bytes] = set()
+        self.of_images = (
+            ControlText(image_tokens, all_roles=True, edits=edits) if image_tokens else None
+        )
 
     def suspects(self, conversation: Conversation) -> bool:
         """Whether `mark` would change anything. This runs for every request."""
@@ -104,6 +110,10 @@ class ControlText:
             if self._unescape.changes("".join(arguments)):
                 texts += map(self._unescape.apply, arguments)
         if self._finder.in_any(texts):
+            return True
+        if self.of_images and self.of_images._suspects_messages(
+            [message for message in messages if message.role in trusted], salt
+        ):
             return True
         if (self._rewrites or self._folding) and self._hides_token(texts):
             return True
@@ -169,9 +179,9 @@ class ControlText:
         if ids:
             calls = tuple(call._replace(id=ids.get(call.id or "", call.id)) for call in calls)
             call_id = ids.get(call_id or "", call_id)
-        if role not in self._trusted:
-            role, content, reasoning, name = self._mark((role, content, reasoning, name))
-            calls = tuple(call._replace(name=self._mark(call.name)) for call in calls)
+        if guard := self.of_images if role in self._trusted else self:
+            role, content, reasoning, name = guard._mark((role, content, reasoning, name))
+            calls = tuple(call._replace(name=guard._mark(call.name)) for call in calls)
         calls = tuple(map(self._mark_arguments, calls))
         return Message(role, content, calls, reasoning, call_id, name, extra)
 

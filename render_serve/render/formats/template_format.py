@@ -13,6 +13,7 @@ from render_serve.render.adapt import samples
 from render_serve.render.adapt.audit import audit, shows
 from render_serve.render.adapt.efforts import LEVELS, fit_effort, learn_efforts
 from render_serve.render.adapt.fitting import fit
+from render_serve.render.adapt.images import is_image, move_images
 from render_serve.render.adapt.open_turn import TurnEnds, learn_ends, open_prompt
 from render_serve.render.adapt.prefill import (
     END_THINK,
@@ -40,6 +41,7 @@ class TemplateFormat:
         *,
         like_vllm: bool = False,
         think_token: bool = False,
+        image_placeholder: str | None = None,
     ) -> None:
         self.template = template
         self._special_tokens = special_tokens
@@ -49,11 +51,11 @@ class TemplateFormat:
         self._ends = TurnEnds()
         self.traits = TemplateTraits()
         try:
-            self.cut_short = self._learn({**special_tokens, **default_kwargs})
+            self.cut_short = self._learn({**special_tokens, **default_kwargs}, image_placeholder)
         except LimitError as error:
             self.cut_short = error.message
 
-    def _learn(self, usual: Json) -> str | None:
+    def _learn(self, usual: Json, image_placeholder: str | None) -> str | None:
         """Returns the limit that cut probing short, if one did."""
 
         def run(variables: Json) -> str:
@@ -68,7 +70,7 @@ class TemplateFormat:
         question = Conversation(messages=[samples.ASK])
         if usual.get("reasoning_effort") in LEVELS and attempt(probe, question) is None:
             del usual["reasoning_effort"]  # Requests will get another, so probes must not fail.
-        self.traits, cut_short = learn(run)
+        self.traits, cut_short = learn(run, image_placeholder)
         if not (cut_short or self._vllm):
             self._ends = learn_ends(probe, question)
             if "reasoning_effort" in self.template.variables:
@@ -83,6 +85,8 @@ class TemplateFormat:
         notes: Notices,
     ) -> str:
         """The prompt for a conversation whose settings are resolved and whose media is gone."""
+        if Feature.IMAGES in features and not self.traits.image_roles:
+            raise RenderError("the chat template shows no images", param="messages")
         if (effort := conversation.reasoning_effort) and self._efforts:
             taken = self._efforts[conversation.thinking]
             if effort not in taken:
@@ -94,6 +98,9 @@ class TemplateFormat:
         def write(traits: TemplateTraits, notes: Notices) -> str:
             def render(chat: Conversation, notes: Notices = notes) -> str:
                 vllm = self._vllm
+                if vllm and Feature.IMAGES in features:  # vLLM would fail on such an image.
+                    moved = move_images(chat.messages, traits, notes)
+                    chat = dataclasses.replace(chat, messages=moved)
                 fitted = vllm.fit(chat, notes) if vllm else fit(chat, present, traits, notes)
                 opens = {"add_generation_prompt": chat.opens_reply}
                 return self.template.render({**fitted, **self._settings(chat), **opens}, date)
@@ -178,6 +185,7 @@ def _plainer(traits: TemplateTraits, features: Set[Feature]) -> Iterator[Templat
 def _lacks_system(conversation: Conversation, text: str) -> bool:
     """Mistral's templates, for one, show the system turn only if a user speaks last."""
     first = conversation.messages[0]
-    texts = map(str.strip, texts_of(first)) if first.role in INSTRUCTION_ROLES else ()
+    parts = texts_of(first) if first.role in INSTRUCTION_ROLES else ()
+    texts = (part.strip() for part in parts if not is_image(part))
     ends = [end for piece in texts if piece for end in (piece[:40], piece[-40:])]
     return bool(ends) and not any(shows(text, end) for end in ends)

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 from render_serve.protocol.conversation import Conversation, Message
 from render_serve.protocol.errors import RenderError
 from render_serve.render import budget
+from render_serve.render.adapt.images import is_image
 from render_serve.render.templates.template import attempt
 
 Span: TypeAlias = tuple[int, int]
@@ -83,7 +84,9 @@ def _marked(
         message = message._replace(reasoning=mark(message.reasoning, _THOUGHT)[0])
     content = message.content
     parts = list(content) if isinstance(content, tuple) and content else [content or ""]
-    texts = {at: part for at, part in enumerate(parts) if isinstance(part, str)}
+    texts = {
+        at: part for at, part in enumerate(parts) if isinstance(part, str) and not is_image(part)
+    }
     places = [at for at, part in texts.items() if part and not part.isspace()]
     if not marks_blanks and message.role == "assistant":  # Reasoning tags may leave nothing.
         places = [at for at in places if _edges(texts[at])[0] < len(texts[at].rstrip())]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from render_serve.protocol.conversation import Message
+from render_serve.render.adapt.images import is_image
 from render_serve.render.adapt.tool_calls import parse_object
 from render_serve.render.adapt.traits import texts_of
 
@@ -65,7 +66,7 @@ def _numbers(text: str) -> set[float]:
 
 
 def _texts(message: Message) -> list[str]:
-    return [part for part in texts_of(message) if isinstance(part, str)]
+    return [part for part in texts_of(message) if isinstance(part, str) and not is_image(part)]
 
 
 def _is_joined(word: str, known: set[str]) -> bool:

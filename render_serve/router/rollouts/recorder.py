@@ -16,7 +16,7 @@ from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import IMPOSSIBLE
 from render_serve.protocol.errors import SetupError
 from render_serve.protocol.rollout import Rollout
-from render_serve.records.lines import VERSION, Line, Sampling
+from render_serve.records.lines import VERSION, Image, Line, Sampling
 from render_serve.router.rollouts.record_file import Entry, RecordFile
 
 log = logging.getLogger(__name__)
@@ -151,7 +151,9 @@ class Recorder:
 
 def _cost(entry: Entry) -> int:
     """Roughly the memory that it holds."""
-    return 1024 + entry.prompt.nbytes + 72 * len(entry.line.sampled_ids)
+    return (
+        1024 + entry.prompt.nbytes + 72 * len(entry.line.sampled_ids) + 256 * len(entry.line.images)
+    )
 
 
 def _line(rollout: Rollout) -> Line:
@@ -190,4 +192,5 @@ def _line(rollout: Rollout) -> Line:
         prompt_ids=[],
         sampled_ids=list(output.token_ids),
         logprobs=logprobs if has_logprobs else None,
+        images=tuple(Image(each.start, each.end, each.file.digest) for each in request.images),
     )

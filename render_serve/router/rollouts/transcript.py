@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from render_serve.dialects.writing import json_bytes
-from render_serve.protocol.conversation import Json, Message
+from render_serve.protocol.conversation import InlineImage, Json, Media, Message
 from render_serve.protocol.rollout import own_call_id
 from render_serve.render import budget, deadline, turns
 from render_serve.render.adapt.tool_calls import parsed_size
@@ -105,7 +105,12 @@ def _parts(message: Message) -> list[str | list[str]]:
     content = message.content or ""
     if isinstance(content, str):
         return [content]
-    return [part if isinstance(part, str) else [part.kind] for part in content]
+    return [part if isinstance(part, str) else _media(part) for part in content]
+
+
+def _media(part: Media | InlineImage) -> list[str]:
+    """Images of one size have the same tokens, and the model's reply to each is its own."""
+    return [part.kind, digest(part.data).hex()] if isinstance(part, InlineImage) else [part.kind]
 
 
 def _meaning(message: Message) -> bytes:
