@@ -45,12 +45,12 @@ def _with_long_side(long: int, width: int, height: int) -> tuple[int, int]:
 
 
 def idefics3(settings: Settings) -> ImageProcessor:
-    settings.choice("do_resize", True, [True])
-    length = settings.number("image_seq_len", 169, settings.processor)
+    settings.require("do_resize", True)
+    length = settings.fixed("image_seq_len", 169, settings.processor)
     effective = {
         "longest_edge": settings.sides("size", {"longest_edge": 1456})[0],
-        "tile": settings.sides("max_image_size", {"longest_edge": 364}, most=_LONGEST)[0],
-        "do_image_splitting": settings.switch("do_image_splitting", True),
+        "tile": settings.sides("max_image_size", {"longest_edge": 364}, _LONGEST)[0],
+        "do_image_splitting": settings.choice("do_image_splitting", True),
     }
     image, around, whole = "<image>", "<fake_token_around_image>", "<global-img>"
     if settings.name == "SmolVLMProcessor":  # The other does not ask the tokenizer.

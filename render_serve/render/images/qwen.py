@@ -1,11 +1,13 @@
 """Qwen-VL and GLM-4V: a token for each cell, at about the image's own size."""
 
 import math
+from dataclasses import replace
 
 from render_serve.render.images.processor import ImageProcessor
 from render_serve.render.images.settings import Settings, bounded
 
 _MOST_PIXELS = 1 << 62
+_EDGES = {"shortest_edge", "longest_edge"}  # Areas, in spite of their names.
 
 
 def _cells(width: int, height: int, cell: int, least: int, most: int, frames: int = 1) -> int:
@@ -25,8 +27,10 @@ def _cells(width: int, height: int, cell: int, least: int, most: int, frames: in
 
 
 def _cell(settings: Settings) -> int:
-    settings.choice("do_resize", True, [True])
-    return settings.number("patch_size", 14) * settings.number("merge_size", 2)
+    settings.require("do_resize", True)
+    return settings.fixed("patch_size", 14, settings.image) * settings.fixed(
+        "merge_size", 2, settings.image
+    )
 
 
 def qwen(settings: Settings) -> ImageProcessor:
@@ -44,13 +48,33 @@ def qwen(settings: Settings) -> ImageProcessor:
 
 
 def _limit(settings: Settings, key: str, edge: str, default: int) -> int:
-    """`max_pixels` outranks the `size` beside it, but an override outranks both in the file."""
+    """`max_pixels` outranks the `size` beside it, but not the `size` of a stronger source."""
     settings.read |= {key, "size"}
-    for source in (settings.overrides, settings.image):
+    for source in settings.sources():
+        # Only the source that holds a bad value is to blame for it.
+        blamed = settings if source is settings.overrides else replace(settings, overrides={})
         if source.get(key) is not None:
-            return settings.checked(key, source[key], _MOST_PIXELS)
+            return blamed.checked(key, source[key], _MOST_PIXELS)
         if (size := source.get("size")) is not None:
-            if not isinstance(size, dict) or edge not in size:
-                settings.refuse("size", "an object with shortest_edge and longest_edge", size)
-            return settings.checked("size", size[edge], _MOST_PIXELS)
+            if not isinstance(size, dict) or not size.keys() & _EDGES:
+                blamed.refuse("size", "an object with shortest_edge and longest_edge", size)
+            if edge in size or source is not settings.overrides:
+                return blamed.checked("size", size.get(edge), _MOST_PIXELS)
     return default
+
+
+def glm(settings: Settings) -> ImageProcessor:
+    cell, token = _cell(settings), settings.token("image_token", "<|image|>")
+    frames = settings.fixed("temporal_patch_size", 2, settings.image)
+    default = {"shortest_edge": 112 * 112, "longest_edge": 28 * 28 * 15000}
+    least, most = settings.sides("size", default, _MOST_PIXELS)
+
+    def expand(width: int, height: int) -> str:
+        if min(width, height) < cell:
+            grow = cell / min(width, height)
+            width, height = int(width * grow), int(height * grow)
+        return token * _cells(width, height, cell, least, most, frames)
+
+    markers = ["<|begin_of_image|>", "<|end_of_image|>"]
+    limits = {"min_pixels": least, "max_pixels": most}
+    return settings.build(expand, token, token, markers, cell=cell, frames=frames, **limits)

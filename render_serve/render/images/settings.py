@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from render_serve.protocol.errors import SetupError
@@ -10,6 +10,7 @@ from render_serve.render.images.processor import ImageProcessor, UnknownProcesso
 
 FLAG = "--mm-processor-kwargs"
 _MOST_TOKENS = 1 << 20  # For one image. The largest default is 16,384.
+_LONGEST = 1 << 16
 
 
 def bounded(tokens: int) -> int:
@@ -20,51 +21,65 @@ def bounded(tokens: int) -> int:
 
 @dataclass(kw_only=True)
 class Settings:
-    """Each reader takes an override, or else the file's value, or else the class's default.
-
-    A bad override raises `SetupError`. A bad value in a file raises `UnknownProcessor`, since
-    the model can still serve text. `saved` names the file's object if it is not `image`.
-    """
+    """A bad override raises `SetupError`. A bad value in a file raises `UnknownProcessor`,
+    since the model can still serve text."""
 
     name: str  # The processor's class.
-    config: Mapping[str, Any]
     tokenizer: Mapping[str, Any]
     processor: Mapping[str, Any]  # The processor's own arguments.
     image: Mapping[str, Any]  # Its image processor's.
     overrides: Mapping[str, Any]
     read: set[str] = field(default_factory=set)  # The keys that an override may have.
 
-    def value(self, key: str, default: Any, saved: Mapping[str, Any] | None = None) -> Any:
-        self.read.add(key)
-        found = (self.overrides.get(key), (self.image if saved is None else saved).get(key))
-        return next((value for value in found if value is not None), default)
+    def sources(self) -> tuple[Mapping[str, Any], ...]:
+        """The strongest first. A keyword given to `AutoProcessor` is saved with the tokenizer,
+        and transformers passes it from there to every call of the image processor."""
+        return self.overrides, self.tokenizer, self.image
 
-    def number(
-        self, key: str, default: Any, saved: Mapping[str, Any] | None = None, *, most: int = 4096
-    ) -> int:
-        return self.checked(key, self.value(key, default, saved), most)
+    def value(self, key: str, default: Any) -> Any:
+        self.read.add(key)
+        return next((s[key] for s in self.sources() if s.get(key) is not None), default)
+
+    def number(self, key: str, default: int | None, most: int = _LONGEST) -> int:
+        return self.checked(key, self.value(key, default), most)
+
+    def fixed(self, key: str, default: int | None, saved: Mapping[str, Any], least: int = 1) -> int:
+        """A number that the weights depend on, so that an override may only repeat it."""
+        found = default if saved.get(key) is None else saved[key]
+        number = replace(self, overrides={}).checked(key, found, _LONGEST, least)
+        self.read.add(key)
+        if self.overrides.get(key, number) != number:
+            self.refuse(key, f"the model's own {number}", self.overrides[key])
+        return number
 
     def checked(self, key: str, value: Any, most: int, least: int = 1) -> int:
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
             self.refuse(key, f"a whole number from {least} to {most}", value)
         return int(value)
 
-    def switch(self, key: str, default: bool, saved: Mapping[str, Any] | None = None) -> bool:
-        return bool(self.choice(key, default, (True, False), saved))
+    def fraction(self, key: str, value: Any, least: float, most: float) -> float:
+        if type(value) not in (int, float) or not least <= value <= most:
+            self.refuse(key, f"a number from {least} to {most}", value)
+        return float(value)
 
-    def choice(
-        self, key: str, default: Any, among: Collection[Any], saved: Mapping[str, Any] | None = None
-    ) -> Any:
-        value = self.value(key, default, saved)
+    def choice(self, key: str, default: Any, among: Collection[Any] = (True, False)) -> Any:
+        value = self.value(key, default)
         if not any(type(value) is type(one) and value == one for one in among):
             self.refuse(key, " or ".join(map(json.dumps, among)), value)
         return value
 
-    def sides(self, key: str, default: Mapping[str, int], *, most: int = 1 << 16) -> list[int]:
+    def require(self, key: str, value: bool | None) -> None:
+        """A setting whose other values we do not count."""
+        self.choice(key, value, [value])
+
+    def sides(self, key: str, default: Mapping[str, int], most: int = _LONGEST) -> list[int]:
         """The values of an object such as `size`, which must have the keys of `default`."""
         value = self.value(key, default)
         if isinstance(value, int) and "height" in default:
             value = dict.fromkeys(default, value)
+        elif isinstance(value, Mapping) and key in self.overrides:  # vLLM takes a part of one.
+            saved = replace(self, overrides={}).sides(key, default, most)
+            value = dict(zip(default, saved, strict=True)) | dict(value)
         if not isinstance(value, Mapping) or {k for k in value if value[k]} != set(default):
             self.refuse(key, f"an object such as {json.dumps(default)}", value)
         return [self.checked(key, value[side], most) for side in default]
@@ -79,9 +94,13 @@ class Settings:
                 return token
         return default
 
+    def argument(self, name: str, default: str) -> str:
+        """A token that the processor's own file names."""
+        return replace(self, tokenizer=self.processor).token(name, default)
+
     def refuse(self, key: str, wanted: str, value: Any) -> NoReturn:
         found = json.dumps(value, default=repr)[:100]
-        if self.overrides.get(key) is not None:
+        if key in self.overrides:
             raise SetupError(f"{FLAG}: {key} must be {wanted} for {self.name}, not {found}")
         raise UnknownProcessor(
             f"the model's processor, {self.name}, has {key} {found}, "
