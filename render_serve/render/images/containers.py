@@ -14,17 +14,21 @@ from typing import Any, NamedTuple
 from PIL import (
     BmpImagePlugin,
     GifImagePlugin,
+    Image,
     ImageFile,
     JpegImagePlugin,
     PngImagePlugin,
     TiffImagePlugin,
     WebPImagePlugin,
 )
+from PIL.ExifTags import Base as Tag
 
 from render_serve.render import deadline
 from render_serve.render.images import tags
 
 _MAX_PARTS = 1 << 16  # A PNG of 256 MB has half as many chunks.
+_MAX_JPEG_PARTS = 1024  # Before the pixels. They have room for 64 MB of metadata.
+_MAX_PNG_TEXTS = 64  # Of those that can hold an orientation.
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xff]")
 _JPEG_BARE = {0xC8, *range(0xD0, 0xDA), *range(0xF0, 0xFE)}  # Markers with no length.
 _JPEG_FRAMES = {*range(0xC0, 0xD0), 0xDE} - {0xC4, 0xC8, 0xCC}
@@ -53,19 +57,19 @@ class Format(NamedTuple):
     opener: type[ImageFile.ImageFile]  # Not `Image.open`, which has its own limit on pixels.
 
 
-def _steps() -> Iterator[None]:
-    for step in range(1, _MAX_PARTS):
+def _steps(most: int = _MAX_PARTS) -> Iterator[None]:
+    for step in range(1, most + 1):
         if step % 256 == 0:
             deadline.expect(0)
         yield
-    raise ValueError(f"it has more than {_MAX_PARTS} parts")
+    raise ValueError(f"it has more than {most} parts")
 
 
 def _jpeg(data: bytes) -> Contents:
     view, at = memoryview(data), 2
     parts: list[bytes | memoryview] = [view[:2]]
     frame, exif, metadata = b"", [], {}
-    for _ in _steps():
+    for _ in _steps(_MAX_JPEG_PARTS):
         if (found := _JPEG_MARKER.search(data, at)) is None:
             raise ValueError(_CUT_SHORT)
         start, at, marker = *found.span(), found[0][1]
@@ -99,7 +103,8 @@ def _png_chunk(kind: bytes, body: bytes = b"") -> bytes:
 def _png(data: bytes) -> Contents:
     view, at = memoryview(data), 8
     head: dict[bytes, memoryview] = {}
-    texts, pixels, pixels_end, animated = [], 0, 0, False
+    texts: list[bytes] = []
+    pixels, pixels_end, animated = 0, 0, False
     room = (64 << 10) + 16 * len(data)  # For inflated text.
     for _ in _steps():
         if at + 8 > len(data):
@@ -121,7 +126,8 @@ def _png(data: bytes) -> Contents:
         elif kind == b"eXIf" or (
             kind in (b"tEXt", b"zTXt", b"iTXt") and data.startswith(_PNG_KEYS, body, end)
         ):
-            deadline.expect(1e-5 * len(texts))
+            if len(texts) == _MAX_PNG_TEXTS:
+                raise ValueError(f"it has more than {_MAX_PNG_TEXTS} chunks of metadata")
             if kind in _PNG_DEFLATED and (found := _PNG_DEFLATED[kind].match(data, body, end)):
                 room -= _inflated_size(view[found.end() : end], room)
                 if room <= 0:
@@ -141,7 +147,7 @@ def _inflated_size(deflated: memoryview, most: int) -> int:
     try:
         return len(zlib.decompressobj().decompress(deflated, most))
     except zlib.error:
-        return min(most, 1032 * len(deflated))  # The most that it can have made before the flaw.
+        return most // 2  # Pillow ignores such a chunk, but may have made as much of it.
 
 
 def _gif(data: bytes) -> Contents:
@@ -196,7 +202,7 @@ def _webp(data: bytes) -> Contents:
         kind, length = struct.unpack_from("<4sL", data, at)
         if announced.pop(kind, 0) and length:
             metadata[kind.decode().strip().lower()] = data[at + 8 : at + 8 + length]
-        at += 8 + length + length % 2
+        at += 24 if kind == b"ANMF" else 8 + length + length % 2  # A frame holds more chunks.
     return Contents((width, height), metadata, [data])
 
 
@@ -205,10 +211,14 @@ def _bmp(data: bytes) -> Contents:
 
 
 def _tiff(data: bytes) -> Contents:
-    data = tags.mended(data)
+    data = tags.mended(data, in_place=True)
+    listed = Image.Exif()
+    listed.load(data)
+    if listed.get(Tag.SamplesPerPixel, 1) > TiffImagePlugin.MAX_SAMPLESPERPIXEL:
+        raise ValueError("its pixels have too many samples")  # Pillow would log that as well.
     image = TiffImagePlugin.TiffImageFile(io.BytesIO(data))
-    width, height = image.tag_v2[256], image.tag_v2[257]
-    turned = image.getexif().get(0x0112) in (5, 6, 7, 8)  # Its decoder does that itself.
+    width, height = image.tag_v2[Tag.ImageWidth], image.tag_v2[Tag.ImageLength]
+    turned = image.getexif().get(Tag.Orientation) in (5, 6, 7, 8)  # Its decoder does that itself.
     return Contents((height, width) if turned else (width, height), {}, [data])
 
 

@@ -17,18 +17,19 @@ if TYPE_CHECKING:
 
     from render_serve.render.images.containers import Format
 
+_NO_PIXELS = "it has no pixels, or none of a known type"
 # What people send by mistake, by how it starts.
 _REFUSED = {
     "no data": rb"\Z",
-    "an SVG image": rb"(?is)(\xef\xbb\xbf)?\s*(<[?!].*)?<svg",
     "a web page": rb"(?i)\s*<(!doctype html|html)",
+    "an SVG image": rb"(?is)(\xef\xbb\xbf)?\s*(<[?!].*)?<svg",
     "a PDF document": rb"%PDF-",
     "an AVIF image": rb"(?s)....ftyp.{0,24}avi[fs]",
     "a HEIC image": rb"(?s)....ftyp(he[iv][cxms]|m[is]f1)",
     "a video": rb"(?s)....ftyp|\x1a\x45\xdf\xa3",
     "a JPEG XL image": rb"\xff\x0a|\0\0\0\x0cJXL ",
     "a BigTIFF image": rb"II\+\0|MM\0\+",
-    "base64 once more": rb"data:|iVBORw0KGg|/9j/|R0lGOD|UklGR",
+    "base64 text, where an image was expected": rb"data:|iVBORw0KGg|/9j/|R0lGOD|UklGR",
 }
 
 
@@ -41,8 +42,8 @@ def read_image(source: str, param: str, max_pixels: int) -> ImageFile:
     with _blaming(param, kind):
         contents = kind.read(data)
         width, height = contents.size[::-1] if is_turned(contents.metadata) else contents.size
-    if not (width and height):
-        refuse(param, f"is a damaged {kind.name} image: its size is {width}x{height}")
+        if not (width and height):
+            raise ValueError(_NO_PIXELS)
     if width * height > max_pixels:
         raise LimitError(
             f"{param} has {width}x{height} pixels, and the limit is {max_pixels} in all "
@@ -93,6 +94,8 @@ def _blaming(param: str, kind: "Format") -> Iterator[None]:
         raise
     except Exception as error:  # Pillow's readers have no type in common for a bad file.
         cause = "it is cut short" if isinstance(error, IndexError | struct.error) else str(error)
+        if cause == "not identified by this driver":
+            cause = _NO_PIXELS
         raise RenderError(
             f"{param} is a damaged {kind.name} image: {cause[:200]}", param=param
         ) from error

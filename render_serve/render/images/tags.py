@@ -23,10 +23,18 @@ class TooManyTags(Exception):
     pass
 
 
-def mended(data: bytes) -> bytes:
+def _is_single(tag: int, group: int | None) -> bool:
+    """Whether Pillow keeps only the first of several numbers, and warns."""
+    known = TiffTags.lookup(tag, group)
+    is_excused = tag == ExifTags.Base.PhotometricInterpretation
+    return (known.length == 1 or known.type == TiffTags.BYTE) and not is_excused
+
+
+def mended(data: bytes, *, in_place: bool = False) -> bytes:
     """`data` with new directories, from which Pillow reads the same values without a warning.
 
-    They lack what it would skip. Raises `struct.error` if there is no header.
+    They lack what it would skip, and follow the data. A truncated file's decoder would take them
+    for pixels there, so `in_place` rewrites the first and drops the rest. Raises `struct.error`.
     """
     order = "<" if data.startswith(b"II") else ">"
     added = bytearray(len(data) % 2)
@@ -53,9 +61,11 @@ def mended(data: bytes) -> bytes:
                     break
                 first = data[at : at + 8]
             if kind not in _STRINGS:
-                if TiffTags.lookup(tag, group).length == 1:
+                if _is_single(tag, group):
                     count, field = 1, first[:4] if _UNITS[kind] <= 4 else field
                 values += count
+            if in_place and tag in TiffTags.TAGS_V2_GROUPS:
+                continue
             if tag in _CHILDREN.get(group, ()) and kind in _INTEGERS:
                 (child,) = struct.unpack_from(order + _INTEGERS[kind], first)
                 if child >= 0:
@@ -68,6 +78,12 @@ def mended(data: bytes) -> bytes:
         added.extend(struct.pack(order + "H", len(entries)) + b"".join(entries.values()) + bytes(4))
         return place
 
-    root = copy(struct.unpack_from(order + "L", data, 4)[0], None)
+    (first,) = struct.unpack_from(order + "L", data, 4)
+    if in_place and not 8 <= first < len(data):
+        raise ValueError("its directory is missing")
+    root = copy(first, None)
     budget.require(2 * len(data) + values * _VALUE_BYTES, "an image's tags")
+    if in_place:
+        table = added[root - len(data) :]
+        return b"".join((memoryview(data)[:first], table, memoryview(data)[first + len(table) :]))
     return b"".join((data[:4], struct.pack(order + "L", root), memoryview(data)[8:], added))
