@@ -19,6 +19,7 @@ INHERITED = (
     *("match", "tokenizer_loader", "date", "control_tokens", "truncation_side", "media"),
     *("trust_request_chat_template", "exclude_tools_when_tool_choice_none"),
     *("encoder", "cache", "cache_size", "template_timeout", "max_prompt_size"),
+    *("limit_mm_per_prompt", "max_image_pixels"),
 )
 _NAMES = "served_model_name"
 _SETTINGS = {

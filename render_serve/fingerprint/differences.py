@@ -231,6 +231,11 @@ def _notes(
         yield "IDs mean other tokens on the two sides: load the same model files on both"
     elif changed.keys() & {"encoding", "variables"} and not flags:
         yield "the tokenizer files differ: load the same model files on both sides"
+    images = {change.fact for change in changed.get("images", ())}
+    if "tokens" in images:
+        yield "only one side renders these images: compare the releases, --media and the files"
+    elif images - {"rules", "roles", "expansions"}:
+        yield "the image processors differ: compare --mm-processor-kwargs and the processor's files"
     versions = [
         f"{key.removeprefix('version.')} {value} against {theirs.get(key, 'none')}"
         for key, value in ours.items()
@@ -239,7 +244,12 @@ def _notes(
     of_format = {change.fact for change in changed.get("extension", ())}
     if "package" in of_format:
         yield "a plug-in writes the prompt: install the same plug-ins on both sides"
-    by_code = "rules" in changed or of_format == {"version"}
+    by_code = (
+        "rules" in changed
+        or of_format == {"version"}
+        or "rules" in images
+        or images == {"expansions"}
+    )
     if by_code or changed.keys() == {"behaviour"}:
         detail = f" ({', '.join(versions)})" if versions else ""
         yield f"the code that renders differs: install the same versions on both sides{detail}"

@@ -205,7 +205,12 @@ class TokenEngine(Protocol):
         """
 
     async def truncate_cache(
-        self, token_ids: TokenIds, keep: int, cache_salt: str | None, model: str | None = None
+        self,
+        token_ids: TokenIds,
+        keep: int,
+        cache_salt: str | None,
+        model: str | None = None,
+        images: Sequence[ImageSpan] = (),
     ) -> None:
         """Frees the cached blocks of this prompt that lie past its first `keep` tokens.
 

@@ -4,7 +4,8 @@ from typing import Literal, TypeAlias, TypedDict
 
 LOAD_PATH = "/load"
 SNAPSHOT_PATH = "/kv_cache/snapshot"
-# Takes {"token_ids_b64": little-endian uint32, "keep": int, "cache_salt": str | null}.
+# Takes {"token_ids_b64": little-endian uint32, "keep": int, "cache_salt": str | null},
+# and for a prompt with images, "images": [[start, end, digest], ...].
 TRUNCATE_PATH = "/kv_cache/truncate"
 END_OF_REPLAY = b"\xff" * 8  # In place of a sequence number, as in vLLM.
 

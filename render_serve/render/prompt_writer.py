@@ -48,6 +48,7 @@ class Written(NamedTuple):
     features: set[Feature]
     literal: Sequence[tuple[int, int]] = ()  # Control-token text to encode as ordinary text.
     escaped: bool = False
+    images: Sequence[tuple[int, int]] = ()  # Where the text of each one is.
 
 
 class _Format(NamedTuple):
@@ -151,8 +152,8 @@ class PromptWriter:
         else:
             written = Written(write(conversation, notes), features)
         if self._images and sizes:
-            text, literal = self._images.expand(written.text, written.literal, sizes)
-            written = written._replace(text=text, literal=literal)
+            text, literal, images = self._images.expand(written.text, written.literal, sizes)
+            written = written._replace(text=text, literal=literal, images=images)
         return written
 
     def _why_not(self, request: Conversation) -> str | None:

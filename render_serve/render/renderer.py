@@ -215,7 +215,7 @@ class PromptRenderer:
                 written = self._writer.write(prompt, date, omit_media, notes, length_check)
             except RecursionError:
                 raise RenderError("the request is nested too deeply") from None
-            text, features, literal, escaped = written
+            text, features, literal, escaped, _ = written
             source: str | Sequence[int] = text
             if prefix or masked:
                 draft = self._drafter.draft(prompt, written, date, notes)
@@ -245,6 +245,8 @@ class PromptRenderer:
         if masked and draft:
             check_fits(len(ids), limit, param)
             mask = self._mask(draft, kept, ids, notes)
+            for image in images:  # Even in the assistant's turn, no model samples them.
+                mask.mask[image.start : image.end] = [0] * (image.end - image.start)
         uncounted = self.extension.uncounted_tokens if is_chat else 0
         if prompt.truncation is not None:
             features.add(Feature.TRUNCATION)

@@ -12,7 +12,8 @@ RETRIES = Counter("render_serve_router_retries", "Tries that a worker failed.", 
 FAILOVERS = Counter("render_serve_router_failovers", "Streams that went on at another worker.")
 MISMATCHES = Counter(
     "render_serve_router_mismatches",
-    "Disagreements, by what found them: inspection, request (a 409), recheck or render_service.",
+    "Disagreements, by what found them: inspection, request (a 409), recheck, images or "
+    "render_service.",
     ["found_by"],
 )
 RECHECKS = Counter(

@@ -53,6 +53,7 @@ class ModelRouter:
             replies=self._model.replies,
             max_retries=self._options.max_retries,
             on_tokens=rechecks.consider,
+            fallback=self._options.on_mismatch == "fallback",
         )
 
     async def generate(self, request: TokenRequest) -> TokenStream | RelayedReply:

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from render_serve import SetupError, read_samples
 from render_serve.cli.main import root
+from render_serve.protocol.images import ImageFile, ImageSpan
 from render_serve.router.rollouts import record_file, recorder, written_prefixes
 from render_serve.router.rollouts.recorder import Recorder
 from tests.support.records import files_in, plain_lines, plain_samples, record, rollout
@@ -67,6 +68,20 @@ async def test_the_choices_of_a_reply_share_its_history_and_train_on_it_once(tmp
 async def test_a_reply_that_came_back_changed_is_context_in_the_next_sample(tmp_path):
     await record(tmp_path, [rollout([1], [2, 3], "a"), rollout([1, 2, 9, 4], [5], "b")])
     assert brief(tmp_path) == [(["a"], [0, 2, 3]), (["b"], [0, 0, 0, 0, 5])]
+
+
+async def test_turns_are_joined_only_after_the_same_images(tmp_path):
+    def seen(prompt, sampled, name, *letters):
+        files = (ImageFile(64 * letter, 1, 1, "") for letter in letters)
+        images = [ImageSpan(file, 2 * at, 2 * at + 1, 9, [9], "") for at, file in enumerate(files)]
+        return rollout(prompt, sampled, name, images=images)
+
+    firsts = [seen([9], [2], "a", "a"), seen([9], [2], "b", "b")]
+    await record(tmp_path, [*firsts, *(seen([9, 2, 9], [3], f"{x}2", x, "f") for x in "ac")])
+    assert [names for names, _ in brief(tmp_path)] == [["b"], ["a", "a2"], ["c2"]]
+    samples = list(read_samples(tmp_path))
+    assert samples[1]["image_hashes"].split() == [64 * "a", 64 * "f"]
+    assert samples == plain_samples(tmp_path)
 
 
 @pytest.mark.parametrize("other", [{"cache_salt": "s"}, {"model": "n"}, {"adapter": "a"}])

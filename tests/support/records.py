@@ -57,6 +57,10 @@ def plain_samples(directory):
             for j, other in enumerate(lines)
             if all(other[key] == line[key] for key in ("tenant", "model", "adapter"))
             and line["prompt"][: len(other["sequence"])] == other["sequence"]
+            and [
+                image for image in line.get("images", []) if image["start"] < len(other["sequence"])
+            ]
+            == other.get("images", [])
         ]
         if not starts:
             continue
@@ -87,6 +91,7 @@ def plain_samples(directory):
                 **_copy(lines[chain[-1]], "id reply_id choice tenant model adapter " + _SERVED_BY),
                 "mixed_weights": len({(t["weights"], t["adapter_weights"]) for t in turns}) > 1,
                 "has_logprobs": all(turn["logprobs_mode"] for turn in turns),
+                "image_hashes": " ".join(i["sha256"] for i in lines[chain[-1]].get("images", [])),
                 "turns": turns,
                 "token_ids": ids,
                 "assistant_tokens_mask": mask,

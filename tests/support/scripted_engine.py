@@ -81,7 +81,7 @@ class ScriptedEngine:
         self.streams.append(ScriptedStream(self, request, [*items, self.eos]))
         return self.streams[-1]
 
-    async def truncate_cache(self, token_ids, keep, cache_salt, model=None):
+    async def truncate_cache(self, token_ids, keep, cache_salt, model=None, images=()):
         self.truncations.append((token_ids.tolist(), keep, cache_salt))
         self.truncated_model = model
 

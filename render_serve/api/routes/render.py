@@ -157,11 +157,13 @@ async def derender(service: Service, chat: bool, request: Request) -> Response:
 async def free_cache(service: Service, engine: TokenEngine, request: Request) -> Response:
     prepared = await service.prepare(request, FREE_CACHE_PATH, "count")
     whole, *retained = (rendered.ids for rendered in prepared.rendered)
-    keep = 0
+    keep, images = 0, prepared.rendered[0].images
     if retained:  # A template may end the last turn in its own way: only shared tokens count.
         keep = min(len(whole), len(retained[0]))
         differences = np.flatnonzero(whole[:keep] != retained[0][:keep])
         keep = int(differences[0]) if len(differences) else keep
+        pairs = zip(images, prepared.rendered[1].images, strict=False)
+        keep = min([keep, *(a.start for a, b in pairs if a.file.digest != b.file.digest)])
     salt = prepared.call.prompts[0].cache_salt
-    await engine.truncate_cache(whole, keep, salt, prepared.model.names[0])
+    await engine.truncate_cache(whole, keep, salt, prepared.model.names[0], images)
     return Response()

@@ -19,6 +19,7 @@ from render_serve.render.adapt.traits import (
     texts_of,
 )
 
+IMAGE_MOVED = "image_moved"
 _STEM = f"\0{secrets.token_hex(16)}"  # Random, so that no text holds it.
 _TAG = re.compile(rf"({_STEM}\d+x\d+\0)")
 
@@ -65,7 +66,7 @@ def move_images(
         parts = texts_of(message)
         if (waiting or role not in traits.image_roles) and any(map(is_image, parts)):
             why = f"The template shows no image in a {role} turn, so it moved to a user turn."
-            notes.add("image_moved", why)
+            notes.add(IMAGE_MOVED, why)
             waiting += filter(is_image, parts)
             message = message._replace(content=tuple(p for p in parts if not is_image(p)) or "")
         fitted.append(message)

@@ -74,8 +74,8 @@ class Expander:
 
     def expand(
         self, text: str, literal: Ranges, sizes: Sequence[tuple[int, int]]
-    ) -> tuple[str, Ranges]:
-        """A placeholder in one of the `literal` ranges is somebody's text, and stays."""
+    ) -> tuple[str, Ranges, Ranges]:
+        """The text, `literal` in it, and each image's place. A literal placeholder stays."""
         length, places = len(self.processor.placeholder), list(self._places(text, literal))
         if len(places) != len(sizes):
             raise RenderError(
@@ -93,7 +93,8 @@ class Expander:
         ]
         shifts = (moves[bisect.bisect(places, start)] for start, _ in literal)
         moved = [(a + shift, b + shift) for (a, b), shift in zip(literal, shifts, strict=True)]
-        return "".join(pieces), moved
+        filled = [(at + moves[n], at + length + moves[n + 1]) for n, at in enumerate(places)]
+        return "".join(pieces), moved, filled
 
     def _places(self, text: str, literal: Ranges) -> Iterator[int]:
         placeholder, at = self.processor.placeholder, 0

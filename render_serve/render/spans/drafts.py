@@ -50,7 +50,10 @@ class Drafter:
             return self.draft(other, self._writer.write(other, date, True, own), date, own)
 
         text, frames = repair_text("".join(pieces)), self._frames.of(chat)
-        return Draft(chat, text, literal, seams, frozenset(notes), frames, write, with_messages)
+        codes = frozenset(notes)
+        return Draft(
+            chat, text, literal, seams, codes, frames, write, with_messages, written.images
+        )
 
     def _text(self, chat: Conversation, date: datetime.date) -> str:
         return repair_text(self._writer.write(chat, date, True, Notices()).text.replace(SEAM, ""))

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from render_serve.protocol.conversation import Message
 from render_serve.render import deadline, turns
+from render_serve.render.adapt.images import IMAGE_MOVED
 from render_serve.render.adapt.samples import ASK, SYSTEM
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES
 from render_serve.render.spans.frames import Cue, past_lead
@@ -112,6 +113,9 @@ class Comparison:
         for body, index in bodies:
             if index >= self._leading:
                 at, after = self._past_body(index, body, at), index
+        past_images = self._past_images(bodies[-1][0][1] if bodies else start, stop, at)
+        if past_images > at:
+            at, after = past_images, None if IMAGE_MOVED in self.draft.changes else after
         ours = self.as_decoded(self.layout.text[start:stop])
         if kept.startswith(ours, begin):
             end = begin + len(ours)
@@ -126,6 +130,15 @@ class Comparison:
         if not reply and self._past_lead(end, after)[0] < len(kept.rstrip()):
             raise Misfit(f"it goes on after the last message, with {_quote(kept, end)}", end)
         return end
+
+    def _past_images(self, start: int, stop: int, at: int) -> int:
+        """Those after a stretch's last text may have a turn of their own."""
+        images = self.draft.images
+        low, high = (bisect.bisect_left(images, (place, 0)) for place in (start, stop))
+        for begin, end in images[low:high]:
+            shown = self.layout.text[begin:end].strip()
+            at = found + len(shown) if (found := self.kept.find(shown, at)) >= 0 else at
+        return at
 
     def _check_instructions(self) -> None:
         """A template may move the leading ones, and set the date or the tools beside them."""

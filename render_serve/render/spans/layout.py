@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from render_serve.protocol.conversation import Conversation, Message
 from render_serve.render import deadline
+from render_serve.render.adapt.images import IMAGE_MOVED, is_image
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES, texts_of
 from render_serve.render.encoding.stages import Ranges, overlaps
 from render_serve.render.spans.frames import Cue, Frames, Search, past_lead
@@ -63,6 +64,7 @@ class Draft(NamedTuple):
     frames: Frames
     write: Callable[[Conversation], str]
     with_messages: Callable[[Sequence[Message]], "Draft"]
+    images: Sequence[Span] = ()  # In the order of the messages.
 
 
 def lay_out(draft: Draft, first: int = 0) -> Layout:
@@ -84,6 +86,10 @@ class _Scan:
         self._messages = self.draft.chat.messages
         pairs = zip(self._messages, self.shown, strict=True)
         self._others = sorted(s.body for m, s in pairs if s.body and m.role != "assistant")
+        self._images: dict[int, int] = {}  # Where the last one of each message ends.
+        if self.draft.images:
+            owners = [at for at, m in enumerate(self._messages) for p in texts_of(m) if is_image(p)]
+            self._images = {at: end for at, (_, end) in zip(owners, self.draft.images, strict=True)}
         starts = [each.body[0] if each.body else len(self.draft.text) for each in self.shown]
         # Where the first text of each message or a later one starts.
         self._earliest = [*accumulate(reversed(starts), min, initial=len(self.draft.text))][::-1]
@@ -91,7 +97,7 @@ class _Scan:
         self._search = Search(self.draft.text)
 
     def replies(self, first: int) -> list[Reply]:
-        at, after = 0, "user"
+        at, after, images_end = 0, "user", -1
         for index, message in enumerate(self._messages[first:], first):
             if message.role == "assistant":
                 count = len(self._replies)
@@ -105,6 +111,9 @@ class _Scan:
             elif (body := self.shown[index].body) and not self._has_moved(index):
                 at = max(at, body[1])
             after = message.role
+            at = max(at, images_end := max(images_end, self._images.get(index, -1)))
+            if at == images_end and IMAGE_MOVED in self.draft.changes:
+                after = "user"
         return self._replies
 
     def _has_moved(self, index: int) -> bool:
