@@ -8,6 +8,9 @@ from xxhash import xxh3_64_intdigest
 from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import TokenIds
 
+# With a digest after it, an image's name in an engine's KV events. A caller may not use it.
+IMAGE_UUID_PREFIX = "render-serve:"
+
 
 def root_hash(cache_salt: str | None, adapter: str | None = None) -> int:
     """The parent of a prompt's first block."""

@@ -17,6 +17,7 @@ from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import Health, RelayedReply, TokenRequest, TokenStream
 from render_serve.protocol.errors import FingerprintMismatch
+from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import TokenIds
 from render_serve.router import metrics
 from render_serve.router.forwarding.truncation import holders, truncate
@@ -117,14 +118,20 @@ class Router:
         return await router.generate(request)
 
     async def truncate_cache(
-        self, token_ids: TokenIds, keep: int, cache_salt: str | None, model: str | None = None
+        self,
+        token_ids: TokenIds,
+        keep: int,
+        cache_salt: str | None,
+        model: str | None = None,
+        images: Sequence[ImageSpan] = (),
     ) -> None:
         router = self._first if model is None else self._by_name.get(model)
         if router is None or model in router.adapters:
             return  # Only stock engines have adapters, and they take no such call.
-        workers = holders(router.workers, self.index, PromptKeys(token_ids, cache_salt), keep)
+        keys = PromptKeys(token_ids, cache_salt, images=images)
+        workers = holders(router.workers, self.index, keys, keep)
         key = self._options.worker_admin_key
-        await truncate(workers, self.transport, key, token_ids, keep, cache_salt)
+        await truncate(workers, self.transport, key, token_ids, keep, cache_salt, images)
 
     async def refresh_models(self) -> None:
         """Returns once `models` has the adapters that were loaded before the call."""

@@ -9,7 +9,9 @@ from render_serve.api.logs import current_trace
 from render_serve.backends.client import Transport, WorkerFault
 from render_serve.backends.profile import Grade
 from render_serve.dialects.fields import encode_ids
+from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import Unavailable
+from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import TokenIds
 from render_serve.protocol.worker import TRUNCATE_PATH
 from render_serve.router.kv.index import KvIndex
@@ -44,11 +46,13 @@ async def truncate(
     token_ids: TokenIds,
     keep: int,
     cache_salt: str | None,
+    images: Sequence[ImageSpan] = (),
 ) -> None:
     """Asks them all, then raises `Unavailable` if any did not comply."""
-    body = orjson.dumps(
-        {"token_ids_b64": encode_ids(token_ids), "keep": keep, "cache_salt": cache_salt}
-    )
+    fields: Json = {"token_ids_b64": encode_ids(token_ids), "keep": keep, "cache_salt": cache_salt}
+    if images:
+        fields["images"] = [(image.start, image.end, image.file.digest) for image in images]
+    body = orjson.dumps(fields)
     headers = current_trace() | ({"authorization": f"Bearer {admin_key}"} if admin_key else {})
 
     async def ask(worker: Worker) -> str | None:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from render_serve.fingerprint.blocks import block_hashes, root_hash
+from render_serve.router.kv.chains import Chain
 from render_serve.router.kv.events import (
     GPU,
     GROUPS,
@@ -17,6 +19,14 @@ from render_serve.router.kv.pages import BLOCK, Pages
 from render_serve.router.kv.places import HASH, Holders, Places
 from render_serve.router.kv.predictions import Predictions, PromptKeys, subtract
 from render_serve.router.kv.reuse import loadable, resumable
+
+
+class Finished(NamedTuple):
+    """A prompt with images, for whose blocks events have yet to vouch."""
+
+    time: float
+    marks: Chain
+    last_block: int
 
 
 class WorkerCache:
@@ -53,6 +63,10 @@ class WorkerCache:
         self.lost_at = -math.inf  # When it last stored blocks that could not be indexed.
         self.sent = Predictions()
         self.sent_as_text = Predictions()
+        # Events may have an image under a name of the engine's own. Then a prompt that the worker
+        # has just computed is missing from `hashes`, and is predicted in their place.
+        self.finished: list[Finished] = []
+        self.unnamed = Predictions()
 
     @property
     def from_events(self) -> bool:
@@ -170,7 +184,7 @@ class WorkerCache:
         else:
             depth = (entry >> 128) + 1
             parent = seed = entry & HASH
-        blocks = block_hashes(event.token_ids, event.block_size, seed)
+        blocks = _hashes(event, seed)
         bit, storing = self.bit, False
         for handle, block in zip(event.handles, blocks, strict=True):
             if (handle not in hashes) != storing:  # Between new blocks, the balance stays.
@@ -251,7 +265,7 @@ class WorkerCache:
             first, seed = (entry >> 128) + 1, entry & HASH
         else:
             return []
-        blocks = block_hashes(event.token_ids, event.block_size, seed)
+        blocks = _hashes(event, seed)
         return [depth << 128 | block for depth, block in enumerate(blocks, first)]
 
     def _resumes_after(self, event: Sparse) -> bool:
@@ -264,3 +278,10 @@ class WorkerCache:
             0 not in blocks
             and 0 < resumable(self.open_places(), blocks, self.block_size, end) == end
         )
+
+
+def _hashes(event: Stored, parent: int) -> list[int]:
+    digests: dict[int, list[str]] = {}
+    for block, digest, _ in event.images:
+        digests.setdefault(block, []).append(digest)
+    return block_hashes(event.token_ids, event.block_size, parent, digests)

@@ -1,5 +1,6 @@
 """Decodes KV cache events: ours, vLLM's and SGLang's, as maps or as the older arrays."""
 
+import re
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 import numpy as np
 
+from render_serve.backends.sglang_images import read_label
+from render_serve.fingerprint.blocks import IMAGE_UUID_PREFIX
 from render_serve.protocol.rendered import TokenIds
 
 # An engine's own name for a block. It is never recomputed, only matched with later events.
@@ -15,6 +18,14 @@ Handle: TypeAlias = int | bytes
 GPU, HOST, STORAGE = range(3)
 GROUPS = 64  # Later cache groups are left out.
 RECURRENT, WHOLE_PREFIX = 0, 2**40  # Windows: one state, or every block.
+
+
+class ImagePiece(NamedTuple):
+    """The part of an image that lies in one of an event's blocks."""
+
+    block: int
+    digest: str
+    begins: bool  # False if the image may have begun in the block before.
 
 
 class Stored(NamedTuple):
@@ -27,6 +38,7 @@ class Stored(NamedTuple):
     copies: bool = False  # Whether a block that is already known is now held once more.
     adapter: str | None = None
     names_adapters: bool = False  # Whether the event shows that its engine names them.
+    images: Sequence[ImagePiece] = ()  # In order.
 
 
 class Sparse(NamedTuple):
@@ -89,6 +101,7 @@ class _Wire(msgspec.Struct, gc=False):
     kv_cache_spec_kind: Any = None
     kv_cache_spec_sliding_window: Any = None
     cache_salt: Any = None
+    mm_routing_spans: Any = None
     ownership: Any = None
     locality: Any = None
 
@@ -116,8 +129,10 @@ _WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention", "sink_full_atten
 _WINDOW_KINDS = ("sliding_window", "sliding_window_mla")
 _VLLM_TIERS = {"CPU": HOST, "STORAGE": STORAGE}
 _TIERS = _VLLM_TIERS | {"CPU_PINNED": HOST, "DISK": STORAGE, "EXTERNAL": STORAGE}
-# In no prompt, so neither its block nor a later one can match. It stands for an image, say.
+# In no prompt, so neither its block nor a later one can match. It stands for an unnamed image, say.
 _FOREIGN = 2**32 - 1
+# What we sent as `uuid`. vLLM may put a tag before it, and before that an adapter's name or hash.
+_OUR_IMAGE = re.compile(rf"(?:.*:)?{IMAGE_UUID_PREFIX}([0-9a-f]{{64}})")
 
 
 def unpack(payload: bytes) -> Any:
@@ -244,25 +259,43 @@ def _stored(item: _Wire, handles: list[Handle], group: int) -> Stored:
         raise BadEvents("lora_name must be a string")
     if adapter is None and item.lora_id is not None:
         token_ids[0] = _FOREIGN
-    # vLLM begins the keys of each of an adapter's blocks with its name.
+    images = _labelled(item.mm_routing_spans, token_ids, size) if item.mm_routing_spans else []
+    # vLLM's keys for a block are the adapter's name, a pair for each image, and then the salt.
     plain = None if adapter is None else [adapter]
     has_keys = extra_keys.count(plain) < len(extra_keys)
     for position, keys in enumerate(extra_keys[: len(handles)]) if has_keys else ():
         if plain and isinstance(keys, list) and keys[:1] == plain:
             keys = keys[1:]
-        match keys:
-            case None | []:
-                pass
-            case [str(text)] if position == 0 and parent is None:
-                salt = text
-            case _:
-                token_ids[position * size] = _FOREIGN
-                break
+        for key in keys if isinstance(keys, list) else () if keys is None else (None,):
+            match key:
+                case [str(name), int(offset)] if ours := _OUR_IMAGE.fullmatch(name):
+                    if offset < size:  # A drafter's keys reach into the next block.
+                        images.append(ImagePiece(position, ours[1], offset >= 0))
+                case str() if position == 0 and parent is None and key is keys[-1]:
+                    salt = key
+                case _:
+                    token_ids[position * size] = _FOREIGN
     # vLLM, which alone names a group, may hold a block several times and reports each removal. Its
     # reports of reuse look like stores from a prompt's start, so those cannot count: a copy too few
     # is mended by the next report, and one too many would stay for good.
     copies = parent is not None and item.group_idx is not msgspec.UNSET
-    return Stored(handles, parent, token_ids, size, salt, group, copies, adapter, names_adapters)
+    return Stored(
+        handles, parent, token_ids, size, salt, group, copies, adapter, names_adapters, images
+    )
+
+
+def _labelled(spans: object, token_ids: TokenIds, size: int) -> list[ImagePiece]:
+    """Puts our IDs in place of SGLang's pad values. Those without a label of ours match nothing."""
+    images = []
+    for position, block in enumerate(spans) if isinstance(spans, list) else ():
+        at = position * size
+        for span in block if isinstance(block, list) and at < len(token_ids) else ():
+            match span:
+                case [int(start), int(length), str(text)] if ours := read_label(text):
+                    if 0 <= start < start + length <= size:
+                        token_ids[at + start : at + start + length] = ours[0]
+                        images.append(ImagePiece(position, ours[1], start > 0))
+    return images
 
 
 def _token_ids(values: object) -> TokenIds:

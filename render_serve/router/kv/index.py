@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count
 
-from render_serve.router.kv.cache import WorkerCache
+from render_serve.router.kv.cache import Finished, WorkerCache
 from render_serve.router.kv.events import (
     GPU,
     RECURRENT,
@@ -29,7 +29,7 @@ _SHED = 1024  # A full index frees up to this many blocks more than it needs, so
 
 
 class KvIndex:
-    """Holds at most `max_blocks` blocks from events, and a quarter as many predicted marks."""
+    """Holds at most `max_blocks` blocks from events, and 3/8 as many predicted marks."""
 
     def __init__(self, max_blocks: int, ttl_s: float, clock: Callable[[], float]) -> None:
         self._max_blocks = max_blocks
@@ -115,6 +115,8 @@ class KvIndex:
                     with_places |= bit
                     with_tiers |= cache.places.offloads and bit
             overlaps.append(cache.sent.overlap(marks))
+        if keys.images:
+            overlaps = [*map(max, overlaps, [cache.unnamed.overlap(marks) for cache in caches])]
         for block_size, mask in masks.items():
             # Of an offloaded chunk only the end is known, so a miss before it says nothing.
             held = None if mask & with_tiers else partial(self._held, mask)
@@ -177,7 +179,14 @@ class KvIndex:
             cache.muddled |= keys.length >= cache.page_size
 
     def release(self, cache: WorkerCache, keys: PromptKeys, computed: bool) -> None:
-        cache.predictions(keys).release(keys, self._clock() if computed else None)
+        now = self._clock()
+        cache.predictions(keys).release(keys, now if computed else None)
+        if keys.images and computed and not keys.as_text:
+            size = cache.block_size
+            count = (keys.length - 1) // size
+            shown = count * size > keys.images[0].start
+            if shown and not self._held(cache.bit, last := keys.blocks(size)[count - 1]):
+                cache.finished.append(Finished(now, keys.marks, last))
         self.expire(cache)
 
     def expire(self, cache: WorkerCache) -> None:
@@ -185,12 +194,20 @@ class KvIndex:
         ttl_s = min(EVENT_LAG_S, self._ttl_s) if self.is_precise(cache) else self._ttl_s
         cache.sent.forget(now - ttl_s, share, cache.capacity)
         cache.sent_as_text.forget(now - self._ttl_s, share, cache.capacity)
+        while cache.finished and cache.finished[0].time < now - EVENT_LAG_S:
+            time, marks, _ = cache.finished.pop(0)
+            if cache.from_events:
+                cache.unnamed.remember(marks, time)
+        if cache.unnamed:
+            cache.unnamed.forget(now - self._ttl_s, share, cache.capacity)
 
     def clear(self, cache: WorkerCache) -> None:
         """The worker's cache is empty."""
         self.drop_events(cache)
         cache.sent.forget(math.inf)
         cache.sent_as_text.forget(math.inf)
+        cache.unnamed.forget(math.inf)
+        cache.finished.clear()
 
     def drop_events(self, cache: WorkerCache, lost: bool = False) -> None:
         """Forgets what events said. With `lost`, nothing will say it again."""
@@ -219,6 +236,8 @@ class KvIndex:
                 cache.unusable = True
         if cache.group is None:  # Without full attention, no block's place in a prompt is known.
             cache.close_places()
+        if cache.finished:
+            cache.finished = [f for f in cache.finished if not self._held(cache.bit, f.last_block)]
         self._count(cache)
 
     def _store(self, cache: WorkerCache, event: Stored) -> bool:

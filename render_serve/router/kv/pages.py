@@ -1,15 +1,17 @@
 """Joins tiny pages, such as SGLang's single tokens, into blocks that are worth indexing."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from render_serve.router.kv.events import Removed, Stored
+from render_serve.router.kv.events import ImagePiece, Removed, Stored
 
 BLOCK = 16
 _EMPTY = -1  # `hash` never gives it.
 # What a row follows: the name of a block, or at the start of a prompt its salt and adapter.
 _Parent: TypeAlias = int | tuple[str | None, str | None]
+_Image: TypeAlias = tuple[int, int, str]  # Its first and last page in a row, and its digest.
 
 
 class Pages:
@@ -27,6 +29,7 @@ class Pages:
         self._tags = np.empty((0, self._width), np.uint16)  # A name's low bits: quick to search.
         self._tokens = np.empty((0, BLOCK), np.uint32)
         self._parents: list[_Parent] = []
+        self._images: dict[int, list[_Image]] = {}  # For the rows that have any.
         self._rows: dict[int, int] = {}  # By the name of the row's last page.
         self._free: list[int] = []
 
@@ -36,7 +39,7 @@ class Pages:
     def store(self, event: Stored) -> Stored | None:
         """The blocks that these pages complete. None if their parent is unknown."""
         names = np.fromiter(map(hash, event.handles), np.int64, len(event.handles))
-        tokens = event.token_ids
+        tokens, before = event.token_ids, list[_Image]()
         parent: _Parent = event.cache_salt, event.adapter
         if event.parent is not None:
             parent = name = hash(event.parent)
@@ -47,14 +50,18 @@ class Pages:
                 names = np.concatenate([self._names[row, :pages], names])
                 tokens = np.concatenate([self._tokens[row, : pages * self._page_size], tokens])
                 parent = self._parents[row]
+                kept = self._images.get(row, ())
+                before = [(a, min(b, pages - 1), digest) for a, b, digest in kept if a < pages]
                 if name in self._rows:  # The first new row holds all that this one did.
                     self._release([self._rows.pop(name)])
         blocks: list[int] = names[self._width - 1 :: self._width].tolist()
-        self._write(names, tokens, [parent, *blocks])
+        images = self._join(before, event.images, len(names) - len(event.handles))
+        self._write(names, tokens, [parent, *blocks], images)
         tokens = tokens[: len(blocks) * BLOCK]
+        pieces = [ImagePiece(n, each[2], False) for n, row in images.items() for each in row]
         if isinstance(parent, int):
-            return Stored(blocks, parent, tokens, BLOCK)
-        return Stored(blocks, None, tokens, BLOCK, parent[0], adapter=parent[1])
+            return Stored(blocks, parent, tokens, BLOCK, images=pieces)
+        return Stored(blocks, None, tokens, BLOCK, parent[0], adapter=parent[1], images=pieces)
 
     def remove(self, event: Removed) -> Removed:
         """Engines evict from the end of a prompt, so the start of a row may stay."""
@@ -81,7 +88,26 @@ class Pages:
             return at // self._width, at % self._width + 1
         return None
 
-    def _write(self, names: np.ndarray, tokens: np.ndarray, parents: list[_Parent]) -> None:
+    def _join(
+        self, before: list[_Image], pieces: Sequence[ImagePiece], shift: int
+    ) -> dict[int, list[_Image]]:
+        """The images of each new row. The first row begins with `shift` pages that had `before`."""
+        rows = {0: before} if before else {}
+        for page, digest, begins in pieces:
+            n, page = divmod(page + shift, self._width)
+            if (row := rows.setdefault(n, [])) and not begins and row[-1][1:] == (page - 1, digest):
+                row[-1] = row[-1][0], page, digest
+            else:
+                row.append((page, page, digest))
+        return rows
+
+    def _write(
+        self,
+        names: np.ndarray,
+        tokens: np.ndarray,
+        parents: list[_Parent],
+        images: dict[int, list[_Image]],
+    ) -> None:
         count = -(-len(names) // self._width)
         table = np.full((count, self._width), _EMPTY)
         table.flat[: len(names)] = names
@@ -92,6 +118,8 @@ class Pages:
         self._tokens[rows] = np.resize(tokens, (count, BLOCK))[new]
         for row, n in zip(rows, new, strict=True):
             self._rows[ends[n]], self._parents[row] = row, parents[n]
+            if n in images:
+                self._images[row] = images[n]
 
     def _take(self, count: int) -> list[int]:
         if count > len(self._free):
@@ -107,3 +135,5 @@ class Pages:
     def _release(self, rows: list[int]) -> None:
         self._names[rows] = _EMPTY
         self._free += rows
+        for row in rows if self._images else ():
+            self._images.pop(row, None)

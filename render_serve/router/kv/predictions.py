@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from render_serve.fingerprint.blocks import block_hashes, root_hash
+from render_serve.fingerprint.blocks import root_hash
+from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import Segment, TokenIds
 from render_serve.router.kv.chains import Chain, Chains
 
@@ -41,14 +42,16 @@ class PromptKeys:
         as_text: bool = False,
         segments: Sequence[Segment] = (),
         adapter: str | None = None,
+        images: Sequence[ImageSpan] = (),
     ) -> None:
         self.length = len(token_ids)
         self.as_text = as_text
         self.adapter = adapter
+        self.images = images
         self._root = root = root_hash(cache_salt, adapter) ^ as_text
-        self.marks = array("Q", block_hashes(token_ids[:_FINE_TOKENS], _FINE, root))
         long = self.length > _FINE_TOKENS
-        self._chains = Chains(token_ids, root, segments if long else ())
+        self._chains = Chains(token_ids, root, segments if long else (), images)
+        self.marks = array("Q", self._chains.hash(_FINE, 0, _FINE_TOKENS, root))
         if long:
             self.marks += self._chains.get(_COARSE, _FINE_TOKENS, self.marks[-1])
 
@@ -113,7 +116,16 @@ class Predictions:
 
     def hold(self, keys: PromptKeys) -> None:
         """Each request needs keys of its own."""
-        marks = keys.marks
+        self._held[keys] = self._hold(keys.marks)
+
+    def release(self, keys: PromptKeys, now: float | None = None) -> None:
+        """With `now`, the prompt is remembered from then on."""
+        self._release(self._held.pop(keys), now)
+
+    def remember(self, marks: Chain, now: float) -> None:
+        self._release(self._hold(marks), now)
+
+    def _hold(self, marks: Chain) -> _Run:
         run, found = self._find(marks, len(marks))
         if found < run.end:
             run = self._split(run, found)
@@ -121,15 +133,14 @@ class Predictions:
             parent, run = run, _Run(run, marks[found:], len(marks), {})
             parent.children[marks[found]] = run
             self._marks += len(marks) - found
-        self._held[keys] = run
+        last = run
         while run.parent:
             run.running += 1
             run = run.parent
+        return last
 
-    def release(self, keys: PromptKeys, now: float | None = None) -> None:
-        """With `now`, the prompt is remembered from then on."""
-        run = last = self._held.pop(keys)
-        more = 1
+    def _release(self, last: _Run, now: float | None) -> None:
+        run, more = last, 1
         while run.parent:
             run.running -= 1
             if now is not None:

@@ -169,7 +169,12 @@ class Dispatcher:
             return None
         request, as_text = ticket.request, choices[0][2].mode == "text"
         keys = PromptKeys(
-            request.token_ids, request.cache_salt, as_text, request.segments, request.adapter
+            request.token_ids,
+            request.cache_salt,
+            as_text,
+            request.segments,
+            request.adapter,
+            request.images,
         )
         workers = [worker for worker, _, _ in choices]
         overlaps, credits = self._index.weigh(keys, [worker.cache for worker in workers])

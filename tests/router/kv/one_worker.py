@@ -1,15 +1,24 @@
+import hashlib
+
 import numpy as np
 
+from render_serve.protocol.images import ImageFile, ImageSpan
 from render_serve.router.kv.events import decode_batch
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
 from tests.support.kv_events import batch, check_index
 
 PROMPT = list(range(100))
+EMBED = 777
 
 
-def keys(tokens=PROMPT, salt=None, as_text=False, adapter=None):
-    return PromptKeys(np.array(tokens, np.uint32), salt, as_text, adapter=adapter)
+def keys(tokens=PROMPT, salt=None, as_text=False, adapter=None, images=()):
+    return PromptKeys(np.array(tokens, np.uint32), salt, as_text, adapter=adapter, images=images)
+
+
+def image(name, start, length):
+    file = ImageFile(hashlib.sha256(name.encode()).hexdigest(), 1, 1, "")
+    return ImageSpan(file, start, start + length, EMBED, [EMBED], "")
 
 
 class One:

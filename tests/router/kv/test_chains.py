@@ -3,10 +3,11 @@ import random
 import numpy as np
 import pytest
 
-from render_serve.fingerprint.blocks import block_hashes, root_hash
+from render_serve.fingerprint.blocks import block_hashes, images_by_block, root_hash
 from render_serve.protocol.rendered import Segment
 from render_serve.router.kv import chains
 from render_serve.router.kv.predictions import PromptKeys
+from tests.router.kv.one_worker import image
 
 
 def segment(rng, length=None):
@@ -31,6 +32,17 @@ def changed(rng, segments, others):
     return [*segments[: at + 1], *rng.choice(others)[rng.randrange(4) :][:8]]
 
 
+def some_images(rng, length):
+    """The tokens are no guide to them. Most prompts have the same ones at the same places."""
+    places = [(3, 4), (7, 4), (500, 30), (600, 700), (1300, 2), (1500, 128), (2400, 9)]
+    shown = [(at, size) for at, size in places if at + size <= length and rng.random() < 0.97]
+    return [image(rng.choice("aaaaaaaaaaab"), at, size) for at, size in shown]
+
+
+def plain_hashes(ids, size, parent, images, start=0):
+    return block_hashes(ids[start:], size, parent, images_by_block(images, size, start))
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_kept_hashes_equal_plain_ones(seed):
     rng = random.Random(seed)
@@ -41,12 +53,14 @@ def test_kept_hashes_equal_plain_ones(seed):
         ids = joined([*segments, segment(rng, rng.choice((0, 0, 40)))])  # As after a failover.
         salt, as_text = rng.choice([None] * 6 + ["a", "b"]), rng.random() < 0.1
         adapter = rng.choice([None] * 4 + ["a"])
-        keys = PromptKeys(ids, salt, as_text, segments, adapter)
+        images = some_images(rng, len(ids)) if rng.random() < seed / 4 else []
+        keys = PromptKeys(ids, salt, as_text, segments, adapter, images)
         root = root_hash(salt, adapter) ^ as_text
-        marks = block_hashes(ids[:512], 16, root)
-        assert list(keys.marks) == marks + block_hashes(ids[512:], 128, marks[-1] if marks else 0)
+        marks = plain_hashes(ids[:512], 16, root, images)
+        marks += plain_hashes(ids, 128, marks[-1] if marks else 0, images, 512)
+        assert list(keys.marks) == marks
         for size in rng.sample((3, 16, 16, 16, 24, 32, 128, 1000), 2):
-            plain = block_hashes(ids, size, root)
+            plain = plain_hashes(ids, size, root, images)
             held = set(plain[: rng.randint(0, 2 * len(plain))])
             some = list(keys.blocks(size, held.__contains__))
             assert some == plain[: max(len(some), len(held))]
@@ -62,9 +76,9 @@ def test_kept_hashes_equal_plain_ones(seed):
 def hashed(monkeypatch):
     counts = []
 
-    def counting(token_ids, size, parent):
+    def counting(token_ids, *more):
         counts.append(len(token_ids))
-        return block_hashes(token_ids, size, parent)
+        return block_hashes(token_ids, *more)
 
     monkeypatch.setattr(chains, "block_hashes", counting)
     return counts
@@ -78,7 +92,7 @@ def test_a_next_turn_hashes_only_what_is_new_and_another_salt_all(hashed):
         PromptKeys(joined(segments), salt, segments=segments).blocks(16)
         totals.append(sum(hashed))
         hashed.clear()
-    assert totals[1] < 600 < 40_000 < min(totals[0], totals[2])
+    assert totals[1] < 512 + 600 < 40_000 < min(totals[0], totals[2])
 
 
 def test_adapters_that_share_a_system_prompt_keep_the_rest_of_their_hashes(hashed):
@@ -90,7 +104,21 @@ def test_adapters_that_share_a_system_prompt_keep_the_rest_of_their_hashes(hashe
         ids = joined(chats[adapter])
         blocks = PromptKeys(ids, None, False, chats[adapter], adapter).blocks(16)
         assert list(blocks) == block_hashes(ids, 16, root_hash(None, adapter))
-    assert sum(hashed) < 1000
+    assert sum(hashed) < 512 + 1000
+
+
+def test_a_next_screenshot_is_hashed_alone_while_another_chat_shares_the_first_segment(hashed):
+    rng = random.Random(0)
+    first = segment(rng, 1000)
+    chats = {name: [first] for name in "ab"}
+    for name in "ab" * 20:
+        hashed.clear()
+        chats[name].append(segment(rng, 1000))
+        ids = joined(chats[name])
+        images = [image(f"{name}{at}", at + 50, 900) for at in range(0, len(ids), 1000)]
+        blocks = PromptKeys(ids, None, False, chats[name], None, images).blocks(16)
+        assert list(blocks) == plain_hashes(ids, 16, 0, images)
+    assert sum(hashed) < 2 * 2200  # Those two segments, for the marks and for the blocks.
 
 
 def test_blocks_that_no_worker_holds_are_hardly_hashed():

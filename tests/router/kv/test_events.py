@@ -128,6 +128,7 @@ def test_damaged_bytes_never_crash_the_decoder_or_the_index():
 ATOMS = [None, True, -1, 0, 2, 2**32, 2**64 - 1, 1.5, "", "BlockStored", b"x", {}, {"type": 1}, []]
 VALUES = [*ATOMS, *([a] * 4 for a in ATOMS), *([[a, a]] * 4 for a in ATOMS)]
 FIELDS = [*stored(TOKENS, 2, salt="s"), *WINDOW, "cache_salt", "group_idx", "locality"]
+FIELDS += ["mm_routing_spans"]
 ELSEWHERE = [WINDOW | {"group_idx": 1}, {"medium": "CPU", "group_idx": 0}, {"medium": "DISK"}]
 
 

@@ -1,0 +1,20 @@
+"""Images for SGLang: the labels by which its KV events name them."""
+
+import re
+from functools import lru_cache
+
+from render_serve.protocol.images import ImageSpan
+
+_LABEL = re.compile(r"([0-9]{1,9}):([0-9a-f]{64})")
+
+
+def label(image: ImageSpan) -> str:
+    """Events have values of SGLang's own in place of `embed_id`, so the label brings that back."""
+    return f"{image.embed_id}:{image.file.digest}"
+
+
+@lru_cache(1)  # An event repeats it for each page, and a page may be one token.
+def read_label(text: str) -> tuple[int, str] | None:
+    """The `embed_id` and the digest. None for another caller's label."""
+    match = _LABEL.fullmatch(text)
+    return match and (int(match[1]), match[2])
