@@ -32,7 +32,7 @@ from render_serve.render.encoding.stages import Encoded, Ranges, clip
 from render_serve.render.encoding.tuned import TunedEncoder
 from render_serve.render.formats.extension import SEAM
 from render_serve.render.formats.registry import find_extension, is_plug_in
-from render_serve.render.images.choice import find_processor, image_facts
+from render_serve.render.images.choice import find_processor, image_facts, log_no_images
 from render_serve.render.images.expansion import Expander
 from render_serve.render.images.processor import ImageProcessor, UnknownProcessor
 from render_serve.render.images.reading import ImageReader, Picture
@@ -97,6 +97,8 @@ class PromptRenderer:
         self.eos_token_ids = eos_token_ids(files, tokenizer.token_to_id(eos) if eos else None)
         self._processor = find_processor(files, options, self.extension.builds_prompt)
         self._use(tokenizer)
+        if self.image_processor is None:
+            log_no_images(files, options, self._writer.no_images)
         if options.match == "vllm" and not self.extension.builds_prompt:
             warn_of_vllms_template(files, options)
         limit = options.max_model_len

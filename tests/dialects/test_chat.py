@@ -8,7 +8,13 @@ from render_serve.dialects.chat.reader import read_chat, read_message, read_mess
 from render_serve.dialects.chat.schema import ChatRequest
 from render_serve.dialects.completions.reader import read_completion
 from render_serve.dialects.fields import Fields, Rules
-from render_serve.protocol.conversation import Media, Message, ToolCall, ToolChoice, Truncation
+from render_serve.protocol.conversation import (
+    InlineImage,
+    Message,
+    ToolCall,
+    ToolChoice,
+    Truncation,
+)
 from render_serve.protocol.errors import LimitError, RenderError
 from tests.support.dialects import HI, IMAGE, TOOL
 
@@ -141,7 +147,8 @@ def test_a_history_is_read_as_sent_and_left_unchanged():
     }
     before = copy.deepcopy(body)
     (conversation,) = read_chat(body).prompts
-    content = ("", Media("image", "messages[0].content[1]"), "bare", "untyped")
+    image = InlineImage(IMAGE["image_url"]["url"], "messages[0].content[1]")
+    content = ("", image, "bare", "untyped")
     assert conversation.messages == [
         Message("user", content, name="ann", extra={"task": "x"}),
         Message("assistant", None, (ToolCall("c", "count", '{"a'),), "Hm."),

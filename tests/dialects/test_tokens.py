@@ -96,7 +96,7 @@ def test_packed_ids_are_little_endian():
         ({"token_ids": None, "token_ids_b64": "AQAA"}, "token_ids_b64"),
         ({"token_ids": None, "token_ids_b64": "é!"}, "token_ids_b64"),
         ({"schema_version": 2}, "schema_version"),
-        ({"features": {"mm_hashes": {}}}, "features"),
+        ({"features": {"mm_hashes": {}}}, "features.mm_placeholders"),
         ({"sampling_params": {"bad_words": ["a"]}}, "sampling_params.bad_words"),
         ({"sampling_params": {"min_tokens": 3, "max_tokens": 2}}, "sampling_params.min_tokens"),
         (

@@ -33,6 +33,9 @@ OTHER_VALUES = {
     "control_tokens": "reject",
     "truncation_side": "right",
     "media": "omit",
+    "mm_processor_kwargs": {"max_pixels": 50176},
+    "limit_mm_per_prompt": 1,
+    "max_image_pixels": 1,
     "max_model_len": 2,
     "encoder": "auto",
     "cache": False,
@@ -74,8 +77,9 @@ def test_a_new_option_must_declare_itself_and_counts_only_when_set():
 
 def option_cases():
     for name in OTHER_VALUES:
-        # Here the format and the loader change nothing, and they count only by their effect.
-        counts = FIELDS[name].metadata["shapes_prompt"] and name != "prompt_format"
+        # These count only by their effect, and have none here. Nor has the loader.
+        is_idle = name in ("prompt_format", "mm_processor_kwargs")
+        counts = FIELDS[name].metadata["shapes_prompt"] and not is_idle
         if name != "tokenizer_loader":
             yield pytest.param(name, counts, marks=[pytest.mark.slow] * (name == "match"))
 

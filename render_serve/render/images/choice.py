@@ -33,10 +33,14 @@ def find_processor(
         if builds_prompt:
             raise UnknownProcessor("the model's prompt format, which is code, shows no images")
     except UnknownProcessor as error:
-        if overrides:
-            logger.warning("--mm-processor-kwargs has no effect: %s", error)
         return str(error)
     return processor
+
+
+def log_no_images(files: ModelFiles, options: RenderOptions, why: str | None) -> None:
+    """Only where an operator would expect them."""
+    if options.mm_processor_kwargs or (options.media == "auto" and "vision_config" in files.config):
+        logger.warning("the images of %s are not rendered: %s", files.name, why)
 
 
 def image_facts(processor: ImageProcessor, roles: Mapping[str, Set[str]]) -> dict[str, Any]:

@@ -331,10 +331,13 @@ def test_images_past_the_context_are_refused_before_their_text_is_written():
         ({}, {}, {"mm_processor_kwargs": {"max_pixels": 9}}, "a request's mm_processor_kwargs"),
     ],
 )
-def test_an_image_that_cannot_be_counted_is_refused_with_the_cause(folder, options, fields, words):
+def test_an_image_that_cannot_be_counted_is_refused_with_the_cause(
+    folder, options, fields, words, caplog
+):
     renderer = Renderer.from_pretrained(vision_folder("qwen2_vl", **folder), **options)
     with pytest.raises(RenderError, match=words):
         renderer.render({"messages": [user(RED)], **fields})
+    assert (words in caplog.text) == bool(folder)
     assert ("images" in renderer.fingerprint.parts) == bool(fields)
 
 
