@@ -5,6 +5,7 @@ The values are those of a published checkpoint. The templates are our own.
 
 import functools
 import json
+import random
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -23,12 +24,16 @@ class Family(NamedTuple):
     named: dict = {}  # noqa: RUF012
 
 
-def _square(side):
+def square(side):
     return {"height": side, "width": side}
 
 
-def _edges(shortest, longest):
-    return {"shortest_edge": shortest, "longest_edge": longest}
+def edges(least, most):
+    return {"shortest_edge": least, "longest_edge": most}
+
+
+def longest(edge):
+    return {"longest_edge": edge}
 
 
 _QWEN = Family(
@@ -45,7 +50,7 @@ _GLM = Family(
     "Glm4vImageProcessor",
     "<|begin_of_image|><|image|><|end_of_image|>",
     ("<|image|>", "<|begin_of_image|>", "<|end_of_image|>", "<|video|>"),
-    {"patch_size": 14, "merge_size": 2, "temporal_patch_size": 2, "size": _edges(12544, 9633792)},
+    {"patch_size": 14, "merge_size": 2, "temporal_patch_size": 2, "size": edges(12544, 9633792)},
 )
 _PLACES = tuple(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7))
 _IDEFICS = Family(
@@ -54,7 +59,7 @@ _IDEFICS = Family(
     "Idefics3ImageProcessor",
     "<image>",
     ("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *_PLACES),
-    {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}},
+    {"size": longest(2048), "max_image_size": longest(512)},
     {"image_seq_len": 64},
 )
 _GEMMA3 = {
@@ -74,7 +79,7 @@ FAMILIES = {
     "qwen3_vl": _QWEN._replace(
         model_type="qwen3_vl",
         processor_class="Qwen3VLProcessor",
-        image={"patch_size": 16, "merge_size": 2, "size": _edges(65536, 16777216)},
+        image={"patch_size": 16, "merge_size": 2, "size": edges(65536, 16777216)},
     ),
     "glm4v": _GLM,
     "glm46v": _GLM._replace(
@@ -99,7 +104,7 @@ FAMILIES = {
         "Gemma3ImageProcessor",
         "<start_of_image>",
         tuple(_GEMMA3.values()),
-        {"size": _square(896), "do_pan_and_scan": None},
+        {"size": square(896), "do_pan_and_scan": None},
         {"image_seq_length": 256},
         _GEMMA3,
     ),
@@ -119,7 +124,7 @@ FAMILIES = {
         "Llama4ImageProcessor",
         "<|image|>",
         ("<|patch|>", "<|image|>", *_TILE_MARKERS),
-        {"size": _square(336), "max_patches": 16, "resize_to_max_canvas": False},
+        {"size": square(336), "max_patches": 16, "resize_to_max_canvas": False},
         {"patch_size": 14},
     ),
     "mistral3": Family(
@@ -128,7 +133,7 @@ FAMILIES = {
         "PixtralImageProcessor",
         "[IMG]",
         ("[IMG]", "[IMG_BREAK]", "[IMG_END]"),
-        {"size": {"longest_edge": 1540}, "patch_size": 14},
+        {"size": longest(1540), "patch_size": 14},
         {"patch_size": 14, "spatial_merge_size": 2},
     ),
     "idefics3": _IDEFICS,
@@ -143,7 +148,7 @@ FAMILIES = {
         "GotOcr2ImageProcessor",
         "<IMG_CONTEXT>\n",
         tuple(_INTERN.values()),
-        {"size": _square(448), "crop_to_patches": False, "min_patches": 1, "max_patches": 12},
+        {"size": square(448), "crop_to_patches": False, "min_patches": 1, "max_patches": 12},
         {"image_seq_length": 256},
         _INTERN,
     ),
@@ -153,7 +158,7 @@ FAMILIES = {
         "CLIPImageProcessor",
         "<image>\n",
         ("<image>",),
-        {"size": {"shortest_edge": 336}, "crop_size": _square(336), "do_center_crop": True},
+        {"size": {"shortest_edge": 336}, "crop_size": square(336), "do_center_crop": True},
         {
             "patch_size": 14,
             "num_additional_image_tokens": 1,
@@ -166,7 +171,37 @@ FAMILIES["gemma4_unified"] = FAMILIES["gemma4"]._replace(
     processor_class="Gemma4UnifiedProcessor",
     image_class="Gemma4UnifiedImageProcessor",
 )
+# Settings of the image processor under which transformers makes few pixels.
+SMALL = {
+    "gemma3": {"size": square(8)},
+    "internvl": {"size": square(32)},
+    "llava": {"size": {"shortest_edge": 42}, "crop_size": square(42)},
+    "llama4": {"size": square(56)},
+    "qwen3_vl": {"size": edges(4096, 16777216)},
+    **{name: {"patch_size": 2} for name in ("gemma4", "gemma4_unified")},
+    **{
+        name: {"size": longest(128), "max_image_size": longest(32)}
+        for name in ("idefics3", "smolvlm")
+    },
+}
+# Kimi's files as Moonshot spells them, for `vision_folder("kimi_k25", **MOONSHOT)`.
+MOONSHOT = {
+    "processor": {"processor_class": None},
+    "image": {
+        "processor_class": None,
+        "image_processor_type": None,
+        "auto_map": {"AutoProcessor": "kimi_k25_processor.KimiK25Processor"},
+        "media_proc_cfg": {
+            "in_patch_limit": 4096,
+            "patch_size": 14,
+            "merge_kernel_size": 2,
+            "patch_limit_on_one_side": 512,
+            "fixed_output_tokens": None,
+        },
+    },
+}
 
+_EMBED_KEYS = ("image_token_id", "image_token_index", "media_placeholder_token_id")
 _TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' }}"
     "{% if message.content is string %}{{ message.content }}"
@@ -196,7 +231,8 @@ def vision_folder(
     files = {
         "config.json": {
             "model_type": family.model_type,
-            "image_token_id": backend.token_to_id(family.tokens[0]),
+            **{f"{key}_id": backend.token_to_id(token) for key, token in family.named.items()},
+            **dict.fromkeys(_EMBED_KEYS, backend.token_to_id(family.tokens[0])),
             "text_config": {
                 "max_position_embeddings": 131072,
                 "vocab_size": backend.get_vocab_size(),
@@ -220,6 +256,24 @@ def vision_folder(
     for file, content in files.items():
         (folder / file).write_text(json.dumps(content))
     return folder
+
+
+def sizes(seed, count, most):
+    """Tiny, narrow, square, on a cell's edge or middle, and in a simple proportion."""
+    rng = random.Random(seed)
+
+    def side():
+        if rng.random() < 0.5:
+            return round(most ** rng.random())
+        unit = rng.choice([14, 16, 56, 64, 168, 224])
+        return min(most, max(1, unit * round((most / unit) ** rng.random()) + rng.randint(-1, 1)))
+
+    found = [(1, 1), (1, 201), (200, 1), (most, 1)]
+    while len(found) < count:
+        scale = max(1, side() // 7)
+        simple = (scale * rng.randint(1, 7), scale * rng.randint(1, 7))
+        found.append(simple if rng.random() < 0.3 else (side(), side()))
+    return found
 
 
 def _tokenizer(special):

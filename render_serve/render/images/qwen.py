@@ -56,7 +56,7 @@ def _limit(settings: Settings, key: str, edge: str, default: int) -> int:
         if source.get(key) is not None:
             return blamed.checked(key, source[key], _MOST_PIXELS)
         if (size := source.get("size")) is not None:
-            if not isinstance(size, dict) or not size.keys() & _EDGES:
+            if not isinstance(size, dict) or not size or size.keys() - _EDGES:
                 blamed.refuse("size", "an object with shortest_edge and longest_edge", size)
             if edge in size or source is not settings.overrides:
                 return blamed.checked("size", size.get(edge), _MOST_PIXELS)
