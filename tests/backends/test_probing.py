@@ -20,7 +20,7 @@ from tests.support.toy_model import SPECIAL, toy_renderer
 
 URL = "http://engine.test"
 TODAY = datetime.date(2026, 1, 1)
-ALL = set(Feature) - {Feature.MEDIA}
+ALL = set(Feature) - {Feature.MEDIA, Feature.IMAGES}
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
 
 
