@@ -1,28 +1,32 @@
 """What we ask of every engine. The defaults suit one that serves OpenAI's routes as vLLM does."""
 
+import contextlib
 import datetime
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import orjson
 
-from render_serve.backends.client import JsonReply, ProbeError, Transport, WorkerFault
+from render_serve.backends.client import JsonReply, ProbeError, Transport, WorkerFault, loose_json
+from render_serve.backends.image_probes import Expansion
 from render_serve.backends.listing import Listing, cards_in, read_listing
 from render_serve.backends.prediction import Imitation
 from render_serve.backends.profile import LoadReport, Profile
-from render_serve.backends.streams import EventDecoder
+from render_serve.backends.streams import EventDecoder, Misexpanded
 from render_serve.dialects.registry import CHAT, COMPLETIONS
 from render_serve.dialects.tokens.writer import DATE_HEADER, json_with_ids
+from render_serve.fingerprint.differences import printable
 from render_serve.fingerprint.manifest import Manifest
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.overflow import reports_overflow
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import TokenRequest
-from render_serve.protocol.errors import refuse
-from render_serve.protocol.rendered import Segment
+from render_serve.protocol.errors import ServeError, refuse
+from render_serve.protocol.rendered import Feature, Segment, TokenIds
 from render_serve.reply.bounds.fields import ENGINE_ARGS, TRANSFER_FIELDS, check_relayed
 
 # vLLM answers 403 on its render routes unless it was started with --enable-scale-out.
@@ -31,6 +35,7 @@ _NO_ROUTE = (403, 404, 405, 501)
 _NOT_RENDERED = ("stream", "stream_options", *ENGINE_ARGS, *TRANSFER_FIELDS)
 _REPLY_ROOM = 17  # A stock engine may keep room for the reply, which is 16 tokens by default.
 _FEW_TOKENS = 2048  # Printing these again takes less than gathering their segments.
+_IMAGE_PROBE_S = 30.0  # It may queue behind other requests, as no probe of text does.
 
 
 class Unprobeable(ProbeError):
@@ -47,6 +52,14 @@ class Crashed(Refused):
 
 class Unaskable(Refused):
     """None of its routes would show what it makes of this request."""
+
+
+class Failed(Refused):
+    """It failed at images, which no other probe can make up for."""
+
+
+class Late(Unaskable):
+    """It was too busy for a probe of images. That says nothing of how it expands them."""
 
 
 class TokenCall(NamedTuple):
@@ -70,6 +83,9 @@ class Backend(ABC):
     loads_adapters = True  # It may gain some as it runs, and `call` names a request's.
     renders = True  # False once it has shown that it has no render route for chats.
     how_to_enable = ""  # Its render routes.
+    takes_images = False  # `call` sends them. Whether this server can have them is a capability.
+    renders_images = False  # `ids` shows a chat's images expanded, and runs no model for that.
+    bad_image: re.Pattern[str] | None = None  # The words of a 5xx for a file that it cannot read.
     # To advise an operator when probes differ: the `--match` that imitates it, or else its loader.
     match: str | None = None
     loads_with_transformers = False
@@ -148,7 +164,11 @@ class Backend(ABC):
 
     def is_blameless(self, message: str) -> bool:
         """Whether an error that it labels as its own is about the request, or about its load."""
-        return reports_overflow(message) or bool(self.excuses and self.excuses.search(message))
+        return self.blames_request(message) or bool(self.excuses and self.excuses.search(message))
+
+    def blames_request(self, message: str) -> bool:
+        """Whether any other worker would give that error too."""
+        return reports_overflow(message) or bool(self.bad_image and self.bad_image.search(message))
 
     def max_tokens(self, request: TokenRequest) -> int | None:
         """Stock engines refuse a limit past their context, and default to a short one."""
@@ -160,17 +180,62 @@ class Backend(ABC):
 
     async def ids(self, probe: Probe, date: datetime.date) -> list[int]:
         """The IDs that it makes of a body's first prompt. Raises `Refused` or `ProbeError`."""
+        if isinstance(probe, Expansion):
+            return await self._expanded_ids(probe.request)
         body = {k: v for k, v in probe.body.items() if k not in _NOT_RENDERED}
         if self.models and body.get("model") not in self.models:
             body["model"] = self.model
-        value = _first_of_batch(
-            self.accepted(await self.render(probe.path, body, date)).value, dict
-        )
+        if probe.feature is Feature.IMAGES and self.renders_images:
+            body["mm_payload"] = "none"  # Or it sends the pixels back, as tensors.
+            data = await self._post_images(probe.path + "/render", dumps(body), Refused)
+            answer = loose_json(data)
+        else:
+            answer = self.accepted(await self.render(probe.path, body, date)).value
+        value = _first_of_batch(answer, dict)
         for key in ("token_ids", "input_ids", "tokens") if isinstance(value, dict) else ():
             ids = _first_of_batch(value.get(key), list)
             if isinstance(ids, list) and _are_ids(ids):
                 return ids
         raise Unprobeable(f"{self.url} answered a render request with no token IDs")
+
+    async def _expanded_ids(self, request: TokenRequest) -> list[int]:
+        if not self.takes_images:
+            raise Unaskable(f"{self.name} takes no images beside token IDs")
+        if not isinstance(found := await self.expanded(request), int):
+            return list(found)
+        if found != len(request.token_ids):
+            raise Failed(f"its prompt has {found} tokens, and not {len(request.token_ids)}")
+        ids: list[int] = request.token_ids.tolist()
+        return ids
+
+    async def expanded(self, request: TokenRequest) -> Sequence[int] | int:
+        """The prompt that it runs for a request with images, or its length. Raises `Refused`."""
+        path, body, decoder = self.call(request, whole_cache=True)
+        decoder.expected = request.token_ids
+        try:
+            with contextlib.suppress(Misexpanded):
+                decoder.feed(await self._post_images(path, body))
+        except (ServeError, WorkerFault) as error:
+            raise Failed(printable(str(error))) from error
+        if decoder.prompt_seen is None:
+            raise Failed("it does not say what it made of the images")
+        return decoder.prompt_seen
+
+    async def _post_images(self, path: str, body: bytes, refusal: type[Refused] = Failed) -> bytes:
+        """Only a lost connection is a `ProbeError`: one that fails here is of use for text."""
+        timeout_s = max(self.transport.timeout_s, _IMAGE_PROBE_S)
+        try:
+            status, data = await self.transport.fetch(self.url + path, body, None, timeout_s)
+        except WorkerFault as fault:
+            if fault.kind != "silent":
+                raise ProbeError(f"cannot reach {self.url}: {printable(str(fault))}") from fault
+            raise Late(f"it gave no answer in {timeout_s:g} s") from fault
+        if status in _NO_ROUTE:
+            raise Unaskable(f"images need its {path}{self.how_to_enable}")
+        if status != 200:
+            kind = Late if status in (429, 503) else refusal
+            raise kind(JsonReply(status, loose_json(data)).complaint)
+        return data
 
     async def render(self, path: str, body: Json, date: datetime.date) -> JsonReply:
         headers = {DATE_HEADER: date.isoformat()} if self.takes_date else None
@@ -264,10 +329,19 @@ def dumps(body: Json) -> bytes:
     return orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
+def unexpanded_ids(request: TokenRequest) -> TokenIds:
+    """The prompt for an engine that puts each image's tokens in its placeholder's place."""
+    ids, pieces, done = request.token_ids, [], 0
+    for image in request.images:
+        pieces += [ids[done : image.start], np.array(image.unexpanded, ids.dtype)]
+        done = image.end
+    return np.concatenate([*pieces, ids[done:]]) if pieces else ids
+
+
 def dumps_with_prompt(body: Json, request: TokenRequest) -> bytes:
-    """`body` holds `request.token_ids`. Those of an earlier turn are not printed again."""
+    """`body` holds `unexpanded_ids(request)`. Those of an earlier turn are not printed again."""
     ids, segments = request.token_ids, request.segments
-    if len(ids) < _FEW_TOKENS or len(segments) < 2:
+    if len(ids) < _FEW_TOKENS or len(segments) < 2 or request.images:
         return dumps(body)
     key = next(key for key, value in body.items() if value is ids)
     rest = Segment(ids[sum([len(segment.ids) for segment in segments]) :])

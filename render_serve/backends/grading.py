@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from render_serve.backends.backend import Backend, Refused
+from render_serve.backends.backend import Backend, Failed, Late, Refused
 from render_serve.backends.comparing import (
     LocalSource,
     Outcome,
@@ -18,6 +18,7 @@ from render_serve.backends.comparing import (
     TooLong,
     compare,
 )
+from render_serve.backends.image_probes import ImageProbes
 from render_serve.backends.prediction import Imitation
 from render_serve.backends.probe_set import probes_for
 from render_serve.backends.profile import Grade
@@ -49,6 +50,7 @@ _HABITS = {
     Feature.PREFILL: "continues a last assistant turn another way",
     Feature.DOCUMENTS: "passes documents to the template another way",
     Feature.TEMPLATE_KWARGS: "turns request options into template variables another way",
+    Feature.IMAGES: "passes images to the template another way",
 }
 
 
@@ -87,7 +89,9 @@ class ProbeReport:
 
     @property
     def features(self) -> dict[Feature, bool]:
-        return {f: f in self.passed for f in Feature if f not in (Feature.MEDIA, Feature.IMAGES)}
+        """`IMAGES` is among them only for a model whose images are rendered."""
+        unprobed = {Feature.MEDIA, Feature.IMAGES} - {o.probe.feature for o in self.outcomes}
+        return {feature: feature in self.passed for feature in Feature if feature not in unprobed}
 
     @cached_property
     def failures(self) -> dict[Feature | None, list[Outcome]]:
@@ -111,7 +115,7 @@ def _failures(outcomes: Sequence[Outcome]) -> dict[Feature | None, list[Outcome]
         ours, theirs = outcome.refusals
         # An engine that refuses one shape of a feature has no IDs of its own for that shape, so
         # ours contradict nothing.
-        excused = type(theirs) is Refused and outcome.probe.feature in agreed
+        excused = type(theirs) in (Refused, Late) and outcome.probe.feature in agreed
         if not (outcome.agrees or ours or excused or isinstance(theirs, TooLong)):
             failed.setdefault(outcome.probe.feature, []).append(outcome)
     return failed
@@ -146,6 +150,15 @@ async def explained(
     return outcome if second.refusals[0] else second
 
 
+def _suited(probes: ImageProbes, theirs: Source) -> list[Probe]:
+    if theirs.manifest is not None or not isinstance(theirs, Backend):
+        return probes.chats
+    if theirs.renders_images:
+        return [*probes.chats, *probes.expansions[:1]]
+    # Each of these runs its model, and the largest might run it out of memory.
+    return probes.expansions[: 3 if theirs.takes_images else 1]
+
+
 class Grader:
     """For one model. What it builds to predict engines is built once, when one first needs it."""
 
@@ -153,28 +166,60 @@ class Grader:
         self._model = model
         self._ours = LocalSource(model)
         self._probes: list[Probe] = []
+        self._images: ImageProbes | None = None
         self._imitations: dict[str, Imitation | None] = {}  # By tokenizer loader.
         self._building = asyncio.Lock()
 
     async def grade(
-        self, backend: Backend, *, strict: bool, today: datetime.date | None = None
+        self,
+        backend: Backend,
+        *,
+        strict: bool,
+        today: datetime.date | None = None,
+        again: bool = False,
     ) -> ProbeReport:
-        """`strict` allows no habit. Raises `Unprobeable` or `ProbeError`."""
+        """`strict` allows no habit. Raises `Unprobeable` or `ProbeError`.
+
+        `again` spares the costly probes of images to a process that has passed them.
+        """
         theirs, date = Remembered(backend), today or utc_today()
-        probes = await self.probes(backend)
-        outcomes = [await compare(self._ours, theirs, probe, date) for probe in probes]
+        outcomes = await self._compare(theirs, await self.probes(backend, again), date)
         exact = ProbeReport(outcomes, _passed(_telling(outcomes)))
         if not strict:
             return await self._allowing_habits(exact, backend, theirs, date)
         trials = flags_to_try(backend, self._model.renderer.options, failed_features(outcomes))
         return replace(exact, flags=tuple(trial.flags for trial in trials))
 
-    async def probes(self, theirs: Source) -> list[Probe]:
+    async def grade_images(self, backend: Backend) -> ProbeReport:
+        """Only whether it takes them, for an engine that somebody vouches for."""
+        first = (await self._image_probes()).expansions[:1]
+        outcomes = await self._compare(backend, first, utc_today())
+        return ProbeReport(outcomes, _passed(outcomes))
+
+    async def _compare(
+        self, theirs: Source, probes: Sequence[Probe], date: datetime.date
+    ) -> list[Outcome]:
+        outcomes = []
+        for probe in probes:
+            outcomes.append(outcome := await compare(self._ours, theirs, probe, date))
+            refusal = outcome.refusals[1]
+            # Images come last. Neither a busy engine nor one that has failed at them gets more.
+            if isinstance(refusal, Failed | Late):
+                break
+        return outcomes
+
+    async def probes(self, theirs: Source, again: bool = False) -> list[Probe]:
         async with self._building:
             self._probes = self._probes or await asyncio.to_thread(probes_for, self._model.renderer)
         # A token that only the other side has would follow our last one.
         extra = (await theirs.pieces([self._model.renderer.tokenizer.vocab_size])).values()
-        return [*(text("extra-token", piece) for piece in extra if piece), *self._probes]
+        images = _suited(await self._image_probes(), theirs)[: 1 if again else None]
+        return [*(text("extra-token", piece) for piece in extra if piece), *self._probes, *images]
+
+    async def _image_probes(self) -> ImageProbes:
+        async with self._building:
+            self._images = self._images or await asyncio.to_thread(ImageProbes, self._model)
+            return self._images
 
     async def _allowing_habits(
         self, exact: ProbeReport, backend: Backend, theirs: Source, date: datetime.date

@@ -22,6 +22,7 @@ class Transfer(NamedTuple):
 
     params: bytes  # As the prefill worker wrote them, since the fields change by release.
     cached_tokens: int | None  # What that worker did not have to compute.
+    prompt: list[int] | int | None = None  # What it ran, or only the length.
 
     def added_to(self, body: bytes) -> bytes:
         return b'%b,"kv_transfer_params":%b}' % (body[:-1], self.params)
@@ -30,6 +31,7 @@ class Transfer(NamedTuple):
 class _Reply(msgspec.Struct):
     kv_transfer_params: msgspec.Raw = msgspec.Raw(b"null")
     usage: Usage | None = None
+    prompt_token_ids: list[Count] | None = None
 
 
 class _Params(msgspec.Struct):
@@ -52,4 +54,5 @@ def read_transfer(data: bytes) -> Transfer:
         raise WorkerFault("failed", "its reply has no kv_transfer_params to pull with")
     details = reply.usage and reply.usage.prompt_tokens_details
     cached = details.cached_tokens if details else params.remote_prefill_cached_tokens
-    return Transfer(bytes(reply.kv_transfer_params), cached)
+    prompt = reply.prompt_token_ids or (reply.usage or Usage()).prompt_tokens
+    return Transfer(bytes(reply.kv_transfer_params), cached, prompt)

@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import json
 
+from render_serve.backends.backend import Refused
 from render_serve.backends.comparing import LocalSource, Outcome, Remembered, Source, compare
 from render_serve.backends.grading import explained
 from render_serve.dialects.registry import CHAT, COMPLETIONS
@@ -13,6 +14,7 @@ from render_serve.pipeline.prepare import PrepareOptions, read_request
 from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Conversation, Json, Message, Notices
 from render_serve.protocol.errors import RenderError
+from render_serve.protocol.rendered import Feature
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES, paragraphs, text_of
 
 ONLY_AS_PLAIN_CHAT = "agreed_as_plain_chat"  # The probe of an outcome that needed a second try.
@@ -23,6 +25,12 @@ async def check_live(
 ) -> Outcome:
     """Without `predicted`, only our very IDs agree. Raises `ProbeError`."""
     ours, theirs = LocalSource(model), Remembered(engine)
+    if probe.feature is Feature.IMAGES:
+        # The engine would decode each picture again, and its reply has shown what it made of them.
+        try:
+            probe = await asyncio.to_thread(_as_plain_chat, model, probe)
+        except RenderError as error:
+            return Outcome(probe, refusals=(Refused(error.message), None))
     outcome = await compare(ours, theirs, probe, date)
     if predicted is None:
         return outcome
@@ -42,10 +50,10 @@ async def check_live(
 
 
 def _as_plain_chat(model: ServedModel, probe: Probe) -> Probe:
-    """The same conversation, of any API: one system turn at the top, no parts and no names."""
+    """The same conversation, of any API: one system turn at the top, no parts, images or names."""
     (chat,) = read_request(model, probe.path, body_of(probe.body), PrepareOptions("count")).prompts
     assert isinstance(chat, Conversation)
-    rules = [text_of(m, Notices()) for m in chat.messages if m.role in INSTRUCTION_ROLES]
+    rules = [_text(m) for m in chat.messages if m.role in INSTRUCTION_ROLES]
     turns = [_turn(m) for m in chat.messages if m.role not in INSTRUCTION_ROLES]
     system = [{"role": "system", "content": paragraphs(*rules)}] if any(rules) else []
     thinking = {} if chat.thinking is None else {"enable_thinking": chat.thinking}
@@ -62,8 +70,14 @@ def _as_plain_chat(model: ServedModel, probe: Probe) -> Probe:
     return Probe("plain", None, CHAT.path, {**fields, "add_generation_prompt": chat.opens_reply})
 
 
+def _text(message: Message) -> str:
+    if isinstance(parts := message.content, tuple):
+        message = message._replace(content=tuple(part for part in parts if isinstance(part, str)))
+    return text_of(message, Notices())
+
+
 def _turn(message: Message) -> Json:
-    turn: Json = {"role": message.role, "content": text_of(message, Notices())}
+    turn: Json = {"role": message.role, "content": _text(message)}
     if message.reasoning:
         turn["reasoning"] = turn["reasoning_content"] = message.reasoning
     if message.tool_call_id is not None:

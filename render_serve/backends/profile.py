@@ -8,6 +8,9 @@ from typing import NamedTuple
 from render_serve.protocol.rendered import Feature
 
 KV_TRANSFER = "kv_transfer"  # The capability to run one leg of a request that is split.
+IMAGES = "images"  # The capability to take images beside token IDs.
+# The same where text spells a control token, which an engine that tokenizes again would read.
+ESCAPED_IMAGES = "escaped_images"
 
 
 class Grade(StrEnum):

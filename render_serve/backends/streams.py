@@ -18,9 +18,11 @@ from render_serve.dialects.logprobs import (
     read_token_logprobs,
 )
 from render_serve.dialects.tokens.reader import FINISH_REASONS
+from render_serve.fingerprint.differences import shared_prefix
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import FinishReason, SamplingParams, TokenDelta
-from render_serve.protocol.errors import RenderError, ServeError, refuse
+from render_serve.protocol.errors import RenderError, ServeError, Unavailable, refuse
+from render_serve.protocol.rendered import TokenIds
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 E = TypeVar("E", bound="Event")
@@ -48,6 +50,22 @@ def up_to_stop(delta: TokenDelta, stops: Collection[int], ends: Collection[int] 
     return delta
 
 
+class Misexpanded(Unavailable):
+    """An engine made other tokens of a prompt's images than we did."""
+
+
+def check_expansion(ours: TokenIds, theirs: Sequence[int] | int) -> None:
+    """`theirs` is the prompt that an engine says it runs, or only its length."""
+    length = theirs if isinstance(theirs, int) else len(theirs)
+    if length != len(ours):
+        how = f"its prompt has {length} tokens, and ours {len(ours)}"
+    elif not isinstance(theirs, int) and theirs != (ids := ours.tolist()):
+        how = f"its prompt leaves ours at token {shared_prefix(ids, theirs)}"
+    else:
+        return
+    raise Misexpanded(f"the worker expands an image another way: {how}")
+
+
 class Event(msgspec.Struct):
     """The fields by which any engine's event shows that it is an error."""
 
@@ -63,6 +81,8 @@ def _json_decoder(shape: type[E]) -> msgspec.json.Decoder[E]:
 class EventDecoder(ABC, Generic[E]):
     streams = True  # False: the reply is one JSON object, which stands for the only event.
     pauses = False  # The finish reason ends only this call, and another must carry on.
+    expected: TokenIds | None = None  # Set where the engine expands the prompt's images itself.
+    prompt_seen: Sequence[int] | int | None = None  # As first reported, if `expected` is set.
 
     def __init__(self, shape: type[E]) -> None:
         self._decode = _json_decoder(shape).decode
@@ -72,6 +92,12 @@ class EventDecoder(ABC, Generic[E]):
     @abstractmethod
     def read(self, event: E | None) -> TokenDelta | None:
         """None stands for `[DONE]`."""
+
+    def saw_prompt(self, reported: Sequence[int] | int | None) -> None:
+        """For an event that has the expanded prompt's IDs, or its length. Raises `Misexpanded`."""
+        if self.expected is not None and reported and self.prompt_seen is None:
+            self.prompt_seen = reported
+            check_expansion(self.expected, reported)
 
     def status_of(self, error: Json) -> int:
         """The HTTP status that an error event stands for. 400 blames the caller, 500 the worker."""
@@ -136,6 +162,7 @@ class _Details(msgspec.Struct):
 
 
 class Usage(msgspec.Struct):
+    prompt_tokens: Count | None = None
     prompt_tokens_details: _Details | None = None
 
 
@@ -143,6 +170,7 @@ class _Chunk(Event):
     choices: list[_Choice] = []
     usage: Usage | None = None
     prompt_logprobs: Any = None
+    prompt_token_ids: list[Count] | None = None
 
 
 class ChunkDecoder(EventDecoder[_Chunk]):
@@ -180,6 +208,8 @@ class ChunkDecoder(EventDecoder[_Chunk]):
             delta, self._last = self._last, None
             self.done |= delta is not None
         else:
+            if self.expected is not None:
+                self.saw_prompt(event.prompt_token_ids or (event.usage or Usage()).prompt_tokens)
             if event.usage and event.usage.prompt_tokens_details:
                 self._cached = event.usage.prompt_tokens_details.cached_tokens
             try:

@@ -5,20 +5,30 @@ import dataclasses
 import re
 from typing import Any
 
+import msgspec
 import orjson
 
-from render_serve.backends.backend import Backend, TokenCall, dumps, dumps_with_prompt, positive
+from render_serve.backends.backend import (
+    Backend,
+    TokenCall,
+    dumps,
+    dumps_with_prompt,
+    positive,
+    unexpanded_ids,
+)
 from render_serve.backends.client import JsonReply, ProbeError, WorkerFault
 from render_serve.backends.kv_transfer import HOLD, Transfer
-from render_serve.backends.profile import KV_TRANSFER, EventSource, Profile
+from render_serve.backends.profile import ESCAPED_IMAGES, IMAGES, KV_TRANSFER, EventSource, Profile
 from render_serve.backends.sampling import logit_bias, regex, shared_sampling
 from render_serve.backends.streams import ChunkDecoder
 from render_serve.dialects.fields import INT32_MAX
 from render_serve.dialects.registry import COMPLETIONS
 from render_serve.dialects.tokens.reader import GENERATE_PATH
+from render_serve.fingerprint.blocks import IMAGE_UUID_PREFIX
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import SamplingParams, StructuredOutputs, TokenDelta, TokenRequest
+from render_serve.protocol.errors import refuse
 
 # Processed logprobs are a flag of the whole server, which no route reveals.
 _CAPABILITIES = frozenset({"logprobs", "prompt_logprobs", "logit_bias", "min_tokens", "cache_salt"})
@@ -45,6 +55,7 @@ class Vllm(Backend):
     how_to_enable = ": start it with --enable-scale-out"
     load_gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
     excuses = re.compile("^The engine (?:is currently busy|has reached its prefill token backlog)")
+    takes_images = renders_images = True
     _generates = _publishes = _has_tokenizer = _is_rust = False
     _output_limit: int | None = None
 
@@ -66,8 +77,9 @@ class Vllm(Backend):
         self._publishes = events is not None
         _, metrics = await self.transport.fetch(self.url + "/metrics")
         root = self.card.get("root")
+        images = {IMAGES, ESCAPED_IMAGES} if self._generates else set()
         return Profile(
-            capabilities=_CAPABILITIES | constraints | _connector(metrics),
+            capabilities=_CAPABILITIES | constraints | images | _connector(metrics),
             waits_for_reasoning=waits,
             max_model_len=self.max_model_len,
             cache_tokens=_cache_tokens(metrics),
@@ -118,6 +130,12 @@ class Vllm(Backend):
             body = {**body, "messages": [*map(_with_reasoning, messages)]}
         return await super().tokenize(body)
 
+    def check_text(self, body: Json) -> None:
+        """It files an image under the `uuid` that comes with it, so a caller could swap ours."""
+        super().check_text(body)
+        if f'"uuid":"{IMAGE_UUID_PREFIX}'.encode() in msgspec.json.encode(body):
+            refuse("uuid", f"must not start with {IMAGE_UUID_PREFIX!r}, as the router's own do")
+
     def max_tokens(self, request: TokenRequest) -> int | None:
         return min(filter(None, (super().max_tokens(request), self._output_limit)), default=None)
 
@@ -142,7 +160,8 @@ class Vllm(Backend):
         sampling = SamplingParams(max_tokens=1, temperature=0)
         request = dataclasses.replace(request, sampling=sampling, stop_hints=())
         path, body = self._request(request, reports_reuse=self._publishes and not whole_cache)
-        body.pop("return_token_ids", None)  # It would send the prompt back.
+        if not request.images:
+            body.pop("return_token_ids", None)  # It would send the prompt back.
         return path, dumps_with_prompt(body | {"kv_transfer_params": HOLD}, request)
 
     async def decline(self, transfer: Transfer) -> None:
@@ -169,7 +188,7 @@ class Vllm(Backend):
         # The Rust server's generate route refuses any bias. A constraint goes there all the same,
         # since a reasoning parser might delay it on the other, and in silence.
         avoids = self._is_rust and sampling.logit_bias and sampling.structured_outputs is None
-        generates = self._generates and not avoids
+        generates = bool(request.images) or (self._generates and not avoids)
         if reports_reuse:
             key = "extra_args" if generates else "vllm_xargs"
             params[key] = {"kv_cache_report_mode": "full"}
@@ -180,7 +199,9 @@ class Vllm(Backend):
         }
         if generates:
             # Our constraints allow for reasoning themselves, so its parser must not delay them.
-            body |= {"token_ids": request.token_ids, "reasoning_ended": True}
+            body |= {"token_ids": unexpanded_ids(request), "reasoning_ended": True}
+            if request.images:  # The reply then shows what it made of them.
+                body |= {"content_parts": _image_parts(request), "return_token_ids": True}
             return GENERATE_PATH, body | {"sampling_params": params}
         body |= {"prompt": request.token_ids, "return_token_ids": True}
         return COMPLETIONS.path, body | {"return_tokens_as_token_ids": True} | params
@@ -210,6 +231,13 @@ class _OnlyScores(_WithScores):
     def read(self, event: Any) -> TokenDelta | None:
         delta = super().read(event)
         return delta and delta._replace(token_ids=[], logprobs=None)
+
+
+def _image_parts(request: TokenRequest) -> list[Json]:
+    files = (image.file for image in request.images)
+    return [
+        {"type": "image_url", "url": f.url, "uuid": IMAGE_UUID_PREFIX + f.digest} for f in files
+    ]
 
 
 def _with_reasoning(message: Any) -> Any:

@@ -3,11 +3,14 @@
 Of its renderer it uses only the files and the settings. transformers runs the template.
 """
 
+import base64
 import functools
+import io
 import json
 
 import jinja2
 from aiohttp import web
+from PIL import Image, ImageOps
 from tokenizers import Tokenizer
 
 from tests.support.fake_workers import (
@@ -129,14 +132,16 @@ class FakeVllm(FakeWorker):
         tokens = self.output(body, prompt, params["max_tokens"])
         choices = list(self._choices(tokens, params, as_text=request.path == COMPLETIONS))
         head = {"model": self.model} if request.path == COMPLETIONS else {"request_id": "r"}
+        shown = {"prompt_token_ids": prompt} if body.get("content_parts") else {}
         if not streams:
-            (choice,), reply = choices, {**head, "usage": CACHED}
+            (choice,), reply = choices, {**head, **shown, "usage": CACHED}
             # The Rust server's tables are in no order.
             best, own = ({"logprob": -n, "rank": n, "decoded_token": None} for n in (1, 2))
             scores = [None, *({str(BEST): best, str(token): own} for token in prompt[1:])]
             (choice if request.path == COMPLETIONS else reply)["prompt_logprobs"] = scores
             return web.json_response(reply | {"choices": [choice]})
         events = [event({**head, "choices": [choice]}) for choice in choices]
+        events[0] = event({**head, **shown, "choices": choices[:1]})
         usage = event({**head, "choices": [], "usage": CACHED})
         return await self.stream(request, [*events, usage, DONE])
 
@@ -201,7 +206,56 @@ class FakeNixlVllm(FakeVllm):
             "of_a_later_release": [1 << 70, None],
         }
         self.held.append(held)
-        return web.json_response({"choices": [{"token_ids": tokens}], "kv_transfer_params": held})
+        reply = {"choices": [{"token_ids": tokens}], "usage": {"prompt_tokens": len(prompt)}}
+        return web.json_response(reply | {"kv_transfer_params": held})
+
+
+class FakeVisionVllm(FakeNixlVllm):
+    """It counts by its renderer's processor. `test_vllm_images.py` runs the real one."""
+
+    most_images = 999
+    rotates = True
+    odd_width = None  # It counts an image of this width as one of half the width.
+
+    def __init__(self, renderer, model="m"):
+        super().__init__(renderer, model)
+        self.sizes = []  # Of each image that it was sent, with IDs or to render.
+
+    async def post(self, request, body):
+        if "image_url" in str(body.get("messages")):
+            assert body["mm_payload"] == "none"
+        return await super().post(request, body)
+
+    def _prompt(self, body):
+        urls, messages, placeholder = [], [], self.renderer.image_processor.placeholder
+        for message in body["messages"]:
+            if isinstance(parts := message.get("content"), list):
+                urls += [part["image_url"]["url"] for part in parts if "image_url" in part]
+                message = message | {"content": "".join(p.get("text", placeholder) for p in parts)}
+            messages.append(message)
+        text = super()._prompt(body | {"messages": messages})
+        first, *rest = text.split(placeholder, len(urls))
+        return first + "".join(map(str.__add__, self._expansions(urls), rest))
+
+    def _expansions(self, urls):
+        if len(urls) > self.most_images:
+            raise ValueError(f"At most {self.most_images} image(s) may be provided")
+        for url in urls:
+            image = Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
+            width, height = (ImageOps.exif_transpose(image) if self.rotates else image).size
+            self.sizes.append((width, height))
+            yield self.renderer.image_processor.expand(width >> (width == self.odd_width), height)
+
+    async def _generate(self, request, body, prompt, params):
+        try:
+            texts = list(self._expansions([part["url"] for part in body.get("content_parts", ())]))
+        except (OSError, ValueError) as refusal:
+            return error(400, f"Failed to load image: {refusal}")
+        bare, expanded = self._tokenizer.token_to_id(self.renderer.image_processor.placeholder), []
+        for token in prompt:
+            is_image = token == bare and texts
+            expanded += self._tokenizer.encode(texts.pop(0)).ids if is_image else [token]
+        return await super()._generate(request, body, expanded, params)
 
 
 _VARIABLES = (

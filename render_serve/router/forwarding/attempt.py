@@ -14,7 +14,7 @@ from render_serve.backends.client import WorkerFault, error_of
 from render_serve.backends.connections import Connections
 from render_serve.backends.exchange import Exchange
 from render_serve.backends.ours import Ours
-from render_serve.backends.streams import Event, EventDecoder
+from render_serve.backends.streams import Event, EventDecoder, Misexpanded
 from render_serve.dialects.tokens.writer import DATE_HEADER
 from render_serve.dialects.writing import ERROR_TYPES
 from render_serve.protocol.conversation import Json
@@ -117,6 +117,12 @@ class Attempt:
             unloaded = fault.status == 404 and self.lease.keys.adapter is not None
             stale = fault.kind in ("stale", "unreachable") and not unloaded
             self.worker.doubt(fault.summary, stale)
+
+    def misexpanded(self, error: Misexpanded) -> None:
+        """It is not demoted: every prompt is checked, and one odd picture would demote them all."""
+        metrics.MISMATCHES.labels("images").inc()
+        self.worker.note("images (a live request)", error.message)
+        self._end()
 
     def suspect(self, fault: WorkerFault) -> None:
         """Has it looked into whether the worker died, if this is how a death would show."""

@@ -7,9 +7,8 @@ from typing import Any
 from render_serve.backends.client import WorkerFault
 from render_serve.backends.connections import Connections
 from render_serve.backends.profile import Profile
-from render_serve.backends.streams import EventDecoder, next_delta
+from render_serve.backends.streams import EventDecoder, Misexpanded, next_delta
 from render_serve.pipeline.generation import Tappable, Weighted
-from render_serve.pipeline.overflow import reports_overflow
 from render_serve.protocol.conversation import Notice
 from render_serve.protocol.engine import (
     Origin,
@@ -35,7 +34,7 @@ from render_serve.router.forwarding.quarantine import Quarantine, SequenceGroup
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.pool.worker import Inspected, Worker
 from render_serve.router.scheduling.dispatch import Dispatcher
-from render_serve.router.scheduling.gate import Needs, capabilities_for, needs_of
+from render_serve.router.scheduling.gate import Needs, capabilities_for, decide, needs_of
 from render_serve.router.scheduling.lease import Lease
 
 
@@ -47,6 +46,7 @@ class Forwarder:
     index: KvIndex
     digest: str | None  # None: the router's own fingerprint is incomplete.
     max_retries: int
+    fallback: bool = True  # A worker that does not match may have the text.
     on_tokens: Callable[[Worker, Inspected, Origin | None], None]  # A worker has accepted IDs.
     replies: ReplyFormat
     paused: PausedPairs = dataclasses.field(default_factory=PausedPairs)
@@ -59,10 +59,18 @@ class Forwarder:
         if (needs.digest, hints) != (request.fingerprint, request.stop_hints):
             request = dataclasses.replace(request, fingerprint=needs.digest, stop_hints=hints)
         tries = _Retries(self, self.quarantine.group_of(request))
-        started = await tries.start(request, needs)
-        if isinstance(started, RelayedReply):
-            return started
-        return _Stream(self, request, needs, tries, *started)
+        while True:
+            started = await tries.start(request, needs)
+            if isinstance(started, RelayedReply):
+                return started
+            stream = _Stream(self, request, needs, tries, *started)
+            if not request.images:
+                return stream
+            try:
+                await stream.read_ahead()
+                return stream
+            except Misexpanded:
+                needs = tries.after_misexpansion(stream.attempt, needs)
 
     def _needs(self, request: TokenRequest) -> Needs:
         needs, shape = needs_of(request, self.digest), request.sampling.structured_outputs
@@ -114,6 +122,8 @@ class Forwarder:
             call = known.backend.call(leg, not self.index.wants_reports(attempt.worker.cache))
         except TypeError as error:  # Such as an integer in a schema that is too large for JSON.
             raise RenderError(f"the request cannot be written for the worker: {error}") from error
+        if leg.images and not known.profile.ours:
+            call.decoder.expected = leg.token_ids
         await attempt.send(call.path, call.body, request.trace_headers)
         if attempt.exchange.status == 200:
             return call.decoder
@@ -130,6 +140,7 @@ class _Retries:
         self._forwarder = forwarder
         self._failed: set[Worker] = set()
         self._full: set[Worker] = set()
+        self._misexpansions = 0
         self._in_a_row = 0
 
     def made_progress(self) -> None:
@@ -168,10 +179,23 @@ class _Retries:
                 attempt.close()
                 raise
 
+    def after_misexpansion(self, attempt: Attempt, needs: Needs) -> Needs:
+        """Its peers are likely to do the same, so they get the IDs only if text will not do."""
+        last = dataclasses.replace(needs, misexpanded=True)
+        as_text = decide(last, attempt.lease.known.profile, self._forwarder.fallback).mode
+        has_others = any(
+            w.in_service and w not in self.group.workers for w in self._forwarder.quarantine.workers
+        )
+        self._misexpansions += 1
+        if as_text or not has_others or self._misexpansions > self._forwarder.max_retries:
+            return last
+        self._failed.add(attempt.worker)
+        return needs
+
     def count(self, attempt: Attempt, fault: WorkerFault) -> None:
         """Ends the attempt. Raises `ServeError` if it was the last one allowed."""
         said, fault = fault, attempt.excused(fault)
-        if fault is not said and reports_overflow(fault.message):
+        if fault is not said and attempt.lease.known.backend.blames_request(fault.message):
             attempt.close()
             raise RenderError(fault.message)
         attempt.fail(fault)
@@ -201,6 +225,7 @@ class _Stream(Tappable, Weighted):
         self.headers = self._attempt.headers
         self._output: list[int] = []
         self._before_leg = 0  # How much of the output there was when the latest leg was sent.
+        self._read_ahead: AsyncIterator[TokenDelta] | None = None
 
     @property
     def warnings(self) -> Sequence[Notice]:
@@ -210,7 +235,24 @@ class _Stream(Tappable, Weighted):
         profile, adapter = self._attempt.lease.known.profile, self._request.adapter
         return profile.weights, profile.adapters.get(adapter) if adapter else None
 
-    async def __aiter__(self) -> AsyncIterator[TokenDelta]:
+    @property
+    def attempt(self) -> Attempt:
+        return self._attempt
+
+    async def read_ahead(self) -> None:
+        """Waits for the first delta, before which an engine tells what it made of the images."""
+        deltas = self._deltas()
+        try:
+            self._read_ahead = _chained(await anext(deltas), deltas)
+        except BaseException:
+            self._attempt.close()
+            raise
+        self.headers = self._attempt.headers
+
+    def __aiter__(self) -> AsyncIterator[TokenDelta]:
+        return self._read_ahead or self._deltas()
+
+    async def _deltas(self) -> AsyncIterator[TokenDelta]:
         is_due = False  # Whether a leg is yet to be sent.
         while True:
             attempt = self._attempt
@@ -235,6 +277,9 @@ class _Stream(Tappable, Weighted):
                 if not (is_due := await attempt.recovers_from(fault)):
                     await self._fail_over(fault)
                 continue
+            except Misexpanded as error:
+                attempt.misexpanded(error)
+                raise
             except RenderError as error:
                 await attempt.recovers_from(error)
                 # SGLang refuses a grammar in its stream, and a delayed one is sent only now.
@@ -337,3 +382,9 @@ class _Stream(Tappable, Weighted):
         metrics.FAILOVERS.inc()
         if self._closed:
             self._attempt.close()
+
+
+async def _chained(first: TokenDelta, rest: AsyncIterator[TokenDelta]) -> AsyncIterator[TokenDelta]:
+    yield first
+    async for delta in rest:
+        yield delta

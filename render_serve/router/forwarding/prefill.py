@@ -15,6 +15,7 @@ from prometheus_client import Counter
 from render_serve.backends.client import WorkerFault
 from render_serve.backends.connections import Connections
 from render_serve.backends.kv_transfer import Transfer, read_transfer
+from render_serve.backends.streams import Misexpanded, check_expansion
 from render_serve.backends.vllm import Vllm
 from render_serve.protocol.engine import TokenRequest
 from render_serve.protocol.errors import ServeError
@@ -111,6 +112,8 @@ class DecodeAttempt(Attempt):
             self._paused.add(self.worker, leg.worker, what)
         except WorkerFault as fault:
             leg.fail(leg.excused(fault))
+        except Misexpanded as error:
+            leg.misexpanded(error)
         except ServeError:
             log.info("worker %s refused a prefill leg", leg.worker.url)
         finally:
@@ -173,6 +176,8 @@ async def _run(leg: Attempt, request: TokenRequest, whole_cache: bool) -> Transf
     if leg.exchange.status != 200:
         raise await leg.exchange.error()
     transfer = read_transfer(await leg.exchange.read_all())
+    if request.images and transfer.prompt:
+        check_expansion(request.token_ids, transfer.prompt)
     leg.first_output()
     leg.count_routed()
     return transfer

@@ -107,7 +107,8 @@ class SequenceGroup:
         if first.origin is not None:
             return xxh3_128(first.origin.body, _SEED).intdigest()
         digest = xxh3_128(first.token_ids.tobytes(), _SEED)
-        digest.update(ascii((first.sampling, first.cache_salt, first.adapter)).encode())
+        images = [image.file.digest for image in first.images]
+        digest.update(ascii((first.sampling, first.cache_salt, first.adapter, images)).encode())
         return digest.intdigest()
 
 

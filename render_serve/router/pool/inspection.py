@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections import deque
 from collections.abc import Sequence
 
 from render_serve.backends.backend import Backend, Unprobeable
@@ -9,7 +10,7 @@ from render_serve.backends.client import ProbeError, Transport, WorkerFault
 from render_serve.backends.grading import Grader
 from render_serve.backends.listing import Listing
 from render_serve.backends.ours import Ours
-from render_serve.backends.profile import EventSource, Grade, Profile
+from render_serve.backends.profile import IMAGES, EventSource, Grade, Profile
 from render_serve.backends.registry import detect
 from render_serve.backends.vllm import Unknown
 from render_serve.fingerprint.differences import explain, printable
@@ -23,6 +24,7 @@ from render_serve.router.router_options import Target
 log = logging.getLogger(__name__)
 
 _NAMES = ("router", "worker")
+_PROCESSES = 1024
 
 
 class Inspector:
@@ -80,6 +82,8 @@ class _ModelGrader:
         self.model = model
         self._strict = strict
         self._grader = Grader(model)
+        # The URLs and boot IDs of those that have passed the probes of images.
+        self._took_images: deque[tuple[str, str | None]] = deque(maxlen=_PROCESSES)
 
     async def grade(self, target: Target, backend: Backend, profile: Profile) -> Inspected:
         if graded := await self._graded(target, backend, profile):
@@ -96,10 +100,18 @@ class _ModelGrader:
         if target.digest is not None:
             stated = dataclasses.replace(profile, digests=(target.digest,), grade=Grade.STATED)
             if self.model.manifest.accepts(target.digest):
-                return stated
+                return await self._with_images_tried(backend, stated)
             why = f"its stated digest is not the router's, {self.model.manifest.digest}"
             return dataclasses.replace(stated, grade=Grade.MISMATCHED, explanation=why)
         return None
+
+    async def _with_images_tried(self, backend: Backend, profile: Profile) -> Profile:
+        """A digest does not say that an engine was started so as to take images."""
+        report = await self._grader.grade_images(backend)
+        if not report.failures:
+            return profile
+        capabilities, why = profile.capabilities - {IMAGES}, "\n".join(report.lines(_NAMES))
+        return dataclasses.replace(profile, capabilities=capabilities, explanation=why)
 
     async def _compared(self, backend: Ours, profile: Profile) -> Profile:
         if any(map(self.model.manifest.accepts, profile.digests)):
@@ -120,13 +132,17 @@ class _ModelGrader:
         return dataclasses.replace(profile, grade=Grade.MISMATCHED, explanation="\n".join(lines))
 
     async def _probed(self, backend: Backend, profile: Profile) -> Inspected:
+        boot_id = (await backend.poll()).boot_id if self.model.renderer.image_processor else None
+        again = (backend.url, boot_id) in self._took_images
         try:
-            report = await self._grader.grade(backend, strict=self._strict)
+            report = await self._grader.grade(backend, strict=self._strict, again=again)
         except Unprobeable as error:
             why = (
                 f"{error}; to vouch for it, put ,digest={self.model.manifest.digest} after its URL"
             )
             return Inspected(backend, dataclasses.replace(profile, explanation=why))
+        if boot_id and not again and Feature.IMAGES in report.passed:
+            self._took_images.append((backend.url, boot_id))
         escapes = Feature.CONTROL_TEXT in report.passed.difference(report.habits)
         profile = dataclasses.replace(
             profile,

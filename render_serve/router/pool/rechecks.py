@@ -52,7 +52,8 @@ class Rechecks:
         await asyncio.gather(*self._running.values(), return_exceptions=True)
 
     async def _run(self, worker: Worker, known: Inspected, origin: Origin) -> None:
-        probe = Probe("live", None, origin.path, json.loads(origin.body))
+        feature = Feature.IMAGES if Feature.IMAGES in origin.features else None
+        probe = Probe("live", feature, origin.path, json.loads(origin.body))
         try:
             outcome = await check_live(
                 self._model, known.backend, known.predicted, probe, origin.date

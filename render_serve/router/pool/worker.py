@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -109,6 +109,14 @@ class Worker:
         if self.state is State.UP:
             self.become(State.CHECKING, detail)
         self.wake.set()
+
+    def note(self, subject: str, detail: str) -> None:
+        """Logs it, and adds it to the explanation, once for each subject and inspection."""
+        if (known := self.known) is None or subject in (said := known.profile.explanation):
+            return
+        log.warning("worker %s: %s: %s", self.url, subject, detail)
+        explanation = f"{said}\n{subject}: {detail}".lstrip()
+        self.known = known._replace(profile=replace(known.profile, explanation=explanation))
 
     def take_report(self, report: LoadReport, requests_before: int, tokens_before: int) -> None:
         """The report was made at some time during the poll, so own load is the larger end's."""

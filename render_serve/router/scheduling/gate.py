@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Literal, NamedTuple, TypeAlias
 
-from render_serve.backends.profile import Grade, Profile
+from render_serve.backends.profile import ESCAPED_IMAGES, IMAGES, Grade, Profile
 from render_serve.dialects.fields import quoted
 from render_serve.protocol.engine import SamplingParams, TokenRequest
 from render_serve.protocol.errors import NotFound, Overloaded, RenderError, ServeError, Unavailable
@@ -13,6 +13,7 @@ from render_serve.protocol.rendered import Feature
 from render_serve.router.pool.worker import State, Worker
 
 Mode: TypeAlias = Literal["tokens", "text"]
+_TEXT = frozenset({Feature.TEXT})
 _CAUSES = {
     "other_model": "serves another model",
     "prefill_only": "has role=prefill",
@@ -22,6 +23,7 @@ _CAUSES = {
     "capability": "does not support {}",
     "fingerprint_mismatch": "has another render fingerprint",
     "probe_failed": "renders '{}' differently",
+    "misexpanded": "may make other tokens of its {}, as one of them did",
     "unprobed": "cannot be probed",
     "inexact": "cannot be sent these IDs, which nothing vouches for",
     "media": "cannot be sent media with token IDs",
@@ -30,7 +32,7 @@ _CAUSES = {
     "(--control-tokens parse allows that)",
 }
 _PARAMS = {
-    "media": "messages",
+    **dict.fromkeys(("media", IMAGES, ESCAPED_IMAGES), "messages"),
     "processed_logprobs": "logprobs_mode",
     **dict.fromkeys(("regex", "grammar", "delayed_grammar", "early_grammar"), "structured_outputs"),
 }
@@ -49,11 +51,12 @@ class Needs:
     digest: str | None  # None: the IDs are not exact, or nothing can vouch for them.
     length: int
     adapter: str | None = None
-    features: frozenset[Feature] = frozenset({Feature.TEXT})
+    features: frozenset[Feature] = _TEXT
     capabilities: frozenset[str] = frozenset()
     has_text: bool = False
     needs_ids: str | None = None  # The field for whose sake the text must not be sent.
     escaped: bool = False
+    misexpanded: bool = False  # A stock engine made other tokens of its images.
     early_grammar: bool = False  # Its constraint applies before the reasoning has ended.
     weights: str | None = None  # Set for a mid-stream failover.
     prefill: bool = False  # It is the first leg of a request that is split.
@@ -71,13 +74,25 @@ _kind = attrgetter(*(f.name for f in fields(Needs) if f.name not in ("length", "
 def needs_of(request: TokenRequest, own_digest: str | None) -> Needs:
     digest, length = request.fingerprint or own_digest, len(request.token_ids)
     adapter, capabilities = request.adapter, capabilities_for(request.sampling, request.cache_salt)
-    if (origin := request.origin) is None:
-        return Needs(digest=digest, length=length, adapter=adapter, capabilities=capabilities)
+    origin = request.origin
+    features = origin.features | _TEXT if origin else _TEXT
+    if request.images or Feature.IMAGES in features:
+        # Beside media that was left out they only add to the count, and a cut may have left none.
+        are_sent = request.images and Feature.MEDIA not in features
+        features = features | {Feature.IMAGES} if are_sent else features - {Feature.IMAGES}
+    if origin is None:
+        return Needs(
+            digest=digest,
+            length=length,
+            adapter=adapter,
+            features=features,
+            capabilities=capabilities,
+        )
     return Needs(
         digest=digest if origin.exact and own_digest else None,
         length=length,
         adapter=adapter,
-        features=origin.features | {Feature.TEXT},
+        features=features,
         capabilities=capabilities,
         has_text=origin.relayable,
         needs_ids=origin.needs_ids,
@@ -131,7 +146,7 @@ def decide(needs: Needs, profile: Profile, fallback: bool) -> Decision:
         return Decision(None, "context_length", str(profile.max_model_len))
     ours = profile.ours
     media = Feature.MEDIA in needs.features
-    lacking = "media" if media else min(needs.capabilities - profile.capabilities, default=None)
+    lacking = "media" if media else min(_lacking(needs, profile), default=None)
     if needs.early_grammar and profile.waits_for_reasoning:
         lacking = lacking or "early_grammar"
     # A stock engine may do more on its own routes than we can ask of it with IDs. Ours cannot.
@@ -155,6 +170,14 @@ def decide(needs: Needs, profile: Profile, fallback: bool) -> Decision:
     return objection._replace(mode="text")
 
 
+def _lacking(needs: Needs, profile: Profile) -> frozenset[str]:
+    wanted = needs.capabilities
+    if Feature.IMAGES in needs.features:
+        at_risk = needs.escaped and IMAGES in profile.capabilities and not profile.ours
+        wanted |= {ESCAPED_IMAGES if at_risk else IMAGES}
+    return wanted - profile.capabilities
+
+
 def _objection(needs: Needs, profile: Profile) -> Decision | None:
     """Why this worker is not known to have our vocabulary, template and settings."""
     if profile.grade is Grade.UNPROBED:
@@ -167,9 +190,12 @@ def _objection(needs: Needs, profile: Profile) -> Decision | None:
     elif needs.digest not in profile.digests:
         return Decision(None, "fingerprint_mismatch")
     if profile.features:
-        failed = [f for f in needs.features if f != Feature.MEDIA and not profile.features.get(f)]
-        if failed:
+        # An engine that cannot be sent images beside IDs has not been found to differ on them.
+        moot = {Feature.MEDIA, *(() if IMAGES in profile.capabilities else (Feature.IMAGES,))}
+        if failed := [f for f in needs.features - moot if not profile.features.get(f)]:
             return Decision(None, "probe_failed", min(failed).value)
+    if needs.misexpanded and not profile.ours:
+        return Decision(None, "misexpanded", IMAGES)
     return None
 
 

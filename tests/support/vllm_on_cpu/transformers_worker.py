@@ -2,8 +2,8 @@
 
 vLLM's HTTP server, renderer, scheduler, block manager, grammars and KV events are the real ones.
 Only the forward pass and the sampler are replaced. Temperature, seeds, `logit_bias`, `min_tokens`,
-grammar masks and logprobs work. Other sampling settings, images and adapters are accepted, and
-have no effect on the output.
+grammar masks and logprobs work, and so do SmolVLM's images, from the pixels that vLLM prepared.
+Other sampling settings and adapters are accepted, and have no effect on the output.
 
 This runs in vLLM's environment, not in ours.
 """
@@ -20,8 +20,9 @@ MOST_LOGPROBS = 20
 
 
 class Sequence:
-    def __init__(self, ids, params):
+    def __init__(self, ids, params, images):
         self.ids, self.params, self.cache = list(ids), params, DynamicCache()
+        self.images = images
         self.prompt_length = len(self.ids)
         self.random = torch.Generator()
         self.random.seed() if params.seed is None else self.random.manual_seed(params.seed)
@@ -52,6 +53,9 @@ class Worker(WorkerBase):
     def init_device(self):
         torch.set_num_threads(1)
         self.sequences, self.adapters = {}, set()
+        # By vLLM's identifier, as in its own caches. It sends no pixels for blocks that it has
+        # cached, and here those are computed again.
+        self.pixels, self.embeddings = {}, {}
 
     def load_model(self, **_):
         vision = self.model_config.is_multimodal_model
@@ -98,15 +102,38 @@ class Worker(WorkerBase):
         running = step.scheduled_cached_reqs
         done = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         for new in step.scheduled_new_reqs:
-            self.sequences[new.req_id] = Sequence(new.prefill_token_ids, new.sampling_params)
+            images = new.mm_features
+            self.sequences[new.req_id] = Sequence(
+                new.prefill_token_ids, new.sampling_params, images
+            )
+            self.pixels |= {image.identifier: image.data for image in images if image.data}
             done[new.req_id] = new.num_computed_tokens
         self.ends = {name: done[name] + count for name, count in step.num_scheduled_tokens.items()}
         return None if self.ends else ModelRunnerOutput(req_ids=[])
 
     def logits(self, name, sequence, keep):
         """Runs the tokens that its cache lacks. `keep` counts the last positions, and 0 is all."""
-        ids = torch.tensor([sequence.ids[sequence.cache.get_seq_length() :]])
-        return self.model(ids, past_key_values=sequence.cache, logits_to_keep=keep).logits[0]
+        done = sequence.cache.get_seq_length()
+        inputs = self.model.get_input_embeddings()(torch.tensor(sequence.ids[done:]))
+        for image in sequence.images:
+            place = image.mm_position
+            at = torch.arange(place.offset, place.offset + place.length) - done
+            at = at if place.is_embed is None else at[place.is_embed]
+            if at[-1] >= 0:
+                inputs[at[at >= 0]] = self.embed(image.identifier)[at >= 0]
+        cache = sequence.cache
+        output = self.model(inputs_embeds=inputs[None], past_key_values=cache, logits_to_keep=keep)
+        return output.logits[0]
+
+    def embed(self, identifier):
+        if identifier not in self.embeddings:
+            data = self.pixels[identifier].get_data()
+            pixels, mask = data["pixel_values"], data["pixel_attention_mask"]
+            if pixels.dtype == torch.uint8:  # vLLM has left the scaling to the device.
+                pixels = pixels / 127.5 - 1
+            found = self.model.get_image_features(pixels[None], mask[None]).pooler_output
+            self.embeddings[identifier] = torch.cat(list(found))
+        return self.embeddings[identifier]
 
     @torch.inference_mode()
     def sample_tokens(self, grammar):
