@@ -31,6 +31,7 @@ class Batch:
     block_tables: Tensor  # [S, blocks]
     max_query_len: int
     max_context_len: int  # An upper bound.
+    embeddings: Tensor | None = None  # Float32 [rows, H]. The token ID `~row` stands for a row.
 
 
 class KVCache(NamedTuple):
@@ -112,6 +113,16 @@ class Kernels(ABC):
         """Adds `scale * x` to the float32 `residual` in place and returns its norm."""
 
     @abstractmethod
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        """As `add_rms_norm`, but the mean is taken out first, and the float32 `bias` added last."""
+
+    @abstractmethod
+    def gelu_linear(self, x: Tensor, layer: Linear) -> Tensor:
+        """`linear`, then GELU in its tanh form."""
+
+    @abstractmethod
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """[T, 2I], gate first, to silu(gate) * up."""
 
@@ -134,11 +145,13 @@ class Kernels(ABC):
         scale: float,
         window: int | None = None,
         sinks: Tensor | None = None,
+        causal: bool = True,
     ) -> Tensor:
-        """Causal attention over the pages, shaped like `q`.
+        """Attention over the pages, shaped like `q`.
 
-        A token sees the last `window` positions, its own included. `sinks` is a float32 logit
-        for each head that takes part in the softmax and has no value.
+        A token sees the last `window` positions, its own included. Without `causal` it sees its
+        whole sequence, and there may be no window. `sinks` is a float32 logit for each head that
+        takes part in the softmax and has no value.
         """
 
     @abstractmethod
@@ -156,8 +169,17 @@ class Kernels(ABC):
     def gated_linear(self, x: Tensor, layer: Linear) -> Tensor:
         return self.swiglu(self.linear(x, layer))
 
-    def embed(self, token_ids: Tensor, table: Linear, scale: float = 1.0) -> Tensor:
-        """Rows of a packed weight, scaled, in float32. A tied output layer needs no second copy."""
+    def embed(
+        self, token_ids: Tensor, table: Linear, scale: float = 1.0, batch: Batch | None = None
+    ) -> Tensor:
+        """Rows of a packed weight, scaled, in float32. A tied output layer needs no second copy.
+
+        A negative ID takes its row from the batch's `embeddings`, unscaled.
+        """
+        if batch is not None and batch.embeddings is not None:
+            given = batch.embeddings.index_select(0, (~token_ids).clamp(min=0))
+            found = self.embed(token_ids.clamp(min=0), table, scale)
+            return torch.where(token_ids[:, None] < 0, given, found)
         rows = table.weight.index_select(0, token_ids).float()
         return rows if scale == 1.0 else rows * scale
 

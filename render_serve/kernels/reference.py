@@ -50,6 +50,14 @@ class TorchKernels(Kernels):
     ) -> Tensor:
         return self.rms_norm(residual.add_(x, alpha=scale), weight, eps)
 
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        return F.layer_norm(residual.add_(x), weight.shape, weight, bias, eps).to(self.dtype)
+
+    def gelu_linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return F.gelu(self.linear(x, layer), approximate="tanh")
+
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
@@ -76,6 +84,7 @@ class TorchKernels(Kernels):
         scale: float,
         window: int | None = None,
         sinks: Tensor | None = None,
+        causal: bool = True,
     ) -> Tensor:
         out = torch.zeros_like(q)
         starts = batch.query_starts.tolist()
@@ -90,8 +99,9 @@ class TorchKernels(Kernels):
                 span = slice(first, min(first + stride, starts[row + 1]))
                 groups = torch.unflatten(q[span].float(), 1, (keys.shape[1], -1))
                 scores = torch.einsum("qhgd,khd->hgqk", groups, keys) * scale
-                age = batch.positions[span, None] - torch.arange(length, device=q.device)
-                scores.masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
+                if causal:
+                    age = batch.positions[span, None] - torch.arange(length, device=q.device)
+                    scores.masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
                 if sinks is not None:
                     sink = sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
                     scores = torch.cat([scores, sink], dim=-1)

@@ -26,7 +26,7 @@ def kernel_checks(device: torch.device) -> Cases:
     decode = [(0, 1), (1200, 1201), (0, 0), (127, 128)]
     small: dict[str, Check] = {
         "norms": partial(_norms, tokens=11, hidden=96),
-        "swiglu": partial(_swiglu, tokens=3, width=1100),
+        "activations": partial(_activations, tokens=3, width=1100),
         "attention, mixed": partial(_attention, shape=AttentionShape(6, 2, 24), spans=mixed),
         "attention, window and sinks": partial(
             _attention, shape=AttentionShape(4, 1, 16, window=150, sinks=True), spans=mixed
@@ -39,6 +39,9 @@ def kernel_checks(device: torch.device) -> Cases:
         ),
         "attention, large pages": partial(
             _attention, shape=AttentionShape(2, 2, 16), spans=mixed[:3], page=128, unused=3
+        ),
+        "attention, unmasked": partial(
+            _attention, shape=AttentionShape(2, 2, 24), spans=[(0, 150), (5, 9)], causal=False
         ),
         "routing, softmax": partial(_routing, experts=12, top_k=3, biased=False),
         "routing, sigmoid and bias": partial(_routing, experts=32, top_k=4, biased=True),
@@ -63,7 +66,7 @@ def _full_size() -> dict[str, Check]:
     batches = {"mixed": mixed, "decode": decode, "crowd": crowd, "agents": agents}
     checks: dict[str, Check] = {
         "norms of Llama 8B": partial(_norms, tokens=2049, hidden=4096),
-        "swiglu of Llama 8B": partial(_swiglu, tokens=513, width=14336),
+        "activations of Llama 8B": partial(_activations, tokens=513, width=14336),
         "routing of Qwen3 30B": partial(_routing, experts=128, top_k=8, biased=False),
         # A block of this shape has 2**14 elements.
         "attention, past 2**31 elements": partial(
@@ -72,6 +75,10 @@ def _full_size() -> dict[str, Check]:
     }
     wide = partial(_attention, shape=AttentionShape(8, 1, 256), spans=agents)
     checks["attention, wide heads"] = wide
+    for name, heads, size, patches in (("SmolVLM 256M", 12, 64, 1024), ("SmolVLM 2B", 16, 72, 729)):
+        checks[f"attention of {name}'s tower"] = partial(
+            _attention, shape=AttentionShape(heads, heads, size), spans=[(0, patches)], causal=False
+        )
     for name, shape in (
         ("Llama 8B", inputs.LLAMA_8B),
         ("Qwen2 7B", inputs.QWEN2_7B),
@@ -108,7 +115,7 @@ def _compare(check: Check, device: torch.device, dtype: torch.dtype) -> str:
 
 def _norms(ours: Kernels, plain: Kernels, tokens: int, hidden: int) -> Pairs:
     x, residual = noise(ours, tokens, hidden), noise(plain, tokens, hidden)
-    weight, copy = noise(plain, hidden), residual.clone()
+    weight, bias, copy = noise(plain, hidden), noise(plain, hidden), residual.clone()
     heads = x.view(tokens, -1, 32)[:, 1:]  # Strided, like Qwen3's queries.
     return [
         (ours.rms_norm(residual, weight, 0.1), plain.rms_norm(residual, weight, 0.1)),
@@ -117,13 +124,24 @@ def _norms(ours: Kernels, plain: Kernels, tokens: int, hidden: int) -> Pairs:
             ours.add_rms_norm(x, residual, weight, 1e-5, 0.25),
             plain.add_rms_norm(x.float(), copy, weight, 1e-5, 0.25),
         ),
+        (
+            ours.add_layer_norm(x, residual.add_(3), weight, bias, 0.1),
+            plain.add_layer_norm(x.float(), copy.add_(3), weight, bias, 0.1),
+        ),
         (residual, copy),
     ]
 
 
-def _swiglu(ours: Kernels, plain: Kernels, tokens: int, width: int) -> Pairs:
+def _activations(ours: Kernels, plain: Kernels, tokens: int, width: int) -> Pairs:
     gate_up = noise(ours, tokens, 2 * width, scale=3)
-    return [(ours.swiglu(gate_up), plain.swiglu(gate_up.float()))]
+    x, weights = noise(ours, tokens, 16), (noise(ours, width, 16), noise(ours, width))
+    return [
+        (ours.swiglu(gate_up), plain.swiglu(gate_up.float())),
+        (
+            ours.gelu_linear(x, ours.pack_linear(*weights)),
+            plain.gelu_linear(x.float(), plain.pack_linear(*weights)),
+        ),
+    ]
 
 
 def _attention(
@@ -133,6 +151,7 @@ def _attention(
     spans: Spans,
     page: int = PAGE,
     unused: int = 0,
+    causal: bool = True,
 ) -> Pairs:
     """Our cache begins with `unused` blocks that the reference's lacks."""
     heads, kv_heads, size, window, has_sinks = shape
@@ -163,7 +182,7 @@ def _attention(
     for pages, expected in sides:
         pairs.append((pages.transpose(1, 2).nan_to_num(), expected.nan_to_num()))
         expected.copy_(pages.transpose(1, 2))  # From here both sides have the same rounded keys.
-    settings = (size**-0.5, window, sinks)
+    settings = (size**-0.5, window, sinks, causal)
     got = ours.attention(q, cache, shifted, *settings)
     return [*pairs, (got, plain.attention(q.float(), reference, batch, *settings))]
 

@@ -128,28 +128,40 @@ class CpuKernels(Kernels):
         )
         return KVCache(keys, values, block_size)
 
-    def embed(self, token_ids: Tensor, table: Linear, scale: float = 1.0) -> Tensor:
+    def embed(
+        self, token_ids: Tensor, table: Linear, scale: float = 1.0, batch: Batch | None = None
+    ) -> Tensor:
         out = _new((len(token_ids), table.in_features))
         arguments = (table.weight, table.in_features, table.out_features, float(scale))
-        return self._call("embed", out, *arguments, token_ids=token_ids.int())
+        return self._call("embed", out, *arguments, batch=batch, token_ids=token_ids.int())
 
-    def _linear(self, x: Tensor, layer: Linear, gated: bool) -> Tensor:
+    def _linear(self, x: Tensor, layer: Linear, gated: bool = False, gelu: bool = False) -> Tensor:
         inputs, outputs = layer.in_features, layer.out_features // (2 if gated else 1)
-        arguments = (*_rows(x, inputs), layer.weight, layer.bias, inputs, outputs, gated)
+        arguments = (*_rows(x, inputs), layer.weight, layer.bias, inputs, outputs, gated, gelu)
         return self._call("linear", _new((x.shape[0], outputs)), *arguments)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        return self._linear(x, layer, gated=False)
+        return self._linear(x, layer)
 
     def gated_linear(self, x: Tensor, layer: Linear) -> Tensor:
         return self._linear(x, layer, gated=True)
 
+    def gelu_linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return self._linear(x, layer, gelu=True)
+
     def _norm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        scale: float,
+        bias: Tensor | None = None,
     ) -> Tensor:
         groups, width = x.shape[1:-1].numel(), x.shape[-1]
         inputs = (*_rows(x, *x.shape[1:]), _floats(residual, x.numel()), _floats(weight, width))
-        return self._call("norm", _new(x.shape), *inputs, groups, width, float(eps), float(scale))
+        options = (_floats(bias, width), groups, width, float(eps), float(scale))
+        return self._call("norm", _new(x.shape), *inputs, *options)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._norm(x, None, weight, eps, 1.0)
@@ -158,6 +170,11 @@ class CpuKernels(Kernels):
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
     ) -> Tensor:
         return self._norm(x, residual, weight, eps, scale)
+
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        return self._norm(x, residual, weight, eps, 1.0, bias)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
@@ -181,10 +198,11 @@ class CpuKernels(Kernels):
         scale: float,
         window: int | None = None,
         sinks: Tensor | None = None,
+        causal: bool = True,
     ) -> Tensor:
         heads = q.shape[1]
         inputs = (*_rows(q, heads, cache.keys.shape[3]), heads, *_cache(cache), cache.block_size)
-        options = (window, _floats(sinks, heads), float(scale))
+        options = (window, causal, _floats(sinks, heads), float(scale))
         return self._call("attention", _new(q.shape), *inputs, *options, batch=batch)
 
     def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from render_serve.kernels.interface import Batch
 Argument = Tensor | int | float | None
 
 _OPERATION_BYTES = 128
-_STEP = struct.Struct("10q")
+_STEP = struct.Struct("12q")
 _FAILURES = {
     1: (MemoryError, "the cpu kernels ran out of memory"),
     2: (IndexError, "a token ID is outside the vocabulary"),
@@ -57,9 +57,10 @@ class Runner:
         if tokens == 0:
             return
         ids = 0 if token_ids is None else address(token_ids, torch.int32, tokens)
-        layout = [0] * 7
+        layout = [0] * 9
         if batch is not None:
             sequences, width = batch.block_tables.shape
+            given = batch.embeddings
             layout = [
                 address(batch.positions, torch.int32, tokens),
                 address(batch.slots, torch.int32, tokens),
@@ -68,6 +69,8 @@ class Runner:
                 address(batch.block_tables, torch.int32, sequences * width),
                 sequences,
                 width,
+                0 if given is None else address(given, torch.float32, given.numel()),
+                0 if given is None else given.numel(),
             ]
         step = _STEP.pack(self._threads, tokens, ids, *layout)
         if status := self._run(code, len(code) // _OPERATION_BYTES, step):

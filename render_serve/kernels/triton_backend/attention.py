@@ -76,7 +76,8 @@ def _begin(sinks, head, live, ROWS: tl.constexpr):
 def _prefill(
     q, keys, values, out, sinks, starts, lengths, tables, table_stride, sequences, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    WINDOW: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Sequence s owns the tiles from `starts[s] * GROUP // ROWS + s` on."""
     kv_head = tl.program_id(0) % KV_HEADS
@@ -105,12 +106,14 @@ def _prefill(
     start = 0
     if WINDOW:
         start = tl.maximum(past + top // GROUP + 1 - WINDOW, 0) // KEYS * KEYS
-    stop = past + tl.minimum((top + ROWS - 1) // GROUP + 1, count)
+    stop = past + count
+    if CAUSAL:
+        stop = past + tl.minimum((top + ROWS - 1) // GROUP + 1, count)
     peak, mass = _begin(sinks, head, token < count, ROWS)
     result, _ = _attend(
         tl.load(q + cell, live, 0.0), past + token, peak, mass, keys, values,
         tables + sequence.to(tl.int64) * table_stride, kv_head, start, stop, scale * _LOG2_E,
-        KV_HEADS, SIZE, PAGE, WINDOW, True, ROWS, KEYS, COLUMNS,
+        KV_HEADS, SIZE, PAGE, WINDOW, CAUSAL, ROWS, KEYS, COLUMNS,
     )  # fmt: skip
     tl.store(out + cell, result.to(out.dtype.element_ty), live)
 
@@ -198,6 +201,7 @@ def attention(
     scale: float,
     window: int | None,
     sinks: Tensor | None,
+    causal: bool,
     processors: int,
 ) -> Tensor:
     """`processors` is the number of the GPU's streaming multiprocessors."""
@@ -219,7 +223,8 @@ def attention(
         tile = Tile(128, 64, warps=8, stages=3) if narrow else wide
         _prefill[((tokens * group // tile.rows + sequences) * kv_heads,)](
             *pages, sinks, *layout, *tables, sequences, float(scale), **shared, **paging,
-            ROWS=tile.rows, KEYS=tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+            CAUSAL=causal, ROWS=tile.rows, KEYS=tile.columns,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         if tokens == sequences * batch.max_query_len:
             return out

@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from render_serve.kernels.interface import Batch, Experts, KernelsUnavailable, KVCache, Routing
+from render_serve.kernels.interface import (
+    Batch,
+    Experts,
+    KernelsUnavailable,
+    KVCache,
+    Linear,
+    Routing,
+)
 from render_serve.kernels.reference import TorchKernels
 from render_serve.kernels.triton_backend import rowwise
 from render_serve.kernels.triton_backend.attention import attention
@@ -46,15 +53,23 @@ class TritonKernels(TorchKernels):
         return KVCache(pages[0], pages[1], block_size)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return rowwise.rms_norm(x, None, weight, eps, 1.0, self.dtype)
+        return rowwise.norm(x, None, weight, None, eps, 1.0, self.dtype)
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
     ) -> Tensor:
-        return rowwise.rms_norm(x, residual, weight, eps, scale, self.dtype)
+        return rowwise.norm(x, residual, weight, None, eps, scale, self.dtype)
+
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        return rowwise.norm(x, residual, weight, bias, eps, 1.0, self.dtype)
+
+    def gelu_linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return rowwise.activate(self.linear(x, layer), gated=False)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        return rowwise.swiglu(gate_up)
+        return rowwise.activate(gate_up, gated=True)
 
     def rope_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch
@@ -69,8 +84,9 @@ class TritonKernels(TorchKernels):
         scale: float,
         window: int | None = None,
         sinks: Tensor | None = None,
+        causal: bool = True,
     ) -> Tensor:
-        return attention(q, cache, batch, scale, window, sinks, self._processors)
+        return attention(q, cache, batch, scale, window, sinks, causal, self._processors)
 
     def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
         return route(logits, routing, batch)

@@ -1,4 +1,4 @@
-"""Kernels that make one pass over each token: RMSNorm, SwiGLU, and RoPE with the KV write."""
+"""Kernels that make one pass over each token: norms, activations, and RoPE with the KV write."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
@@ -12,8 +12,8 @@ from render_serve.kernels.triton_backend.tiles import ceil_div, power_of_two
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _rms_norm(
-    x, residual, weight, out, rows, token_stride, eps, scale,
+def _norm(
+    x, residual, weight, bias, out, rows, token_stride, eps, scale,
     HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -24,21 +24,34 @@ def _rms_norm(
     if residual is not None:
         values = tl.load(residual + row * SIZE + column, live, 0.0) + values * scale
         tl.store(residual + row * SIZE + column, values, live)
+    if bias is not None:
+        values = tl.where(live, values - (tl.sum(values, 1) / SIZE)[:, None], 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1) / SIZE + eps)[:, None]
     values *= tl.load(weight + column, column < SIZE, 0.0)
+    if bias is not None:
+        values += tl.load(bias + column, column < SIZE, 0.0)
     tl.store(out + row * SIZE + column, values.to(out.dtype.element_ty), live)
 
 
-def rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: float, dtype: torch.dtype
+def norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    scale: float,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """`x` is [T, size] or [T, heads, size], and may be strided over T."""
+    """LayerNorm if there is a `bias`, else RMSNorm.
+
+    `x` is [T, size] or [T, heads, size], and may be strided over T.
+    """
     size = x.shape[-1]
     rows, columns = x.numel() // size, power_of_two(size)
     together = max(1, 1024 // columns)
     out = torch.empty(x.shape, dtype=dtype, device=x.device)
-    _rms_norm[(ceil_div(rows, together),)](
-        x, residual, weight, out, rows, x.stride(0), float(eps), float(scale),
+    _norm[(ceil_div(rows, together),)](
+        x, residual, weight, bias, out, rows, x.stride(0), float(eps), float(scale),
         HEADS=rows // len(x), SIZE=size, ROWS=together, COLUMNS=columns,
         num_warps=min(16, max(4, columns // 512)),
     )  # fmt: skip
@@ -46,20 +59,26 @@ def rms_norm(
 
 
 @triton.jit
-def _swiglu(gate_up, out, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+def _activate(x, out, GATED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     live = column < WIDTH
-    gate = tl.load(gate_up + token * 2 * WIDTH + column, live, 0.0).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, live, 0.0).to(tl.float32)
-    result = gate * tl.sigmoid(gate) * up
+    if GATED:
+        gate = tl.load(x + token * 2 * WIDTH + column, live, 0.0).to(tl.float32)
+        up = tl.load(x + token * 2 * WIDTH + WIDTH + column, live, 0.0).to(tl.float32)
+        result = gate * tl.sigmoid(gate) * up
+    else:  # (1 + tanh(y)) / 2 is sigmoid(2y).
+        value = tl.load(x + token * WIDTH + column, live, 0.0).to(tl.float32)
+        result = value * tl.sigmoid(1.59576912 * (value + 0.044715 * value * value * value))
     tl.store(out + token * WIDTH + column, result.to(out.dtype.element_ty), live)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    tokens, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty((tokens, width))
-    _swiglu[(tokens, ceil_div(width, 1024))](gate_up.contiguous(), out, WIDTH=width, COLUMNS=1024)
+def activate(x: Tensor, gated: bool) -> Tensor:
+    """SwiGLU if `gated`, else GELU in its tanh form."""
+    tokens, width = len(x), x.shape[1] // (2 if gated else 1)
+    out = x.new_empty((tokens, width))
+    grid = (tokens, ceil_div(width, 1024))
+    _activate[grid](x.contiguous(), out, GATED=gated, WIDTH=width, COLUMNS=1024)
     return out
 
 

@@ -43,8 +43,10 @@ def test_linear(cpu):
         x = strided(pick.choice(TOKENS), inputs)
         weight = numbers(outputs, inputs, scale=inputs**-0.5)
         bias = pick.choice([None, numbers(outputs)])
-        got = cpu.linear(x, cpu.pack_linear(weight, bias))
-        check(got, REFERENCE.linear(x, REFERENCE.pack_linear(weight, bias)))
+        ours, theirs = cpu.pack_linear(weight, bias), REFERENCE.pack_linear(weight, bias)
+        check(cpu.linear(x, ours), REFERENCE.linear(x, theirs))
+        x = x * pick.choice([1, 4])
+        check(cpu.gelu_linear(x, ours), REFERENCE.gelu_linear(x, theirs))
 
 
 def test_gated_linear(cpu):
@@ -63,6 +65,17 @@ def test_embed_reads_back_a_weight_packed_in_several_pieces(cpu):
     assert torch.equal(cpu.embed(ids, cpu.pack_linear(weight.bfloat16()), 12), weight[ids] * 12)
 
 
+def test_negative_ids_take_the_given_embeddings_unscaled(cpu):
+    weight, batch = numbers(9, 33), make_batch([(0, 4)], [[0]], 16)
+    batch.embeddings = given = torch.randn(3, 33)
+    ids = torch.tensor([~2, 8, ~0, 0]).int()
+    expected = torch.stack([given[2], weight[8] * 2, given[0], weight[0] * 2])
+    for kernels in (cpu, REFERENCE):
+        assert torch.equal(kernels.embed(ids, kernels.pack_linear(weight), 2, batch), expected)
+    with pytest.raises(IndexError, match="vocabulary"):
+        cpu.embed(ids - 1, cpu.pack_linear(weight), 2, batch)
+
+
 def test_norms(cpu):
     for pick in seeds(20):
         tokens, width = pick.choice(TOKENS), pick.choice(SIZES)
@@ -72,6 +85,9 @@ def test_norms(cpu):
         theirs = ours.clone()
         got = cpu.add_rms_norm(x, ours, weight, 1e-5, 0.25)
         check(got, REFERENCE.add_rms_norm(x, theirs, weight, 1e-5, 0.25))
+        check(ours, theirs)
+        x, rest = x + pick.choice([0, 30]), (weight, numbers(width), 0.1)
+        check(cpu.add_layer_norm(x, ours, *rest), REFERENCE.add_layer_norm(x, theirs, *rest), 1e-4)
         check(ours, theirs)
 
 
@@ -132,6 +148,7 @@ def test_rope_cache_and_attention(cpu):
         angles = torch.randn(530, size // 2)
         cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
         options = size**-0.5, pick.choice([None, 1, 9, 300]), pick.choice([None, numbers(heads)])
+        options += (options[1] is not None or pick.random() < 0.3,)  # Causal or not.
         shape = sum(needs) + 1, block_size, kv_heads, size
         ours, theirs = cpu.new_cache(*shape), REFERENCE.new_cache(*shape)
         for stale in (ours.keys, ours.values):

@@ -59,6 +59,16 @@ MODELS = {
     ),
     "odd-heads": config("llama", 3200, 8640, 32, 32, 100),
     "wide-heads": config("llama", 2048, 8192, 8, 1, 256),
+    **{
+        name: {"model_type": "idefics3", "scale_factor": scale,
+               "text_config": config("llama", 576, 1536, 9, 3, 64),
+               "vision_config": {"num_hidden_layers": 1, **tower}}
+        for name, scale, tower in [
+            ("smolvlm-256m", 4, {"hidden_size": 768, "num_attention_heads": 12,
+                                 "image_size": 512, "patch_size": 16}),
+            ("smolvlm-2b", 3, {"intermediate_size": 4304, "image_size": 384, "patch_size": 14}),
+        ]
+    },
 }  # fmt: skip
 STEPS = (
     *([(length - 1, length)] * count for length in (1, 1000) for count in (1, 3, 16, 200)),
@@ -116,6 +126,8 @@ def main(dtype, *names):
         for spans in STEPS:
             batch = make_batch(spans, [range(125)] * len(spans), 16, META)
             model.forward(batch.positions, batch, caches)
+        if model.tower:
+            model.tower.trial()
         serving = False
     name, logits = "sigmoid", torch.empty((len(batch.slots), 256), device=META, dtype=kernels.dtype)
     kernels.route(logits, Routing(8, "sigmoid", False, logits[0].float()), batch)

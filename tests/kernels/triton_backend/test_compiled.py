@@ -9,7 +9,7 @@ from tests.support.data import ROOT
 pytest.importorskip("triton")
 
 GEMMS = {"_prefill", "_decode", "_project"}
-OTHERS = {"_merge", "_rms_norm", "_swiglu", "_rope_and_cache", "_route", "_group", "_combine"}
+OTHERS = {"_merge", "_norm", "_activate", "_rope_and_cache", "_route", "_group", "_combine"}
 
 
 def compile_for_h100(dtype, *models):

@@ -18,7 +18,7 @@ typedef struct {
     const float *q;
     int64_t q_stride, query_heads;
     Cache cache;
-    int64_t block_size, window;
+    int64_t block_size, window, causal;
     const float *sinks;
     double scale;
 } Attention;
@@ -44,6 +44,7 @@ static Query query_of(const Job *job, const Band *band, int row) {
     uint32_t number = band->first_row + row, group = job->group;
     int64_t token = job->step->query_starts[band->sequence] + number / group;
     int64_t end = job->step->positions[token] + 1, window = job->op->window;
+    if (!job->op->causal) end = job->step->context_lens[band->sequence];
     int64_t first = window ? max(end - window, 0) : 0;
     return (Query){token, band->kv_head * group + number % group, first, end};
 }

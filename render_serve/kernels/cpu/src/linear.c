@@ -1,4 +1,4 @@
-// Linear layers, plain and gated, and rows of a packed weight as embeddings.
+// Linear layers, with or without an activation, and rows of a packed weight as embeddings.
 #include "gemm.h"
 #include "pool.h"
 #include "program.h"
@@ -9,7 +9,7 @@ typedef struct {
     int64_t x_stride;
     const word *weights;
     const float *bias;
-    int64_t inputs, outputs, gated;
+    int64_t inputs, outputs, gated, use_gelu;
 } Linear;
 
 typedef struct {
@@ -41,7 +41,7 @@ static void linear_task(const void *context, int64_t task, int64_t next) {
         float *out = op->out + (first + r) * op->outputs + column;
         for (int v = 0; v < vecs && v * LANES < remaining; v++) {
             vec y = op->gated ? activate(sums[r][v], sums[r][v + vecs], 0) : sums[r][v];
-            store_first(out + v * LANES, y, remaining - v * LANES);
+            store_first(out + v * LANES, op->use_gelu ? gelu(y) : y, remaining - v * LANES);
         }
     }
 }
@@ -72,6 +72,11 @@ static void embed_row(const void *context, int64_t token) {
     const Call *call = context;
     const Embed *op = call->op;
     int64_t id = call->step->token_ids[token], words = ceil_div(op->width, PER_WORD);
+    if (id < 0) {
+        const float *given = call->step->embeddings + ~id * op->width;
+        memcpy(op->out + token * op->width, given, op->width * sizeof(float));
+        return;
+    }
     const stored *column = op->weights + (id / PANEL * words * PANEL + id % PANEL) * PER_WORD;
     for (int64_t i = 0; i < op->width; i++) {
         stored value = column[i / PER_WORD * PANEL * PER_WORD + i % PER_WORD];
@@ -80,8 +85,9 @@ static void embed_row(const void *context, int64_t token) {
 }
 
 OPERATION(embed, Embed) {
+    int64_t lowest = -(step->embedded_numbers / op->width);
     for (int64_t token = 0; token < step->tokens; token++)
-        if (step->token_ids[token] < 0 || step->token_ids[token] >= op->vocabulary)
+        if (step->token_ids[token] < lowest || step->token_ids[token] >= op->vocabulary)
             return BAD_TOKEN;
     // Each number costs a cache line of its own.
     parallel_rows(step->tokens, op->width * LANES, embed_row, &(Call){step, op});

@@ -15,6 +15,8 @@ typedef struct {
     int64_t threads, tokens;
     const int32_t *token_ids, *positions, *slots, *query_starts, *context_lens, *block_tables;
     int64_t sequences, table_width;
+    const float *embeddings;
+    int64_t embedded_numbers;
 } Step;
 
 // program.py has a message for each.

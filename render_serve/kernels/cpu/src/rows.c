@@ -11,9 +11,30 @@ typedef struct {
     int64_t x_stride;
     float *residual;  // If set, it gains scale * x and is normalised in x's place.
     const float *weight;
+    const float *bias;  // If set, this is LayerNorm and not RMSNorm.
     int64_t groups, width;  // A row is `groups` vectors of `width`, each with its own norm.
     double eps, scale;
 } Norm;
+
+// The variance gets a pass of its own, since a large mean would cancel its digits.
+static void layer_norm(const Norm *op, float *out, const float *x) {
+    int64_t width = op->width;
+    vec sums = splat(0), squares = splat(0);
+    for (int64_t i = 0; i < width; i += LANES) sums += load_first(x + i, width - i);
+    float mean = sum_of(sums) / width;
+    for (int64_t i = 0; i < width; i += LANES) {
+        ivec inside = lane_numbers() < (int32_t)(width - i);
+        vec value = choose(inside, load_first(x + i, width - i) - mean, splat(0));
+        squares = multiply_add(value, value, squares);
+    }
+    float factor = 1 / sqrtf(sum_of(squares) / width + (float)op->eps);
+    for (int64_t i = 0; i < width; i += LANES) {
+        int64_t n = width - i;
+        vec value = (load_first(x + i, n) - mean) * factor;
+        value = multiply_add(value, load_first(op->weight + i, n), load_first(op->bias + i, n));
+        store_first(out + i, value, n);
+    }
+}
 
 static void norm_row(const void *context, int64_t token) {
     const Norm *op = context;
@@ -32,6 +53,10 @@ static void norm_row(const void *context, int64_t token) {
             squares = multiply_add(value, value, squares);
         }
         if (residual) x = residual;
+        if (op->bias) {
+            layer_norm(op, op->out + at, x);
+            continue;
+        }
         float factor = 1 / sqrtf(sum_of(squares) / width + (float)op->eps);
         for (int64_t i = 0; i < width; i += LANES) {
             vec value = load_first(x + i, width - i) * factor;

@@ -146,6 +146,9 @@ INLINE vec exponential(vec x) {
 
 INLINE vec sigmoid(vec x) { return 1 / (1 + exponential(-x)); }
 
+// The tanh form, since (1 + tanh(y)) / 2 is sigmoid(2y).
+INLINE vec gelu(vec x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
+
 // SwiGLU, or gpt-oss's variant if `limit` is set.
 INLINE vec activate(vec gate, vec up, float limit) {
     if (limit == 0) return gate * sigmoid(gate) * up;
