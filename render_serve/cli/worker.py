@@ -14,6 +14,7 @@ from render_serve.render.options import RenderOptions
 
 if TYPE_CHECKING:
     from render_serve.engine_worker.service.engine_thread import EngineThread
+    from render_serve.fingerprint.manifest import Manifest
     from render_serve.pipeline.model import ServedModel
 
 
@@ -29,6 +30,7 @@ def fetch_weights(model: str, revision: str | None) -> Path:
     from render_serve.render.loading.model_files import locate
 
     small_files = ["config.json", "generation_config.json", "tokenizer.json"]
+    small_files += ["preprocessor_config.json", "processor_config.json"]
     folder = locate(model, revision, small_files)
     if not any(folder.glob("model*.safetensors")):
         from render_serve.engine_worker.models.loader import load_config
@@ -56,7 +58,7 @@ def command(model: str, **values: Any) -> None:
     served = None if own.skip_tokenizer_init else load_model(model, options, rendering)
     identity = served or ModelIdentity(options.served_model_name or (model,), manifests[0])
     manifests = manifests or [identity.manifest]
-    thread, weights = _load(model, gather(EngineOptions, values), rendering, served)
+    thread, weights = _load(model, gather(EngineOptions, values), rendering, served, manifests)
 
     from render_serve.engine_worker.service.routes import worker_routes
     from render_serve.engine_worker.service.worker import Worker
@@ -73,11 +75,16 @@ def command(model: str, **values: Any) -> None:
 
 
 def _load(
-    model: str, options: EngineOptions, rendering: RenderOptions, served: "ServedModel | None"
+    model: str,
+    options: EngineOptions,
+    rendering: RenderOptions,
+    served: "ServedModel | None",
+    manifests: "list[Manifest]",
 ) -> "tuple[EngineThread, str]":
     """The engine on its thread, and the identity of its weights."""
     from render_serve.engine_worker.core.engine import TokenizerInfo
     from render_serve.engine_worker.core.loading import load_engine, weights_identity
+    from render_serve.engine_worker.models.loader import load_config
     from render_serve.engine_worker.service.engine_thread import EngineThread
 
     folder = fetch_weights(model, rendering.revision)
@@ -87,5 +94,10 @@ def _load(
     elif served is None and (path := folder / "tokenizer.json").is_file():
         vocabulary = TokenizerInfo(path.read_text("utf-8", "replace"))
     limit = rendering.max_model_len if isinstance(rendering.max_model_len, int) else None
-    thread = EngineThread(lambda: load_engine(folder, options, limit, vocabulary))
+    cutter = None
+    if tower := load_config(folder).vision:
+        from render_serve.engine_worker.models.pixels import load_cutter
+
+        cutter = load_cutter(folder, tower, manifests, rendering.mm_processor_kwargs or {})
+    thread = EngineThread(lambda: load_engine(folder, options, limit, vocabulary, cutter))
     return thread, weights_identity(folder, thread.engine.model.kernels.dtype)

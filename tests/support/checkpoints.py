@@ -80,6 +80,10 @@ def write_checkpoint(
             shutil.copyfile(model_folder(SMOL) / name, folder / name)
         overrides = {"vocab_size": 49152} | overrides
     config = tiny_config(model_type, dtype=str(dtype).removeprefix("torch."), **overrides)
+    return write_weights(folder, config, dtype, seed)
+
+
+def write_weights(folder, config, dtype=torch.float32, seed=0):
     weights = _Recorded(dtype, seed)
     Model(parse_config(config), weights, TorchKernels(torch.device("cpu"), dtype))
     (folder / "config.json").write_text(json.dumps(config))

@@ -8,7 +8,16 @@ import numpy as np
 import torch
 
 from render_serve.bench.gpu_check.inputs import Cases
-from render_serve.bench.gpu_check.models import TINY_GPT_OSS, TINY_QWEN3, Config, request, run
+from render_serve.bench.gpu_check.models import (
+    SMOLVLM_PART,
+    TINY_GPT_OSS,
+    TINY_IDEFICS3,
+    TINY_QWEN3,
+    Config,
+    NoiseCutter,
+    request,
+    run,
+)
 from render_serve.engine_worker.core.engine import Engine
 from render_serve.engine_worker.core.graphs import DecodeGraphs
 from render_serve.engine_worker.core.out_of_memory import StepOutOfMemory
@@ -19,12 +28,15 @@ from render_serve.engine_worker.sampling.sampler import pick_batched, pick_on_ho
 from render_serve.engine_worker.sampling.state import SamplingState
 from render_serve.kernels.select import select_kernels
 from render_serve.protocol.engine import SamplingParams
+from render_serve.protocol.images import ImageFile, ImageSpan
 
 
 def engine_checks(device: torch.device) -> Cases:
     yield "sampler", partial(_check_sampler, device)
     yield "engine, gpt-oss, float32", partial(_check_engine, TINY_GPT_OSS, device, torch.float32)
+    yield "engine, images, float32", partial(_check_images, TINY_IDEFICS3, device, torch.float32)
     if device.type == "cuda":
+        yield "engine, SmolVLM", partial(_check_images, SMOLVLM_PART, device, torch.bfloat16)
         yield "engine, Qwen3, bfloat16", partial(_check_engine, TINY_QWEN3, device, torch.bfloat16)
         yield "engine, a full GPU", partial(_check_full_gpu, device)
 
@@ -82,6 +94,34 @@ def _check_engine(config: Config, device: torch.device, dtype: torch.dtype) -> s
     if engine.graphs is None:
         raise AssertionError("no graphs were captured")
     return f"{len(errors)} logprobs within {max(errors):.1e}"
+
+
+def _check_images(config: Config, device: torch.device, dtype: torch.dtype) -> str:
+    """The prompt ends inside its image, and that token runs alone, as a graph's steps do."""
+    scores = []
+    for kernels in (
+        select_kernels("triton", device, dtype),
+        select_kernels("torch", "cpu", torch.float32),
+    ):
+        model = random_model(config, kernels)
+        tower = model.config.vision
+        assert tower is not None
+        prompt = [*range(17 - tower.tile_tokens % 16), *[tower.image_token_id] * tower.tile_tokens]
+        options = EngineOptions(
+            kv_cache_memory_bytes=16 << 20, max_num_seqs=2, max_num_batched_tokens=16
+        )
+        engine = Engine(model, options, cutter=NoiseCutter(tower.image_size))
+        if kernels.name == "triton" and device.type == "cpu":
+            engine.graphs = DecodeGraphs(model, engine.caches, 1, 400, lambda step: step)
+        image = ImageSpan(ImageFile("", 1, 1, ""), 1, len(prompt), tower.image_token_id, (), "")
+        one = request(prompt, max_tokens=2, logprobs=0, prompt_logprobs=0, logit_bias={7: 100.0})
+        first, second = run(engine, [replace(one, images=[image])])[0]
+        items = [*(first.prompt_logprobs or ()), *(first.logprobs or ()), *(second.logprobs or ())]
+        scores.append([item.chosen.logprob for item in items if item])
+    error = np.abs(np.subtract(scores[0], scores[1])).max()
+    if not error <= (1e-3 if dtype == torch.float32 else 0.15):
+        raise AssertionError(f"logprobs are off by up to {error:.2g}")
+    return f"{len(scores[0])} logprobs within {error:.1e}"
 
 
 def _check_full_gpu(device: torch.device) -> str:

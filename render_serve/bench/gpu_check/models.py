@@ -1,14 +1,16 @@
 """The models that the engine runs with random weights, and how requests are put to it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from render_serve.engine_worker.core.engine import Engine
 from render_serve.engine_worker.core.job import Job
+from render_serve.engine_worker.core.pictures import Pixels
 from render_serve.protocol.engine import SamplingParams, TokenDelta, TokenRequest
 from render_serve.protocol.errors import ServeError
+from render_serve.protocol.images import ImageSpan
 
 Config = Mapping[str, Any]
 
@@ -32,6 +34,40 @@ QWEN3_30B_PART = _config(
     "qwen3_moe", 4, 2048, 768, (32, 4, 128),
     vocab_size=151936, num_local_experts=128, num_experts_per_tok=8,
 )  # fmt: skip
+
+
+def _with_tower(text: Config, scale: int, **sizes: int) -> Config:
+    fixed = {"model_type": "idefics3", "image_token_id": 299, "scale_factor": scale}
+    return fixed | {"text_config": text, "vision_config": sizes}
+
+
+TINY_IDEFICS3 = _with_tower(
+    TINY_LLAMA, 2, num_hidden_layers=1, hidden_size=32, intermediate_size=32,
+    num_attention_heads=2, image_size=8, patch_size=2,
+)  # fmt: skip
+SMOLVLM_PART = _with_tower(
+    _config("llama", 2, 576, 1536, (9, 3, 64)), 4, num_hidden_layers=2, hidden_size=768,
+    num_attention_heads=12, image_size=512, patch_size=16,
+)  # fmt: skip
+
+
+class NoiseCutter:
+    """Gives every image one tile of noise, so that the check needs no Pillow."""
+
+    scale: Sequence[float] = (2 / 255,) * 3
+    shift: Sequence[float] = (-1.0,) * 3
+
+    def __init__(self, side: int) -> None:
+        self._shape = (1, side, side, 3)
+
+    def count(self, image: ImageSpan) -> int:
+        return 1
+
+    def check(self, image: ImageSpan) -> None:
+        pass
+
+    def cut(self, image: ImageSpan) -> Pixels:
+        return np.random.default_rng(image.start).integers(0, 256, self._shape, np.uint8)
 
 
 def request(tokens: Any, **sampling: Any) -> TokenRequest:

@@ -7,12 +7,18 @@ so the least recently used block is always a leaf and eviction never strands a d
 from array import array
 from bisect import bisect_left
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from render_serve.fingerprint.blocks import block_hashes, root_hash
+from render_serve.fingerprint.blocks import block_hashes, images_by_block, root_hash
+from render_serve.protocol.images import ImageSpan
+from render_serve.protocol.rendered import TokenIds
+
+# For each image that a block overlaps: its digest, and its start less the block's.
+BlockImages: TypeAlias = tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -22,6 +28,7 @@ class CachedBlock:
     tokens: bytes  # Native uint32.
     salt: str | None
     parent: "CachedBlock | None" = field(repr=False)
+    images: BlockImages = ()
     children: "set[CachedBlock]" = field(default_factory=set, repr=False)
 
 
@@ -36,6 +43,7 @@ class BlockTable:
 
     tokens: "array[int]"  # Type code "I".
     salt: str | None = None
+    images: dict[int, BlockImages] = field(default_factory=dict)  # By the block's index.
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     hashes: list[int] = field(default_factory=list)  # Of the full blocks seen so far.
     shared: int = 0  # How many leading blocks are in the cache.
@@ -61,6 +69,17 @@ class BlockPool:
     @property
     def available(self) -> int:
         return len(self._empty) + len(self._idle)
+
+    def new_table(
+        self, token_ids: TokenIds, salt: str | None, images: Sequence[ImageSpan] = ()
+    ) -> BlockTable:
+        """An empty one. Any thread may ask."""
+        table = BlockTable(array("I", token_ids.astype(np.uint32, copy=False).tobytes()), salt)
+        for image in images:
+            for index in images_by_block([image], self.block_size):
+                key = (image.file.digest, image.start - index * self.block_size)
+                table.images[index] = (*table.images.get(index, ()), key)
+        return table
 
     def cached(self) -> list[CachedBlock]:
         """The whole cache, parents first."""
@@ -121,8 +140,8 @@ class BlockPool:
             own = table.blocks[index]
             entry = self._by_hash.get(hashes[index])
             if entry is None:
-                tokens = self._tokens(table, index)
-                entry = CachedBlock(own, hashes[index], tokens, table.salt, parent)
+                tokens, images = self._tokens(table, index), table.images.get(index, ())
+                entry = CachedBlock(own, hashes[index], tokens, table.salt, parent, images)
                 self._store(entry)
             elif computed and self._holds(entry, table, index, parent):
                 self._hold(entry.block)
@@ -158,7 +177,12 @@ class BlockPool:
         if self._caching and len(table.tokens) - start >= self.block_size:
             parent = table.hashes[-1] if table.hashes else root_hash(table.salt)
             fresh = np.frombuffer(table.tokens[start:], np.uint32)
-            table.hashes += block_hashes(fresh, self.block_size, parent)
+            digests = {
+                at: [digest for digest, _ in images]
+                for at in range(len(fresh) // self.block_size if table.images else 0)
+                if (images := table.images.get(len(table.hashes) + at))
+            }
+            table.hashes += block_hashes(fresh, self.block_size, parent, digests)
         return table.hashes
 
     def _tokens(self, table: BlockTable, index: int) -> bytes:
@@ -172,6 +196,7 @@ class BlockPool:
             entry.parent is parent
             and entry.salt == table.salt
             and entry.tokens == self._tokens(table, index)
+            and entry.images == table.images.get(index, ())
         )
 
     def _hold(self, block: int) -> None:

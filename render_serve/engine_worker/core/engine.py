@@ -4,21 +4,21 @@ import logging
 import math
 import threading
 import time
-from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from render_serve.engine_worker.core.admission import check_request
 from render_serve.engine_worker.core.batching import lay_out, to_device
-from render_serve.engine_worker.core.block_pool import BlockPool, BlockTable
+from render_serve.engine_worker.core.block_pool import BlockPool
 from render_serve.engine_worker.core.graphs import DecodeGraphs, cuda_capture
-from render_serve.engine_worker.core.job import Chunk, Job
+from render_serve.engine_worker.core.image_encoder import ImageEncoder
+from render_serve.engine_worker.core.job import Chunk, Job, Tile
 from render_serve.engine_worker.core.out_of_memory import StepOutOfMemory, is_out_of_memory, remedy
+from render_serve.engine_worker.core.pictures import Cutter, Pictures
 from render_serve.engine_worker.core.scheduler import Scheduler
 from render_serve.engine_worker.core.sizing import count_blocks, new_caches, warm_up
 from render_serve.engine_worker.core.step_timer import StepTimer
@@ -29,7 +29,8 @@ from render_serve.engine_worker.sampling.grammar import GrammarCompiler
 from render_serve.engine_worker.sampling.sampler import sample, score
 from render_serve.engine_worker.sampling.state import SamplingState
 from render_serve.protocol.engine import FinishReason, PositionLogprobs, TokenDelta, TokenRequest
-from render_serve.protocol.errors import RenderError, ServeError, Unavailable
+from render_serve.protocol.errors import RenderError, ServeError, Unavailable, refuse
+from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import TokenIds
 
 logger = logging.getLogger(__name__)
@@ -64,8 +65,12 @@ class Engine:
         options: EngineOptions,
         vocabulary: TokenizerInfo | None = None,
         clock: Callable[[], float] = time.monotonic,
+        cutter: Cutter | None = None,
     ) -> None:
-        """Allocates the KV cache. Without `vocabulary` it refuses grammars. Raises `SetupError`."""
+        """Allocates the KV cache. Raises `SetupError`.
+
+        Without `vocabulary` it refuses grammars, and without `cutter` images.
+        """
         self.model = model
         self._clock = clock
         self._remedy = remedy(options, model.kernels.device)
@@ -93,7 +98,11 @@ class Engine:
         self.pool = BlockPool(blocks, options.block_size, options.enable_prefix_caching)
         # A GPU runs behind the host, so the host's clock does not time its steps.
         timer = None if on_gpu else StepTimer(model.config)
-        self.scheduler = Scheduler(self.pool, seqs, tokens, timer)
+        self.encoder: ImageEncoder | None = None
+        if model.tower and cutter:
+            pictures = Pictures(model.tower.config, cutter)
+            self.encoder = ImageEncoder(model, pictures, options.block_size, self.wake)
+        self.scheduler = Scheduler(self.pool, seqs, tokens, timer, self.encoder)
 
     @property
     def busy(self) -> bool:
@@ -111,7 +120,7 @@ class Engine:
         """`prepare`, for a caller that cannot block. It must await the grammar's verdict."""
         config, params, prompt = self.model.config, request.sampling, request.token_ids
         check_request(request, config.vocab_size, self.max_model_len)
-        grammar = None
+        grammar, tiles = None, self._tiles(request)
         if params.structured_outputs is not None:
             if self.grammars is None:
                 raise RenderError(
@@ -123,12 +132,14 @@ class Engine:
         wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
         return Job(
             request,
-            _table(prompt, request.cache_salt),
+            self.pool.new_table(prompt, request.cache_salt, request.images),
             sampling,
             prompt_len=len(prompt),
             max_len=min(len(prompt) + wanted, self.max_model_len),
             prompt_hash=hash(prompt.tobytes()),
             prompt_logprobs=[] if params.prompt_logprobs is None else [None],
+            tiles=tiles,
+            images_end=tiles[-1].end if tiles else 0,
         )
 
     def add(self, request: TokenRequest | Job) -> Job:
@@ -141,31 +152,56 @@ class Engine:
         """The job gives no more output. It may have ended already."""
         self.scheduler.remove(job)
 
-    def truncate(self, token_ids: TokenIds, keep: int, cache_salt: str | None = None) -> int:
+    def truncate(
+        self,
+        token_ids: TokenIds,
+        keep: int,
+        cache_salt: str | None = None,
+        images: Sequence[ImageSpan] = (),
+    ) -> int:
         """Frees this prompt's idle blocks past its first `keep` tokens, and says how many."""
-        return self.pool.truncate(_table(token_ids, cache_salt), keep)
+        return self.pool.truncate(self.pool.new_table(token_ids, cache_salt, images), keep)
 
     def wake(self) -> None:
-        """Ends the wait of a step in which every sequence is waiting for its mask."""
+        """Ends the wait of a step in which every sequence is waiting for its mask or its pixels."""
         self._woken.set()
 
     def step(self) -> list[Output]:
         """Runs one forward pass. A step that only advances prompts, or waits, has no output."""
-        began, outputs = self._clock(), []
-        if chunks := self.scheduler.plan():
-            try:
-                with torch.inference_mode():
-                    outputs = self._run(chunks)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                cause = f"a step ran out of memory on {self.model.kernels.device}"
-                raise StepOutOfMemory(f"{cause}: {self._remedy}") from error
-        elif self.scheduler.running:
+        began, chunks = self._clock(), self.scheduler.plan()
+        try:
+            with torch.inference_mode():
+                outputs = self._run(chunks) if chunks else []
+                encoded = self.encoder and self._encode(self.encoder, outputs)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = f"a step ran out of memory on {self.model.kernels.device}"
+            raise StepOutOfMemory(f"{cause}: {self._remedy}") from error
+        if not (chunks or encoded or outputs) and self.scheduler.running:
             self._woken.wait(_IDLE_SECONDS)
             self._woken.clear()
         self.scheduler.elapse(self._clock() - began)
         return outputs
+
+    def _tiles(self, request: TokenRequest) -> Sequence[Tile]:
+        if not request.images:
+            return ()
+        if self.encoder is None:
+            cause = (
+                "its fingerprint has no images" if self.model.tower else "it has no vision tower"
+            )
+            refuse(request.images[0].param, f"is an image, which this worker cannot take: {cause}")
+        return self.encoder.pictures.tiles(request)
+
+    def _encode(self, encoder: ImageEncoder, outputs: list[Output]) -> bool:
+        """Gives the tower its part of the step, and says whether it had work."""
+        for job, error in encoder.look_ahead(self.scheduler.running):
+            self.scheduler.remove(job)
+            outputs.append(Output(job, error))
+        if busy := encoder.busy:
+            encoder.encode(*self.scheduler.spare, self._clock)
+        return busy
 
     def _run(self, chunks: list[Chunk]) -> list[Output]:
         jobs = [job for job, _, end in chunks if end == len(job.table.tokens)]
@@ -243,9 +279,13 @@ class Engine:
         if not chunks:
             return torch.empty(0)
         host = lay_out(chunks, self.pool.block_size)
-        if self.graphs is not None and self.graphs.covers(host):
+        embeddings = self.encoder.gather(chunks, host.token_ids) if self.encoder else None
+        # A graph looks up every token, and a chunk of one token may be part of an image.
+        if embeddings is None and self.graphs is not None and self.graphs.covers(host):
             return self.graphs.run(host)
-        return self.model.forward(*to_device(host, self.model.kernels.device), self.caches)
+        token_ids, batch = to_device(host, self.model.kernels.device)
+        batch.embeddings = embeddings
+        return self.model.forward(token_ids, batch, self.caches)
 
     def _score_prompt(self, job: Job, hidden: Tensor, start: int) -> None:
         """The row of position p, counted from `start`, scores token p + 1."""
@@ -291,7 +331,3 @@ def _open_grammars(
     except OSError as error:
         logger.warning("Constrained output is off: its process does not start: %s", error)
     return None
-
-
-def _table(token_ids: TokenIds, cache_salt: str | None) -> BlockTable:
-    return BlockTable(array("I", token_ids.astype(np.uint32, copy=False).tobytes()), cache_salt)

@@ -1,7 +1,10 @@
 """One sequence, from admission to its last token."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from operator import attrgetter
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -9,6 +12,24 @@ from render_serve.engine_worker.core.block_pool import BlockTable
 from render_serve.engine_worker.sampling.grammar import Grammar
 from render_serve.engine_worker.sampling.state import SamplingState
 from render_serve.protocol.engine import PositionLogprobs, TokenRequest
+from render_serve.protocol.images import ImageSpan
+
+# The hash of the cache salt, so that no speed tells one tenant what another sent, and the digest.
+Picture: TypeAlias = tuple[int, str]
+TileKey: TypeAlias = tuple[Picture, int]
+
+
+class Tile(NamedTuple):
+    """The tokens `[start:end]` take the embeddings of one tile of an image."""
+
+    start: int
+    end: int
+    key: TileKey
+    image: ImageSpan
+
+    @property
+    def picture(self) -> Picture:
+        return self.key[0]
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +53,15 @@ class Job:
     stalled_seconds: float = 0.0  # How much longer it has waited for masks than it has run.
     grace_from: int = 0  # No step waits for its mask until it has this many tokens.
     skipped: int = 0  # Steps in a row that had no time for its next token.
+    tiles: Sequence[Tile] = ()
+    images_end: int = 0  # The end of the last tile.
+    encoded_tiles: int = 0  # Those that the tower ran for on its account.
+
+    def tiles_after(self, position: int) -> Sequence[Tile]:
+        """Those that have a token at `position` or later."""
+        if position >= self.images_end:
+            return ()
+        return self.tiles[bisect_right(self.tiles, position, key=attrgetter("end")) :]
 
     @property
     def active_grammar(self) -> Grammar | None:

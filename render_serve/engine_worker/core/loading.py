@@ -12,6 +12,7 @@ from xxhash import xxh3_128
 
 from render_serve.engine_worker.core.engine import Engine, TokenizerInfo
 from render_serve.engine_worker.core.out_of_memory import is_out_of_memory, remedy
+from render_serve.engine_worker.core.pictures import Cutter
 from render_serve.engine_worker.core.sizing import block_bytes
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.loader import load_model
@@ -65,13 +66,14 @@ def load_engine(
     options: EngineOptions,
     max_model_len: int | None = None,
     vocabulary: TokenizerInfo | None = None,
+    cutter: Cutter | None = None,
 ) -> Engine:
     """Raises `SetupError`."""
     smaller = "--dtype bfloat16" if options.dtype == "float32" else "a smaller model"
     with _fitting("the weights", f"use {smaller}, or a --device with more free memory"):
         model = load_model(folder, open_kernels(options), max_model_len)
     with _fitting("the KV cache and a step", remedy(options, model.kernels.device)):
-        engine = Engine(model, options, vocabulary)
+        engine = Engine(model, options, vocabulary, cutter=cutter)
     config, pool, limit = model.config, engine.pool, engine.max_model_len
     if max_model_len is not None and limit < max_model_len:
         cause = "the KV cache" if limit < config.max_model_len else "the model's context"

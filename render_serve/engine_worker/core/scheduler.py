@@ -7,6 +7,7 @@ from itertools import count
 from operator import attrgetter
 
 from render_serve.engine_worker.core.block_pool import BlockPool, Prefix
+from render_serve.engine_worker.core.image_encoder import ImageEncoder
 from render_serve.engine_worker.core.job import Chunk, Job
 from render_serve.engine_worker.core.step_timer import StepTimer
 
@@ -22,13 +23,23 @@ class Scheduler:
     and then dropped for lack of room that it could have foreseen.
 
     With a `StepTimer`, a step is also bounded in time while any sequence decodes.
+
+    A prompt runs only as far as its images are encoded, and others pass it meanwhile. While the
+    vision tower has work, it gets half of the prompts' share, and whatever they leave.
     """
 
     def __init__(
-        self, pool: BlockPool, max_num_seqs: int, token_budget: int, timer: StepTimer | None = None
+        self,
+        pool: BlockPool,
+        max_num_seqs: int,
+        token_budget: int,
+        timer: StepTimer | None = None,
+        encoder: ImageEncoder | None = None,
     ) -> None:
         self.pool = pool
         self.timer = timer
+        self.encoder = encoder
+        self.spare = (0, 0.0)  # The tokens and seconds that the last plan left for the tower.
         self.max_num_seqs = min(max_num_seqs, token_budget)
         self.token_budget = token_budget
         self.running: list[Job] = []  # Both lists are in order of rank.
@@ -58,7 +69,7 @@ class Scheduler:
         for job in self.running:  # Preemption only takes jobs that this loop has not passed.
             if not self._grow(job):
                 break
-            if job.computed == len(job.table.tokens) - 1:
+            if job.images_end <= job.computed == len(job.table.tokens) - 1:
                 chunks.append(Chunk(job, job.computed, job.computed + 1))
             elif job.hidden is None:
                 prefilling.append(job)
@@ -70,9 +81,17 @@ class Scheduler:
             chunks, spent = _in_time(chunks, timer)
             seconds = max(timer.step_seconds - spent, timer.step_seconds / 2)
         budget = self.token_budget - len(chunks)
+        kept_tokens, kept_seconds = 0, 0.0
+        if self.encoder and self.encoder.busy:
+            kept_tokens, kept_seconds = budget // 2, seconds / 2
+            budget, seconds = budget - kept_tokens, seconds / 2
         while budget > 0 and seconds > 0 and (chosen := self._next_prefill(prefilling)):
-            end = min(len(chosen.table.tokens), chosen.computed + budget)
-            chunk = Chunk(chosen, chosen.computed, end)
+            end = len(chosen.table.tokens)
+            if self.encoder and chosen.computed < chosen.images_end:
+                self._catch_up(chosen)
+                if (end := self.encoder.reach(chosen)) <= chosen.computed:
+                    continue
+            chunk = Chunk(chosen, chosen.computed, min(end, chosen.computed + budget))
             if timer:
                 whole, chunk = chunk, timer.cut(chunk, seconds)
                 seconds -= timer.seconds(whole)
@@ -81,6 +100,7 @@ class Scheduler:
             # Each layer writes all of a step's keys before it reads any, so a burst with one
             # prefix can share these blocks within this very step.
             self.pool.share(chosen.table, chunk.end, computed=False)
+        self.spare = (kept_tokens + budget, kept_seconds + max(seconds, 0))
         return chunks
 
     def complete(self, chunks: list[Chunk]) -> None:
@@ -149,6 +169,17 @@ class Scheduler:
             job.cached_tokens = job.computed
         insort(self.running, job, key=_RANK)
         return job
+
+    def _catch_up(self, job: Job) -> None:
+        """Takes the blocks that others have computed while the job waited for the same image."""
+        prefix = self.pool.match(job.table, job.reusable)
+        if (gain := len(prefix) * self.pool.block_size - job.computed) <= 0:
+            return
+        self.pool.release(job.table)
+        self.pool.acquire(job.table, prefix)
+        self.pool.grow(job.table)  # It needs no more blocks than it has just freed.
+        job.computed += gain
+        job.cached_tokens = min((job.cached_tokens or 0) + gain, job.computed)
 
 
 def _in_time(chunks: list[Chunk], timer: StepTimer) -> tuple[list[Chunk], float]:

@@ -13,6 +13,7 @@ from render_serve.kernels.batches import make_batch
 from render_serve.kernels.interface import KVCache
 from render_serve.protocol.errors import SetupError
 
+TILE_CACHE_BYTES = 64 << 20  # For the embeddings of images.
 _CPU_CACHE_BYTES = 2 << 30
 # For CUDA graphs, cuBLAS workspaces, kernels that load later, and fragmentation.
 _GPU_RESERVE_BYTES = 1 << 30
@@ -78,6 +79,10 @@ def gpu_room(model: Model, options: EngineOptions, tokens: int, seqs: int) -> in
     run_trial(model, new_caches(model, 1, options.block_size), tokens)
     torch.cuda.synchronize(device)
     activations = torch.cuda.max_memory_allocated(device) - before
+    if model.tower:  # A tile that is half done keeps its tensors during the decoder's pass.
+        torch.cuda.reset_peak_memory_stats(device)
+        model.tower.trial()
+        activations += torch.cuda.max_memory_allocated(device) - before + TILE_CACHE_BYTES
     sampling = _LOGIT_COPIES * 4 * seqs * model.config.vocab_size
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
@@ -103,3 +108,5 @@ def warm_up(model: Model, caches: Sequence[KVCache], budget: int) -> None:
     """
     for power in range((budget - 1).bit_length() + 1):
         run_trial(model, caches, min(1 << power, budget))
+    if model.tower:
+        model.tower.trial()

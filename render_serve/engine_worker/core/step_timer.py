@@ -22,11 +22,8 @@ _SCORING_PASSES = 2
 
 class StepTimer:
     def __init__(self, config: ModelConfig) -> None:
-        moe, heads = config.moe, config.num_heads + config.num_kv_heads
-        width = moe.top_k * moe.width if moe else config.intermediate_size
-        weights = config.num_layers * config.hidden_size * (2 * heads * config.head_dim + 3 * width)
         # One query against one key in one layer, where a token's pass through the weights is 1.
-        self._key_work = 2 * config.num_heads * config.head_dim / weights
+        self._key_work = 2 * config.num_heads * config.head_dim / config.token_work
         self._windows = Counter(window or config.max_model_len for window in config.windows)
         self._token_seconds = 0.0
         self._pass_seconds = 0.0  # For one pass over one row of logits.

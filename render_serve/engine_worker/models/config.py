@@ -1,14 +1,23 @@
 """Reads config.json, in the spellings of transformers 4 and 5, into one checked form."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from render_serve.engine_worker.models.families import FAMILIES, Family
+from render_serve.engine_worker.models.families import FAMILIES, VISION_ARCHITECTURES, Family
 from render_serve.engine_worker.models.rope import Rope, read_rope
 from render_serve.protocol.errors import SetupError
 
 Settings = Mapping[str, Any]
+
+# What transformers assumes. It leaves such values out when it saves a nested configuration.
+_TEXT_DEFAULTS = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 32,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +29,28 @@ class MoeConfig:
     bias: bool
     swiglu_limit: float | None
     layers: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True)
+class VisionConfig:
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    image_size: int  # A tile's side, in pixels.
+    patch_size: int
+    norm_eps: float
+    scale_factor: int  # A token joins this many patches a side.
+    image_token_id: int
+
+    @property
+    def side(self) -> int:
+        """A tile's side, in patches."""
+        return self.image_size // self.patch_size
+
+    @property
+    def tile_tokens(self) -> int:
+        return (self.side // self.scale_factor) ** 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,11 +78,26 @@ class ModelConfig:
     embedding_scale: float
     residual_scale: float
     logit_scale: float
+    vision: VisionConfig | None = None
+
+    @property
+    def prefix(self) -> str:
+        """How the names of the decoder's tensors start."""
+        return "model.text_model" if self.vision else "model"
+
+    @property
+    def token_work(self) -> int:
+        """The multiply-adds of one token's pass through the weights."""
+        width = self.moe.top_k * self.moe.width if self.moe else self.intermediate_size
+        heads = self.num_heads + self.num_kv_heads
+        return self.num_layers * self.hidden_size * (2 * heads * self.head_dim + 3 * width)
 
 
 def parse_config(config: Settings, generation: Settings | None = None) -> ModelConfig:
     """Raises `SetupError`, naming the cause, for a model that would not be computed exactly."""
     architecture = _architecture(config)
+    if architecture not in FAMILIES:
+        return _with_tower(architecture, config, generation or {})
     family = FAMILIES[architecture]
     settings = {**family.defaults, **config, **family.fixed}
     _refuse_unsupported(settings, family)
@@ -93,15 +139,48 @@ def parse_config(config: Settings, generation: Settings | None = None) -> ModelC
     )
 
 
+def _with_tower(architecture: str, config: Settings, generation: Settings) -> ModelConfig:
+    text, tower = (config.get(key) or {} for key in ("text_config", "vision_config"))
+    if not (isinstance(text, dict) and isinstance(tower, dict)):
+        raise SetupError("config.json needs objects for text_config and vision_config")
+    # The nested `architectures` is stale, and so may the end token be.
+    text = _TEXT_DEFAULTS | text | {"architectures": None}
+    text["tie_word_embeddings"] = config.get("tie_word_embeddings")
+    decoder = parse_config(text)
+    _refuse_unsupported(config, decoder.family)
+    if (activation := tower.get("hidden_act", "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
+        raise SetupError(f"the worker does not support hidden_act {activation} in a vision tower")
+    vision = VisionConfig(
+        num_layers=_count(tower, "num_hidden_layers", 12),
+        hidden_size=_count(tower, "hidden_size", 1152),
+        intermediate_size=_count(tower, "intermediate_size", 3072),
+        num_heads=_count(tower, "num_attention_heads", 16),
+        image_size=_count(tower, "image_size", 224),
+        patch_size=_count(tower, "patch_size", 32),
+        norm_eps=_factor(tower, "layer_norm_eps", 1e-6),
+        scale_factor=_count(config, "scale_factor", 2),
+        image_token_id=_count(config, "image_token_id", 128257),
+    )
+    uneven = vision.hidden_size % (2 * vision.num_heads) or vision.side % vision.scale_factor
+    if uneven or not vision.side:
+        raise SetupError(
+            "config.json needs a vision tower whose heads have an even size, and whose patches a "
+            "side are a multiple of scale_factor"
+        )
+    ends = _eos_token_ids(config, generation) or decoder.eos_token_ids
+    return replace(decoder, architecture=architecture, eos_token_ids=ends, vision=vision)
+
+
 def _architecture(config: Settings) -> str:
-    by_type = {family.model_type: name for name, family in FAMILIES.items()}
+    by_type = {family.model_type: name for name, family in FAMILIES.items()} | VISION_ARCHITECTURES
     model_type = str(config.get("model_type", "(not named)"))
     names = config.get("architectures") or [by_type.get(model_type, model_type)]
     name = str(names[0] if isinstance(names, list) else names)
-    if name not in FAMILIES:
+    if name not in by_type.values():
         raise SetupError(
             f"the worker does not support the architecture {name}. It supports "
-            f"{', '.join(FAMILIES)}. Serve other models with vLLM or SGLang behind the router"
+            f"{', '.join(by_type.values())}. "
+            "Serve other models with vLLM or SGLang behind the router"
         )
     return name
 

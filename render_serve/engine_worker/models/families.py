@@ -27,6 +27,12 @@ _GPT_OSS_ROPE = {
     "original_max_position_embeddings": 4096,
 }
 
+# Each has a vision tower, and a decoder that its `text_config` describes.
+VISION_ARCHITECTURES = {
+    "idefics3": "Idefics3ForConditionalGeneration",
+    "smolvlm": "SmolVLMForConditionalGeneration",
+}
+
 FAMILIES = {
     "LlamaForCausalLM": Family("llama"),
     "MistralForCausalLM": Family(

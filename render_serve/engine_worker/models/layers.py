@@ -103,7 +103,7 @@ class Moe:
 
 class Block:
     def __init__(self, build: Builder, index: int) -> None:
-        config, name = build.config, f"model.layers.{index}"
+        config, name = build.config, f"{build.config.prefix}.layers.{index}"
         self.attention_norm = build.vector(f"{name}.input_layernorm.weight", config.hidden_size)
         self.attention = Attention(build, f"{name}.self_attn", config.windows[index])
         self.mlp_norm = build.vector(f"{name}.post_attention_layernorm.weight", config.hidden_size)

@@ -13,6 +13,7 @@ import zmq
 
 from render_serve.engine_worker.core.block_pool import CachedBlock, CacheEvent
 from render_serve.engine_worker.engine_options import WorkerOptions
+from render_serve.fingerprint.blocks import IMAGE_UUID_PREFIX
 from render_serve.protocol.errors import SetupError
 from render_serve.protocol.worker import END_OF_REPLAY, KvEventsInfo
 
@@ -49,8 +50,14 @@ def _stored(chain: list[CachedBlock]) -> dict[str, Any]:
         "medium": _MEDIUM,
         "lora_name": None,
     }
+    keys: list[list[Any]] = [
+        [[f"uuid:{IMAGE_UUID_PREFIX}{digest}", at] for digest, at in entry.images]
+        for entry in chain
+    ]
     if first.parent is None and first.salt is not None:
-        event["extra_keys"] = [[first.salt], *[None] * (len(chain) - 1)]
+        keys[0].append(first.salt)
+    if any(keys):
+        event["extra_keys"] = [block or None for block in keys]
     return event
 
 

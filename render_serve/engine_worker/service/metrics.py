@@ -5,6 +5,7 @@ from collections.abc import Callable
 from prometheus_client import Counter, Gauge, Histogram
 
 from render_serve.engine_worker.core.engine import Engine
+from render_serve.engine_worker.core.job import Job
 from render_serve.protocol.worker import Load
 
 _LABELS = ("model_name", "engine")
@@ -29,6 +30,11 @@ _LATENCY = Histogram(
     "vllm:e2e_request_latency_seconds", "From admission to the end.", _LABELS, buckets=_SECONDS
 )
 
+_TILES = Counter(
+    "render_serve_worker_image_tiles",
+    "Tiles that the vision tower encoded, or that a sequence did not need it for.",
+    ("outcome",),
+)
 REFUSALS = Counter(
     "render_serve_worker_refusals", "Sequences that the worker turned away.", ("reason",)
 )
@@ -42,7 +48,9 @@ class EngineMetrics:
         _USAGE.labels(*labels).set_function(lambda: load()["kv_usage"])
         _CONFIG.labels(engine.pool.block_size, engine.pool.num_blocks, "0").set(1)
         self._scheduler = engine.scheduler
-        self._preemptions_seen = 0
+        self._preemptions_seen = self._tiles_seen = 0
+        if engine.encoder:
+            self._encoded, self._skipped = _TILES.labels("encoded"), _TILES.labels("skipped")
         self._preemptions = _PREEMPTIONS.labels(*labels)
         self._generated = _GENERATED.labels(*labels)
         self._prompts = (_QUERIES.labels(*labels), _PROMPT.labels(*labels))
@@ -53,10 +61,15 @@ class EngineMetrics:
         if fresh := self._scheduler.preemptions - self._preemptions_seen:
             self._preemptions.inc(fresh)
             self._preemptions_seen += fresh
+        if (encoder := self._scheduler.encoder) and (fresh := encoder.encoded - self._tiles_seen):
+            self._encoded.inc(fresh)
+            self._tiles_seen += fresh
 
-    def began(self, prompt_tokens: int, cached_tokens: int, seconds: float) -> None:
+    def began(self, job: Job, cached_tokens: int, seconds: float) -> None:
         for counter in self._prompts:
-            counter.inc(prompt_tokens)
+            counter.inc(job.prompt_len)
+        if job.tiles:
+            self._skipped.inc(max(len(job.tiles) - job.encoded_tiles, 0))
         self._hits.inc(cached_tokens)
         _FIRST_TOKEN.labels(*self._labels).observe(seconds)
 

@@ -1,6 +1,7 @@
 """The routes that only a worker has. Routers call them."""
 
 import asyncio
+from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -10,6 +11,7 @@ from render_serve.api.server_options import ServerOptions
 from render_serve.dialects.fields import Fields, decode_ids
 from render_serve.engine_worker.service.worker import Worker
 from render_serve.protocol.errors import refuse
+from render_serve.protocol.images import ImageFile, ImageSpan
 from render_serve.protocol.worker import LOAD_PATH, SNAPSHOT_PATH, TRUNCATE_PATH
 
 _TRUNCATE_SCHEMA = {
@@ -18,6 +20,7 @@ _TRUNCATE_SCHEMA = {
         "token_ids_b64": {"type": "string", "examples": ["AQAAAAIAAAA="]},
         "keep": {"type": "integer", "minimum": 0},
         "cache_salt": {"type": ["string", "null"]},
+        "images": {"type": "array", "description": "[start, end, digest] for each, in order."},
     },
     "required": ["token_ids_b64", "keep"],
 }
@@ -45,7 +48,23 @@ def worker_routes(worker: Worker, options: ServerOptions) -> APIRouter:
         if (keep := body.integer("keep", 0)) is None:
             refuse("keep", "is required")
         ids = decode_ids(body.required("token_ids_b64", str))
-        await worker.truncate_cache(ids, keep, body.optional("cache_salt", str))
+        images = _spans(body.optional("images", list) or [], len(ids))
+        await worker.truncate_cache(ids, keep, body.optional("cache_salt", str), images=images)
         return json_response({})
 
     return routes
+
+
+def _spans(items: list[Any], length: int) -> list[ImageSpan]:
+    """With only what block hashes take in."""
+    spans: list[ImageSpan] = []
+    for index, item in enumerate(items):
+        param, free = f"images[{index}]", spans[-1].end if spans else 0
+        match item:
+            case [int(start), int(end), str(digest)] if (
+                free <= start < end <= length and len(digest) == 64 and digest.isascii()
+            ):
+                spans.append(ImageSpan(ImageFile(digest, 0, 0, ""), start, end, 0, (), param))
+            case _:
+                refuse(param, "must be [start, end, digest], inside the prompt and in order")
+    return spans

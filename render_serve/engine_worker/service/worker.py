@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, get_args
 
@@ -24,6 +24,7 @@ from render_serve.protocol.errors import (
     ServeError,
     Unavailable,
 )
+from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import TokenIds
 from render_serve.protocol.worker import Capability, EngineInfo, Load, Snapshot
 
@@ -40,13 +41,9 @@ class _Open(NamedTuple):
 
 
 async def _compile(grammar: Grammar) -> None:
-    try:
-        await asyncio.wrap_future(grammar.ask(running=False))
-        if error := grammar.refusal(admitting=True):
-            raise error
-    except BaseException:
-        grammar.close()  # If the client has left, this stops the compilation.
-        raise
+    await asyncio.wrap_future(grammar.ask(running=False))
+    if error := grammar.refusal(admitting=True):
+        raise error
 
 
 class Worker:
@@ -63,6 +60,7 @@ class Worker:
         self._open: dict[Job, _Open] = {}
         self._preparing = 0
         self._admitting = asyncio.Lock()
+        self._checking = asyncio.Lock()
         self._unrested_seconds = 0.0
         self._metrics = EngineMetrics(name, self._engine, self.load)
         self._publisher = EventPublisher(options, self._boot_id) if options.kv_events else None
@@ -100,10 +98,16 @@ class Worker:
         return stream
 
     async def truncate_cache(
-        self, token_ids: TokenIds, keep: int, cache_salt: str | None, model: str | None = None
+        self,
+        token_ids: TokenIds,
+        keep: int,
+        cache_salt: str | None,
+        model: str | None = None,
+        images: Sequence[ImageSpan] = (),
     ) -> None:
         prompt = token_ids[: self._engine.max_model_len]
-        await self._between_steps(partial(self._engine.truncate, prompt, keep, cache_salt))
+        inside = [x._replace(end=min(x.end, len(prompt))) for x in images if x.start < len(prompt)]
+        await self._between_steps(partial(self._engine.truncate, prompt, keep, cache_salt, inside))
 
     async def snapshot(self) -> Snapshot:
         """The cache as it stood after the batch before `next_event_seq`."""
@@ -137,7 +141,8 @@ class Worker:
 
     def describe(self) -> Mapping[str, Any]:
         engine, gate = self._engine, self._gate
-        lacking = () if engine.grammars else _NEED_TOKENIZER
+        lacking = [] if engine.grammars else [*_NEED_TOKENIZER]
+        lacking += [] if engine.encoder else ["images"]
         info = EngineInfo(
             boot_id=self._boot_id,
             accepted_digests=list(gate.digests),
@@ -170,13 +175,28 @@ class Worker:
 
     async def _prepare(self, request: TokenRequest) -> Job:
         self._preparing += 1
+        grammar = None
         try:
             job = await self._begin(request)
-            if job.sampling.grammar:
-                await _compile(job.sampling.grammar)
+            if grammar := job.sampling.grammar:
+                await _compile(grammar)
+            if job.tiles:
+                await self._check_images(job)
             return job
+        except BaseException:
+            if grammar:
+                grammar.close()  # If the client has left, this stops the compilation.
+            raise
         finally:
             self._preparing -= 1
+
+    async def _check_images(self, job: Job) -> None:
+        """So that a damaged file is a 400, before the tower spends time on the other images."""
+        assert self._engine.encoder is not None
+        pictures = self._engine.encoder.pictures
+        for tile in pictures.unchecked(job.tiles):
+            async with self._checking:  # One at a time, which leaves a thread for the tower's.
+                await asyncio.wrap_future(pictures.check(tile))
 
     async def _begin(self, request: TokenRequest) -> Job:
         """Mostly rests during a burst, which leaves the loop and the GIL to the streams."""
@@ -220,7 +240,7 @@ class Worker:
                 continue
             tokens += len(result.token_ids)
             if result.cached_tokens is not None:
-                self._metrics.began(job.prompt_len, result.cached_tokens, now - entry.admitted)
+                self._metrics.began(job, result.cached_tokens, now - entry.admitted)
             if result.finish_reason is not None:
                 self._close(job, result.finish_reason)
         self._metrics.stepped(tokens)

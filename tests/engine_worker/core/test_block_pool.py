@@ -50,7 +50,7 @@ def test_the_integrity_check_sees_a_leak():
     assert list(pool_faults(pool, []))
 
 
-def weak_hashes(tokens, block_size, parent):
+def weak_hashes(tokens, block_size, parent, images):
     return [int(tokens[at]) % 2 + at % 4 for at in range(0, len(tokens) - 1, block_size)]
 
 

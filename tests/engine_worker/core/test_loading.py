@@ -47,7 +47,7 @@ def test_settings_that_cannot_work_are_refused(folder, values, limit, message):
 
 
 def failing(error):
-    def fail(*args):
+    def fail(*args, **named):
         raise error
 
     return fail
