@@ -1,21 +1,34 @@
 """SGLang's `/generate`."""
 
+import asyncio
 import contextlib
 import datetime
 import logging
 import re
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 import orjson
 
-from render_serve.backends.backend import Backend, TokenCall, dumps, dumps_with_prompt, positive
-from render_serve.backends.client import WorkerFault
+from render_serve.backends.backend import (
+    Backend,
+    Failed,
+    Refused,
+    TokenCall,
+    dumps,
+    dumps_with_prompt,
+    positive,
+    unexpanded_ids,
+)
+from render_serve.backends.client import WorkerFault, loose_json
+from render_serve.backends.image_probes import ImageProbes
 from render_serve.backends.listing import MOST_CARDS, Listing
 from render_serve.backends.prediction import Imitation
-from render_serve.backends.profile import EventSource, LoadReport, Profile
+from render_serve.backends.profile import ESCAPED_IMAGES, IMAGES, EventSource, LoadReport, Profile
 from render_serve.backends.sampling import logit_bias, regex, shared_sampling
 from render_serve.backends.sglang_chat import chat_ids
+from render_serve.backends.sglang_images import image_fields, spelled
 from render_serve.backends.sglang_stream import Decoder
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.probes import Probe
@@ -43,7 +56,9 @@ class Sglang(Backend):
         # Its Responses route turns these 400s into a "server_error".
         r"|Failed to compile \w+ grammar|Grammar preprocessing timed out|Grammar-based generation)"
     )
+    takes_images = True
     _info_path = "/server_info"
+    _bait: Sequence[int] = ()  # IDs that would not survive being decoded and tokenized again.
     _has_ready = _loads_show_start = False
 
     async def identify(self) -> bool:
@@ -74,12 +89,49 @@ class Sglang(Backend):
         weights = info | (await self.transport.ask(self.url, "/model_info")).fields
         path = weights.get("model_path")
         return Profile(
-            capabilities=_capabilities(info),
+            capabilities=_capabilities(info) | await self._image_capabilities(model, weights),
             max_model_len=self.max_model_len,
             cache_tokens=positive(info.get("max_total_num_tokens")),
             weights=f"sglang:{path}:{weights.get('weight_version')}" if path else None,
             events=_event_source(info),
         )
+
+    async def _image_capabilities(self, model: ServedModel, model_info: Json) -> frozenset[str]:
+        """Most of its processors look for placeholders in the decoded IDs.
+
+        If they find one too many, they fail or tokenize that text, and so undo all escaping.
+        """
+        renderer, processor = model.renderer, model.renderer.image_processor
+        if processor is None or not model_info.get("has_image_understanding"):
+            return frozenset()
+        tokenizer = renderer.tokenizer
+        self._bait = spelled(tokenizer, tokenizer.decode(sorted(renderer.eos_token_ids)) + "the")
+        placeholder = spelled(tokenizer, processor.placeholder)
+        probes = (await asyncio.to_thread(ImageProbes, model)).expansions
+        for probe in sorted(probes, key=lambda probe: len(probe.request.token_ids))[:1]:
+            with contextlib.suppress(Refused):
+                found = await self._run_with(probe.request, [*self._bait, *placeholder])
+                if found == probe.request.token_ids.tolist():
+                    return frozenset({IMAGES, ESCAPED_IMAGES})
+        return frozenset({IMAGES})
+
+    async def expanded(self, request: TokenRequest) -> list[int]:
+        return await self._run_with(request, self._bait)
+
+    async def _run_with(self, request: TokenRequest, ending: Sequence[int]) -> list[int]:
+        """The prompt that it runs, less an `ending` that we add and that it must leave as it is."""
+        body = {
+            "input_ids": [*unexpanded_ids(request).tolist(), *ending],
+            "sampling_params": {"max_new_tokens": 1, "temperature": 0},
+            "return_prompt_token_ids": True,
+            **image_fields(request.images),
+        }
+        match loose_json(await self._post_images("/generate", dumps(body))):
+            case {"prompt_token_ids": list(ids)} if set(map(type, ids)) == {int}:
+                if not ending or ids[-len(ending) :] != list(ending):
+                    raise Failed("beside images, it decodes token IDs and tokenizes them again")
+                return ids[: -len(ending)]
+        raise Failed("it does not return prompt_token_ids, so it may tokenize a prompt again")
 
     async def poll(self) -> LoadReport:
         if self._has_ready:  # /health generates a token, and takes at least a second.
@@ -123,7 +175,10 @@ class Sglang(Backend):
         params["min_new_tokens"] = min(sampling.min_tokens, limit or sampling.min_tokens)
         if sampling.seed is not None:
             params["sampling_seed"] = sampling.seed
-        body: Json = {"input_ids": request.token_ids, "sampling_params": params, "stream": True}
+        ids = unexpanded_ids(request)
+        body: Json = {"input_ids": ids, "sampling_params": params, "stream": True}
+        if request.images:
+            body |= image_fields(request.images)
         if counts := [n for n in (sampling.logprobs, sampling.prompt_logprobs) if n is not None]:
             body |= {"return_logprob": True, "top_logprobs_num": max(counts)}
             body["logprob_start_len"] = -1 if sampling.prompt_logprobs is None else 0

@@ -1,11 +1,26 @@
-"""Images for SGLang: the labels by which its KV events name them."""
+"""Images for SGLang: how they are sent, and the labels by which its KV events name them."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 
+from render_serve.protocol.conversation import Json
 from render_serve.protocol.images import ImageSpan
+from render_serve.render.loading.tokenizer import ModelTokenizer
 
 _LABEL = re.compile(r"([0-9]{1,9}):([0-9a-f]{64})")
+
+
+def image_fields(images: Sequence[ImageSpan]) -> Json:
+    return {
+        "image_data": [image.file.url for image in images],
+        "mm_routing_labels": [label(image) for image in images],
+    }
+
+
+def spelled(tokenizer: ModelTokenizer, text: str) -> list[int]:
+    """A token for each character. Of a control token's text, no tokenizer would make these."""
+    return [token for token in map(tokenizer.token_to_id, text) if token is not None]
 
 
 def label(image: ImageSpan) -> str:

@@ -28,6 +28,7 @@ class _Finish(msgspec.Struct):
 
 # Each event may repeat all that came before, so lists stay unparsed until we know what is new.
 class _Meta(msgspec.Struct):
+    prompt_tokens: Count | None = None
     completion_tokens: Count = 0
     cached_tokens: Count | None = None
     finish_reason: _Finish | None = None
@@ -85,6 +86,7 @@ class Decoder(EventDecoder[_Event]):
         meta, finish, sampling = event.meta_info, event.meta_info.finish_reason, self._sampling
         if finish is not None and finish.type == "abort":
             raise error_of(finish.status_code or 500, {"message": finish.message})
+        self.saw_prompt(meta.prompt_tokens)
         is_first, new = not self._seen, meta.completion_tokens - self._seen
         if not new and finish is None:
             return None
@@ -101,6 +103,9 @@ class Decoder(EventDecoder[_Event]):
                 None,
                 *_positions(chosen, _TOPS.decode(meta.input_top_logprobs), count)[1:],
             ]
+            if self.expected is not None:  # Where an image lies, it scores token 0.
+                pairs = zip(of_prompt, self.expected.tolist(), strict=False)
+                of_prompt = [p if p and p.chosen.token_id == ours else None for p, ours in pairs]
         # With ignore_eos it passes over the request's own stop tokens too.
         delta = TokenDelta(ids, reason, None, logprobs, meta.cached_tokens, of_prompt)
         return up_to_stop(delta, sampling.stop_token_ids)

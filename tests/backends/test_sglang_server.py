@@ -326,7 +326,7 @@ async def test_its_habits_are_predicted(default, use_files, tmp_path, name):
         backend = await detect(transport, default.url)
         model = Renderer.from_pretrained(folder).served_as("m")
         report = await Grader(model).grade(backend, strict=False)
-        assert set(Feature) - report.passed == {Feature.MEDIA}, report.lines()
+        assert set(Feature) - report.passed == {Feature.MEDIA, Feature.IMAGES}, report.lines()
         probes = [Probe("live", None, CHAT, body) for body in bodies]
         outcomes = [await compare(report.predicted, backend, p, utc_today()) for p in probes]
     assert [o.lines(("predicted", "real")) for o in outcomes if o.differs or not o.asked] == []

@@ -1,10 +1,13 @@
 """A stand-in for SGLang 1.0. test_sglang_server.py compares it with the real server."""
 
+import base64
+import io
 import json
 from functools import cached_property
 
 from aiohttp import web
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from PIL import Image, ImageOps
 from tokenizers import Tokenizer
 
 from tests.support.fake_workers import DONE, FakeWorker, error, event
@@ -79,6 +82,7 @@ class FakeSglang(FakeWorker):
         for count in range(1, len(tokens) + 1):
             finish = {"type": "length", "length": count} if count == len(tokens) else None
             meta = {"finish_reason": finish, "completion_tokens": count, "cached_tokens": 3}
+            meta["prompt_tokens"] = len(prompt)
             ids = tokens[count - 1 if self.incremental else 0 : count]
             if body.get("return_logprob"):
                 meta |= _logprobs("output", ids, body)
@@ -117,6 +121,39 @@ class FakeSglang(FakeWorker):
     def _template(self):
         jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
         return jinja.from_string(self.renderer.templates["default"].source)
+
+
+class FakeVisionSglang(FakeSglang):
+    """It counts by its renderer's processor. test_sglang_server_images.py has the real one."""
+
+    tokenizes_again = "if counts differ"  # Or "always", or "never".
+    shows_prompt = True
+    extra = 0  # Tokens that it adds to each image.
+
+    def status(self):
+        status = super().status()
+        return status | {"/model_info": status["/model_info"] | {"has_image_understanding": True}}
+
+    async def post(self, request, body):
+        if not (urls := body.get("image_data")):
+            return await super().post(request, body)
+        processor, ids = self.renderer.image_processor, body["input_ids"]
+        text = self._tokenizer.decode(ids, skip_special_tokens=False)
+        differ = text.count(processor.placeholder) != len(urls)
+        if self.tokenizes_again in ("always", differ and "if counts differ"):
+            ids = self._encode(text)
+        files = [io.BytesIO(base64.b64decode(url.partition(",")[2])) for url in urls]
+        sizes = [ImageOps.exif_transpose(Image.open(file)).size for file in files]
+        prompt, bare = [], self._tokenizer.token_to_id(processor.placeholder)
+        for token in ids:
+            if token == bare and sizes:
+                prompt += self._encode(processor.expand(*sizes.pop(0))) + [token] * self.extra
+            else:
+                prompt.append(token)
+        if not body.get("stream"):
+            return web.json_response({"prompt_token_ids": prompt} if self.shows_prompt else {})
+        self.sent = body
+        return await super().post(request, body | {"input_ids": prompt})
 
 
 def _turn(message):

@@ -10,12 +10,20 @@ import os
 import sys
 import types
 
-# All that is replaced: media readers, and the compiled kernels. Only seeded sampling needs one.
+# All that is replaced: an audio reader, and the compiled kernels. Only seeded sampling needs one.
+# torchvision's are built for CUDA's torch, and its image transforms use none.
 ABSENT = (
     "sgl_kernel",
     "soundfile",
-    "torchvision",
+    "torchvision._meta_registrations",
     "sglang.srt.multimodal.exact_gpu_image_preprocess",
+)
+# Its processor for Qwen-VL imports Qwen3.5's model, which names these kernels. None can be called.
+NAMED = (
+    "sigmoid_mul",
+    "qk_gemma_rmsnorm",
+    "qk_gemma_rmsnorm_with_gate",
+    "qkvzba_split_reshape_cat_contiguous",
 )
 FLAGS = "--host 127.0.0.1 --device cpu --attention-backend torch_native --dtype float32"
 
@@ -52,12 +60,11 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def prepare():
     os.environ.update(SGLANG_USE_CPU_ENGINE="1", CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
-    import transformers.utils
-
-    transformers.utils.is_torchvision_available()  # It remembers the true answer.
     sys.meta_path.insert(0, Finder())
     import torch
 
+    for name in NAMED:
+        torch.library.define(f"sgl_kernel::fused_{name}_cpu", "() -> ()")
     # Its LoRA layers ask for pinned memory, which takes a GPU.
     for name in ("tensor", "zeros", "empty"):
         setattr(torch, name, unpinned(getattr(torch, name)))
