@@ -54,7 +54,8 @@ class Format(NamedTuple):
     name: str
     signature: re.Pattern[bytes]
     read: Callable[[bytes], Contents]  # Damage may raise any `Exception`, as it does in Pillow.
-    opener: type[ImageFile.ImageFile]  # Not `Image.open`, which has its own limit on pixels.
+    # Not `Image.open`, which has its own limit on pixels.
+    opener: Callable[[io.BytesIO], ImageFile.ImageFile]
 
 
 def _steps(most: int = _MAX_PARTS) -> Iterator[None]:
@@ -157,9 +158,9 @@ def _gif(data: bytes) -> Contents:
     for _ in steps:
         if (found := _GIF_BLOCK.search(data, at)) is None or found[0] == b";":
             raise ValueError(_CUT_SHORT)
-        if found[0] == b",":
+        if data[at := found.start()] == ord(","):
             break
-        label, at = data[found.end()], found.end() + 1
+        label, at = data[at + 1], at + 2
         if label == 0xF9 and data[at] >= 4 and data[at + 1] & 1:
             # The transparent colour, without the disposal method, for which a canvas is made.
             control = b"!\xf9\4\1\0\0" + data[at + 4 : at + 5] + b"\0"
@@ -172,10 +173,10 @@ def _gif(data: bytes) -> Contents:
             next(steps)
             at += 1 + data[at]
         at += 1
-    left, top, across, down = struct.unpack_from("<4H", data, found.end())
+    left, top, across, down = struct.unpack_from("<4H", data, at + 1)
     screen = struct.pack("<HH", max(width, left + across), max(height, top + down))
     head = data[:6] + screen + data[10:blocks] + control
-    frame = memoryview(data)[found.start() :]
+    frame = memoryview(data)[at:]
     image = GifImagePlugin.GifImageFile(io.BytesIO(head + frame[:1024]))
     return Contents(image.size, {}, [head, frame])
 
@@ -222,11 +223,19 @@ def _tiff(data: bytes) -> Contents:
     return Contents((height, width) if turned else (width, height), {}, [data])
 
 
+def _open_tiff(file: io.BytesIO) -> ImageFile.ImageFile:
+    """With its canvas, or Pillow would apply its limit on pixels as it made one."""
+    image = TiffImagePlugin.TiffImageFile(file)
+    size = image.tag_v2[Tag.ImageWidth], image.tag_v2[Tag.ImageLength]
+    image.im = Image.new(image.mode, size).im
+    return image
+
+
 FORMATS = (
     Format("JPEG", re.compile(rb"\xff\xd8\xff"), _jpeg, JpegImagePlugin.JpegImageFile),
     Format("PNG", re.compile(rb"\x89PNG\r\n\x1a\n"), _png, PngImagePlugin.PngImageFile),
     Format("GIF", re.compile(rb"GIF8[79]a"), _gif, GifImagePlugin.GifImageFile),
     Format("WebP", re.compile(rb"(?s)RIFF....WEBP"), _webp, WebPImagePlugin.WebPImageFile),
     Format("BMP", re.compile(rb"BM"), _bmp, BmpImagePlugin.BmpImageFile),
-    Format("TIFF", re.compile(rb"II\*\0|MM\0\*"), _tiff, TiffImagePlugin.TiffImageFile),
+    Format("TIFF", re.compile(rb"II\*\0|MM\0\*"), _tiff, _open_tiff),
 )

@@ -82,7 +82,8 @@ def mended(data: bytes, *, in_place: bool = False) -> bytes:
     if in_place and not 8 <= first < len(data):
         raise ValueError("its directory is missing")
     root = copy(first, None)
-    budget.require(2 * len(data) + values * _VALUE_BYTES, "an image's tags")
+    budget.spend(values * _VALUE_BYTES, "an image's tags")  # For good, to bound their sum.
+    budget.require(2 * len(data), "an image's tags")
     if in_place:
         table = added[root - len(data) :]
         return b"".join((memoryview(data)[:first], table, memoryview(data)[first + len(table) :]))

@@ -315,6 +315,25 @@ def test_the_limit_on_pixels_is_ours_and_not_pillows():
     assert "--max-image-pixels" in refusal(png_of_size(2**31, 2**31), LimitError)
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "BMP", "TIFF"])
+def test_pillows_limit_does_not_hold_for_decoding_either(format, monkeypatch):
+    data = picture(format=format)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 9)
+    assert open_image(read(data)).size == (64, 48)
+
+
+def test_the_tags_of_a_requests_images_are_limited_together():
+    data = jpeg_with(app1(b"Exif\0\0" + directory((9, 3, 2000, 8)) + bytes(4000)))
+    token = budget.current.set(budget.RequestBudget(6 << 20))
+    try:
+        read(data)
+        with pytest.raises(LimitError, match="an image's tags") as caught:
+            read(data)
+    finally:
+        budget.current.reset(token)
+    assert caught.value.param == PARAM
+
+
 def test_no_canvas_is_made_for_a_header():
     frame = b"!\xf9\4\x08\0\0\0\0," + struct.pack("<4H", 0, 0, 13_000, 13_000) + b"\0\2\0;"
     webp = bytearray(picture(format="WEBP", orientation=1))
