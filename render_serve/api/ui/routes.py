@@ -11,6 +11,7 @@ from fastapi.responses import RedirectResponse
 from render_serve.api.bodies import json_response
 from render_serve.api.offload import offload
 from render_serve.api.service import Service
+from render_serve.dialects.image_spans import write_image_spans
 from render_serve.dialects.registry import DIALECTS
 from render_serve.dialects.training import write_mask
 from render_serve.dialects.writing import write_warnings
@@ -79,6 +80,7 @@ def ui_routes(service: Service) -> APIRouter:
                 "pieces": token_pieces(renderer, rendered.token_ids),
                 "kinds": token_kinds(renderer, rendered.token_ids),
                 "text": rendered.text,
+                "images": write_image_spans(rendered.images),
                 "warnings": write_warnings(prepared.warnings(rendered)),
                 "fingerprint": rendered.fingerprint,
                 "date": rendered.date.isoformat(),

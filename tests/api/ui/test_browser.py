@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
+import random
 import shutil
 
 import pytest
@@ -13,9 +15,11 @@ from render_serve import Renderer
 from tests.support.data import SMOL, model_folder
 from tests.support.fake_vllm import FakeVllm
 from tests.support.fake_workers import FakeOurs
+from tests.support.pictures import data_url, picture, user
 from tests.support.processes import Server, free_port
 from tests.support.scripted_engine import make_service, serving
 from tests.support.stock_servers import in_background
+from tests.support.vision_models import vision_folder
 
 pytestmark = pytest.mark.slow
 
@@ -135,6 +139,79 @@ def test_two_requests_part_where_their_ids_do(page, url, smol, tmp_path):
     expect(verdict).to_contain_text("The prompts are the same")
     editors.last.fill(chat("Hi", cache_salt="x"))
     expect(verdict).to_contain_text("different cache salts")
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    renderer = Renderer.from_pretrained(vision_folder("qwen3_vl"))
+    with serving(make_service(renderer)) as base:
+        yield renderer, base
+
+
+def test_an_image_is_one_block_and_another_of_its_size_ends_the_shared_prefix(page, qwen, tmp_path):
+    renderer, base = qwen
+    red, blue, green = (picture(colour, (1920, 1080)) for colour in ("red", "blue", "green"))
+    left, right = (
+        {"messages": [user("Before", red, "and after", second, "What changed?")]}
+        for second in (blue, green)
+    )
+    rendered = renderer.render(left)
+    assert rendered.token_ids == renderer.render(right).token_ids
+    first, second = rendered.images
+    page.goto(base + "/ui/#compare")
+    pane, verdict, editors = (
+        page.locator(".pane").first,
+        page.locator("#verdict"),
+        page.locator("textarea"),
+    )
+    editors.first.fill(json.dumps(left))
+    editors.last.fill(json.dumps(right))
+    expect(verdict).to_contain_text(f"ends after {second.start:,} tokens, where the images differ")
+    labels = [
+        f"image · 2,040 tokens · 1920×1080 · {hashlib.sha256(data).hexdigest()[:12]}"
+        for data in (red, blue, green)
+    ]
+    expect(pane.locator(".image")).to_have_text(labels[:2])
+    expect(page.locator(".pane .parting")).to_have_text(labels[1:])
+    expect(pane.locator(".token")).to_have_count(len(rendered.ids) - 2 * 2039)
+    expect(pane.locator(".stats")).to_contain_text("4,080 in 2 images")
+    pane.locator(".image strong").first.hover()
+    expect(pane.locator(".detail")).to_contain_text(
+        f"Tokens {first.start} to {first.end - 1} · messages[0].content[1] · SHA-256 "
+    )
+    page.screenshot(path=tmp_path / "images.png")
+
+    # The IDs of a smaller one part only where its run ends.
+    editors.last.fill(json.dumps({"messages": [user("Before", picture())]}))
+    expect(verdict).to_contain_text(f"ends after {first.start} tokens, where the images differ")
+    editors.last.fill(json.dumps(left))
+    expect(verdict).to_contain_text("The prompts are the same")
+
+
+def test_a_pasted_image_is_folded_in_the_editor_and_whole_in_the_request_and_a_copy(page, qwen):
+    data = picture() + random.Random(0).randbytes(3 << 20)
+    source = {"type": "base64", "media_type": "image/png", "data": data_url(data).split(",")[1]}
+    bodies = {
+        "v1/chat/completions": json.dumps({"messages": [user(data)]}).replace("/", "\\/"),
+        "v1/messages": chat([{"type": "image", "source": source}], max_tokens=9),
+    }
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(qwen[1] + "/ui/")
+    editor, image = page.locator("textarea").first, page.locator(".pane .image").first
+    for route, body in bodies.items():
+        editor.fill("")
+        expect(image).to_be_hidden()
+        page.select_option("#route", route)
+        page.evaluate("text => navigator.clipboard.writeText(text)", body)
+        editor.press("Control+V")
+        expect(image).to_contain_text(hashlib.sha256(data).hexdigest()[:12])
+        assert "⟨image data" in editor.input_value()
+        assert len(editor.input_value()) < 300
+        page.evaluate("() => navigator.clipboard.writeText('')")
+        editor.press("Control+A")
+        editor.press("Control+X")
+        expect(editor).to_have_value("")
+        assert page.evaluate("async text => text === await navigator.clipboard.readText()", body)
 
 
 def test_the_key_is_asked_for(page, smol):

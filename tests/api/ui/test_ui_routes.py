@@ -1,11 +1,15 @@
+import hashlib
 import re
 
 import httpx
 import pytest
 
+from render_serve import Renderer
 from render_serve.api.ui.routes import token_pieces
 from tests.support.data import ROOT
+from tests.support.pictures import picture, user
 from tests.support.scripted_engine import ScriptedEngine, make_service, serving
+from tests.support.vision_models import vision_folder
 
 STATIC = ROOT / "render_serve" / "api" / "ui" / "static"
 CHAT = "/inspect/v1/chat/completions"
@@ -52,6 +56,24 @@ def test_it_shows_the_ids_that_would_be_served(client, smol):
     assert len(shown["pieces"]) == len(shown["token_ids"])
     assert "".join(shown["pieces"]) == shown["text"] == smol.render(body).text
     assert shown["kinds"] == {"1": "control", "2": "control"}
+
+
+def test_it_lists_the_images_that_would_be_served():
+    renderer = Renderer.from_pretrained(vision_folder("llava"), encoder="tokenizers")
+    data = picture(format="JPEG", orientation=6)
+    body = {"messages": [user("See", data)]}
+    with serving(make_service(renderer)) as url:
+        (shown,) = httpx.post(url + CHAT, json=body).json()["images"]
+        served = httpx.post(url + "/v1/chat/completions/render", json=body).json()["features"]
+    (place,) = served["mm_placeholders"]["image"]
+    assert shown == {
+        "param": "messages[0].content[1]",
+        "start": place["offset"],
+        "end": place["offset"] + 576,
+        "width": 48,
+        "height": 64,
+        "hash": hashlib.sha256(data).hexdigest(),
+    }
 
 
 def test_a_character_that_is_cut_short_is_shown_as_broken(smol):

@@ -3,7 +3,7 @@ import { example } from "./examples.js";
 import { Pane } from "./pane.js";
 import { ask, forChosenModel } from "./server.js";
 import { drawFingerprint, drawWorkers } from "./status.js";
-import { sharedPrefix } from "./tokens.js";
+import { imageAt, sharedPrefix } from "./tokens.js";
 
 const TABS = ["inspect", "compare", "fingerprint", "workers"];
 const WORKERS_EVERY_MS = 2000;
@@ -39,6 +39,8 @@ function verdict(a, b, shared) {
   } else if (shared === total) {
     head = "The first prompt continues the second.";
     rest = `All ${count(total)} tokens of the second are shared.`;
+  } else if (imageAt(a, shared) && imageAt(b, shared)) {
+    head = `The shared prefix ends after ${count(shared)} tokens, where the images differ.`;
   }
   return [element("p", "", element("strong", "", head), " ", rest), meter];
 }
@@ -49,7 +51,7 @@ function drawPrompts() {
   let shared = Infinity;
   if (comparing) {
     const oneCache = a.model === b.model && a.cache_salt === b.cache_salt;
-    shared = oneCache ? sharedPrefix(a.token_ids, b.token_ids) : 0;
+    shared = oneCache ? sharedPrefix(a, b) : 0;
   }
   byId("verdict").replaceChildren(...(comparing ? verdict(a, b, shared) : []));
   for (const pane of panes) pane.draw(byId("view").value, shared);

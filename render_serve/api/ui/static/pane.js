@@ -1,6 +1,7 @@
 import { byId, count, element, short, showProblem } from "./dom.js";
+import { foldImages, unfold } from "./folding.js";
 import { ask, forChosenModel } from "./server.js";
-import { drawTokens, kindOf } from "./tokens.js";
+import { drawTokens, imageAt, kindOf } from "./tokens.js";
 
 const TYPING_PAUSE_MS = 200;
 const HINT = "Point at a token to see its ID.";
@@ -17,12 +18,13 @@ export class Pane {
     this.changed = changed;
     this.editor = this.#part("textarea");
     this.editor.ariaLabel = this.#part("h2").textContent = title;
+    foldImages(this.editor);
     this.editor.oninput = () => {
       this.edited = true;
       clearTimeout(this.#timer);
       this.#timer = setTimeout(() => this.render(), TYPING_PAUSE_MS);
     };
-    this.#part(".prompt").onpointerover = (event) => this.#describe(event.target.dataset);
+    this.#part(".prompt").onpointerover = (event) => this.#describe(event.target.closest(".token"));
   }
 
   #part(selector) {
@@ -36,7 +38,7 @@ export class Pane {
     let prompt = null;
     let problem = "";
     try {
-      prompt = await ask(forChosenModel(`inspect/${byId("route").value}`), this.editor.value, signal);
+      prompt = await ask(forChosenModel(`inspect/${byId("route").value}`), unfold(this.editor.value), signal);
     } catch (error) {
       problem = error.message;
     }
@@ -60,18 +62,24 @@ export class Pane {
     else drawTokens(target, prompt, shared);
   }
 
-  #describe({ position, id }) {
-    if (position === undefined) return;
-    const piece = this.prompt.pieces[position];
-    const text = piece ? JSON.stringify(piece) : "more bytes of the character before it";
-    const facts = [`Token ${position}`, `ID ${id}`, kindOf(this.prompt, position), text];
-    this.#part(".detail").textContent = facts.join(" · ");
+  #describe(box) {
+    if (box) this.#part(".detail").textContent = factsAt(this.prompt, +box.dataset.position).join(" · ");
   }
 }
 
-function summary({ model, token_ids: ids, max_model_len: limit, fingerprint, date }) {
+function factsAt(prompt, position) {
+  const image = imageAt(prompt, position);
+  if (image) return [`Tokens ${position} to ${image.end - 1}`, image.param, `SHA-256 ${image.hash}`];
+  const piece = prompt.pieces[position];
+  const text = piece ? JSON.stringify(piece) : "more bytes of the character before it";
+  return [`Token ${position}`, `ID ${prompt.token_ids[position]}`, kindOf(prompt, position), text];
+}
+
+function summary({ model, token_ids: ids, images, max_model_len: limit, fingerprint, date }) {
   const length = limit ? `${count(ids.length)} of ${count(limit)}` : count(ids.length);
   const digest = fingerprint ? `fingerprint ${short(fingerprint)}` : "no fingerprint";
   const named = byId("model").hidden ? [] : [model];
-  return [...named, `${length} tokens`, date, digest].join(" · ");
+  const seen = images.reduce((sum, { start, end }) => sum + end - start, 0);
+  const share = seen ? `, ${count(seen)} in ${count(images.length)} image${images.length > 1 ? "s" : ""}` : "";
+  return [...named, `${length} tokens${share}`, date, digest].join(" · ");
 }

@@ -1,4 +1,4 @@
-import { count, element } from "./dom.js";
+import { count, element, short } from "./dom.js";
 
 // A browser takes seconds to lay out 100,000 boxes, so a long prompt is shown a stretch at a time.
 const STRETCH = 3000;
@@ -10,60 +10,85 @@ function visible(piece) {
   return piece.replace(/[\p{C}\p{Zl}\p{Zp}]/gu, name);
 }
 
+// Images of one size have the same IDs, so only their hashes tell them apart.
 export function sharedPrefix(a, b) {
   let length = 0;
-  while (length < a.length && a[length] === b[length]) length += 1;
-  return length;
+  while (length < a.token_ids.length && a.token_ids[length] === b.token_ids[length]) length += 1;
+  const firstOwn = (one, other) =>
+    one.images.find(({ start, hash }, i) => start !== other.images[i]?.start || hash !== other.images[i].hash);
+  return Math.min(length, firstOwn(a, b)?.start ?? length, firstOwn(b, a)?.start ?? length);
 }
+
+export const imageAt = (prompt, position) => prompt.images.find(({ start }) => start === position);
 
 export function kindOf(prompt, position) {
   return prompt.kinds[prompt.token_ids[position]] ?? "text";
 }
 
-function boxes(prompt, start, end, shared) {
+// Where each box starts, and then where the last one ends. An image is one box.
+function edgesOf({ token_ids: ids, images }) {
+  const ends = new Map(images.map(({ start, end }) => [start, end]));
+  const edges = [];
+  for (let at = 0; at < ids.length; at = ends.get(at) ?? at + 1) edges.push(at);
+  return [...edges, ids.length];
+}
+
+function imageBox({ start, end, width, height, hash }) {
+  const facts = ` · ${count(end - start)} tokens · ${width}×${height} · ${short(hash)}`;
+  return element("span", "token image", element("strong", "", "image"), facts);
+}
+
+function tokenBox(prompt, position) {
+  const box = element("span", `token ${kindOf(prompt, position)}`, visible(prompt.pieces[position]));
+  box.dataset.id = prompt.token_ids[position];
+  box.classList.toggle("odd", position % 2 === 1);
+  return box;
+}
+
+function boxes(prompt, edges, shared) {
   const fragment = document.createDocumentFragment();
-  for (let position = start; position < end; position += 1) {
-    const piece = prompt.pieces[position];
-    const box = element("span", `token ${kindOf(prompt, position)}`, visible(piece));
-    box.dataset.id = prompt.token_ids[position];
+  edges.slice(0, -1).forEach((position, i) => {
+    const image = imageAt(prompt, position);
+    const box = image ? imageBox(image) : tokenBox(prompt, position);
     box.dataset.position = position;
-    box.classList.toggle("odd", position % 2 === 1);
-    box.classList.toggle("parting", position === shared);
+    box.classList.toggle("parting", position <= shared && shared < edges[i + 1]);
     box.classList.toggle("uncached", position > shared);
     fragment.append(box);
-    for (const _ of piece.matchAll(/\n/g)) fragment.append(element("br"));
-  }
+    if (!image) for (const _ of prompt.pieces[position].matchAll(/\n/g)) fragment.append(element("br"));
+  });
   return fragment;
 }
 
 // `shared` is the length of the prefix that another prompt has too, or Infinity.
 export function drawTokens(target, prompt, shared) {
-  const total = prompt.token_ids.length;
-  const far = Number.isFinite(shared) && shared > STRETCH - LEAD;
-  let start = far ? shared - LEAD : 0;
+  const edges = edgesOf(prompt);
+  const total = edges.length - 1;
+  const between = (from, to) => boxes(prompt, edges.slice(from, to + 1), shared);
+  const parts = Number.isFinite(shared) ? edges.findLastIndex((edge) => edge <= shared) : 0;
+  let start = parts > STRETCH - LEAD ? parts - LEAD : 0;
   let end = Math.min(total, start + STRETCH);
   const earlier = element("button", "more");
   const later = element("button", "more");
   const label = () => {
-    earlier.textContent = `Show more: ${count(start)} earlier tokens`;
-    later.textContent = `Show more: ${count(total - end)} later tokens`;
+    earlier.textContent = `Show more: ${count(edges[start])} earlier tokens`;
+    later.textContent = `Show more: ${count(edges[total] - edges[end])} later tokens`;
     earlier.hidden = start === 0;
     later.hidden = end === total;
   };
   earlier.onclick = () => {
     const from = Math.max(0, start - STRETCH);
-    earlier.after(boxes(prompt, from, start, shared));
+    earlier.after(between(from, start));
     start = from;
     label();
   };
   later.onclick = () => {
     const to = Math.min(total, end + STRETCH);
-    later.before(boxes(prompt, end, to, shared));
+    later.before(between(end, to));
     end = to;
     label();
   };
   label();
-  target.replaceChildren(earlier, boxes(prompt, start, end, shared), later);
+  target.replaceChildren(earlier, between(start, end), later);
   const parting = target.querySelector(".parting");
   if (parting) target.scrollTop = parting.offsetTop - target.clientHeight / 2;
 }
