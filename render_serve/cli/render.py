@@ -177,6 +177,7 @@ def _failure(record: "Record", error: RenderError, form: str) -> str:
 def _show(
     renderer: "Renderer", rendered: "Rendered", record: "Record", form: str, alone: bool
 ) -> str:
+    from render_serve.dialects.image_spans import write_image_spans
     from render_serve.dialects.training import write_mask
 
     if form == "ids":
@@ -191,13 +192,15 @@ def _show(
             "warnings": [notice.to_json() for notice in rendered.warnings],
             **write_mask(rendered),
         }
+        if rendered.images:
+            fields["images"] = write_image_spans(rendered.images)
         return json.dumps(fields) + "\n"
     terminal = sys.stdout.isatty()
     if form == "tokens":
         text = _token_view(renderer, rendered, coloured=terminal)
     else:
         text = rendered.text or renderer.tokenizer.decode(rendered.token_ids)
-        text = _printable(text) if terminal else text
+        text = _printable(_abridged(text, renderer, rendered)) if terminal else text
     if not alone:
         mask = rendered.assistant_tokens_mask
         learnt = "" if mask is None else f", {sum(mask)} in the mask"
@@ -205,13 +208,34 @@ def _show(
     return text + "\n" if terminal or form == "tokens" else text
 
 
+def _abridged(text: str, renderer: "Renderer", rendered: "Rendered") -> str:
+    """An image's run of one token would fill the screen."""
+    if not rendered.images:
+        return text
+    token = renderer.tokenizer.piece(rendered.images[0].embed_id)
+    runs = f"(?:{re.escape(token)}){{2,}}"
+    return re.sub(runs, lambda run: f"{token}({len(run[0]) // len(token)} times)", text)
+
+
+def _pieces(renderer: "Renderer", rendered: "Rendered") -> Iterator[tuple[int, int, str, bool]]:
+    """Each token's or image's start, end and text, and whether it is a control token or image."""
+    added, ids, at = renderer.tokenizer.added_tokens, rendered.token_ids, 0
+    images = {image.start: image for image in rendered.images}
+    while (start := at) < len(ids):
+        if image := images.get(start):
+            at, size = image.end, f"{image.file.width}x{image.file.height}"
+            yield start, at, f"image: {at - start} tokens, {size}, {image.file.digest[:12]}", True
+        else:
+            token_id, at = ids[start], start + 1
+            control = token_id in added and added[token_id].content in renderer.control_tokens
+            yield start, at, renderer.tokenizer.piece(token_id), control
+
+
 def _token_view(renderer: "Renderer", rendered: "Rendered", *, coloured: bool) -> str:
     """What a mask leaves out is grey. Without colour, what it holds stands between ⟪ and ⟫."""
-    added, mask = renderer.tokenizer.added_tokens, rendered.assistant_tokens_mask
-    shown = []
-    for i, (token_id, shade) in enumerate(zip(rendered.token_ids, cycle((24, 94, 22, 53)))):
-        piece = _printable(renderer.tokenizer.piece(token_id)).replace("\n", "↵\n")
-        control = token_id in added and added[token_id].content in renderer.control_tokens
+    mask, shown = rendered.assistant_tokens_mask, []
+    for (i, end, text, control), shade in zip(_pieces(renderer, rendered), cycle((24, 94, 22, 53))):
+        piece = _printable(text).replace("\n", "↵\n")
         if coloured:
             fg, bg = 231, 160 if control else shade
             if mask and not mask[i]:
@@ -223,7 +247,7 @@ def _token_view(renderer: "Renderer", rendered: "Rendered", *, coloured: bool) -
         else:
             piece = f"⟦{piece}⟧" if control else piece
             if mask and mask[i]:
-                opens, closes = i == 0 or not mask[i - 1], mask[i + 1 : i + 2] != [1]
+                opens, closes = i == 0 or not mask[i - 1], mask[end : end + 1] != [1]
                 piece = "⟪" * opens + piece + "⟫" * closes
             shown.append(piece)
     return ("" if coloured else "│").join(shown)

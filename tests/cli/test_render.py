@@ -1,11 +1,14 @@
+import hashlib
 import json
 
 import pytest
 from click.testing import CliRunner
 
-from render_serve import SetupError
-from render_serve.cli.render import command
+from render_serve import Renderer, SetupError
+from render_serve.cli.render import _abridged, command
 from tests.support.chats import say, write_model
+from tests.support.pictures import picture, user
+from tests.support.vision_models import vision_folder
 
 TEMPLATE = "{% for m in messages %}<|open|>{{ m.content }}{% endfor %}"
 
@@ -98,3 +101,23 @@ def test_the_token_view_sets_control_tokens_apart_and_is_safe_to_print(run):
 def test_empty_input_is_an_error(run):
     with pytest.raises(SetupError, match="no request"):
         run("\n")
+
+
+def test_an_image_is_one_piece_in_a_view_and_has_its_range_in_json():
+    folder, data = vision_folder("llava"), picture()
+    digest, request = hashlib.sha256(data).hexdigest(), {"messages": [user("a", data, "b")]}
+
+    def run(form):
+        arguments = [str(folder), "--encoder", "tokenizers", "--format", form]
+        return CliRunner().invoke(command, arguments, input=json.dumps(request)).stdout
+
+    assert f"│a│⟦image: 576 tokens, 64x48, {digest[:12]}⟧│↵\n│b│" in run("tokens")
+    line = json.loads(run("json"))
+    (image,) = line["images"]
+    assert (image["hash"], image["param"]) == (digest, "messages[0].content[1]")
+    ids = line["token_ids"]
+    assert ids[image["start"] : image["end"]] == 576 * [ids[image["start"]]]
+    assert run("text").count("<image>") == 576  # Only a terminal gets it abridged.
+    renderer = Renderer.from_pretrained(folder, encoder="tokenizers")
+    rendered = renderer.render(request)
+    assert "a<image>(576 times)\nb" in _abridged(rendered.text, renderer, rendered)
