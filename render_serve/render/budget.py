@@ -31,7 +31,7 @@ _LARGE_BYTES = 4 << 20
 _SECONDS_PER_BYTE = 4e-9
 _NOT_SYNTAX = bytes(set(range(256)) - set(b'"[{,:0123456789'))
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-_JSON_STEP = 1 << 20
+_JSON_STEP = 1 << 16
 
 
 @dataclass(slots=True)
@@ -104,11 +104,14 @@ def utf8_size(text: str) -> int:
 
 def json_cost(data: bytes) -> int:
     """What `data` will take once it is parsed, found without parsing it."""
-    bare = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
-    size, in_string = len(data), False
-    for start in range(0, len(bare), _JSON_STEP):
-        syntax = bare[start : start + _JSON_STEP].translate(_DIGITS_AS_ZEROS, _NOT_SYNTAX)
-        if not syntax:
+    size, in_string, start = len(data), False, 0
+    while bare := data[start : (start := start + _JSON_STEP)]:
+        if in_string and b'"' not in bare and not bare.endswith(b"\\"):
+            continue  # As in most of an image.
+        if b"\\" in bare:
+            bare = bare.replace(b"\\\\", b"").replace(b'\\"', b"")
+            start += bare.endswith(b"\\")  # Past the character that it escapes.
+        if not (syntax := bare.translate(_DIGITS_AS_ZEROS, _NOT_SYNTAX)):
             continue
         marks = np.frombuffer(syntax, np.uint8)
         quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string

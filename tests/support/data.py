@@ -22,7 +22,7 @@ SHARED = Path(os.environ.get("RENDER_SERVE_TEST_DATA", ROOT.parent / "shared"))
 @functools.cache
 def model_folder(name, weights=False):
     """Downloads the model once. Tests must not write into the folder."""
-    patterns = ["*config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
+    patterns = ["*config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
     return locate(name, None, [*patterns, "model*.safetensors*"] if weights else patterns)
 
 

@@ -177,7 +177,8 @@ class TunedEncoder:
             return False
         at = max(cut - added.longest, 0)
         while (earlier := added.pattern.search(text, at, match.endpos)) and earlier.start() < cut:
-            if earlier.end() >= cut:
+            # A token may end right here, as in an image's run, unless it looks at what follows.
+            if earlier.end() + added.rules[earlier[0]].single_word > cut:
                 return False
             at = earlier.start() + 1
         return not overlaps(literal, cut, cut + self._margin)

@@ -61,7 +61,9 @@ class ImageReader(NamedTuple):
         file = read_image(part.data, part.param, self.max_pixels)
         expansion = self.expander.of_file(file, part.param)
         budget.spend(_IMAGE_BYTES, "the images", part.param)
-        turns.hold(_IMAGE_BYTES + (0 if file.url is part.data else sys.getsizeof(file.url)))
+        # A kept body is charged for a copy of its messages, but no stage copies an image's data.
+        rebuilt = 0 if file.url is part.data else sys.getsizeof(file.url)
+        turns.hold(_IMAGE_BYTES + rebuilt - len(part.data))
         found.append(Picture(file, part.param, expansion.embeds, len(expansion.text)))
         return image_tag(file.width, file.height)
 

@@ -278,6 +278,18 @@ def test_a_later_turn_reads_only_its_new_images(monkeypatch):
         messages.append(say("assistant", "Seen."))
 
 
+def test_a_history_that_is_nearly_all_images_is_not_encoded_again():
+    renderer, screenshot, messages = load(), picture(size=(1400, 840)), []
+    for _ in range(3):
+        messages += [user(screenshot), say("assistant", "")]
+        out = renderer.render({"messages": messages})
+    assert out.stats.cached_tokens > out.images[1].start
+    assert (
+        out.token_ids
+        == load(cache=False, encoder="tokenizers").render({"messages": messages}).token_ids
+    )
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_cut_keeps_an_image_whole_or_not_at_all(side):
     renderer, body = load(), {"messages": [user("A", RED, "B", WIDE, "C")]}
