@@ -85,7 +85,7 @@ class Backend(ABC):
     how_to_enable = ""  # Its render routes.
     takes_images = False  # `call` sends them. Whether this server can have them is a capability.
     renders_images = False  # `ids` shows a chat's images expanded, and runs no model for that.
-    bad_image: re.Pattern[str] | None = None  # The words of a 5xx for a file that it cannot read.
+    bad_image: re.Pattern[str] | None = None  # The words of a 5xx that a request's images cause.
     # To advise an operator when probes differ: the `--match` that imitates it, or else its loader.
     match: str | None = None
     loads_with_transformers = False
@@ -168,7 +168,10 @@ class Backend(ABC):
 
     def blames_request(self, message: str) -> bool:
         """Whether any other worker would give that error too."""
-        return reports_overflow(message) or bool(self.bad_image and self.bad_image.search(message))
+        return reports_overflow(message) or self.blames_image(message)
+
+    def blames_image(self, message: str) -> bool:
+        return bool(self.bad_image and self.bad_image.search(message))
 
     def max_tokens(self, request: TokenRequest) -> int | None:
         """Stock engines refuse a limit past their context, and default to a short one."""

@@ -44,6 +44,7 @@ class Profile:
     accepts_text: bool = True
     escapes: bool = False
     capabilities: frozenset[str] = frozenset()
+    not_with_images: frozenset[str] = frozenset()  # Those that its route for images lacks.
     waits_for_reasoning: bool = False  # It applies no constraint until the reasoning has ended.
     max_model_len: int | None = None
     cache_tokens: int | None = None

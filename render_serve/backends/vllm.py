@@ -56,6 +56,8 @@ class Vllm(Backend):
     load_gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
     excuses = re.compile("^The engine (?:is currently busy|has reached its prefill token backlog)")
     takes_images = renders_images = True
+    # It loses track of a Gemma 3 image that is followed by one newline, in text mode too.
+    bad_image = re.compile(r"^Expected there to be \d+ prompt placeholders")
     _generates = _publishes = _has_tokenizer = _is_rust = False
     _output_limit: int | None = None
 
@@ -80,6 +82,7 @@ class Vllm(Backend):
         images = {IMAGES, ESCAPED_IMAGES} if self._generates else set()
         return Profile(
             capabilities=_CAPABILITIES | constraints | images | _connector(metrics),
+            not_with_images=frozenset({"logit_bias"} if self._is_rust else ()),
             waits_for_reasoning=waits,
             max_model_len=self.max_model_len,
             cache_tokens=_cache_tokens(metrics),

@@ -179,6 +179,13 @@ async def test_an_engine_too_busy_to_run_a_probe_is_of_use_all_the_same(fleet):
     assert await route_of(fleet, ask(fleet, RED)) == "tokens"
 
 
+async def test_the_rust_server_gets_a_bias_beside_images_as_text(fleet):
+    await vouched(fleet, await vllm(fleet, rust=True))
+    biased = {"logit_bias": {5: 1.0}}
+    assert await route_of(fleet, ask(fleet, RED, sampling=biased)) == "capability: logit_bias"
+    assert await route_of(fleet, ask(fleet, "Hello", sampling=biased)) == "tokens"
+
+
 def test_the_gate(fleet):
     digest = fleet.renderer.digest
     stock = Profile(grade=Grade.STATED, digests=(digest,), capabilities=frozenset({"images"}))
@@ -242,16 +249,17 @@ def test_both_other_ids_and_another_length_are_a_difference(told, said):
         decoder.feed(event(told))
 
 
-@pytest.mark.parametrize("status", [400, 500])
-async def test_a_damaged_file_is_the_callers_fault(fleet, monkeypatch, status):
+@pytest.mark.parametrize(("status", "most_images"), [(400, 2), (500, 2), (500, 1)])
+async def test_a_damaged_file_is_the_callers_fault(fleet, monkeypatch, status, most_images):
+    """An engine that takes only one image gets it as text."""
     monkeypatch.setattr(Vllm, "bad_image", re.compile("as scripted"))
-    workers = [await vllm(fleet) for _ in range(2)]
+    workers = [await vllm(fleet, most_images=most_images) for _ in range(2)]
     await vouched(fleet, *workers)
     for worker in workers:
         worker.faults.append(status)
     with pytest.raises(RenderError, match="as scripted"):
         await route_of(fleet, ask(fleet, RED))
-    assert sum(len(worker.token_requests) for worker in workers) == 1
+    assert sum(len(worker.faults) for worker in workers) == 1
     assert [(w.failures, w.state) for w in fleet.router.workers] == [(0, "up")] * 2
 
 

@@ -23,8 +23,10 @@ _ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "CUDA_VISIBLE_DEVICES": "",  # vLLM then accepts a Triton that has no device.
 }
+_WORKERS = str(Path(__file__).with_name("vllm_on_cpu"))
+_MORE_PACKAGES = "RENDER_SERVE_TEST_VLLM_PACKAGES"  # A folder, such as one with torchvision.
 _ON_CPU = {
-    "PYTHONPATH": str(Path(__file__).with_name("vllm_on_cpu")),
+    "PYTHONPATH": os.pathsep.join(filter(None, (_WORKERS, os.environ.get(_MORE_PACKAGES)))),
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Or the worker is a third process, pinned to core 0.
 }
@@ -64,6 +66,23 @@ def vllm_serve(folder, *flags, port=None):
     return _serving(command, port or free_port(), _ON_CPU)
 
 
+def vllm_serve_without_weights(folder, *flags, rust=False):
+    """For a made-up vision model. vLLM loads none but Idefics3's classes without torchvision."""
+    python, environment = Path(vllm_program()).with_name("python"), os.environ | _ON_CPU
+    found = "import importlib.util as u; exit(not u.find_spec('torchvision'))"
+    if not python.exists() or subprocess.run([python, "-c", found], env=environment).returncode:
+        pytest.skip(f"vLLM's environment has no torchvision, and nor has {_MORE_PACKAGES}")
+    command = [vllm_program(), "serve", folder, *_ON_CPU_FLAGS, *flags]
+    command += ["--worker-cls", "weightless_worker.Worker"]
+    return _serving(command, free_port(), _ON_CPU | _front_end(rust))
+
+
+def _front_end(rust):
+    if not rust:
+        return {}
+    return {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_RUST_FRONTEND_PATH": vllm_program("vllm-rs")}
+
+
 def vllm_serve_with_nixl(folder, kv_role, *flags, rust=False):
     """The same with the real NixlConnector, which moves KV blocks over loopback."""
     config = {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": "cpu"}
@@ -73,10 +92,7 @@ def vllm_serve_with_nixl(folder, kv_role, *flags, rust=False):
         *("--block-size", 32, "--max-model-len", 2048, "--kv-transfer-config", json.dumps(config)),
     ]
     environment = _ON_CPU | _ON_LOOPBACK | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
-    if rust:
-        environment["VLLM_USE_RUST_FRONTEND"] = "1"
-        environment["VLLM_RUST_FRONTEND_PATH"] = vllm_program("vllm-rs")
-    return _serving([*command, *flags], free_port(), environment)
+    return _serving([*command, *flags], free_port(), environment | _front_end(rust))
 
 
 @contextlib.contextmanager

@@ -77,8 +77,9 @@ class Attempt:
 
     def excused(self, fault: WorkerFault) -> WorkerFault:
         """A 5xx that the engine sends in good health, as the 429 that it stands for."""
-        excuses = self.lease.decision.mode == "tokens" and (fault.status or 0) >= 500
-        if excuses and self.lease.known.backend.is_blameless(fault.message):
+        backend, is_text = self.lease.known.backend, self.lease.decision.mode == "text"
+        excuses = backend.blames_image if is_text else backend.is_blameless
+        if (fault.status or 0) >= 500 and excuses(fault.message):
             return WorkerFault("busy", fault.message, 429)
         return fault
 

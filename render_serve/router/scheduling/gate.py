@@ -171,11 +171,11 @@ def decide(needs: Needs, profile: Profile, fallback: bool) -> Decision:
 
 
 def _lacking(needs: Needs, profile: Profile) -> frozenset[str]:
-    wanted = needs.capabilities
-    if Feature.IMAGES in needs.features:
-        at_risk = needs.escaped and IMAGES in profile.capabilities and not profile.ours
-        wanted |= {ESCAPED_IMAGES if at_risk else IMAGES}
-    return wanted - profile.capabilities
+    if Feature.IMAGES not in needs.features:
+        return needs.capabilities - profile.capabilities
+    at_risk = needs.escaped and IMAGES in profile.capabilities and not profile.ours
+    wanted = needs.capabilities | {ESCAPED_IMAGES if at_risk else IMAGES}
+    return wanted - (profile.capabilities - profile.not_with_images)
 
 
 def _objection(needs: Needs, profile: Profile) -> Decision | None:

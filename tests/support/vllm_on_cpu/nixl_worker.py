@@ -29,7 +29,7 @@ class Worker(lora_worker.Worker):
         self.tables, self.computed = {}, {}
 
     def get_kv_cache_layer_configs(self):
-        config = self.model.config
+        config = self.model.config.get_text_config()
         self.cell = (config.num_key_value_heads, config.num_hidden_layers, 2, config.head_dim)
         spec = AttentionSpec(
             block_size=self.cache_config.block_size,
