@@ -11,8 +11,10 @@ import launch  # noqa: F401 - From tests/support/sglang_on_cpu. It stands in for
 import msgspec
 import torch
 from sglang.srt.disaggregation.kv_events import KVEventBatch
+from sglang.srt.managers.req_types import _compute_pad_values
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams, MatchPrefixParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.events import MM_ROUTING_LABELS
 from sglang.srt.mem_cache.kv.plan import TREE_TOKEN, TreeSlot
 from sglang.srt.mem_cache.radix_cache import RadixCache, RadixKey
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
@@ -31,11 +33,23 @@ def taken(events):
     return [msgspec.msgpack.encode(KVEventBatch(0.0, events.take())).hex()]
 
 
-def on_gpu(requests, size):
+def padded(prompt, images):
+    prompt = list(prompt)
+    for start, end, uuid, label in images:
+        pads = _compute_pad_values(uuid.encode())
+        MM_ROUTING_LABELS.register(pads, label)
+        prompt[start:end] = (pads * len(prompt))[: end - start]
+    return prompt
+
+
+def on_gpu(requests, size, dynamo=False):
     pool = mock.Mock(page_size=size, device="cpu")
-    cache = RadixCache.create_simulated(False, pool, size, enable_kv_cache_events=True)
+    cache = RadixCache.create_simulated(
+        False, pool, size, enable_kv_cache_events=True, dynamo_kv_event_format=dynamo
+    )
     events = cache.kv_events
-    for number, (prompt, output, *owner) in enumerate(requests):
+    for number, (prompt, output, salt, adapter, *images) in enumerate(requests):
+        prompt, owner = padded(prompt, images), (salt, adapter)
         # Its scheduler leaves out the last token in the same way.
         match = cache.match_prefix(MatchPrefixParams(key=key(events, prompt[:-1], *owner)))
         image = [[*prompt[:20], *[IMAGE] * 20, *prompt[20:]]] * (number % 10 == 0)
@@ -85,9 +99,8 @@ def with_host(requests, size, write_back):
         yield match.device_prefix_len + loaded, taken(events), loaded
 
 
-work = json.load(sys.stdin)
 traces = {
-    name: list((with_host if "write_back" in case else on_gpu)(work["requests"], **case))
-    for name, case in work["cases"].items()
+    name: list((with_host if "write_back" in case else on_gpu)(**case))
+    for name, case in json.load(sys.stdin).items()
 }
 Path(sys.argv[1]).write_text(json.dumps(traces))

@@ -8,6 +8,7 @@ import msgspec
 import torch
 from vllm.distributed.kv_events import KVEventBatch
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as layout
@@ -33,6 +34,12 @@ def lora(name):
     return name and LoRARequest(name, ord(name[0]), f"/adapters/{name}")
 
 
+def feature(start, end, uuid, _):
+    return MultiModalFeatureSpec(
+        None, "image", f"uuid:{uuid}", PlaceholderRange(start, end - start)
+    )
+
+
 def run(requests, kinds=("full",), size=16, hash_size=None, lookahead=0, reports=False):
     groups = [group(kind, size) for kind in kinds]
     config = layout.KVCacheConfig(1600 // size * len(groups), [], groups, 0)
@@ -44,9 +51,9 @@ def run(requests, kinds=("full",), size=16, hash_size=None, lookahead=0, reports
     hasher = kv_cache_utils.get_request_block_hasher(hash_size, sha256, lookahead)
     extra = {"kv_cache_report_mode": "full"} if reports else None
     sampling, running = SamplingParams(max_tokens=99, extra_args=extra), []
-    for number, (prompt, output, salt, adapter) in enumerate(requests):
+    for number, (prompt, output, salt, adapter, *images) in enumerate(requests):
         request = Request(
-            str(number), prompt, sampling, None,
+            str(number), prompt, sampling, None, mm_features=[feature(*each) for each in images],
             cache_salt=salt, lora_request=lora(adapter), block_hasher=hasher,
         )  # fmt: skip
         manager.new_step_starts()
@@ -73,8 +80,7 @@ def run(requests, kinds=("full",), size=16, hash_size=None, lookahead=0, reports
 
 def main(run):
     kv_cache_utils.init_none_hash(sha256)
-    work = json.load(sys.stdin)
-    traces = {name: list(run(work["requests"], **case)) for name, case in work["cases"].items()}
+    traces = {name: list(run(**case)) for name, case in json.load(sys.stdin).items()}
     Path(sys.argv[1]).write_text(json.dumps(traces))
 
 

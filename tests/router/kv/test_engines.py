@@ -4,15 +4,19 @@ import json
 import os
 import random
 import subprocess
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from render_serve.backends.sglang_images import label
+from render_serve.fingerprint.blocks import IMAGE_UUID_PREFIX
 from render_serve.router.kv.cache import WorkerCache
 from render_serve.router.kv.events import decode_batch
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
+from tests.router.kv.one_worker import EMBED, image
 from tests.support.kv_events import check_index
 from tests.support.stock_servers import vllm_program
 
@@ -94,11 +98,42 @@ def workload(seed=0, count=1500):
 REQUESTS = workload()
 
 
+def with_images(prompt, *rest):
+    """Each run of token 1 or 2 becomes a picture, so that two of a size differ in nothing else."""
+    tokens, images = [], []
+    for token, run in groupby(prompt):
+        length = len(list(run))
+        images += (
+            [image(f"{token} {length}", len(tokens), length - 1)] if token and length > 4 else []
+        )
+        tokens += [*[EMBED] * (length - 1), 3] if token and length > 4 else [token] * length
+    return tokens, *rest, *images
+
+
+PICTURED = [with_images(*request) for request in REQUESTS[:800]]
+SENT = [
+    [*r[:4], *((i.start, i.end, IMAGE_UUID_PREFIX + i.file.digest, label(i)) for i in r[4:])]
+    for r in PICTURED
+]
+VLLM_CASES |= {
+    f"{case}, images": VLLM_CASES[case] | {"requests": SENT}
+    for case in ("reports", "small", "drafter")
+}
+SGLANG_IMAGE_CASES = {
+    f"{size}, {'dynamo' if dynamo else 'default'}": {
+        "size": size,
+        "dynamo": dynamo,
+        "requests": SENT,
+    }
+    for size, dynamo in ((1, True), (4, True), (64, True), (1, False))
+}
+
+
 def drive(python, engine, cases, folder, count=None):
     script, result = Path(__file__).with_name(f"drive_{engine}.py"), folder / "traces.json"
     done = subprocess.run(
         [python, script, result],
-        input=json.dumps({"requests": REQUESTS[:count], "cases": cases}),
+        input=json.dumps({name: {"requests": REQUESTS[:count]} | cases[name] for name in cases}),
         env=os.environ | ENVIRONMENTS[engine],
         capture_output=True,
         text=True,
@@ -124,7 +159,9 @@ def sglang(tmp_path_factory):
     if not (program := os.environ.get("RENDER_SERVE_TEST_SGLANG")):
         pytest.skip("RENDER_SERVE_TEST_SGLANG is not set")
     python = Path(program).with_name("python")
-    return drive(python, "sglang", SGLANG_CASES, tmp_path_factory.mktemp("sglang"))
+    return drive(
+        python, "sglang", SGLANG_CASES | SGLANG_IMAGE_CASES, tmp_path_factory.mktemp("sglang")
+    )
 
 
 class Followed:
@@ -133,15 +170,16 @@ class Followed:
     While it wants reports it hears those of `reported`, and then a request takes ten seconds.
     """
 
-    def __init__(self, trace, start=0, reported=None):
+    def __init__(self, trace, start=0, reported=None, requests=REQUESTS):
         self.index = KvIndex(10_000, 600, lambda: 10 * len(self.ours) if reported else 0)
         self.cache = self.index.add()
         self.cache.following, self.ours, self.credits, self.most = True, [], [], 0
         if reported and start:  # As the subscriber does when it has missed batches.
             self.index.drop_events(self.cache, lost=True)
         self.theirs, payloads, self.loaded = map(list, zip(*trace[start:], strict=True))
-        for (prompt, _, salt, adapter), batches in zip(REQUESTS[start:], payloads, strict=False):
-            keys = PromptKeys(np.array(prompt, np.uint32), salt, adapter=adapter)
+        for request, batches in zip(requests[start:], payloads, strict=False):
+            prompt, _, salt, adapter, *images = request
+            keys = PromptKeys(np.array(prompt, np.uint32), salt, adapter=adapter, images=images)
             if reported and self.index.wants_reports(self.cache):
                 batches = reported[start + len(self.ours)][1]
             hits, credits = self.index.weigh(keys, [self.cache])
@@ -257,3 +295,31 @@ def test_sglangs_hits_are_foreseen_to_the_block(sglang, case):
         assert sum(followed.loaded) > sum(followed.theirs) / 5
     else:
         assert followed.most < 400  # For 1,600 tokens.
+
+
+def past_an_image(hits):
+    return sum(hit > r[4].end for hit, r in zip(hits, PICTURED, strict=True) if r[4:])
+
+
+@pytest.mark.parametrize("case", ["reports", "small", "drafter"])
+def test_vllms_hits_on_images_are_foreseen_as_those_on_text_are(vllm, case):
+    followed = Followed(vllm[f"{case}, images"], requests=PICTURED)
+    assert past_an_image(followed.ours) > 200
+    if case == "small":
+        assert followed.errors.max() == 0
+        assert np.mean(followed.errors > -16) > 0.95
+    else:
+        assert set(followed.errors) == ({0, 16} if case == "drafter" else {0})
+
+
+@pytest.mark.parametrize("case", SGLANG_IMAGE_CASES)
+def test_sglangs_hits_are_foreseen_up_to_the_first_image_that_it_does_not_label(sglang, case):
+    followed, settings = Followed(sglang[case], requests=PICTURED), SGLANG_IMAGE_CASES[case]
+    hits, step = followed.theirs, max(settings["size"], 16)
+    assert past_an_image(hits) > 200
+    if not settings["dynamo"]:
+        hits = [
+            min([hit, *(i.start for i in r[4:])]) for hit, r in zip(hits, PICTURED, strict=True)
+        ]
+    assert [hit // step for hit in followed.ours] == [hit // step for hit in hits]
+    assert followed.precise
