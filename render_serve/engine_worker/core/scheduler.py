@@ -39,7 +39,7 @@ class Scheduler:
         self.pool = pool
         self.timer = timer
         self.encoder = encoder
-        self.spare = (0, 0.0)  # The tokens and seconds that the last plan left for the tower.
+        self.spare = (0.0, 0.0)  # The tokens and seconds that the last plan left for the tower.
         self.max_num_seqs = min(max_num_seqs, token_budget)
         self.token_budget = token_budget
         self.running: list[Job] = []  # Both lists are in order of rank.
@@ -100,7 +100,10 @@ class Scheduler:
             # Each layer writes all of a step's keys before it reads any, so a burst with one
             # prefix can share these blocks within this very step.
             self.pool.share(chosen.table, chunk.end, computed=False)
-        self.spare = (kept_tokens + budget, kept_seconds + max(seconds, 0))
+        if self.encoder:
+            seconds = kept_seconds + max(seconds, 0)
+            most = timer.tower_tokens(seconds) if timer else math.inf
+            self.spare = (min(kept_tokens + budget, most), seconds)
         return chunks
 
     def complete(self, chunks: list[Chunk]) -> None:

@@ -33,6 +33,15 @@ class StepTimer:
     def step_seconds(self) -> float:
         return max(_STEP_SECONDS, self._least_seconds)
 
+    def tower_tokens(self, seconds: float) -> float:
+        """The most work for the vision tower in this much of a step.
+
+        A long step stands for a number of tokens. After nothing but small steps it is far too
+        long, and the tower, which goes by the clock, would fill it.
+        """
+        least = self._least_seconds
+        return _LEAST_STEP_TOKENS * seconds / least if least > _STEP_SECONDS else math.inf
+
     def seconds(self, chunk: Chunk) -> float:
         return self._tokens(chunk) * self._token_seconds + _passes(chunk) * self._pass_seconds
 

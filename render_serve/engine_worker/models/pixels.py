@@ -17,6 +17,8 @@ from render_serve.render.images.header import open_image
 from render_serve.render.images.idefics3 import Tiling, tiling
 from render_serve.render.loading.model_files import read_json
 
+# JPEG's own limit. A resize takes about 50 bytes for each pixel of a side, however thin the image.
+_LONGEST_SIDE = 65535
 _GEOMETRY = ("longest_edge", "tile", "do_image_splitting", "image_seq_len")
 _DEFAULTS = {
     "do_rescale": True,
@@ -80,8 +82,11 @@ class Idefics3Cutter:
         return tiles
 
     def _tiling(self, image: ImageSpan) -> Tiling:
+        width, height = image.file.width, image.file.height
+        if max(width, height) > _LONGEST_SIDE:
+            refuse(image.param, f"has {width}x{height} pixels, and a side may have {_LONGEST_SIDE}")
         try:
-            return tiling(self._geometry, image.file.width, image.file.height)
+            return tiling(self._geometry, width, height)
         except ValueError as error:
             refuse(image.param, str(error))
 

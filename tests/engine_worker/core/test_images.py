@@ -163,24 +163,32 @@ def test_an_abort_drops_the_tile_that_was_begun_and_its_pixels():
     assert same(run(engine, one)[0], alone(one))
 
 
-def test_a_stream_gets_a_token_in_every_step_and_steps_stay_short(monkeypatch):
-    """A slice of the tower takes 0.04 s here, so a tile takes 0.36 s."""
+@pytest.mark.parametrize(("slice_seconds", "pass_seconds"), [(0.04, 0), (0.0025, 0.02)])
+def test_a_stream_gets_a_token_in_every_step_and_steps_stay_short(
+    monkeypatch, slice_seconds, pass_seconds
+):
+    """A tile has 9 slices. In the second case the stream's steps make the model look slow."""
     now = [0.0]
     engine = seeing_engine(clock=lambda: now[0], blocks=600)
     cut_at_once(engine)
-    encode = engine.model.tower.encode
+    encode, forward = engine.model.tower.encode, engine.model.forward
+
+    def timed_pass(*args):
+        now[0] += pass_seconds
+        return forward(*args)
 
     def timed(pixels):
         encoding = encode(pixels)
         try:
             while True:
                 work = next(encoding)
-                now[0] += 0.04
+                now[0] += slice_seconds
                 yield work
         except StopIteration as end:
             return end.value
 
     monkeypatch.setattr(engine.model.tower, "encode", timed)
+    monkeypatch.setattr(engine.model, "forward", timed_pass)
     stream = engine.add(request([5, 6], max_tokens=2000, ignore_eos=True))
     engine.step()
     seeing, times, late, order = engine.add(asking(RED, max_tokens=1)), [], None, []
@@ -191,9 +199,10 @@ def test_a_stream_gets_a_token_in_every_step_and_steps_stay_short(monkeypatch):
         order += outputs
         if engine.encoder.encoded and late is None:
             late = engine.add(request(range(30), max_tokens=1))
-    assert sum(times) == pytest.approx(TILES * 0.36)
+    assert sum(times) == pytest.approx(TILES * 9 * slice_seconds + len(times) * pass_seconds)
     assert 0.1 < max(times) <= 0.15
-    assert order == [late, seeing]
+    if len(times) > TILES:  # A later prompt does not wait for a slow picture.
+        assert order == [late, seeing]
 
 
 def test_text_goes_on_while_two_pictures_are_decoded_and_the_third_waits():
@@ -234,6 +243,7 @@ def test_spans_that_do_not_fit_their_pictures_are_refused():
     for change, words in [
         ({"images": [first, second._replace(end=second.end - 5)]}, "7 runs of 9"),
         ({"images": [first, second._replace(file=second.file._replace(height=60))]}, "10 runs"),
+        ({"images": [first, second._replace(file=second.file._replace(width=65536))]}, "a side"),
         ({"token_ids": broken}, "7 runs of 9"),
         ({"images": [first, second._replace(start=first.end - 1)]}, "after the image before"),
         ({"images": [first, second._replace(end=9999)]}, "inside the prompt"),

@@ -175,3 +175,17 @@ def test_smolvlm_equals_transformers(smolvlm, parts, split):
     folder, model = smolvlm
     options = {"split": split, "kernels": "auto", "max_num_batched_tokens": 50}
     assert errors(model, seeing_engine(folder, **options), folder, parts, split).max() < 5e-3
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_in_bfloat16_smolvlm_is_closer_to_float32_than_transformers_is(smolvlm):
+    (folder, exact), parts = smolvlm, [FILES["RGB"], "Describe it."]
+    engine = seeing_engine(folder, split=False, kernels="auto", dtype=torch.bfloat16)
+    ours = errors(exact, engine, folder, parts, False).mean()
+    rounded = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.bfloat16)
+    ids = asking(*parts, folder=folder, split=False).token_ids.tolist()
+    wanted, got = (their_logprobs(x, folder, ids, parts[:1], False) for x in (exact, rounded))
+    best = wanted.topk(20)
+    theirs = (got.gather(1, best.indices) - best.values).abs().mean()
+    assert ours < theirs
