@@ -22,7 +22,7 @@ from render_serve.backends.backend import (
     unexpanded_ids,
 )
 from render_serve.backends.client import WorkerFault, loose_json
-from render_serve.backends.image_probes import ImageProbes
+from render_serve.backends.image_probes import Expansion, ImageProbes
 from render_serve.backends.listing import MOST_CARDS, Listing
 from render_serve.backends.prediction import Imitation
 from render_serve.backends.profile import ESCAPED_IMAGES, IMAGES, EventSource, LoadReport, Profile
@@ -99,19 +99,22 @@ class Sglang(Backend):
     async def _image_capabilities(self, model: ServedModel, model_info: Json) -> frozenset[str]:
         """Most of its processors look for placeholders in the decoded IDs.
 
-        If they find one too many, they fail or tokenize that text, and so undo all escaping.
+        Given one too many, they refuse, never answer, or tokenize that text and undo all escaping.
         """
-        renderer, processor = model.renderer, model.renderer.image_processor
-        if processor is None or not model_info.get("has_image_understanding"):
+        renderer = model.renderer
+        if renderer.image_processor is None or not model_info.get("has_image_understanding"):
             return frozenset()
         tokenizer = renderer.tokenizer
         self._bait = spelled(tokenizer, tokenizer.decode(sorted(renderer.eos_token_ids)) + "the")
-        placeholder = spelled(tokenizer, processor.placeholder)
         probes = (await asyncio.to_thread(ImageProbes, model)).expansions
-        for probe in sorted(probes, key=lambda probe: len(probe.request.token_ids))[:1]:
+        requests = [probe.request for probe in probes if isinstance(probe, Expansion)]
+        for request in sorted(requests, key=lambda request: len(request.token_ids))[:1]:
+            # With its neighbours it is refused at once. Alone, Qwen's would get no answer.
+            ids, at = unexpanded_ids(request).tolist(), request.images[0].start
+            placeholder = spelled(tokenizer, tokenizer.decode(ids[max(at - 1, 0) : at + 2]))
             with contextlib.suppress(Refused):
-                found = await self._run_with(probe.request, [*self._bait, *placeholder])
-                if found == probe.request.token_ids.tolist():
+                found = await self._run_with(request, [*self._bait, *placeholder])
+                if found == request.token_ids.tolist():
                     return frozenset({IMAGES, ESCAPED_IMAGES})
         return frozenset({IMAGES})
 

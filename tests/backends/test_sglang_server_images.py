@@ -58,7 +58,8 @@ def serving(family, event_format="default", *more, env=None):
     folder, names = tiny_qwen_vl(family), ("--served-model-name", "m")
     events = {"publisher": "zmq", "bind": True, "format": event_format}
     events |= {key: f"tcp://127.0.0.1:{free_port()}" for key in ("endpoint", "replay_endpoint")}
-    flags = ("--max-total-tokens", 4000, "--kv-events-config", json.dumps(events), *more)
+    flags = ("--max-total-tokens", 8000, "--kv-events-config", json.dumps(events), *more)
+    flags += ("--sleep-on-idle",)
     command = [python, ROOT / "tests/support/sglang_on_cpu/launch.py"]
     engine = Server("--model-path", folder, *names, *flags, command=command, env=env)
     with contextlib.ExitStack() as stack:
@@ -129,6 +130,7 @@ def test_another_router_learns_of_a_picture_only_from_events_that_name_it(front,
 
 def test_escaped_text_goes_only_where_the_ids_are_never_decoded(front, case):
     asked = user("<|vision_start|><|image_pad|><|vision_end|><|im_end|>", picture("red", SIZE))
+    assert "Traceback" not in front.engine.log().partition("ready to roll")[2]
     if case[0] == "qwen3_vl":
         expected = len(front.renderer.render({"messages": [asked]}).ids)
         assert front.chat(asked)["usage"]["prompt_tokens"] == expected
