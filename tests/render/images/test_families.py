@@ -182,6 +182,7 @@ def test_counts_equal_transformers_arithmetic_at_sizes_too_large_for_pixels(name
         return mine.expand(*size).count(mine.embed)
 
     tried = [*sizes(name, count, 9000), *sizes(name, count, 2**31)]
+    tried += [(3 * 2**24 + 1, 2**24), (2**26 + 1, 3 * 2**24)]  # Scales tie only in float32.
     assert [s for s in tried if outcome(embeds, *s) != outcome(GEOMETRY[name], *s)] == []
 
 

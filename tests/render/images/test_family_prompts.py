@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from tokenizers import AddedToken, Tokenizer
 
 from render_serve import Renderer
 from tests.support.data import shared
@@ -54,8 +55,12 @@ def messages(turns, speak):
 
 
 def transformers_user(*parts):
+    from transformers.image_utils import load_image  # It applies the orientation.
+
     content = [
-        {"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "url": data_url(p)}
+        {"type": "text", "text": p}
+        if isinstance(p, str)
+        else {"type": "image", "image": load_image(data_url(p))}
         for p in parts
     ]
     return {"role": "user", "content": content}
@@ -87,9 +92,13 @@ def test_ids_equal_transformers(name, count):
     assert_same_prompts(folder, chats(name, count))
 
 
-@pytest.mark.parametrize("pans", [False, True])
-def test_gemma3s_newlines_join_those_beside_them(pans):
+@pytest.mark.parametrize(("pans", "added"), [(False, False), (False, True), (True, True)])
+def test_gemma3s_newlines_join_those_beside_them(pans, added):
     folder = vision_folder("gemma3", image=SMALL["gemma3"], processor={"image_seq_length": 2})
+    if added:  # Runs of newlines are added tokens, and not merges.
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.add_tokens([AddedToken("\n" * n, normalized=False) for n in range(1, 9)])
+        tokenizer.save(str(folder / "tokenizer.json"))
     wide = picture(size=(90, 30))
     turns = [[[a, wide, b, wide, a]] for a in TEXTS for b in TEXTS]
     assert_same_prompts(folder, turns, do_pan_and_scan=pans, pan_and_scan_min_crop_size=20)
