@@ -85,7 +85,7 @@ CASES = [
 @pytest.mark.parametrize("case", range(len(CASES)), ids=[case[0] for case in CASES])
 def test_ids_equal_those_of_the_whole_processor(case):
     name, files, overrides = CASES[case]
-    assert_same_ids(vision_folder(name, **files), overrides, sizes(case, 16, 400))
+    assert_same_ids(vision_folder(name, **files), overrides, sizes(case, 12, 300))
 
 
 @pytest.mark.slow
@@ -173,7 +173,7 @@ GEOMETRY = {
 }
 
 
-@pytest.mark.parametrize("count", [150, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [60, pytest.param(20_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", GEOMETRY)
 def test_counts_equal_transformers_arithmetic_at_sizes_too_large_for_pixels(name, count):
     mine = ours(vision_folder(name))

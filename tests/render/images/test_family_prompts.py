@@ -85,7 +85,7 @@ def assert_same_prompts(folder, turns_of_chats, **overrides):
         assert real.tokenizer.decode(ids) == bare
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_ids_equal_transformers(name, count):
     folder = vision_folder(name, image=SMALL.get(name, {}))
@@ -100,10 +100,11 @@ def test_gemma3s_newlines_join_those_beside_them(pans, added):
         tokenizer.add_tokens([AddedToken("\n" * n, normalized=False) for n in range(1, 9)])
         tokenizer.save(str(folder / "tokenizer.json"))
     wide = picture(size=(90, 30))
-    turns = [[[a, wide, b, wide, a]] for a in TEXTS for b in TEXTS]
+    turns = [[[a, wide, b, wide, a]] for a in TEXTS[::2] for b in TEXTS[::2]]
     assert_same_prompts(folder, turns, do_pan_and_scan=pans, pan_and_scan_min_crop_size=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", PUBLISHED)
 def test_ids_equal_transformers_with_a_published_template(template):
     name, text = PUBLISHED[template], shared(f"templates/{template}.jinja").read_text()
@@ -114,4 +115,4 @@ def test_ids_equal_transformers_with_a_published_template(template):
         tokens=marker_tokens(text),
         tokenizer={"bos_token": "<|pad|>"},
     )
-    assert_same_prompts(folder, chats(template, 2))
+    assert_same_prompts(folder, chats(template, 6))

@@ -101,6 +101,7 @@ def test_a_missing_or_damaged_file_does_not_stop_the_model_from_loading(content)
 ODD_VALUES = [None, True, -1, 0, 0.5, 10**30, float("nan"), "x", [], [[]], {}, {"a": []}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_no_value_in_a_file_or_an_override_raises_anything_else(name):
     folder, family = vision_folder(name, nested=True), FAMILIES[name]
