@@ -85,8 +85,13 @@ def assert_same_prompts(folder, turns_of_chats, **overrides):
         assert real.tokenizer.decode(ids) == bare
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(60, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        *((name, 1) for name in ("qwen2_vl", "llama4", "mistral3")),
+        *(pytest.param(name, 60, marks=pytest.mark.slow) for name in FAMILIES),
+    ],
+)
 def test_ids_equal_transformers(name, count):
     folder = vision_folder(name, image=SMALL.get(name, {}))
     assert_same_prompts(folder, chats(name, count))
