@@ -219,7 +219,8 @@ class Backend(ABC):
             with contextlib.suppress(Misexpanded):
                 decoder.feed(await self._post_images(path, body))
         except (ServeError, WorkerFault) as error:
-            raise Failed(printable(str(error))) from error
+            is_busy = self.excuses and self.excuses.search(error.message)
+            raise (Late if is_busy else Failed)(printable(str(error))) from error
         if decoder.prompt_seen is None:
             raise Failed("it does not say what it made of the images")
         return decoder.prompt_seen

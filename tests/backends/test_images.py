@@ -173,7 +173,9 @@ async def test_a_stated_digest_does_not_vouch_for_images(fleet, kind):
 
 async def test_an_engine_too_busy_to_run_a_probe_is_of_use_all_the_same(fleet):
     worker = await vllm(fleet)
-    worker.faults.append(429)
+    worker.faults.append(
+        (0, event({"error": {"message": "The engine is currently busy", "code": 503}}))
+    )
     await fleet.route(worker)
     assert not worker.faults
     assert await route_of(fleet, ask(fleet, RED)) == "tokens"
@@ -231,7 +233,7 @@ async def test_what_cannot_go_as_text_is_tried_on_other_workers_and_then_refused
     sound.odd_width, before = 333, len(odd.token_requests + sound.token_requests)
     with pytest.raises(Unavailable, match="other tokens of its images"):
         await route_of(fleet, as_ids(request))
-    assert len(odd.token_requests + sound.token_requests) == before + 2
+    assert len(odd.token_requests + sound.token_requests) == before + 3
 
 
 @pytest.mark.parametrize(

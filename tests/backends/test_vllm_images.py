@@ -223,7 +223,10 @@ def test_a_router_with_other_settings_sends_images_as_text_and_the_rest_as_ids(f
 
 
 def test_with_default_settings_a_picture_is_split_and_rotated_as_we_do(folder):
-    with vllm_serve(folder, "--enable-scale-out") as url, routed(folder, url) as front:
+    with (
+        vllm_serve(folder, "--enable-scale-out") as url,
+        routed(folder, url, flags=[PATIENT]) as front,
+    ):
         assert front.rows()[0]["explanation"] == ""
         strip = picture("blue", (400, 60), "JPEG", orientation=6)
         reply = front.chat(messages=[user(strip, QUESTION)], max_tokens=8)
@@ -259,6 +262,7 @@ def test_a_stream_outlives_its_worker_and_a_limit_of_one_image_is_found(
     front, first_server, folder
 ):
     body = {"messages": [user(RED, "Describe this.")], "extra_body": {"ignore_eos": True}}
+    body["max_tokens"] = 80
     expected = front.chat(**body).choices[0].message.content
     with vllm_serve(folder, *SCALE_OUT, *UNSPLIT, "--limit-mm-per-prompt", '{"image": 1}') as url:
         with routed(folder, url, flags=[*UNSPLIT, PATIENT]) as limited:

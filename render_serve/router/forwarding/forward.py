@@ -46,7 +46,7 @@ class Forwarder:
     index: KvIndex
     digest: str | None  # None: the router's own fingerprint is incomplete.
     max_retries: int
-    fallback: bool = True  # A worker that does not match may have the text.
+    fallback: bool  # A worker that does not match may have the text.
     on_tokens: Callable[[Worker, Inspected, Origin | None], None]  # A worker has accepted IDs.
     replies: ReplyFormat
     paused: PausedPairs = dataclasses.field(default_factory=PausedPairs)
@@ -140,7 +140,6 @@ class _Retries:
         self._forwarder = forwarder
         self._failed: set[Worker] = set()
         self._full: set[Worker] = set()
-        self._misexpansions = 0
         self._in_a_row = 0
 
     def made_progress(self) -> None:
@@ -183,11 +182,10 @@ class _Retries:
         """Its peers are likely to do the same, so they get the IDs only if text will not do."""
         last = dataclasses.replace(needs, misexpanded=True)
         as_text = decide(last, attempt.lease.known.profile, self._forwarder.fallback).mode
-        has_others = any(
-            w.in_service and w not in self.group.workers for w in self._forwarder.quarantine.workers
+        was_last = (
+            attempt.worker in self._failed or len(self._failed) >= self._forwarder.max_retries
         )
-        self._misexpansions += 1
-        if as_text or not has_others or self._misexpansions > self._forwarder.max_retries:
+        if as_text or was_last:
             return last
         self._failed.add(attempt.worker)
         return needs
