@@ -203,6 +203,8 @@ def test_the_gate(fleet):
         (dataclasses.replace(plain, images=()), blind, ("tokens", "matched", "")),
         (plain, stock, ("tokens", "stated", "")),
         (escaped, stock, (None, "control_text", "")),
+        (as_ids(plain), stock, (None, "capability", "escaped_images")),
+        (as_ids(plain), ours, ("tokens", "matched", "")),
         (remote, stock, ("text", "media", "")),
         (remote, ours, (None, "capability", "media")),
     ]:
@@ -263,6 +265,19 @@ async def test_a_damaged_file_is_the_callers_fault(fleet, monkeypatch, status, m
         await route_of(fleet, ask(fleet, RED))
     assert sum(len(worker.faults) for worker in workers) == 1
     assert [(w.failures, w.state) for w in fleet.router.workers] == [(0, "up")] * 2
+
+
+async def test_a_refusal_names_the_image_where_the_caller_wrote_it(fleet):
+    worker = await vllm(fleet)
+    await vouched(fleet, worker)
+    said = {"message": "content_parts[1] is damaged", "param": "content_parts[1]", "code": 400}
+    worker.faults.append((0, event({"error": said})))
+    request = ask(fleet, RED, "or", BLUE)
+    with pytest.raises(RenderError) as refusal:
+        await route_of(fleet, request)
+    param = request.images[1].param
+    assert param.startswith("messages[0].content[2]")
+    assert (refusal.value.message, refusal.value.param) == (f"{param} is damaged", param)
 
 
 async def test_a_stream_moves_with_its_images(fleet):

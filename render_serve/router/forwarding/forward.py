@@ -59,6 +59,18 @@ class Forwarder:
         if (needs.digest, hints) != (request.fingerprint, request.stop_hints):
             request = dataclasses.replace(request, fingerprint=needs.digest, stop_hints=hints)
         tries = _Retries(self, self.quarantine.group_of(request))
+        try:
+            return await self._start(request, needs, tries)
+        except RenderError as error:
+            for at, image in enumerate(request.images):
+                if error.param == (part := f"content_parts[{at}]"):  # Its place in our own body.
+                    message = error.message.replace(part, image.param)
+                    raise type(error)(message, param=image.param) from error
+            raise
+
+    async def _start(
+        self, request: TokenRequest, needs: Needs, tries: "_Retries"
+    ) -> TokenStream | RelayedReply:
         while True:
             started = await tries.start(request, needs)
             if isinstance(started, RelayedReply):

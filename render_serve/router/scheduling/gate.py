@@ -87,6 +87,7 @@ def needs_of(request: TokenRequest, own_digest: str | None) -> Needs:
             adapter=adapter,
             features=features,
             capabilities=capabilities,
+            escaped=bool(request.images),  # Nothing says that these IDs spell no placeholder.
         )
     return Needs(
         digest=digest if origin.exact and own_digest else None,
