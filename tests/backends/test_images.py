@@ -1,10 +1,13 @@
 """Images beside token IDs: the probes, the gate and each live request's check, before stand-ins."""
 
+import asyncio
 import dataclasses
 import functools
+import gc
 import json
 import logging
 import re
+import weakref
 
 import pytest
 
@@ -19,7 +22,7 @@ from render_serve.protocol.rendered import Feature
 from render_serve.router.scheduling.gate import decide, needs_of
 from tests.support.fake_llamacpp import FakeLlamaCpp
 from tests.support.fake_vllm import FakeVisionVllm
-from tests.support.fake_workers import POISON, continuation, event
+from tests.support.fake_workers import POISON, FakeOurs, continuation, event
 from tests.support.fleet import Fleet, ids_request, metric, tokens_of, until
 from tests.support.pictures import picture, user
 from tests.support.vision_models import vision_folder
@@ -328,3 +331,29 @@ async def test_a_caller_cannot_file_a_picture_under_one_of_our_names(fleet):
     assert await route_of(fleet, named(digest)) == "media"
     with pytest.raises(RenderError, match="uuid must not start"):
         await route_of(fleet, named(f"render-serve:{digest}"))
+
+
+@pytest.mark.parametrize("read", [0, 1])
+async def test_a_closed_stream_keeps_no_files_until_a_collection(fleet, read):
+    await vouched(fleet, await vllm(fleet))
+    stream = await fleet.router.generate(ask(fleet, RED))
+    gc.disable()
+    try:
+        deltas, left = aiter(stream), weakref.ref(stream)
+        for _ in range(read):
+            await anext(deltas)
+        await stream.aclose()
+        del stream, deltas
+        await until(lambda: left() is None)  # The loop finalizes an abandoned generator.
+    finally:
+        gc.enable()
+
+
+async def test_a_reply_from_our_worker_opens_before_the_pictures_are_encoded(fleet):
+    worker = await fleet.add(FakeOurs, capabilities=["images"])
+    await fleet.route(worker)
+    worker.faults.append((0, "hang"))
+    request = ask(fleet, RED)
+    stream = await asyncio.wait_for(fleet.router.generate(request), 60)
+    worker.resume.set()
+    assert await tokens_of(stream) == continuation(request.token_ids, 6)
