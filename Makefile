@@ -22,6 +22,11 @@ ifndef RENDER_SERVE_TEST_RENDERERS
 RENDERERS := .venv-renderers/.installed
 test-all: export RENDER_SERVE_TEST_RENDERERS := $(CURDIR)/.venv-renderers
 endif
+# vLLM needs it to load most vision models. Only the tests of those see it.
+ifndef RENDER_SERVE_TEST_TORCHVISION
+TORCHVISION := .venv-torchvision/.installed
+test-all: export RENDER_SERVE_TEST_TORCHVISION := $(CURDIR)/.venv-torchvision
+endif
 
 .PHONY: run test test-all lint
 
@@ -31,7 +36,7 @@ run: .venv/.installed
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: test $(VLLM) $(SGLANG) $(TML) $(RENDERERS)
+test-all: test $(VLLM) $(SGLANG) $(TML) $(RENDERERS) $(TORCHVISION)
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: .venv/.installed
@@ -50,7 +55,7 @@ lint: .venv/.installed
 	$(@D)/bin/pip install --no-deps -r $<
 	touch $@
 
-.venv-tml/.installed .venv-renderers/.installed: .venv-%/.installed: \
+.venv-tml/.installed .venv-renderers/.installed .venv-torchvision/.installed: .venv-%/.installed: \
 		tests/support/%_requirements.txt | .venv/.installed
 	$(BIN)/pip install --no-deps --upgrade --target $(@D) -r $<
 	touch $@

@@ -24,9 +24,9 @@ _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",  # vLLM then accepts a Triton that has no device.
 }
 _WORKERS = str(Path(__file__).with_name("vllm_on_cpu"))
-_MORE_PACKAGES = "RENDER_SERVE_TEST_VLLM_PACKAGES"  # A folder, such as one with torchvision.
+_TORCHVISION = "RENDER_SERVE_TEST_TORCHVISION"  # A folder that holds it.
 _ON_CPU = {
-    "PYTHONPATH": os.pathsep.join(filter(None, (_WORKERS, os.environ.get(_MORE_PACKAGES)))),
+    "PYTHONPATH": _WORKERS,
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Or the worker is a third process, pinned to core 0.
 }
@@ -68,13 +68,12 @@ def vllm_serve(folder, *flags, port=None):
 
 def vllm_serve_without_weights(folder, *flags, rust=False):
     """For a made-up vision model. vLLM loads none but Idefics3's classes without torchvision."""
-    python, environment = Path(vllm_program()).with_name("python"), os.environ | _ON_CPU
-    found = "import importlib.util as u; exit(not u.find_spec('torchvision'))"
-    if not python.exists() or subprocess.run([python, "-c", found], env=environment).returncode:
-        pytest.skip(f"vLLM's environment has no torchvision, and nor has {_MORE_PACKAGES}")
+    if not (torchvision := os.environ.get(_TORCHVISION)):
+        pytest.skip(f"{_TORCHVISION} is not set")
+    path = os.pathsep.join((_WORKERS, str(Path(_WORKERS, "torchvision_on_cpu")), torchvision))
     command = [vllm_program(), "serve", folder, *_ON_CPU_FLAGS, *flags]
     command += ["--worker-cls", "weightless_worker.Worker"]
-    return _serving(command, free_port(), _ON_CPU | _front_end(rust))
+    return _serving(command, free_port(), _ON_CPU | {"PYTHONPATH": path} | _front_end(rust))
 
 
 def _front_end(rust):
