@@ -102,13 +102,14 @@ def test_spaces_part_the_models_of_the_variable_but_not_json():
 def test_each_flag_either_stays_with_its_model_or_holds_for_all():
     own = (
         "--revision r --trust-remote-code --prompt-format none --chat-template t --max-model-len 9 "
-        "--default-chat-template-kwargs {} --tool-call-parser none --reasoning-parser none"
+        "--default-chat-template-kwargs {} --tool-call-parser none --reasoning-parser none "
+        "--mm-processor-kwargs {}"
     )
     common = (
         "--match vllm --tokenizer-loader file --date 2026-01-31 --control-tokens reject "
         "--truncation-side right --trust-request-chat-template --encoder tokenizers --no-cache "
         "--exclude-tools-when-tool-choice-none --cache-size 1 --template-timeout 1 "
-        "--max-prompt-size 1 --media omit"
+        "--max-prompt-size 1 --media omit --limit-mm-per-prompt 1 --max-image-pixels 1"
     )
     args = f"{own} {common} --served-model-name one --add-model second".split()
     first, second = specs(*args)

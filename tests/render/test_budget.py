@@ -1,13 +1,17 @@
 import contextvars
 import json
+import tracemalloc
 from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer, models
 
 from render_serve.protocol.errors import LimitError
 from render_serve.render import budget
+from render_serve.render.encoding.encoder import make_encoder
+from render_serve.render.options import RenderOptions
 from tests.support.chats import say
 from tests.support.code_formats import stand_in
 from tests.support.toy_model import FULL, toy_renderer
@@ -63,3 +67,23 @@ def test_calls_that_get_a_turn_each_pay_for_the_fields_of_their_message(tmp_path
     messages = [say("user", "Q"), say("assistant", "", tool_calls=[call("f")] * 1000, **fields)]
     with pytest.raises(LimitError, match="repeated for each call"):
         render_within(8 << 20, renderer, messages)
+
+
+def test_special_tokens_fit_the_budget_or_are_refused_by_name():
+    """A text is encoded in pieces, unless each of its tokens takes the space before it."""
+    backend = Tokenizer(models.BPE({" ": 0}, []))
+    backend.add_special_tokens(["<|plain|>", AddedToken("<|strip|>", lstrip=True)])
+    encoder, limit = make_encoder(backend, RenderOptions(encoder="tokenizers")), 16 << 20
+
+    def encode(text):
+        budget.current.set(budget.RequestBudget(limit))
+        return encoder.encode(text).ids
+
+    with pytest.raises(LimitError, match="the prompt's special tokens"):
+        contextvars.Context().run(encode, " <|strip|>" * 60_000)
+    tracemalloc.start()
+    try:
+        assert len(contextvars.Context().run(encode, "<|plain|>" * 60_000)) == 60_000
+        assert tracemalloc.get_traced_memory()[1] < 60_000 * 2 * budget.TOKEN_BYTES
+    finally:
+        tracemalloc.stop()

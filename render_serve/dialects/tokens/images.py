@@ -36,10 +36,10 @@ def write_parts(images: Sequence[ImageSpan]) -> list[Json]:
 
 def read_images(body: Fields, ids: TokenIds, limits: RenderOptions) -> list[ImageSpan]:
     """Checks the hashes against the files. No span has `unexpanded`, which needs a renderer."""
-    if not (body.json.get("features") or body.json.get("content_parts")):
+    if body.json.get("features") is None and not body.optional("content_parts", list):
         return []
     features, parts = body.child("features"), list(body.children("content_parts"))
-    if not features.json:
+    if body.json.get("features") is None:
         refuse("content_parts", "needs the token_ids and the features of a render reply")
     features.unsupported(*_TENSORS, why="send each image's data URL in content_parts")
     if len(kinds := features.required("mm_placeholders", dict)) > 1:

@@ -168,7 +168,6 @@ COSTLY = {
     ),
     "inspector": (f"/inspect{COMPLETIONS}", {"prompt": "1 " * 50_000}, "each token"),
     "control text": ("/tokenize", user("<|im_end|>" * 10_000), "control-token text"),
-    "special tokens": ("/tokenize", {"prompt": "<|im_end|>" * 60_000}, "special tokens"),
     "template": ("/tokenize", user("word " * 190_000), "chat template writes"),
     "text": ("/tokenize", user("word " * 500_000), "prompt's text"),
     "kwargs": (CHAT, {"messages": HI, "chat_template_kwargs": KEYS}, "chat_template_kwargs"),
