@@ -161,8 +161,10 @@ async def test_without_a_way_to_send_them_they_go_as_text_even_where_mismatches_
     assert "--enable-scale-out" in fleet.row(worker)["explanation"]
     assert await route_of(fleet, ask(fleet, RED)) == "capability: images"
     assert not worker.sizes
-    with pytest.raises(RenderError, match="no worker supports images"):
+    with pytest.raises(RenderError, match=r"no worker supports images.*--enable-scale-out"):
         await route_of(fleet, as_ids(ask(fleet, RED)))
+    with pytest.raises(Unavailable, match=r"control tokens \(vLLM needs --enable-scale-out"):
+        await route_of(fleet, ask(fleet, "[IMG]", RED))
 
 
 @pytest.mark.parametrize("kind", [FakeLlamaCpp, FakeVisionVllm])

@@ -31,6 +31,16 @@ _CAUSES = {
     "control_text": "would read control-token text in the request as control tokens "
     "(--control-tokens parse allows that)",
 }
+# No value of --control-tokens lets a spelled placeholder go as text.
+_CAUSES_WITH_IMAGES = _CAUSES | {
+    "control_text": "can be sent its images only as text, and would then read its control-token "
+    "text as control tokens (vLLM needs --enable-scale-out and the router's --mm-processor-kwargs)"
+}
+_REMEDIES = {
+    IMAGES: ": to take them beside token IDs, vLLM needs --enable-scale-out; see GET /workers",
+    ESCAPED_IMAGES: ", that is, images beside text that may spell their placeholder: "
+    "SGLang may need --mm-preprocess-cache-size-mb",
+}
 _PARAMS = {
     **dict.fromkeys(("media", IMAGES, ESCAPED_IMAGES), "messages"),
     "processed_logprobs": "logprobs_mode",
@@ -207,7 +217,8 @@ def refusal(
     if busy:
         return "busy", Overloaded("every worker that could take this request is busy")
     refused = [d for d in decisions.values() if d is not None and d.mode is None]
-    causes = sorted({_CAUSES[d.reason].format(d.subject) for d in refused})
+    words = _CAUSES_WITH_IMAGES if Feature.IMAGES in needs.features else _CAUSES
+    causes = sorted({words[d.reason].format(d.subject) for d in refused})
     if len(refused) < len(decisions) or not decisions:
         also = f" (any other {' or '.join(causes)})" if causes else ""
         return "no_worker", Unavailable(f"no worker that could take this request is up{also}")
@@ -222,9 +233,7 @@ def refusal(
         return "context_length", RenderError(message, param="input_tokens")
     if serving and all_up and all(d.reason == "capability" for d in serving):
         name = serving[0].subject.partition(" ")[0]
-        error = RenderError(
-            f"no worker supports {serving[0].subject}", param=_PARAMS.get(name, name)
-        )
-        return "capability", error
+        message = f"no worker supports {serving[0].subject}{_REMEDIES.get(name, '')}"
+        return "capability", RenderError(message, param=_PARAMS.get(name, name))
     message = f"no worker can take this request: each {' or '.join(causes)}; see GET /workers"
     return (serving or refused)[0].reason, Unavailable(message)
