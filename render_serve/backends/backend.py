@@ -82,6 +82,7 @@ class Backend(ABC):
     tokenize_ignores: tuple[str, ...] = ("truncate_prompt_tokens",)
     loads_adapters = True  # It may gain some as it runs, and `call` names a request's.
     renders = True  # False once it has shown that it has no render route for chats.
+    was_late = False  # True once it has been too busy for a probe of images.
     how_to_enable = ""  # Its render routes.
     takes_images = False  # `call` sends them. Whether this server can have them is a capability.
     renders_images = False  # `ids` shows a chat's images expanded, and runs no model for that.
@@ -220,7 +221,7 @@ class Backend(ABC):
                 decoder.feed(await self._post_images(path, body))
         except (ServeError, WorkerFault) as error:
             is_busy = self.excuses and self.excuses.search(error.message)
-            raise (Late if is_busy else Failed)(printable(str(error))) from error
+            raise (self._late if is_busy else Failed)(printable(str(error))) from error
         if decoder.prompt_seen is None:
             raise Failed("it does not say what it made of the images")
         return decoder.prompt_seen
@@ -233,13 +234,17 @@ class Backend(ABC):
         except WorkerFault as fault:
             if fault.kind != "silent":
                 raise ProbeError(f"cannot reach {self.url}: {printable(str(fault))}") from fault
-            raise Late(f"it gave no answer in {timeout_s:g} s") from fault
+            raise self._late(f"it gave no answer in {timeout_s:g} s") from fault
         if status in _NO_ROUTE:
             raise Unaskable(f"images need its {path}{self.how_to_enable}")
         if status != 200:
-            kind = Late if status in (429, 503) else refusal
+            kind = self._late if status in (429, 503) else refusal
             raise kind(JsonReply(status, loose_json(data)).complaint)
         return data
+
+    def _late(self, message: str) -> Late:
+        self.was_late = True
+        return Late(message)
 
     async def render(self, path: str, body: Json, date: datetime.date) -> JsonReply:
         headers = {DATE_HEADER: date.isoformat()} if self.takes_date else None

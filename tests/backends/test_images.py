@@ -19,6 +19,7 @@ from render_serve.backends.vllm import Vllm
 from render_serve.protocol.engine import SamplingParams
 from render_serve.protocol.errors import Quarantined, RenderError, Unavailable
 from render_serve.protocol.rendered import Feature
+from render_serve.router.pool import monitor
 from render_serve.router.scheduling.gate import decide, needs_of
 from tests.support.fake_llamacpp import FakeLlamaCpp
 from tests.support.fake_vllm import FakeVisionVllm
@@ -182,6 +183,16 @@ async def test_an_engine_too_busy_to_run_a_probe_is_of_use_all_the_same(fleet):
         (0, event({"error": {"message": "The engine is currently busy", "code": 503}}))
     )
     await fleet.route(worker)
+    assert not worker.faults
+    assert await route_of(fleet, ask(fleet, RED)) == "tokens"
+
+
+async def test_an_engine_that_was_too_busy_for_every_probe_is_asked_again(fleet, monkeypatch):
+    monkeypatch.setattr(monitor, "_REPROBE_INTERVALS", 2)
+    worker = await vllm(fleet)
+    worker.faults.extend([429, 429])
+    await vouched(fleet, worker)
+    await until(lambda: not fleet.row(worker)["explanation"])
     assert not worker.faults
     assert await route_of(fleet, ask(fleet, RED)) == "tokens"
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,15 @@ from dataclasses import dataclass
 import zmq.asyncio
 
 from render_serve.backends.client import Transport, WorkerFault
-from render_serve.backends.profile import KV_TRANSFER, Grade, LoadReport, Profile
+from render_serve.backends.profile import (
+    ESCAPED_IMAGES,
+    IMAGES,
+    KV_TRANSFER,
+    Grade,
+    LoadReport,
+    Profile,
+)
+from render_serve.protocol.rendered import Feature
 from render_serve.protocol.worker import SNAPSHOT_PATH
 from render_serve.router import metrics
 from render_serve.router.kv.index import KvIndex
@@ -27,6 +36,7 @@ log = logging.getLogger(__name__)
 _STARTING_INTERVAL_S = 0.25
 _FAILURES_TO_EJECT = 3
 _EJECTION_INTERVALS = 5
+_REPROBE_INTERVALS = 300
 _LAST_GASP_S = 0.2  # A dead worker's connections have all broken by then.
 
 
@@ -50,6 +60,7 @@ class Monitor:
         self._subscriber: EventSubscriber | None = None
         self._following: asyncio.Task[None] | None = None
         self._silences = 0
+        self._reprobe_at = math.inf
 
     async def run(self) -> None:
         """Returns once the worker has been told to drain, and has."""
@@ -98,6 +109,7 @@ class Monitor:
 
     async def _update(self) -> None:
         worker = self._worker
+        worker.stale |= time.monotonic() > self._reprobe_at
         if worker.known is not None and (not worker.stale or worker.state is State.DRAINING):
             if not self._restarted(await self._poll(worker.known)):
                 await self._shared.names.follow(worker)
@@ -153,6 +165,8 @@ class Monitor:
             self._follow(profile)
         worker.known, worker.boot_id = known, report.boot_id
         worker.cache.capacity = profile.cache_tokens
+        wait = _REPROBE_INTERVALS * self._options.health_interval
+        self._reprobe_at = time.monotonic() + wait if _lost_by_lateness(known) else math.inf
         if old is None or (old.model, _verdict(old)) != (profile.model, _verdict(profile)):
             _announce(worker.target, known.backend.name, profile)
 
@@ -212,6 +226,13 @@ class Monitor:
 
 def _use(known: Inspected | None) -> tuple[str | None, str | None] | None:
     return known and (known.profile.model, known.backend.own_adapter)
+
+
+def _lost_by_lateness(known: Inspected) -> bool:
+    """Whether it may be refused images only because it was busy."""
+    takes_all = known.profile.capabilities >= {IMAGES, ESCAPED_IMAGES}
+    passed = known.profile.features.get(Feature.IMAGES, True)
+    return known.backend.was_late and not (takes_all and passed)
 
 
 def _verdict(profile: Profile) -> str:
