@@ -134,7 +134,8 @@ class PromptWriter:
                 allowed = omit_media or mode == "omit"
                 conversation = without_media(conversation, allowed, notes, self._why_not(request))
         conversation = self._edit(conversation, features, notes)
-        if sizes := self._images and image_sizes(conversation.messages):
+        may_show = self._images and Feature.PARTS in features
+        if sizes := image_sizes(conversation.messages) if may_show else ():
             features.add(Feature.IMAGES)
         template, control_text = self._choose(conversation)
         if tuned and template:
@@ -162,7 +163,7 @@ class PromptWriter:
             return self.no_images
         if field := request.image_settings:
             return f"a request's {field} is not read: the server has --mm-processor-kwargs"
-        return "only an image in a data URL or in base64 is read: nothing is fetched"
+        return "only a data URL or a base64 source is read: nothing is fetched"
 
     def has_generation_tags(self, conversation: Conversation) -> bool:
         chosen = self._choose(conversation).template

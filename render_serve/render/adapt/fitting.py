@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 
 from render_serve.protocol.conversation import Conversation, Json, Message, Notices, ToolCall
 from render_serve.protocol.rendered import Feature
-from render_serve.render.adapt.images import image_parts, move_images
+from render_serve.render.adapt.images import TAG_EDGE, image_parts, move_images
 from render_serve.render.adapt.stretches import by_stretch
 from render_serve.render.adapt.tool_calls import (
     complete_tool,
@@ -51,15 +51,14 @@ def fit(
 
 @by_stretch
 def _as_dicts(messages: Sequence[Message], traits: TemplateTraits, notes: Notices) -> list[Json]:
-    has_parts = traits.wrapped_roles or traits.reasoning_part or traits.image_roles
-    strings = traits.empty_turns and not has_parts
+    strings = traits.empty_turns and not (traits.wrapped_roles or traits.reasoning_part)
     dicts = []
     for message in messages:
         role, content, calls, reasoning, call_id, name, extra = message
         item: Json = {
             "role": role,
             "content": content
-            if strings and type(content) is str
+            if strings and type(content) is str and TAG_EDGE not in content
             else _content(message, traits, notes),
         }
         if calls:

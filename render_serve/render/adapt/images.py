@@ -20,7 +20,8 @@ from render_serve.render.adapt.traits import (
 )
 
 IMAGE_MOVED = "image_moved"
-_STEM = f"\0{secrets.token_hex(16)}"  # Random, so that no text holds it.
+TAG_EDGE = "\0"  # Text that lacks it holds no tag, and one character is quick to find.
+_STEM = f"{TAG_EDGE}{secrets.token_hex(16)}"  # Random, so that no text holds it.
 _TAG = re.compile(rf"({_STEM}\d+x\d+\0)")
 
 
@@ -48,7 +49,7 @@ def image_sizes(messages: Sequence[Message]) -> list[tuple[int, int]]:
 def image_parts(message: Message) -> list[Json] | None:
     """The content as a template reads it, if it has an image."""
     texts = texts_of(message)
-    if not any(_STEM in text for text in texts):
+    if TAG_EDGE not in (whole := "".join(texts)) or _STEM not in whole:
         return None
     pieces = (p for text in texts for p in (filter(None, _TAG.split(text)) if text else [text]))
     return [{"type": "image"} if is_image(p) else {"type": "text", "text": p} for p in pieces]

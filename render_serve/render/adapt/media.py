@@ -59,7 +59,7 @@ def without_media(
     kind, param = media[0]
     if not allowed:
         why = (kind == "image" and no_images) or "that cannot be rendered exactly"
-        refuse(param, f"holds {kind} input, and {why}; --media omit leaves it out")
+        refuse(param, f"holds {kind} input, and {why}; --media omit leaves out all media")
     more = f" and {len(media) - 1} more" if len(media) > 1 else ""
     why = f"Left out the {kind} at {param}{more}, so the IDs are not exact."
     notes.add("media_omitted", why, param)
