@@ -134,8 +134,8 @@ class Recall:
     def _fields(self) -> dict[str, msgspec.Raw]:
         return _split_object(self._rest)
 
-    def keep(self, value: Json, turn: turns.Turn) -> None:
-        """For a body that was rendered."""
+    def keep(self, value: Json, turn: turns.Turn, uncopied: int = 0) -> None:
+        """For a body that was rendered. No stage copies `uncopied` bytes of it: its images."""
         earlier, count, start, raw = self._earlier, self._count, self._start, self._raw
         items, salt, fields = value[self._key], value.get("cache_salt"), self._fields
         if earlier is None:
@@ -164,7 +164,7 @@ class Recall:
         others = {k: v for k, v in value.items() if k != self._key and not (tools and k == "tools")}
         others.pop(PREFIX, None)  # No stage sees this list.
         size += _weigh(others).size + (tools.weight.size + len(tools.data) if tools else 0)
-        size = len(raw) + (1 + turn.runs) * size + turn.held
+        size = len(raw) + size + turn.runs * (size - uncopied) + turn.held
         settled = ends[-1 - _LAST_ITEMS] if len(ends) > _LAST_ITEMS else 0
         if settled < self._store.step:  # The bulk is a system prompt or a document, which stays.
             settled = _most_of(end)

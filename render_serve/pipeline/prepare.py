@@ -26,6 +26,7 @@ from render_serve.protocol.engine import SamplingParams
 from render_serve.protocol.errors import RenderError, refuse
 from render_serve.protocol.rendered import Rendered, TokenIds
 from render_serve.render import budget, turns
+from render_serve.render.images.reading import inline_images
 from render_serve.render.lengths import check_fits
 
 # Each checks less than the one before it.
@@ -64,7 +65,9 @@ class Prepared:
     def keep(self) -> None:
         """Lets the conversation's next turn go on from this one. It can wait for the reply."""
         if self.turn and self.body.recall:
-            self.body.recall.keep(self.body.json, self.turn)
+            images = inline_images(self.call.prompts[0]) if self.rendered[0].images else ()
+            uncopied = sum([len(image.data) for image in images])
+            self.body.recall.keep(self.body.json, self.turn, uncopied)
 
     @property
     def prompt_tokens(self) -> int:

@@ -135,7 +135,9 @@ class PromptRenderer:
         self._strips = any(t.lstrip or t.rstrip for t in tokenizer.added_tokens.values())
         self._added_bos = None if options.match == "vllm" else self._find_added_bos()
         self.vllm_habits = (
-            learn_habits(self.templates, self._sample) if options.match == "vllm" else None
+            learn_habits(self.templates, self._sample)._replace(sees_images=bool(self._images))
+            if options.match == "vllm"
+            else None
         )
         self.digest: str | None = None  # Set once the fingerprint is known to be complete.
 
@@ -242,7 +244,7 @@ class PromptRenderer:
         images: Sequence[ImageSpan] = ()
         if self._images and pictures:
             files = [(picture.file, picture.param) for picture in pictures]
-            images = self._images.expander.spans(ids, files, PREFIX if kept else param)
+            images = self._images.expander.spans(ids, files, PREFIX if kept else param, bool(kept))
         stats = RenderStats(was_written - started, perf_counter() - was_written, cached_tokens)
         if masked and draft:
             check_fits(len(ids), limit, param)
@@ -289,7 +291,7 @@ class PromptRenderer:
         if self._images is None:
             refuse("content_parts", f"holds an image, and {self._writer.no_images}")
         files = [(image.file, image.param) for image in given]
-        found = self._images.expander.spans(ids, files, "token_ids")
+        found = self._images.expander.spans(ids, files, "token_ids", given=True)
         for theirs, ours in zip(given, found, strict=True):
             if (theirs.start, theirs.end) != (ours.start, ours.end):
                 place = f"offset {ours.start} and length {ours.end - ours.start}"

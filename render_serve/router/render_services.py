@@ -26,7 +26,7 @@ from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Completion, Prompt
 from render_serve.protocol.rendered import Rendered
 from render_serve.render import budget
-from render_serve.render.images.reading import has_images
+from render_serve.render.images.reading import inline_images
 from render_serve.render.renderer import utc_today
 from render_serve.router import metrics
 
@@ -129,7 +129,7 @@ def _suits(model: ServedModel, call: Call) -> bool:
     """A service's context length is its own, so whatever depends on one is rendered here."""
     if call.prefix is not None or call.reply.return_assistant_tokens_mask:
         return False  # A service of an older release would ignore these, under the same digest.
-    if model.renderer.image_processor and any(map(has_images, call.prompts)):
+    if model.renderer.image_processor and any(inline_images(call.prompts[0])):
         return False  # The worker needs the files, and sending them costs more than reading them.
     context = model.renderer.max_model_len or math.inf
     return not call.trims_history and all(

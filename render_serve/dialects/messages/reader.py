@@ -36,6 +36,7 @@ from render_serve.protocol.conversation import (
 )
 from render_serve.protocol.errors import refuse
 from render_serve.render import turns
+from render_serve.render.adapt.vllm_habits import VllmHabits
 from render_serve.render.adapt.vllm_profile import ToolReference
 
 # Claude Code puts a hash of the request here, which would defeat every prefix cache.
@@ -61,7 +62,7 @@ def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
     if not items:
         refuse("messages", "must not be empty")
     check_count("messages", len(items), rules.max_messages, "--max-messages")
-    history = _VllmHistory(rules.vllm_habits.hoists_system) if rules.match_vllm else _History()
+    history = _VllmHistory(rules.vllm_habits) if rules.match_vllm else _History()
     if json.get("system") is not None:
         history.add_system(body, "system")
     history = history.after(items)
@@ -223,7 +224,7 @@ class _History(History):
             elif kind == "tool_result":
                 if role != "user":
                     refuse(block.param("type"), "cannot be 'tool_result' in an assistant message")
-                self.append(self._result(block), block.path)
+                self._add_result(self._result(block), block.path)
                 has_results = True
             else:
                 parts += self._block(block, kind)
@@ -236,6 +237,9 @@ class _History(History):
     def _add_turn(self, turn: Message, path: str) -> None:
         content = turn.content or (None if turn.tool_calls else "")
         self.append(turn._replace(content=content, reasoning=turn.reasoning or None), path)
+
+    def _add_result(self, result: Message, path: str) -> None:
+        self.append(result, path)
 
     def _result(self, block: Fields) -> Message:
         parts = [] if block.json.get("content") is None else self._parts(block, "content")
@@ -289,9 +293,9 @@ class _History(History):
 class _VllmHistory(_History):
     """As vLLM turns these messages into a chat."""
 
-    def __init__(self, hoists_system: bool) -> None:
+    def __init__(self, habits: VllmHabits) -> None:
         super().__init__()
-        self._hoists_system = hoists_system
+        self._habits = habits
         self._hoisted: list[tuple[str, str]] = []  # Text and path.
 
     def add_system(self, owner: Fields, key: str) -> None:
@@ -304,7 +308,7 @@ class _VllmHistory(_History):
             self.skipped += [part.kind for part in parts if not isinstance(part, str)]
         if not text:
             return
-        if not self._hoists_system:
+        if not self._habits.hoists_system:
             self.append(Message("system", text), owner.path or key)
             return
         if self._hoisted or self.messages:
@@ -325,6 +329,17 @@ class _VllmHistory(_History):
     def _add_turn(self, turn: Message, path: str) -> None:
         if turn.content or turn.role != "user":
             self.append(turn, path)
+
+    def _add_result(self, result: Message, path: str) -> None:
+        """Its images get a user's turn right after it, whatever the template can show."""
+        parts = result.content if isinstance(result.content, tuple) else ()
+        images = tuple(part for part in parts if not isinstance(part, str))
+        if not (images and self._habits.sees_images):
+            self.append(result, path)
+            return
+        texts = [part for part in parts if isinstance(part, str)]
+        self.append(result._replace(content=collapse(texts) or ""), path)
+        self.append(Message("user", images), path)
 
     def _result(self, block: Fields) -> Message:
         if block.flag("is_error"):

@@ -20,6 +20,7 @@ class VllmHabits(NamedTuple):
     hoists_system: bool = False  # Later system messages join the first.
     least_effort: str = "none"  # What disabled thinking becomes.
     shows_references: bool = False  # The template writes out the tools that a search found.
+    sees_images: bool = False  # For any other model, vLLM refuses them.
 
 
 def learn_habits(

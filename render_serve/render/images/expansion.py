@@ -50,6 +50,7 @@ class Expander:
             self._token, (processor.placeholder, processor.embed)
         )
         self._of_size = functools.lru_cache(_SIZES)(self._expansion)
+        self._inner_ids = functools.lru_cache(_SIZES)(self._encode_inner)
 
     def _token(self, text: str) -> int:
         once, twice = self._encode(text), self._encode(2 * text)
@@ -71,6 +72,12 @@ class Expander:
         edges = text.partition(embed)[0], text.rpartition(embed)[2]
         lead, trail = (Edge(edge, self._encode(edge) if edge else []) for edge in edges)
         return Expansion(text, text.count(embed), lead, trail)
+
+    def _encode_inner(self, expansion: str) -> TokenIds:
+        """From the first embedding to the last."""
+        embed = self.processor.embed
+        inner = expansion[expansion.index(embed) : expansion.rindex(embed)] + embed
+        return np.array(self._encode(inner), np.uint32)
 
     def expand(
         self, text: str, literal: Ranges, sizes: Sequence[tuple[int, int]]
@@ -104,9 +111,12 @@ class Expander:
             at += len(placeholder)
 
     def spans(
-        self, ids: TokenIds, files: Sequence[tuple[ImageFile, str]], param: str
+        self, ids: TokenIds, files: Sequence[tuple[ImageFile, str]], param: str, given: bool
     ) -> list[ImageSpan]:
-        """`files` has each image with its path. `param` is to blame for IDs that do not fit."""
+        """`files` has each image with its path. `param` is to blame for IDs that do not fit.
+
+        `given` IDs were not all made from these images. Another shape may have as many embeddings.
+        """
         expansions = [self.of_file(*file) for file in files]
         places = np.flatnonzero(ids == self._embed_id)
         if len(places) != (total := sum(expansion.embeds for expansion in expansions)):
@@ -114,8 +124,10 @@ class Expander:
             raise RenderError(f"{why}, and its images need {total}", param=param)
         spans: list[ImageSpan] = []
         done = end = 0
-        for (file, path), (_, embeds, lead, trail) in zip(files, expansions, strict=True):
+        for (file, path), (text, embeds, lead, trail) in zip(files, expansions, strict=True):
             first, last = int(places[done]), int(places[done + embeds - 1]) + 1
+            if given and not np.array_equal(ids[first:last], self._inner_ids(text)):
+                refuse(param, f"has other tokens from {first} on than the image at {path}")
             # Two images may share the token between them. It counts for the first.
             start, end, done = max(first - len(lead.ids), end), last + len(trail.ids), done + embeds
             head, tail = ids[start:first].tolist(), ids[last:end].tolist()

@@ -1,8 +1,9 @@
 """Reads the headers of a conversation's images, and leaves a tag in the place of each."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from render_serve.protocol.conversation import Conversation, InlineImage, Message, Part, Prompt
@@ -61,15 +62,15 @@ class ImageReader(NamedTuple):
         file = read_image(part.data, part.param, self.max_pixels)
         expansion = self.expander.of_file(file, part.param)
         budget.spend(_IMAGE_BYTES, "the images", part.param)
-        # A kept body is charged for a copy of its messages, but no stage copies an image's data.
         rebuilt = 0 if file.url is part.data else sys.getsizeof(file.url)
-        turns.hold(_IMAGE_BYTES + rebuilt - len(part.data))
+        turns.hold(_IMAGE_BYTES + rebuilt)
         found.append(Picture(file, part.param, expansion.embeds, len(expansion.text)))
         return image_tag(file.width, file.height)
 
 
-def has_images(prompt: Prompt) -> bool:
-    return isinstance(prompt, Conversation) and any(map(_images_of, prompt.messages))
+def inline_images(prompt: Prompt) -> Iterator[InlineImage]:
+    messages = prompt.messages if isinstance(prompt, Conversation) else ()
+    return chain.from_iterable(map(_images_of, messages))
 
 
 def _check_continued(last: Message) -> None:

@@ -250,12 +250,53 @@ def test_an_image_in_a_reply_is_not_trained_on():
     ]
 
 
-def test_a_prefix_with_another_images_tokens_is_refused():
-    messages = [user(RED), say("assistant", "Red"), user("Why?")]
-    other = load().render({"messages": [user(WIDE), messages[1]], **MASKED}).token_ids[:-1]
+@pytest.mark.parametrize(
+    ("family", "ours", "theirs"),
+    [
+        ("qwen2_vl", [RED], [WIDE]),
+        ("qwen2_vl", [RED, WIDE], [WIDE, RED]),  # These and the next have as many embeddings.
+        ("idefics3", [picture(size=(40, 30))], [picture(size=(30, 40))]),
+    ],
+)
+def test_a_prefix_with_another_images_tokens_is_refused(family, ours, theirs):
+    renderer, reply = load(family), say("assistant", "Red")
+    other = renderer.render({"messages": [user("See", *theirs), reply], **MASKED}).token_ids[:-1]
+    messages = [user("See", *ours), reply, user("Why?")]
     with pytest.raises(RenderError) as caught:
-        load().render({"messages": messages, "prefix_token_ids": other})
+        renderer.render({"messages": messages, "prefix_token_ids": other})
     assert caught.value.param == "prefix_token_ids"
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"), [("See", {}), ("<|im_end|>", {}), ("See", {"truncation": "auto"})]
+)
+def test_a_kept_history_is_charged_twice_its_images_however_often_it_was_written(text, fields):
+    context = 700 if fields else 9000
+    renderer = Renderer.from_pretrained(vision_folder("qwen2_vl"), max_model_len=context)
+    image = {"type": "input_image", "image_url": data_url(RED + bytes(200_000))}
+    items = [say("user", [{"type": "input_text", "text": text}, image]), say("assistant", "")] * 32
+    raw = json.dumps({"input": items[:-1], **fields}).encode()
+    prepared = serve(renderer, RESPONSES, raw)
+    assert prepared.trimmed == bool(fields)
+    assert 2 < renderer.beginnings._used / len(raw) < 2.2
+
+
+def test_like_vllm_a_results_images_follow_it_in_a_users_turn():
+    def result(name, *content):
+        return {"type": "tool_result", "tool_use_id": name, "content": [*content]}
+
+    red, wide = ({"type": "image", "source": {"url": data_url(file)}} for file in (RED, WIDE))
+    uses = [{"type": "tool_use", "id": name, "name": "stock", "input": {}} for name in "ab"]
+    results = [result("a", {"type": "text", "text": "One"}, red), result("b", wide)]
+    body = {"messages": [user("Go"), say("assistant", uses), say("user", results)]}
+    calls = calling(call("{}", "a"), call("{}", "b"))
+    chat = [user("Go"), calls, answer("One", "a"), user(RED), answer("", "b"), user(WIDE)]
+    renderer = load(match="vllm", tokenizer_loader="file")
+    (out,) = renderer.render_request(MESSAGES, body)
+    assert out.text == renderer.render({"messages": chat}).text
+    assert out.images[1].param == "messages[2].content[1].content[0]"
+    blind = load(match="vllm", tokenizer_loader="file", media="placeholder")
+    assert blind.render_request(MESSAGES, body)[0].text.count("<|im_start|>user") == 1
 
 
 def test_a_later_turn_reads_only_its_new_images(monkeypatch):
