@@ -105,6 +105,8 @@ class ProbeReport:
         for feature, failed in self.failures.items():
             first, *rest = failed[0].lines(names)
             lines += [f"{feature} (probe {failed[0].probe.name}): {first}", *rest]
+            if feature is Feature.IMAGES and failed[0].difference:
+                lines.append("  see that both have the same --mm-processor-kwargs")
         return lines + ([f"try, on {names[0]}: {' '.join(self.flags)}"] if self.flags else [])
 
 

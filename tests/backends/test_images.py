@@ -109,7 +109,7 @@ async def test_vllm_gets_bare_placeholders_and_each_file_under_its_digest(fleet)
     [
         (280, {"most_images": 1}, "At most 1 image"),
         (280, {"rotates": False}, "two-images"),
-        (308, {}, "two-images"),
+        (308, {}, "two-images.*same --mm-processor-kwargs"),
     ],
 )
 async def test_an_engine_that_fails_at_images_gets_them_as_text_and_the_rest_as_ids(
