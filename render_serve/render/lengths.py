@@ -1,6 +1,6 @@
 """Checks and cuts a prompt's token IDs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, NoReturn, Self
 
 import numpy as np
@@ -34,7 +34,7 @@ def truncate(
     side: str,
     limit: int | None,
     notes: Notices,
-    images: Sequence[ImageSpan] = (),
+    images: Iterable[ImageSpan] = (),
 ) -> TokenIds:
     """An image is kept whole or cut whole."""
     if keep == -1:

@@ -257,7 +257,8 @@ class PromptRenderer:
             side = prompt.truncation.side or self.options.truncation_side
             keep = prompt.truncation.keep
             most = self.max_model_len if keep == -1 else self.longest_limit
-            left = truncate(ids, keep, side, most, notes, images)
+            whole = self._images.expander.framed(ids, images) if self._images else ()
+            left = truncate(ids, keep, side, most, notes, whole)
             if len(left) < len(ids):
                 first = len(ids) - len(left) if side == "left" else 0
                 images = images_within(images, first, len(left))

@@ -143,6 +143,18 @@ class Expander:
             spans.append(ImageSpan(file, start, end, self._embed_id, bare, path))
         return spans
 
+    def framed(self, ids: TokenIds, spans: Sequence[ImageSpan]) -> Iterator[ImageSpan]:
+        """With the marker that a template may write on each side, such as `<|vision_start|>`."""
+        edges = {edge for span in spans for edge in (span.start, span.end - 1)}
+
+        def is_marker(at: int) -> bool:
+            is_free = 0 <= at < len(ids) and at not in edges
+            return is_free and self._decode([int(ids[at])]) in self.processor.markers
+
+        for span in spans:
+            start, end = span.start - is_marker(span.start - 1), span.end + is_marker(span.end)
+            yield span._replace(start=start, end=end)
+
     def _without(self, span: ImageSpan, ending: str) -> ImageSpan:
         """For a span whose last token holds text that the next image brings."""
         text = self._decode(list(span.unexpanded))

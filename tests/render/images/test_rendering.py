@@ -341,7 +341,10 @@ def test_a_cut_keeps_an_image_whole_or_not_at_all(side):
         assert inside == [at for at, i in enumerate(out.token_ids) if i == whole.images[0].embed_id]
         lengths = {(i.file.digest, i.end - i.start) for i in out.images}
         assert lengths <= {(sha(RED), 4), (sha(WIDE), 10)}
-        assert keep - 10 < len(out.ids) <= keep
+        assert keep - 12 < len(out.ids) <= keep
+        assert (
+            out.text.count("<|vision_start|>") == out.text.count("<|vision_end|>") == len(lengths)
+        )
 
 
 BROKEN = {"type": "image_url", "image_url": {"url": "data:image/png;base64,@@@@"}}
