@@ -19,6 +19,7 @@ from render_serve.render.loading.model_files import read_json
 
 # JPEG's own limit. A resize takes about 50 bytes for each pixel of a side, however thin the image.
 _LONGEST_SIDE = 65535
+_STRIP_PIXELS = 1 << 20
 _GEOMETRY = ("longest_edge", "tile", "do_image_splitting", "image_seq_len")
 _DEFAULTS = {
     "do_rescale": True,
@@ -110,7 +111,14 @@ def load_cutter(
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    """By strips, since the whole at once would take three more copies."""
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    result, rows = Image.new("RGB", image.size, None), -(-_STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", strip.size, "white")
+            strip = Image.alpha_composite(white, strip.convert("RGBA"))
+        result.paste(strip.convert("RGB"), (0, top))
+    return result

@@ -67,9 +67,21 @@ def check_pixels(folder, file, split, **settings):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_pixels_equal_the_processors(name):
+def test_pixels_equal_the_processors(monkeypatch, name):
+    monkeypatch.setattr("render_serve.engine_worker.models.pixels._STRIP_PIXELS", 500)
     for split in (True, False):
         check_pixels(tiny_folder(), FILES[name], split)
+
+
+def test_a_large_picture_goes_on_white_by_strips(monkeypatch):
+    heights, composite = [], Image.alpha_composite
+    monkeypatch.setattr(
+        Image, "alpha_composite", lambda a, b: (heights.append(a.height), composite(a, b))[1]
+    )
+    Image.new("1", (1024, 1100)).save(file := io.BytesIO(), "PNG", transparency=0)
+    (image,) = asking(file.getvalue()).images
+    assert (seeing_engine().encoder.pictures.cutter.cut(image) == 255).all()
+    assert heights == [1024, 76]
 
 
 @pytest.mark.parametrize(
