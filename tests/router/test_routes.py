@@ -46,7 +46,7 @@ async def test_an_image_goes_as_text_or_is_refused_by_name(fleet, front, smol):
     body = {"messages": [{"role": "user", "content": [image, {"type": "text", "text": "What?"}]}]}
     ours, stock = await fleet.add(FakeOurs), await fleet.add(FakeVllm)
     refused = await (await front(ours)).post(CHAT, json=body)
-    assert (refused.status_code, "media" in refused.text) == (400, True)
+    assert (refused.status_code, "media that is not rendered" in refused.text) == (400, True)
     reply = await (await front(ours, stock)).post(CHAT, json=body)
     assert (reply.status_code, reply.headers["x-render-reason"]) == (200, "media")
 

@@ -37,6 +37,7 @@ _CAUSES_WITH_IMAGES = _CAUSES | {
     "text as control tokens (vLLM needs --enable-scale-out and the router's --mm-processor-kwargs)"
 }
 _REMEDIES = {
+    "media": " that is not rendered. A vision model's images are, if they come as data URLs",
     IMAGES: ": to take them beside token IDs, vLLM needs --enable-scale-out; see GET /workers",
     ESCAPED_IMAGES: ", that is, images beside text that may spell their placeholder: "
     "SGLang may need --mm-preprocess-cache-size-mb",
