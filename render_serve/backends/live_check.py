@@ -15,6 +15,7 @@ from render_serve.pipeline.probes import Probe
 from render_serve.protocol.conversation import Conversation, Json, Message, Notices
 from render_serve.protocol.errors import RenderError
 from render_serve.protocol.rendered import Feature
+from render_serve.render.adapt.media import text_only
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES, paragraphs, text_of
 
 ONLY_AS_PLAIN_CHAT = "agreed_as_plain_chat"  # The probe of an outcome that needed a second try.
@@ -71,9 +72,7 @@ def _as_plain_chat(model: ServedModel, probe: Probe) -> Probe:
 
 
 def _text(message: Message) -> str:
-    if isinstance(parts := message.content, tuple):
-        message = message._replace(content=tuple(part for part in parts if isinstance(part, str)))
-    return text_of(message, Notices())
+    return text_of(text_only(message), Notices())
 
 
 def _turn(message: Message) -> Json:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from render_serve.dialects.fields import Fields
 from render_serve.protocol.conversation import Json
-from render_serve.protocol.errors import LimitError, refuse
+from render_serve.protocol.errors import refuse
 from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import TokenIds
 from render_serve.render import budget
 from render_serve.render.images.header import read_image
+from render_serve.render.images.reading import too_many_images
 from render_serve.render.options import RenderOptions
 
 _TENSORS = ("kwargs_data", "kwargs_refs", "mm_metadata")
@@ -50,8 +51,7 @@ def read_images(body: Fields, ids: TokenIds, limits: RenderOptions) -> list[Imag
         why = f"must hold the {len(places)} images of features, each as a part with its data URL"
         refuse("content_parts", f"{why}, and it holds {len(parts)}")
     if len(parts) > limits.limit_mm_per_prompt:
-        why = f"is past the limit of {limits.limit_mm_per_prompt} images (--limit-mm-per-prompt)"
-        raise LimitError(f"content_parts {why}", param="content_parts")
+        raise too_many_images("content_parts", limits.limit_mm_per_prompt)
     hashes = features.child("mm_hashes").optional(kind, list) or []
     spans: list[ImageSpan] = []
     for at, (part, place) in enumerate(zip(parts, places, strict=True)):

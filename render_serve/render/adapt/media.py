@@ -63,13 +63,13 @@ def without_media(
     more = f" and {len(media) - 1} more" if len(media) > 1 else ""
     why = f"Left out the {kind} at {param}{more}, so the IDs are not exact."
     notes.add("media_omitted", why, param)
-    messages = [
-        m._replace(content=tuple(p for p in m.content if isinstance(p, str)))
-        if isinstance(m.content, tuple)
-        else m
-        for m in conversation.messages
-    ]
-    return replace(conversation, messages=messages)
+    return replace(conversation, messages=[*map(text_only, conversation.messages)])
+
+
+def text_only(message: Message) -> Message:
+    if not isinstance(parts := message.content, tuple):
+        return message
+    return message._replace(content=tuple(part for part in parts if isinstance(part, str)))
 
 
 def _replace(

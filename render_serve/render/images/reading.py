@@ -52,9 +52,7 @@ class ImageReader(NamedTuple):
 
     def _check_count(self, images: Sequence[InlineImage], before: int) -> None:
         if before + len(images) > self.max_images:
-            param = images[self.max_images - before].param
-            why = f"is past the limit of {self.max_images} images (--limit-mm-per-prompt)"
-            raise LimitError(f"{param} {why}", param=param)
+            raise too_many_images(images[self.max_images - before].param, self.max_images)
 
     def _tagged(self, part: Part, found: list[Picture]) -> Part:
         if not isinstance(part, InlineImage):
@@ -66,6 +64,11 @@ class ImageReader(NamedTuple):
         turns.hold(_IMAGE_BYTES + rebuilt)
         found.append(Picture(file, part.param, expansion.embeds, len(expansion.text)))
         return image_tag(file.width, file.height)
+
+
+def too_many_images(param: str, limit: int) -> LimitError:
+    why = f"is past the limit of {limit} images (--limit-mm-per-prompt)"
+    return LimitError(f"{param} {why}", param=param)
 
 
 def inline_images(prompt: Prompt) -> Iterator[InlineImage]:
