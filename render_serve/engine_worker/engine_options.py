@@ -1,7 +1,7 @@
 """The worker's settings. This module does not import torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from render_serve.protocol.flags import byte_size, option, positive_int, seconds
 
@@ -18,11 +18,32 @@ def _block_size(text: str) -> int:
     return int(text)
 
 
+class LoraModule(NamedTuple):
+    name: str
+    path: str
+
+
+def _lora_module(text: str) -> LoraModule:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise ValueError(f"{text!r} is not NAME=DIR")
+    return LoraModule(name, path)
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     device: str = option("auto", "'cpu', 'cuda' or 'cuda:N'. 'auto' takes a GPU if there is one.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "The type of the weights and the KV cache. 'auto' is bfloat16 where that is fast."
+    )
+    quantization: Literal["fp8"] | None = option(
+        None, "Convert the weights to 8 bits as they load. An FP8 checkpoint needs no flag."
+    )
+    lora_modules: tuple[LoraModule, ...] = option(
+        (),
+        "A PEFT adapter to serve beside the model, under that name. Repeat it for more.",
+        parse=_lora_module,
+        metavar="NAME=DIR",
     )
     kernels: Literal["auto", "torch", "cpu", "triton"] = option(
         "auto", "The kernel back end. 'auto' is Triton on a GPU and the C library on a CPU."
@@ -57,6 +78,7 @@ class EngineOptions:
     )
     enable_prefix_caching: bool = option(True, "Reuse the KV blocks of earlier requests.")
     enforce_eager: bool = option(False, "Do not use CUDA graphs.")
+    async_scheduling: bool = option(True, "On a GPU, prepare each step while the last one runs.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from render_serve.kernels.fp8 import Fp8
+
 
 class KernelsUnavailable(RuntimeError):
     """A back end cannot run here. The message says why."""
@@ -21,7 +23,9 @@ class Batch:
     """Where one step's tokens stand. Sequences lie end to end; prefill and decode may mix.
 
     Tensors are contiguous int32 on the kernels' device. A padding token, as used to fill a CUDA
-    graph, has slot -1 and a sequence of its own with context length 0.
+    graph, has slot -1 and a sequence of its own with context length 0. The torch and Triton
+    kernels also take padding tokens after the last sequence, whose rows may then hold anything,
+    and sequences with no tokens and no context.
     """
 
     positions: Tensor  # [T]
@@ -29,9 +33,20 @@ class Batch:
     query_starts: Tensor  # [S + 1]
     context_lens: Tensor  # [S], this step's tokens included
     block_tables: Tensor  # [S, blocks]
-    max_query_len: int
+    max_query_len: int  # An upper bound, if there is padding.
     max_context_len: int  # An upper bound.
     embeddings: Tensor | None = None  # Float32 [rows, H]. The token ID `~row` stands for a row.
+    adapters: Tensor | None = None  # [T], an index into each `Lora`. -1, or no tensor: none.
+    # For caches that slide. A block that lies wholly behind the window of its sequence's first
+    # token in this step has been given away, and must not be read.
+    window_slots: Tensor | None = None
+    window_tables: Tensor | None = None
+
+    def pages(self, cache: "KVCache") -> tuple[Tensor, Tensor]:
+        """The slots and the block tables that lead into this cache."""
+        if cache.slides and self.window_slots is not None and self.window_tables is not None:
+            return self.window_slots, self.window_tables
+        return self.slots, self.block_tables
 
 
 class KVCache(NamedTuple):
@@ -40,6 +55,7 @@ class KVCache(NamedTuple):
     keys: Tensor
     values: Tensor
     block_size: int
+    slides: bool = False  # It holds only what its layer's window can still see.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,6 +66,8 @@ class Linear:
     bias: Tensor | None
     in_features: int
     out_features: int
+    scales: Tensor | None = None  # With `group`, those of an `Fp8` weight.
+    group: int = 0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -62,6 +80,24 @@ class Experts:
     down_bias: Tensor | None = None  # [E, H]
     # Set for gpt-oss: gate * sigmoid(1.702 * gate) * (up + 1), with both inputs clamped.
     swiglu_limit: float | None = None
+    # Both set, with `group`, if the matrices are the values of `Fp8` weights.
+    gate_up_scales: Tensor | None = None
+    down_scales: Tensor | None = None
+    group: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Lora:
+    """What N adapters add to a `Linear` that joins P projections of one input.
+
+    Adapter n adds `up[n, rows of p] @ down[n, p] @ x` to projection p. Before packing, R is the
+    highest rank, and the rest is zeros.
+    """
+
+    down: Tensor  # [N, P, R, in]
+    up: Tensor  # [N, out, R], with the adapter's scale in it.
+    ranks: Tensor  # Int32 [N], the highest of each adapter here. 0: it leaves this layer alone.
+    sizes: tuple[int, ...]  # The outputs of each projection.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -71,6 +107,8 @@ class Routing:
     renormalize: bool = True
     bias: Tensor | None = None  # [E]; steers which experts are chosen, not their weights.
 
+
+_STACKED = ("gate_up", "down", "gate_up_bias", "down_bias", "gate_up_scales", "down_scales")
 
 Forward = Callable[[Tensor, Batch, Sequence[KVCache]], Tensor]
 
@@ -88,8 +126,15 @@ class Kernels(ABC):
         self.dtype = dtype
 
     @abstractmethod
-    def pack_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Takes a [out, in] weight of any dtype and device."""
+    def pack_linear(self, weight: Tensor | Fp8, bias: Tensor | None = None) -> Linear:
+        """Takes a [out, in] weight of any dtype and device. An `Fp8` one stays 8-bit."""
+
+    @abstractmethod
+    def pack_lora(self, lora: Lora) -> Lora: ...
+
+    @abstractmethod
+    def add_lora(self, out: Tensor, x: Tensor, lora: Lora, batch: Batch) -> Tensor:
+        """Adds each token's adapter to `out`, which `linear` made of `x`, in place. Returns it."""
 
     @abstractmethod
     def pack_experts(self, experts: Experts) -> Experts:
@@ -162,7 +207,7 @@ class Kernels(ABC):
     def moe(self, x: Tensor, experts: Experts, weights: Tensor, chosen: Tensor) -> Tensor:
         """The weighted sum of each token's chosen experts, [T, H]."""
 
-    def pack_gated(self, gate_up: Tensor, bias: Tensor | None = None) -> Linear:
+    def pack_gated(self, gate_up: Tensor | Fp8, bias: Tensor | None = None) -> Linear:
         """Packs a [2I, H] weight, gate rows first, for `gated_linear`."""
         return self.pack_linear(gate_up, bias)
 
@@ -174,7 +219,8 @@ class Kernels(ABC):
     ) -> Tensor:
         """Rows of a packed weight, scaled, in float32. A tied output layer needs no second copy.
 
-        A negative ID takes its row from the batch's `embeddings`, unscaled.
+        The weight is never 8-bit. A negative ID takes its row from the batch's `embeddings`,
+        unscaled.
         """
         if batch is not None and batch.embeddings is not None:
             given = batch.embeddings.index_select(0, (~token_ids).clamp(min=0))
@@ -192,7 +238,7 @@ class Kernels(ABC):
         stacked: dict[str, Tensor] = {}
         for index in range(count):
             one = self.pack_experts(read(index))
-            for name in ("gate_up", "down", "gate_up_bias", "down_bias"):
+            for name in _STACKED:
                 if (tensor := getattr(one, name)) is not None:
                     if index == 0:
                         stacked[name] = self.allocate((count, *tensor.shape[1:]), tensor.dtype)

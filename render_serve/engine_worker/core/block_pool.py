@@ -29,6 +29,7 @@ class CachedBlock:
     salt: str | None
     parent: "CachedBlock | None" = field(repr=False)
     images: BlockImages = ()
+    adapter: str | None = None
     children: "set[CachedBlock]" = field(default_factory=set, repr=False)
 
 
@@ -44,6 +45,7 @@ class BlockTable:
     tokens: "array[int]"  # Type code "I".
     salt: str | None = None
     images: dict[int, BlockImages] = field(default_factory=dict)  # By the block's index.
+    adapter: str | None = None
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     hashes: list[int] = field(default_factory=list)  # Of the full blocks seen so far.
     shared: int = 0  # How many leading blocks are in the cache.
@@ -71,10 +73,15 @@ class BlockPool:
         return len(self._empty) + len(self._idle)
 
     def new_table(
-        self, token_ids: TokenIds, salt: str | None, images: Sequence[ImageSpan] = ()
+        self,
+        token_ids: TokenIds,
+        salt: str | None,
+        images: Sequence[ImageSpan] = (),
+        adapter: str | None = None,
     ) -> BlockTable:
         """An empty one. Any thread may ask."""
-        table = BlockTable(array("I", token_ids.astype(np.uint32, copy=False).tobytes()), salt)
+        tokens = array("I", token_ids.astype(np.uint32, copy=False).tobytes())
+        table = BlockTable(tokens, salt, adapter=adapter)
         for image in images:
             for index in images_by_block([image], self.block_size):
                 key = (image.file.digest, image.start - index * self.block_size)
@@ -141,7 +148,9 @@ class BlockPool:
             entry = self._by_hash.get(hashes[index])
             if entry is None:
                 tokens, images = self._tokens(table, index), table.images.get(index, ())
-                entry = CachedBlock(own, hashes[index], tokens, table.salt, parent, images)
+                entry = CachedBlock(
+                    own, hashes[index], tokens, table.salt, parent, images, table.adapter
+                )
                 self._store(entry)
             elif computed and self._holds(entry, table, index, parent):
                 self._hold(entry.block)
@@ -175,7 +184,7 @@ class BlockPool:
     def _hashes(self, table: BlockTable) -> list[int]:
         start = len(table.hashes) * self.block_size
         if self._caching and len(table.tokens) - start >= self.block_size:
-            parent = table.hashes[-1] if table.hashes else root_hash(table.salt)
+            parent = table.hashes[-1] if table.hashes else root_hash(table.salt, table.adapter)
             fresh = np.frombuffer(table.tokens[start:], np.uint32)
             digests = {
                 at: [digest for digest, _ in images]
@@ -195,6 +204,7 @@ class BlockPool:
         return (
             entry.parent is parent
             and entry.salt == table.salt
+            and entry.adapter == table.adapter
             and entry.tokens == self._tokens(table, index)
             and entry.images == table.images.get(index, ())
         )

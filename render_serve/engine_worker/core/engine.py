@@ -132,7 +132,7 @@ class Engine:
         wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
         return Job(
             request,
-            self.pool.new_table(prompt, request.cache_salt, request.images),
+            self.pool.new_table(prompt, request.cache_salt, request.images, request.adapter),
             sampling,
             prompt_len=len(prompt),
             max_len=min(len(prompt) + wanted, self.max_model_len),
@@ -158,9 +158,10 @@ class Engine:
         keep: int,
         cache_salt: str | None = None,
         images: Sequence[ImageSpan] = (),
+        adapter: str | None = None,
     ) -> int:
         """Frees this prompt's idle blocks past its first `keep` tokens, and says how many."""
-        return self.pool.truncate(self.pool.new_table(token_ids, cache_salt, images), keep)
+        return self.pool.truncate(self.pool.new_table(token_ids, cache_salt, images, adapter), keep)
 
     def wake(self) -> None:
         """Ends the wait of a step in which every sequence is waiting for its mask or its pixels."""

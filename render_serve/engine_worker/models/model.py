@@ -15,6 +15,7 @@ class Model:
     def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
         self.config = config
         self.kernels = kernels
+        self.adapters: Sequence[str] = ()  # Their names, in the order of `Batch.adapters`.
         build = Builder(config, weights, kernels)
         # The largest tensors go first, while there is room to hold each twice.
         shape = (config.vocab_size, config.hidden_size)

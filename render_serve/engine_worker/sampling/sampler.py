@@ -1,7 +1,8 @@
 """Picks the next token of each sequence in a batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +10,28 @@ from torch import Tensor
 from render_serve.engine_worker.sampling.adjustments import adjust
 from render_serve.engine_worker.sampling.draws import draw_batched, draw_on_host, race_times
 from render_serve.engine_worker.sampling.state import SamplingState
+from render_serve.kernels.interface import Kernels
 from render_serve.protocol.engine import IMPOSSIBLE, Logprob, PositionLogprobs
+
+
+class Picks(NamedTuple):
+    tokens: list[int]  # Negative for a row whose logits are not finite.
+    logprobs: dict[int, PositionLogprobs]  # By row, for those that ask.
+
+
+class Draws(NamedTuple):
+    tokens: Tensor  # Int32 on the logits' device, and always inside the vocabulary.
+    result: Callable[[], Picks]  # Waits for these draws, and for no work that was queued later.
+
+
+def draw(logits: Tensor, states: Sequence[SamplingState], kernels: Kernels) -> Draws:
+    """Starts on a token for each row. Changes `logits`, and reads `states` only before it ends."""
+    # An overflow anywhere in the model spoils a whole row, so one column shows it.
+    column = logits[:, 0].tolist()
+    tokens, logprobs = sample(logits, states)
+    marked = [t if math.isfinite(x) else -1 for t, x in zip(tokens, column, strict=True)]
+    moved = torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+    return Draws(moved, lambda: Picks(marked, logprobs))
 
 
 def sample(

@@ -21,6 +21,7 @@ from render_serve.kernels.interface import (
     KernelsUnavailable,
     KVCache,
     Linear,
+    Lora,
     Routing,
 )
 
@@ -105,6 +106,12 @@ class CpuKernels(Kernels):
 
     def pack_gated(self, gate_up: Tensor, bias: Tensor | None = None) -> Linear:
         return self._pack(gate_up, bias, 2)
+
+    def pack_lora(self, lora: Lora) -> Lora:
+        raise NotImplementedError
+
+    def add_lora(self, out: Tensor, x: Tensor, lora: Lora, batch: Batch) -> Tensor:
+        raise NotImplementedError
 
     def pack_experts(self, experts: Experts) -> Experts:
         def pack(weights: Tensor, parts: int) -> Tensor:
