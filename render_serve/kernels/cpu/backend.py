@@ -43,7 +43,7 @@ def _floats(vector: Tensor | None, count: int) -> int | None:
 
 def _cache(cache: KVCache) -> tuple[Argument, ...]:
     pages, heads, _, head_dim = cache.keys.shape
-    return cache.keys, cache.values, pages * _PAGE, heads, head_dim
+    return cache.keys, cache.values, pages * _PAGE, heads, head_dim, cache.slides
 
 
 def _new(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:

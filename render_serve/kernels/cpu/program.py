@@ -11,8 +11,8 @@ from render_serve.kernels.interface import Batch
 
 Argument = Tensor | int | float | None
 
-_OPERATION_BYTES = 128
-_STEP = struct.Struct("12q")
+_OPERATION_BYTES = 192
+_STEP = struct.Struct("14q")
 _FAILURES = {
     1: (MemoryError, "the cpu kernels ran out of memory"),
     2: (IndexError, "a token ID is outside the vocabulary"),
@@ -38,6 +38,10 @@ def address(tensor: Tensor, dtype: torch.dtype, count: int) -> int:
     )
 
 
+def _pages(slots: Tensor, tables: Tensor, tokens: int, blocks: int) -> tuple[int, int]:
+    return address(slots, torch.int32, tokens), address(tables, torch.int32, blocks)
+
+
 class Runner:
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         self._library = library
@@ -57,16 +61,22 @@ class Runner:
         if tokens == 0:
             return
         ids = 0 if token_ids is None else address(token_ids, torch.int32, tokens)
-        layout = [0] * 9
+        layout = [0] * 11
         if batch is not None:
             sequences, width = batch.block_tables.shape
             given = batch.embeddings
+            pages = window_pages = _pages(
+                batch.slots, batch.block_tables, tokens, sequences * width
+            )
+            if batch.window_slots is not None and batch.window_tables is not None:
+                window = batch.window_slots, batch.window_tables
+                window_pages = _pages(*window, tokens, sequences * width)
             layout = [
                 address(batch.positions, torch.int32, tokens),
-                address(batch.slots, torch.int32, tokens),
                 address(batch.query_starts, torch.int32, sequences + 1),
                 address(batch.context_lens, torch.int32, sequences),
-                address(batch.block_tables, torch.int32, sequences * width),
+                *pages,
+                *window_pages,
                 sequences,
                 width,
                 0 if given is None else address(given, torch.float32, given.numel()),

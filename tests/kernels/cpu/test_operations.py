@@ -1,6 +1,7 @@
 """Each C operation against the float32 reference, on shapes that fit no vector or tile."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -162,6 +163,34 @@ def test_rope_cache_and_attention(cpu):
             check(q, REFERENCE.rope_and_cache(*qkv, cos_sin, theirs, batch))
             got = cpu.attention(q, ours, batch, *options)
             check(got, REFERENCE.attention(q, theirs, batch, *options), rounding(cpu))
+
+
+def test_a_sliding_cache_never_shows_the_blocks_it_gave_away(cpu):
+    """Block 0 stands for them, and holds NaN. The step is recorded once and replayed."""
+    for pick in seeds(12):
+        size, window = pick.choice([8, 64]), pick.choice([1, 9, 40, 290])
+        block_size = pick.choice([1, 3, 8, 16, 24, 32])
+        blocks = -(-600 // block_size)
+        whole = cpu.new_cache(2 * blocks, block_size, 2, size)
+        sliding = cpu.new_cache(blocks + 1, block_size, 2, size)._replace(slides=True)
+        for stale in (sliding.keys, sliding.values):
+            stale.fill_(torch.nan)
+        table, cos_sin = cpu.pack_linear(numbers(600, 8 * size)), numbers(600, size)
+
+        def forward(ids, batch, caches, table=table, cos_sin=cos_sin, window=window):
+            qkv = cpu.embed(ids, table).view(len(ids), 8, -1).split([4, 2, 2], 1)
+            q = cpu.rope_and_cache(*qkv, cos_sin, caches[0], batch)
+            return cpu.attention(q, caches[0], batch, 0.1, window)
+
+        replay, own = cpu.fuse(forward), pick.sample(range(1, blocks + 1), blocks)
+        cuts = sorted(pick.sample(range(1, 599), 4))
+        for span in pairwise([0, *cuts, cuts[-1] + 1, 600]):
+            gone = max(0, span[0] - window + 1) // block_size
+            batch = make_batch([span], [range(blocks, 2 * blocks)], block_size)
+            kept = make_batch([span], [[0] * gone + own[gone:]], block_size)
+            batch.window_slots, batch.window_tables = kept.slots, kept.block_tables
+            got = replay(batch.positions, batch, [sliding])
+            assert torch.equal(got, forward(batch.positions, batch, [whole]))
 
 
 def test_no_tokens_give_no_rows(fastest):

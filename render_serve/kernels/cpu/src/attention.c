@@ -49,13 +49,18 @@ static Query query_of(const Job *job, const Band *band, int row) {
     return (Query){token, band->kv_head * group + number % group, first, end};
 }
 
+static const int32_t *table_of(const Step *step, const Cache *cache, int64_t sequence) {
+    return step->pages[cache->slides].tables + sequence * step->table_width;
+}
+
 // `spare` has room for a segment's keys and values.
 static void find_pages(Pages *pages, const Job *job, const Band *band, int64_t start, int count,
                        stored *spare) {
     const Cache *cache = &job->op->cache;
-    const int32_t *table = job->step->block_tables + band->sequence * job->step->table_width;
+    const int32_t *table = table_of(job->step, cache, band->sequence);
     uint32_t block_size = job->op->block_size;
     int64_t size = cache->head_dim, used = ceil_div(count, PAGE);
+    int64_t oldest = query_of(job, band, 0).first;
     for (int page = 0; page < used; page++) {
         uint32_t position = start + page * PAGE, filled = min(PAGE, count - page * PAGE);
         stored *keys = spare + 2 * page * PAGE * size, *values = keys + PAGE * size;
@@ -71,10 +76,13 @@ static void find_pages(Pages *pages, const Job *job, const Band *band, int64_t s
                 else memcpy(values, cache->values + from, (filled + 1) * size * sizeof(stored));
                 break;
             }
-            // Blocks that do not line up with pages are copied together, slot by slot.
+            // Blocks that do not line up with pages are copied together, slot by slot. One behind
+            // the window may have been given away, though the rest of its page is seen.
+            bool seen = position >= oldest;
             for (int64_t i = 0; i < size; i++) {
-                keys[key_at(row, i)] = cache->keys[from + key_at(source, i)];
-                values[value_at(row, i, size)] = cache->values[from + value_at(source, i, size)];
+                keys[key_at(row, i)] = seen ? cache->keys[from + key_at(source, i)] : 0;
+                values[value_at(row, i, size)] =
+                    seen ? cache->values[from + value_at(source, i, size)] : 0;
             }
         }
         // The rest of the last word is stale, and a NaN there would survive a weight of 0.
@@ -186,7 +194,7 @@ static Status check_sequence(const Step *step, const Attention *op, int64_t sequ
     for (int64_t token = first; length && token < end; token++)
         if (step->positions[token] < 0 || step->positions[token] != length - (end - token))
             return BAD_SEQUENCE;
-    const int32_t *table = step->block_tables + sequence * step->table_width;
+    const int32_t *table = table_of(step, &op->cache, sequence);
     for (int64_t i = 0; i < blocks; i++)
         if (table[i] < 0 || (table[i] + 1ll) * op->block_size > op->cache.slots) return BAD_SLOT;
     return OK;

@@ -14,7 +14,7 @@ enum { PAGE = 16 };
 
 typedef struct {
     stored *keys, *values;
-    int64_t slots, heads, head_dim;
+    int64_t slots, heads, head_dim, slides;
 } Cache;
 
 INLINE int64_t page_start(const Cache *cache, int64_t slot, int64_t head) {

@@ -7,7 +7,7 @@
 #include "pool.h"
 #include "tile.h"
 
-enum { MAX_ARGUMENTS = 15, SCRATCH_AREAS = 4, HUGE_PAGE = 2 << 20 };
+enum { MAX_ARGUMENTS = 23, SCRATCH_AREAS = 4, HUGE_PAGE = 2 << 20 };
 
 typedef struct {
     Status (*run)(const Step *step, const void *arguments);

@@ -13,7 +13,8 @@
 // All that changes between two runs of a program. Its arrays are those of interface.Batch.
 typedef struct {
     int64_t threads, tokens;
-    const int32_t *token_ids, *positions, *slots, *query_starts, *context_lens, *block_tables;
+    const int32_t *token_ids, *positions, *query_starts, *context_lens;
+    struct { const int32_t *slots, *tables; } pages[2];  // Indexed by whether a cache slides.
     int64_t sequences, table_width;
     const float *embeddings;
     int64_t embedded_numbers;

@@ -29,7 +29,7 @@ INLINE void rotate(float *out, const float *x, const float *cos_sin, int64_t hal
 static void rope_row(const void *context, int64_t token) {
     const Call *call = context;
     const Rope *op = call->op;
-    int64_t size = op->cache.head_dim, slot = call->step->slots[token];
+    int64_t size = op->cache.head_dim, slot = call->step->pages[op->cache.slides].slots[token];
     const float *cos_sin = op->cos_sin + call->step->positions[token] * size;
     for (int64_t head = 0; head < op->query_heads; head++)
         rotate(op->out + (token * op->query_heads + head) * size,
@@ -56,7 +56,7 @@ OPERATION(rope, Rope) {
     for (int64_t token = 0; token < step->tokens; token++) {
         if (step->positions[token] < 0 || step->positions[token] >= op->positions)
             return BAD_POSITION;
-        if (step->slots[token] >= op->cache.slots) return BAD_SLOT;
+        if (step->pages[op->cache.slides].slots[token] >= op->cache.slots) return BAD_SLOT;
     }
     // A key's words each fall in a cache line of their own.
     int64_t cost = (op->query_heads + op->cache.heads * 8) * op->cache.head_dim;

@@ -118,7 +118,7 @@ static void route_row(const void *context, int64_t token) {
     const Route *op = call->op;
     float *weights = op->weights + token * op->top_k;
     int32_t *chosen = op->chosen + token * op->top_k;
-    if (call->step->slots[token] < 0) {
+    if (call->step->pages[0].slots[token] < 0) {
         for (int64_t rank = 0; rank < op->top_k; rank++) weights[rank] = 0, chosen[rank] = -1;
         return;
     }

@@ -6,7 +6,8 @@
 
 enum { SEGMENT = 256, SEGMENT_PAGES = SEGMENT / PAGE };
 
-// Every entry points at readable memory. Values past the sequence's end are zero.
+// Every entry points at readable memory. Values past the sequence's end are zero. A page that lies
+// wholly before the first row's first position may hold anything.
 typedef struct {
     const stored *keys[SEGMENT_PAGES], *values[SEGMENT_PAGES];
 } Pages;
