@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from render_serve.engine_worker.core.out_of_memory import is_out_of_memory, reme
 from render_serve.engine_worker.core.pictures import Cutter
 from render_serve.engine_worker.core.sizing import block_bytes
 from render_serve.engine_worker.engine_options import EngineOptions
-from render_serve.engine_worker.models.loader import load_model
+from render_serve.engine_worker.models.loader import load_config, load_model
 from render_serve.kernels.interface import Kernels, KernelsUnavailable
 from render_serve.kernels.select import select_kernels
 from render_serve.protocol.errors import SetupError
@@ -69,9 +70,14 @@ def load_engine(
     cutter: Cutter | None = None,
 ) -> Engine:
     """Raises `SetupError`."""
-    smaller = "--dtype bfloat16" if options.dtype == "float32" else "a smaller model"
-    with _fitting("the weights", f"use {smaller}, or a --device with more free memory"):
-        model = load_model(folder, open_kernels(options), max_model_len)
+    with _fitting("the weights", f"use {_smaller(options)}, or a --device with more free memory"):
+        model = load_model(
+            folder,
+            open_kernels(options),
+            max_model_len,
+            quantization=options.quantization,
+            lora_modules=options.lora_modules,
+        )
     with _fitting("the KV cache and a step", remedy(options, model.kernels.device)):
         engine = Engine(model, options, vocabulary, cutter=cutter)
     config, pool, limit = model.config, engine.pool, engine.max_model_len
@@ -93,6 +99,16 @@ def load_engine(
     return engine
 
 
+def _smaller(options: EngineOptions) -> str:
+    ways = {
+        "--dtype bfloat16": options.dtype == "float32",
+        "--quantization fp8 if the checkpoint is not FP8": options.quantization is None,
+        "fewer --lora-modules": bool(options.lora_modules),
+        "a smaller model": True,
+    }
+    return ", ".join(way for way, helps in ways.items() if helps)
+
+
 @contextmanager
 def _fitting(what: str, advice: str) -> Iterator[None]:
     try:
@@ -103,7 +119,9 @@ def _fitting(what: str, advice: str) -> Iterator[None]:
         raise SetupError(f"{what} do not fit in memory: {advice}. {error}".strip()) from error
 
 
-def weights_identity(folder: Path, dtype: torch.dtype) -> str:
+def weights_identity(
+    folder: Path, dtype: torch.dtype, quantization: Literal["fp8"] | None = None
+) -> str:
     """Equal on hosts that hold the same files. It samples them, so that it takes no time."""
     digest = xxh3_128((folder / "config.json").read_bytes())
     for path in sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors")):
@@ -115,7 +133,8 @@ def weights_identity(folder: Path, dtype: torch.dtype) -> str:
                 for offset in np.linspace(start, max(start, end - 4096), 3, dtype=np.int64):
                     file.seek(8 + header + int(offset))
                     digest.update(file.read(min(4096, end - start)))
-    return f"{digest.hexdigest()}-{str(dtype).removeprefix('torch.')}"
+    converted = quantization and load_config(folder, quantization).fp8_group is not None
+    return f"{digest.hexdigest()}-{str(dtype).removeprefix('torch.')}{'-fp8' if converted else ''}"
 
 
 def _tensor_spans(header: bytes) -> list[list[int]]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from render_serve.engine_worker.models.families import FAMILIES, VISION_ARCHITECTURES, Family
+from render_serve.engine_worker.models.quantization import STORAGE_KEYS, Storage, read_storage
 from render_serve.engine_worker.models.rope import Rope, read_rope
 from render_serve.protocol.errors import SetupError
 
@@ -53,7 +55,7 @@ class VisionConfig:
         return (self.side // self.scale_factor) ** 2
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ModelConfig:
     architecture: str
     family: Family
@@ -78,12 +80,30 @@ class ModelConfig:
     embedding_scale: float
     residual_scale: float
     logit_scale: float
+    storage: Storage
     vision: VisionConfig | None = None
+    # Set to convert projections and experts to FP8 as they load: the `group` of their scales.
+    fp8_group: int | None = None
 
     @property
     def prefix(self) -> str:
         """How the names of the decoder's tensors start."""
         return "model.text_model" if self.vision else "model"
+
+    @cached_property
+    def projections(self) -> Mapping[str, tuple[int, int]]:
+        """The outputs and inputs of the decoder's dense matrices, by their modules' names."""
+        hidden, width = self.hidden_size, self.intermediate_size
+        q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        attention = {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}
+        mlp = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        shapes: dict[str, tuple[int, int]] = {}
+        for index in range(self.num_layers):
+            layer = f"{self.prefix}.layers.{index}"
+            shapes |= {f"{layer}.self_attn.{x}_proj": shape for x, shape in attention.items()}
+            if not (self.moe and index in self.moe.layers):
+                shapes |= {f"{layer}.mlp.{x}_proj": shape for x, shape in mlp.items()}
+        return shapes
 
     @property
     def token_work(self) -> int:
@@ -100,7 +120,8 @@ def parse_config(config: Settings, generation: Settings | None = None) -> ModelC
         return _with_tower(architecture, config, generation or {})
     family = FAMILIES[architecture]
     settings = {**family.defaults, **config, **family.fixed}
-    _refuse_unsupported(settings, family)
+    storage = read_storage(settings, family.model_type)
+    _refuse_unsupported(settings)
     hidden, heads = _count(settings, "hidden_size"), _count(settings, "num_attention_heads")
     kv_heads = _count(settings, "num_key_value_heads", heads)
     head_dim = _count(settings, "head_dim", hidden // heads)
@@ -136,6 +157,7 @@ def parse_config(config: Settings, generation: Settings | None = None) -> ModelC
         embedding_scale=_factor(settings, "embedding_multiplier", 1.0),
         residual_scale=_factor(settings, "residual_multiplier", 1.0),
         logit_scale=1 / _factor(settings, "logits_scaling", 1.0),
+        storage=storage,
     )
 
 
@@ -146,8 +168,9 @@ def _with_tower(architecture: str, config: Settings, generation: Settings) -> Mo
     # The nested `architectures` is stale, and so may the end token be.
     text = _TEXT_DEFAULTS | text | {"architectures": None}
     text["tie_word_embeddings"] = config.get("tie_word_embeddings")
+    text |= {key: value for key, value in config.items() if key in STORAGE_KEYS and value}
     decoder = parse_config(text)
-    _refuse_unsupported(config, decoder.family)
+    _refuse_unsupported(config)
     if (activation := tower.get("hidden_act", "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
         raise SetupError(f"the worker does not support hidden_act {activation} in a vision tower")
     vision = VisionConfig(
@@ -185,16 +208,7 @@ def _architecture(config: Settings) -> str:
     return name
 
 
-def _refuse_unsupported(settings: Settings, family: Family) -> None:
-    if quantization := settings.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        if (method, family.model_type) != ("mxfp4", "gpt_oss"):
-            raise SetupError(
-                f"the worker does not support the quantisation {method or quantization}. "
-                "It reads unquantised weights, and MXFP4 for gpt-oss"
-            )
-    if "quantization" in settings:
-        raise SetupError("the worker does not support MLX quantisation")
+def _refuse_unsupported(settings: Settings) -> None:
     for key, allowed in (("hidden_act", ("silu", "swish")), ("swiglu_alpha", (1.702,))):
         if settings.get(key, allowed[0]) not in allowed:
             raise SetupError(f"the worker does not support {key} {settings[key]}")

@@ -4,19 +4,28 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from render_serve.engine_worker.models.adapters import Adapter
+from render_serve.engine_worker.models.builder import Builder
 from render_serve.engine_worker.models.config import ModelConfig
-from render_serve.engine_worker.models.layers import Block, Builder
+from render_serve.engine_worker.models.layers import Block
 from render_serve.engine_worker.models.vision import VisionTower
 from render_serve.engine_worker.models.weights import Weights
 from render_serve.kernels.interface import Batch, Kernels, KVCache
 
 
 class Model:
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        kernels: Kernels,
+        adapters: Sequence[Adapter] = (),
+    ) -> None:
         self.config = config
         self.kernels = kernels
-        self.adapters: Sequence[str] = ()  # Their names, in the order of `Batch.adapters`.
-        build = Builder(config, weights, kernels)
+        # Their names, in the order of `Batch.adapters`.
+        self.adapters: Sequence[str] = tuple(adapter.name for adapter in adapters)
+        build = Builder(config, weights, kernels, adapters)
         # The largest tensors go first, while there is room to hold each twice.
         shape = (config.vocab_size, config.hidden_size)
         name = config.prefix

@@ -6,8 +6,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from render_serve.engine_worker.models.builder import Builder
 from render_serve.engine_worker.models.config import VisionConfig
-from render_serve.engine_worker.models.layers import Builder
 from render_serve.kernels.batches import make_batch
 from render_serve.kernels.interface import Linear
 
@@ -28,7 +28,7 @@ class _Layer:
 
         def linear(outputs: int, inputs: int, *parts: str) -> Linear:
             rows = {f"{name}.{part}": outputs for part in parts}
-            return build.kernels.pack_linear(*build.matrix(rows, inputs, bias=True))
+            return build.linear(rows, inputs, bias=True)
 
         self.attention_norm = _norm(build, f"{name}.layer_norm1", hidden)
         self.qkv = linear(hidden, hidden, *(f"self_attn.{x}_proj" for x in "qkv"))
@@ -58,7 +58,7 @@ class VisionTower:
         self._final_norm = _norm(build, f"{_NAME}.post_layernorm", hidden)
         rows = {"model.connector.modality_projection.proj": build.config.hidden_size}
         joined = hidden * config.scale_factor**2
-        self._connector = kernels.pack_linear(*build.matrix(rows, joined, bias=False))
+        self._connector = build.linear(rows, joined, bias=False)
         # Attention reads pages, so each layer in turn writes these, with a rotation by no angle.
         blocks = -(-patches // _PAGE)
         self._cache = kernels.new_cache(blocks, _PAGE, config.num_heads, size)

@@ -1,6 +1,7 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from render_serve.engine_worker.models.matrices import Matrix, plain, scaled
+from render_serve.engine_worker.models.quantization import Block
 from render_serve.protocol.errors import SetupError
 from render_serve.render.loading.model_files import read_json
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_FP8 = torch.float8_e4m3fn
+_SCALES = (*_FLOATS, _FP8, torch.float8_e8m0fnu, torch.uint8)
 
 
 class Weights(ABC):
@@ -24,6 +29,10 @@ class Weights(ABC):
         """One entry along the first axis of a tensor that has `shape`."""
         return self.read(name, *shape, packed=packed)[index]
 
+    def read_matrix(self, name: str, *shape: int, index: int | None = None) -> Matrix:
+        """A matrix, or that at `index` of a stack of them. It stays 8-bit if it is stored so."""
+        return self.read(name, *shape) if index is None else self.read_row(name, index, *shape)
+
     @abstractmethod
     def first(self, *names: str) -> str:
         """Of several spellings, the one that is stored. Without any, the first."""
@@ -32,8 +41,9 @@ class Weights(ABC):
 class Checkpoint(Weights):
     """Maps a file anew for each tensor, so that its pages leave memory when the tensor does."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, blocks: Sequence[Block] = ()) -> None:
         self._folder = folder
+        self._blocks = blocks
         self._files: dict[str, Path] = {}
         for path in self._shards():
             with self._open(path) as file:
@@ -66,13 +76,39 @@ class Checkpoint(Weights):
         return next((name for name in names if name in self._files), names[0])
 
     def read(self, name: str, *shape: int, packed: bool = False) -> Tensor:
+        if len(shape) == 2 and name.endswith(".weight"):
+            return plain(self.read_matrix(name, *shape))
+        return self._tensor(name, (torch.uint8,) if packed else _FLOATS, shape)
+
+    def read_matrix(self, name: str, *shape: int, index: int | None = None) -> Matrix:
+        tensor = self._tensor(name, (*_FLOATS, _FP8), shape)
+        matrix = tensor if index is None else tensor[index]
+        if matrix.dtype != _FP8:
+            return matrix
+        # Despite its name, the second is a factor too.
+        scales = self._tensor(self.first(f"{name}_scale", f"{name}_scale_inv"), _SCALES)
+        if index is not None and scales.numel() > 1:
+            if len(scales) != len(tensor):
+                raise SetupError(f"{name} has {len(tensor)} experts, and scales for {len(scales)}")
+            scales = scales[index]
+        zero = f"{name}_zero_point"
+        if zero in self._files and self._tensor(zero, _SCALES).float().any():
+            raise SetupError(f"the worker does not support {zero}, unless it is zero")
+        return scaled(name, matrix, scales, self._blocks)
+
+    def _tensor(
+        self, name: str, dtypes: Sequence[torch.dtype], shape: tuple[int, ...] | None = None
+    ) -> Tensor:
         if name not in self._files:
             raise SetupError(f"the weights in {self._folder} lack the tensor {name}")
-        with self._open(self._files[name]) as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.dtype not in ((torch.uint8,) if packed else _FLOATS):
+        try:
+            with self._open(self._files[name]) as file:
+                tensor: Tensor = file.get_tensor(name)
+        except SafetensorError as error:
+            raise SetupError(f"cannot read {name}: {error}") from error
+        if tensor.dtype not in dtypes:
             raise SetupError(f"the worker does not support {name} stored as {tensor.dtype}")
-        if tensor.shape != shape:
+        if shape is not None and tensor.shape != shape:
             raise SetupError(
                 f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}"
             )
