@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from render_serve.engine_worker.core.engine import Engine
+from render_serve.engine_worker.core.graphs import StepGraphs
 from render_serve.engine_worker.core.sizing import block_bytes
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.loader import random_model
@@ -33,7 +34,28 @@ def tiny_engine(
     return Engine(model, settings, vocabulary, clock)
 
 
-def request(tokens, *, cache_salt=None, priority=0, fingerprint=None, **sampling):
+def as_on_a_gpu(engine):
+    """Overlaps its steps, and pads them as for graphs. Returns the sizes of the replays."""
+    replays, results = [], {}
+
+    def capture(step):
+        def replay():
+            for stale in results.values():  # Graphs share their memory.
+                stale.fill_(torch.nan)
+            results[0] = step()
+            replays.append(len(results[0]))
+            return results[0]
+
+        return replay
+
+    limits = (engine.scheduler.max_num_seqs, engine.scheduler.token_budget, engine.max_model_len)
+    with torch.inference_mode():
+        engine.graphs = StepGraphs(engine.model, engine.caches, *limits, capture)
+    engine.overlap = True
+    return replays
+
+
+def request(tokens, *, cache_salt=None, priority=0, fingerprint=None, adapter=None, **sampling):
     """Greedy for 8 tokens, unless `sampling` says otherwise."""
     return TokenRequest(
         request_id="test",
@@ -42,6 +64,7 @@ def request(tokens, *, cache_salt=None, priority=0, fingerprint=None, **sampling
         cache_salt=cache_salt,
         priority=priority,
         fingerprint=fingerprint,
+        adapter=adapter,
     )
 
 
@@ -69,7 +92,7 @@ def drain(engine, jobs):
             else:
                 results[job].deltas.append(result)
         assert not list(pool_faults(engine.pool, (job.table for job in engine.scheduler.running)))
-    assert engine.pool.available == engine.pool.num_blocks
+    assert engine.pool.usage == 0
     return list(results.values())
 
 

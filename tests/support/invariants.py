@@ -5,7 +5,10 @@ from collections import Counter
 
 def pool_faults(pool, tables):
     """Checks the pool's integrity, given every table that holds blocks."""
+    tables = list(tables)
     held = Counter(block for table in tables for block in table.blocks)
+    if pool.pages is not None:
+        yield from _page_faults(pool, tables)
     if pool._holders != [held[block] for block in range(pool.num_blocks)]:
         yield "holder counts differ from the tables"
     if sorted([*held, *pool._empty, *pool._idle]) != list(range(pool.num_blocks)):
@@ -19,3 +22,15 @@ def pool_faults(pool, tables):
     for entry in pool._by_hash.values():
         if entry.parent and pool._by_hash.get(entry.parent.hash) is not entry.parent:
             yield f"block {entry.block} outlived its parent"
+
+
+def _page_faults(pool, tables):
+    read = Counter(table.blocks[index] for table in tables for index in table.window)
+    if {block: count for block, count in pool._readers.items() if count} != read:
+        yield "reader counts differ from the tables"
+    if sorted([*read, *pool._passed, *pool._kept]) != sorted(pool._readers):
+        yield "a page is neither read nor idle, or is both"
+    if sorted([*pool._free, *pool.pages[list(pool._readers)]]) != list(range(pool.num_pages)):
+        yield "a page is lost, or belongs to two blocks"
+    if any(block not in pool._by_block for block in (*pool._passed, *pool._kept)):
+        yield "an idle page has no cached block"

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from render_serve.fingerprint.blocks import block_hashes, images_by_block, root_hash
 from render_serve.protocol.images import ImageSpan
@@ -50,12 +51,18 @@ class BlockTable:
     hashes: list[int] = field(default_factory=list)  # Of the full blocks seen so far.
     shared: int = 0  # How many leading blocks are in the cache.
     matched: list[CachedBlock] = field(default_factory=list)  # The last match, while it waits.
+    # For sliding caches: the indexes of the blocks whose pages it holds, and the block counts
+    # after which a later prompt is likely to go on.
+    window: range = range(0)
+    checkpoints: tuple[int, ...] = ()
 
 
 Prefix: TypeAlias = list[CachedBlock]
 
 
 class BlockPool:
+    pages: npt.NDArray[np.int32] | None = None  # Each block's place in the sliding caches, if any.
+
     def __init__(self, num_blocks: int, block_size: int, caching: bool = True) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
@@ -71,6 +78,11 @@ class BlockPool:
     @property
     def available(self) -> int:
         return len(self._empty) + len(self._idle)
+
+    @property
+    def usage(self) -> float:
+        """The share of the cache that sequences hold."""
+        return 1 - self.available / self.num_blocks
 
     def new_table(
         self,
@@ -93,10 +105,11 @@ class BlockPool:
         return list(self._by_hash.values())
 
     def match(self, table: BlockTable, limit: int) -> Prefix:
-        """The cached blocks that hold the table's first tokens, `limit` tokens at most.
+        """The cached blocks that hold the table's first tokens, `limit` tokens at most."""
+        return self._walk(table, limit)
 
-        A long prompt may ask on every step until it fits, so this goes on from the last answer.
-        """
+    def _walk(self, table: BlockTable, limit: int) -> Prefix:
+        """A prompt may ask on every step until it fits, so this goes on from the last answer."""
         prefix, hashes, wanted = table.matched, self._hashes(table), limit // self.block_size
         while prefix and self._by_hash.get(prefix[-1].hash) is not prefix[-1]:
             prefix.pop()
@@ -111,6 +124,10 @@ class BlockPool:
         """How far `available` falls if an empty table acquires `prefix` and then grows."""
         held = bisect_left(prefix, True, key=lambda entry: self._holders[entry.block] == 0)
         return -(-len(table.tokens) // self.block_size) - held
+
+    def fits(self, table: BlockTable, prefix: Prefix, spare: int) -> bool:
+        """Whether an empty table can start from `prefix`, and leave `spare` blocks to others."""
+        return self.cost(table, prefix) + spare <= self.available
 
     def acquire(self, table: BlockTable, prefix: Prefix) -> None:
         """Starts an empty table with a prefix that was just matched."""
@@ -133,6 +150,13 @@ class BlockPool:
             table.blocks.append(block)
         return True
 
+    def cover(self, table: BlockTable, end: int) -> int:
+        """Gives a grown table room in the sliding caches too, and says up to which token."""
+        return end
+
+    def slide(self, table: BlockTable, computed: int) -> None:
+        """Takes back what the sliding layers need no more, after this many tokens."""
+
     def share(self, table: BlockTable, length: int, *, computed: bool) -> None:
         """Caches the full blocks among the table's first `length` tokens.
 
@@ -153,9 +177,7 @@ class BlockPool:
                 )
                 self._store(entry)
             elif computed and self._holds(entry, table, index, parent):
-                self._hold(entry.block)
-                self._drop(own)
-                table.blocks[index] = entry.block
+                self._swap(table, index, entry)
             else:
                 return
             parent = entry
@@ -173,7 +195,7 @@ class BlockPool:
         Continuations of the evicted blocks go too. Returns the number of blocks freed.
         """
         first = keep // self.block_size
-        subtree = self.match(table, len(table.tokens))[first : first + 1]
+        subtree = self._walk(table, len(table.tokens))[first : first + 1]
         for entry in subtree:
             subtree.extend(entry.children)
         idle = [entry for entry in reversed(subtree) if entry.block in self._idle]
@@ -208,6 +230,11 @@ class BlockPool:
             and entry.tokens == self._tokens(table, index)
             and entry.images == table.images.get(index, ())
         )
+
+    def _swap(self, table: BlockTable, index: int, entry: CachedBlock) -> None:
+        self._hold(entry.block)
+        self._drop(table.blocks[index])
+        table.blocks[index] = entry.block
 
     def _hold(self, block: int) -> None:
         self._holders[block] += 1

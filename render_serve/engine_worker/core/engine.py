@@ -1,35 +1,37 @@
 """The engine: sequences go in, and each `step` gives the tokens of one forward pass."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from render_serve.engine_worker.core.admission import check_request
 from render_serve.engine_worker.core.batching import lay_out, to_device
 from render_serve.engine_worker.core.block_pool import BlockPool
-from render_serve.engine_worker.core.graphs import DecodeGraphs, cuda_capture
+from render_serve.engine_worker.core.graphs import StepGraphs, cuda_capture
 from render_serve.engine_worker.core.image_encoder import ImageEncoder
 from render_serve.engine_worker.core.job import Chunk, Job, Tile
 from render_serve.engine_worker.core.out_of_memory import StepOutOfMemory, is_out_of_memory, remedy
 from render_serve.engine_worker.core.pictures import Cutter, Pictures
 from render_serve.engine_worker.core.scheduler import Scheduler
-from render_serve.engine_worker.core.sizing import count_blocks, new_caches, warm_up
+from render_serve.engine_worker.core.sizing import new_caches, size_cache, warm_up
+from render_serve.engine_worker.core.sliding_pool import SlidingPool
 from render_serve.engine_worker.core.step_timer import StepTimer
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.grammars.limits import Limits, limits_for
 from render_serve.engine_worker.models.model import Model
-from render_serve.engine_worker.sampling.grammar import GrammarCompiler
-from render_serve.engine_worker.sampling.sampler import sample, score
+from render_serve.engine_worker.sampling.grammar import Grammar, GrammarCompiler
+from render_serve.engine_worker.sampling.sampler import Draws, draw, score
 from render_serve.engine_worker.sampling.state import SamplingState
+from render_serve.kernels.transfers import upload
 from render_serve.protocol.engine import FinishReason, PositionLogprobs, TokenDelta, TokenRequest
-from render_serve.protocol.errors import RenderError, ServeError, Unavailable, refuse
+from render_serve.protocol.errors import NotFound, RenderError, ServeError, Unavailable, refuse
 from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import TokenIds
 
@@ -54,6 +56,18 @@ class TokenizerInfo(NamedTuple):
 class Output(NamedTuple):
     job: Job
     result: TokenDelta | ServeError  # An error, like a finish reason, ends the job.
+
+
+class _Pass(NamedTuple):
+    """A forward pass, which a GPU may still be running."""
+
+    chunks: list[Chunk]
+    hidden: Tensor
+
+
+class _Drawn(NamedTuple):
+    jobs: list[Job]
+    draws: Draws
 
 
 class Engine:
@@ -84,18 +98,23 @@ class Engine:
         limits = limits_for(seqs, options.max_grammar_memory)
         self.grammars = vocabulary and _open_grammars(vocabulary, size, self._eos_token_ids, limits)
         with torch.inference_mode():
-            blocks = count_blocks(model, options, tokens, seqs)
-            self.caches = new_caches(model, blocks, options.block_size)
+            blocks, pages = size_cache(model, options, tokens, seqs)
+            self.caches = new_caches(model, blocks, options.block_size, pages)
             # A sequence that is alone must always fit, or preemption could never end.
             self.max_model_len = min(model.config.max_model_len, blocks * options.block_size)
-            self.graphs: DecodeGraphs | None = None
+            self.graphs: StepGraphs | None = None
             if on_gpu and model.kernels.name == "triton":
                 warm_up(model, self.caches, tokens)
                 if not options.enforce_eager:
-                    self.graphs = DecodeGraphs(
-                        model, self.caches, seqs, self.max_model_len, cuda_capture()
+                    self.graphs = StepGraphs(
+                        model, self.caches, seqs, tokens, self.max_model_len, cuda_capture()
                     )
-        self.pool = BlockPool(blocks, options.block_size, options.enable_prefix_caching)
+        shape = (blocks, options.block_size, options.enable_prefix_caching)
+        window = max(window or 0 for window in model.config.windows)
+        self.pool = SlidingPool(*shape, pages, window) if pages else BlockPool(*shape)
+        # On a CPU there is nothing to overlap with, and tokens would only come a step later.
+        self.overlap = on_gpu and options.async_scheduling
+        self._launched: _Pass | None = None
         # A GPU runs behind the host, so the host's clock does not time its steps.
         timer = None if on_gpu else StepTimer(model.config)
         self.encoder: ImageEncoder | None = None
@@ -106,7 +125,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._launched)
 
     def prepare(self, request: TokenRequest) -> Job:
         """Checks a request and compiles its grammar, on any thread. Raises `RenderError`."""
@@ -120,6 +139,9 @@ class Engine:
         """`prepare`, for a caller that cannot block. It must await the grammar's verdict."""
         config, params, prompt = self.model.config, request.sampling, request.token_ids
         check_request(request, config.vocab_size, self.max_model_len)
+        adapters = self.model.adapters
+        if request.adapter is not None and request.adapter not in adapters:
+            raise NotFound(f"this worker has no adapter {request.adapter[:200]!r}", param="model")
         grammar, tiles = None, self._tiles(request)
         if params.structured_outputs is not None:
             if self.grammars is None:
@@ -137,6 +159,7 @@ class Engine:
             prompt_len=len(prompt),
             max_len=min(len(prompt) + wanted, self.max_model_len),
             prompt_hash=hash(prompt.tobytes()),
+            adapter=-1 if request.adapter is None else adapters.index(request.adapter),
             prompt_logprobs=[] if params.prompt_logprobs is None else [None],
             tiles=tiles,
             images_end=tiles[-1].end if tiles else 0,
@@ -168,11 +191,15 @@ class Engine:
         self._woken.set()
 
     def step(self) -> list[Output]:
-        """Runs one forward pass. A step that only advances prompts, or waits, has no output."""
-        began, chunks = self._clock(), self.scheduler.plan()
+        """Runs one forward pass. A step that only advances prompts, or waits, has no output.
+
+        With `overlap`, it leaves its pass running, and gives the tokens of the one before.
+        """
+        began = self._clock()
+        outputs: list[Output] = []
         try:
             with torch.inference_mode():
-                outputs = self._run(chunks) if chunks else []
+                chunks = self._run_ahead(outputs) if self.overlap else self._run(outputs)
                 encoded = self.encoder and self._encode(self.encoder, outputs)
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -204,35 +231,56 @@ class Engine:
             encoder.encode(*self.scheduler.spare, self._clock)
         return busy
 
-    def _run(self, chunks: list[Chunk]) -> list[Output]:
-        jobs = [job for job, _, end in chunks if end == len(job.table.tokens)]
-        # The grammars' processes compute these during the forward pass.
-        masks = {job: grammar.ask() for job in jobs if (grammar := job.active_grammar)}
+    def _run(self, outputs: list[Output]) -> list[Chunk]:
+        if not (chunks := self.scheduler.plan()):
+            return chunks
+        _ask_for_masks(chunks)
         timer = self.scheduler.timer
         work = timer.measure(chunks) if timer else (0.0, 0.0)
         began = self._clock()
-        hidden = self._forward([chunk for chunk in chunks if chunk.start < chunk.end])
+        forward = _Pass(chunks, self._forward(chunks))
         forward_seconds = self._clock() - began
-        # A GPU is still at work here, so this bookkeeping costs no time there.
         self.scheduler.complete(chunks)
-        if due := [mask for job, mask in masks.items() if len(job.table.tokens) >= job.grace_from]:
-            wait(due, max(_GRACE_SECONDS, forward_seconds / 2))
+        _wait_for_masks(chunks, max(_GRACE_SECONDS, forward_seconds / 2))
         began = self._clock()
-        outputs = self._finish(chunks, hidden)
+        if drawn := self._draw(forward, outputs):
+            self._collect(drawn, outputs)
         if timer:
             timer.learn(work, forward_seconds, self._clock() - began)
-        return outputs
+        return chunks
 
-    def _finish(self, chunks: list[Chunk], hidden: Tensor) -> list[Output]:
-        """Scores prompts, and gives a token to each job that is at its end and has its mask."""
-        outputs, ready, rows, kept, row = [], [], [], [], 0
+    def _run_ahead(self, outputs: list[Output]) -> list[Chunk]:
+        """Queues a pass behind the last one's draws, and only then waits for their tokens.
+
+        A pass is not drawn from until the next step. So penalties and grammars always know the
+        token before, and masks are computed while the pass runs.
+        """
+        drawn = None
+        if self._launched:
+            _wait_for_masks(self._launched.chunks, _GRACE_SECONDS)
+            drawn = self._draw(self._launched, outputs)
+        chunks = self.scheduler.plan()
+        tokens = drawn.draws.tokens if drawn else None
+        self._launched = _Pass(chunks, self._forward(chunks, tokens)) if chunks else None
+        if drawn:
+            self._collect(drawn, outputs)
+        self.scheduler.complete(chunks)  # Only now are the tokens of full blocks known.
+        _ask_for_masks(chunks)
+        return chunks
+
+    def _draw(self, forward: _Pass, outputs: list[Output]) -> _Drawn | None:
+        """Scores prompts, and starts on a token for each job at its end that has its mask."""
+        chunks, hidden = forward
+        ready, rows, kept, row = [], [], [], 0
         for job, start, end in chunks:
-            if job.scoring_prompt:
-                self._score_prompt(job, hidden[row : row + end - start], start)
             row += end - start
+            if not job.table.blocks:  # It has ended since the pass began.
+                continue
+            if job.prompt_logprobs and job.scoring_prompt:
+                self._score_prompt(job, hidden[row - end + start : row], start)
             if end < len(job.table.tokens):
                 continue
-            grammar = job.active_grammar
+            grammar = job.sampling.grammar and job.active_grammar
             if grammar and job.mask_pending:
                 job.hidden = hidden[row - 1 : row].clone()
                 if end >= job.grace_from:
@@ -247,25 +295,28 @@ class Engine:
             else:
                 kept.append((job, job.hidden))
                 job.hidden = None
+        if not (ready or kept):
+            return None
         if len(rows) < row:
-            index = torch.tensor(rows, dtype=torch.int64)
-            hidden = hidden[index.to(hidden.device, non_blocking=True)]
+            hidden = hidden[upload(np.array(rows, np.int64), hidden.device)]
         if kept:
             ready += [job for job, _ in kept]
             hidden = torch.cat([*([hidden] if rows else []), *(last for _, last in kept)])
-        return outputs + self._sample(ready, hidden) if ready else outputs
+        states = [job.sampling for job in ready]
+        draws = draw(self.model.logits(hidden), states, self.model.kernels)
+        for row, job in enumerate(ready):
+            job.row = row
+            job.table.tokens.append(0)
+        return _Drawn(ready, draws)
 
-    def _sample(self, jobs: list[Job], hidden: Tensor) -> list[Output]:
-        logits = self.model.logits(hidden)
-        # An overflow anywhere in the model spoils a whole row, so one column shows it.
-        column = logits[:, 0].clone()
-        tokens, logprobs = sample(logits, [job.sampling for job in jobs])
-        return [
-            Output(job, self._append(job, tokens[index], logprobs.get(index)))
-            if math.isfinite(logit)
-            else self._overflowed(job)
-            for index, (job, logit) in enumerate(zip(jobs, column.tolist(), strict=True))
-        ]
+    def _collect(self, drawn: _Drawn, outputs: list[Output]) -> None:
+        tokens, logprobs = drawn.draws.result()
+        for row, (job, token) in enumerate(zip(drawn.jobs, tokens, strict=True)):
+            job.row = None
+            if token < 0:
+                outputs.append(self._overflowed(job))
+            else:
+                outputs.append(Output(job, self._append(job, token, logprobs.get(row))))
 
     def _overflowed(self, job: Job) -> Output:
         self.scheduler.remove(job)
@@ -276,15 +327,16 @@ class Engine:
         logger.error("A sequence has failed, as %s", cause)
         return Output(job, Unavailable(cause))
 
-    def _forward(self, chunks: list[Chunk]) -> Tensor:
-        if not chunks:
+    def _forward(self, chunks: list[Chunk], drawn: Tensor | None = None) -> Tensor:
+        if not (chunks := [chunk for chunk in chunks if chunk.start < chunk.end]):
             return torch.empty(0)
-        host = lay_out(chunks, self.pool.block_size)
+        host = lay_out(chunks, self.pool)
         embeddings = self.encoder.gather(chunks, host.token_ids) if self.encoder else None
-        # A graph looks up every token, and a chunk of one token may be part of an image.
-        if embeddings is None and self.graphs is not None and self.graphs.covers(host):
-            return self.graphs.run(host)
-        token_ids, batch = to_device(host, self.model.kernels.device)
+        # A graph looks up every token, so it cannot take those of an image.
+        graphs = self.graphs if embeddings is None else None
+        if graphs and (hidden := graphs.run(host, drawn)) is not None:
+            return hidden
+        token_ids, batch = to_device(host, self.model.kernels.device, drawn)
         batch.embeddings = embeddings
         return self.model.forward(token_ids, batch, self.caches)
 
@@ -302,12 +354,12 @@ class Engine:
 
     def _append(self, job: Job, token: int, logprobs: PositionLogprobs | None) -> TokenDelta:
         tokens, state = job.table.tokens, job.sampling
-        first = len(tokens) == job.prompt_len
-        wanted = len(tokens) < job.max_len  # Only `max_tokens=0` wants no token.
+        first = len(tokens) == job.prompt_len + 1
+        wanted = len(tokens) <= job.max_len  # Only `max_tokens=0` wants no token.
         stopped = wanted and state.stops_at(token)
         if wanted and not stopped:
             state.advance(token)
-        tokens.append(token)
+        tokens[-1] = token
         finish: FinishReason | None = None
         if stopped or len(tokens) >= job.max_len:
             finish = "stop" if stopped else "length"
@@ -320,6 +372,30 @@ class Engine:
             cached_tokens=job.cached_tokens if first else None,
             prompt_logprobs=job.prompt_logprobs if first and job.prompt_logprobs else None,
         )
+
+
+def _constrained(chunks: list[Chunk]) -> list[tuple[Job, Grammar]]:
+    """The jobs that will need a mask after these chunks."""
+    return [
+        (job, grammar)
+        for job, _, end in chunks
+        if (grammar := job.sampling.grammar)
+        and grammar.active
+        and job.table.blocks
+        and end == len(job.table.tokens)
+    ]
+
+
+def _ask_for_masks(chunks: list[Chunk]) -> None:
+    """The grammars' processes compute them during the forward pass."""
+    for _, grammar in _constrained(chunks):
+        grammar.ask()
+
+
+def _wait_for_masks(chunks: list[Chunk], seconds: float) -> None:
+    jobs = _constrained(chunks)
+    if due := [grammar.ask() for job, grammar in jobs if len(job.table.tokens) >= job.grace_from]:
+        wait(due, seconds)
 
 
 def _open_grammars(

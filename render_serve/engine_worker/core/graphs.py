@@ -1,24 +1,25 @@
-"""Decode steps as CUDA graphs: one for each of a few batch sizes, padded up to fit."""
+"""Steps as CUDA graphs: one for each of a few sizes, padded up to fit."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from render_serve.engine_worker.core.batching import HostBatch, Ints
+from render_serve.engine_worker.core.batching import HostBatch, Inputs, Shape, blank_grid, move
 from render_serve.engine_worker.models.model import Model
-from render_serve.kernels.interface import Batch, KVCache
+from render_serve.kernels.interface import KVCache
 
 Step: TypeAlias = Callable[[], Tensor]
 Capture: TypeAlias = Callable[[Step], Step]
 
-_LARGEST = 512
-# A padding token: ID 0 at position 0, in no slot, with no context.
-_PADDING = np.array([[0], [0], [-1], [0]], np.int32)
+_DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 513, 16))
+# Past the last, the GPU takes longer to run a step than the host to launch it.
+_MIXED_SIZES = (16, *range(32, 256, 32), *range(256, 1025, 64))
+# An empty sequence costs attention a little time, so small batches get graphs of their own.
+_FEW_SEQUENCES = 32
 
 
 def cuda_capture() -> Capture:
@@ -45,46 +46,61 @@ def cuda_capture() -> Capture:
     return capture
 
 
-class DecodeGraphs:
+class StepGraphs:
+    """For decode steps, and for those with short prompts in them, as when agents return."""
+
     def __init__(
         self,
         model: Model,
         caches: Sequence[KVCache],
         max_num_seqs: int,
+        token_budget: int,
         max_model_len: int,
         capture: Capture,
     ) -> None:
-        device = model.kernels.device
-        largest = min(max_num_seqs, _LARGEST)
-        steps = (1, 2, 4, *range(8, 64, 8), *range(64, _LARGEST, 16))
-        self.sizes = [*(size for size in steps if size < largest), largest]
-        width = -(-max_model_len // caches[0].block_size)
-        self._tables = torch.zeros((largest, width), dtype=torch.int32, device=device)
+        self._device = device = model.kernels.device
+        self.decode_sizes = _up_to(_DECODE_SIZES, max_num_seqs)
+        self.mixed_sizes = _up_to(_MIXED_SIZES, token_budget)
+        seats = self.decode_sizes[-1]
+        size = (seats, -(-max_model_len // caches[0].block_size))
         # A graph keeps no reference to its inputs, so these must live as long as it does.
-        self._starts = torch.arange(largest + 1, dtype=torch.int32, device=device)
-        self._inputs: dict[int, Tensor] = {}
-        self._replays: dict[int, Step] = {}
-        for size in reversed(self.sizes):  # The smaller ones then fit in the first one's memory.
-            inputs = self._inputs[size] = torch.from_numpy(_blank(size)).to(device)
-            token_ids, positions, slots, lengths = inputs[:, :size]
-            starts, tables = self._starts[: size + 1], self._tables[:size]
-            batch = Batch(positions, slots, starts, lengths, tables, 1, max_model_len)
-            self._replays[size] = capture(partial(model.forward, token_ids, batch, caches))
+        self._tables = torch.zeros(size, dtype=torch.int32, device=device)
+        self._window_tables = self._tables.clone() if any(c.slides for c in caches) else None
+        self._graphs: dict[Shape, tuple[Tensor, Step]] = {}
+        shapes = {Shape(size, size, decoding=True) for size in self.decode_sizes}
+        shapes |= {self._mixed(size, count) for size in self.mixed_sizes for count in (1, seats)}
+        for shape in sorted(shapes, reverse=True):  # The smaller then fit in the first's memory.
+            grid, count = torch.from_numpy(blank_grid(shape)).to(device), shape.sequences
+            windows = None if self._window_tables is None else self._window_tables[:count]
+            token_ids, batch = Inputs(grid, self._tables[:count], windows).batch(
+                shape, bool(model.adapters), 1 if shape.decoding else shape.tokens, max_model_len
+            )
+            self._graphs[shape] = grid, capture(partial(model.forward, token_ids, batch, caches))
 
-    def covers(self, host: HostBatch) -> bool:
-        return len(host.token_ids) == len(host.context_lens) <= self.sizes[-1]
+    def run(self, host: HostBatch, drawn: Tensor | None) -> Tensor | None:
+        """None if no graph is large enough."""
+        tokens, count = len(host.token_ids), len(host.context_lens)
+        if count > self.decode_sizes[-1] or tokens > self.mixed_sizes[-1]:
+            return None
+        if tokens == count:
+            size = self.decode_sizes[bisect_left(self.decode_sizes, count)]
+            shape = Shape(size, size, decoding=True)
+        else:
+            shape = self._mixed(tokens, count)
+        grid, replay = self._graphs[shape]
+        moved = move(host, shape, self._device, drawn)
+        grid.copy_(moved.grid)
+        # Stale entries elsewhere in a table lie past every context, and are never read.
+        self._tables[:count, : host.width].copy_(moved.tables)
+        if self._window_tables is not None and moved.window_tables is not None:
+            self._window_tables[:count, : host.width].copy_(moved.window_tables)
+        return replay()[:tokens]
 
-    def run(self, host: HostBatch) -> Tensor:
-        count, width = host.block_tables.shape
-        size = self.sizes[bisect_left(self.sizes, count)]
-        inputs = _blank(size)
-        inputs[:, :count] = host.token_ids, host.positions, host.slots, host.context_lens
-        self._inputs[size].copy_(torch.from_numpy(inputs), non_blocking=True)
-        # Stale entries elsewhere in the table lie past every context, and are never read.
-        self._tables[:count, :width].copy_(torch.from_numpy(host.block_tables), non_blocking=True)
-        return self._replays[size]()[:count]
+    def _mixed(self, tokens: int, sequences: int) -> Shape:
+        size = self.mixed_sizes[bisect_left(self.mixed_sizes, tokens)]
+        seats = _FEW_SEQUENCES if sequences <= _FEW_SEQUENCES else size
+        return Shape(size, min(seats, size, self.decode_sizes[-1]), decoding=False)
 
 
-def _blank(size: int) -> Ints:
-    """Each row starts on 16 bytes, as in eager steps, so that both use the same kernels."""
-    return _PADDING.repeat(-(-size // 4) * 4, axis=1)
+def _up_to(sizes: Sequence[int], limit: int) -> list[int]:
+    return [*(size for size in sizes[:-1] if size < limit), min(limit, sizes[-1])]

@@ -42,9 +42,12 @@ class Job:
     prompt_len: int
     max_len: int  # Prompt and output together.
     prompt_hash: int = 0  # Equal for the `n` sequences of a request, however they arrive.
+    adapter: int = -1  # Its index among the model's.
     # Priority, then whether its grammar has proved costly, then arrival.
     rank: tuple[int, bool, int] = (0, False, 0)
     computed: int = 0  # Tokens whose keys and values are in the table's blocks.
+    # While its next token is being drawn, its row in the draws. The last token is a placeholder.
+    row: int | None = None
     cached_tokens: int | None = None  # Set when it first runs.
     # One item for each prompt token so far, if they were asked for. The first token has none.
     prompt_logprobs: list[PositionLogprobs | None] = field(default_factory=list)

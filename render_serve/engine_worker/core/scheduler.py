@@ -62,19 +62,30 @@ class Scheduler:
             self.waiting.remove(job)
 
     def plan(self) -> list[Chunk]:
-        """The next step, decoding sequences first. The caller must run it, then `complete` it."""
+        """The next step: sequences whose token is being drawn, others that decode, then prompts.
+
+        The caller must run it, then `complete` it.
+        """
         self._yield_to_priority()
         chunks: list[Chunk] = []
+        others: list[Chunk] = []
         prefilling: deque[Job] = deque()
+        block_size = self.pool.block_size
         for job in self.running:  # Preemption only takes jobs that this loop has not passed.
-            if not self._grow(job):
+            computed = job.computed
+            if job.row is not None and computed + 1 >= job.max_len:
+                continue  # The token that is being drawn is its last.
+            if computed % block_size == 0 and not self._grow(job):
                 break
-            if job.images_end <= job.computed == len(job.table.tokens) - 1:
-                chunks.append(Chunk(job, job.computed, job.computed + 1))
+            if job.row is not None:
+                chunks.append(Chunk(job, computed, computed + 1))
+            elif job.images_end <= computed == len(job.table.tokens) - 1:
+                others.append(Chunk(job, computed, computed + 1))
             elif job.hidden is None:
                 prefilling.append(job)
             elif not job.mask_pending:
-                chunks.append(Chunk(job, job.computed, job.computed))
+                others.append(Chunk(job, computed, computed))
+        chunks += others
         decoding = chunks or any(job.hidden is not None for job in self.running)
         timer, seconds = self.timer if decoding else None, math.inf
         if timer:
@@ -95,7 +106,7 @@ class Scheduler:
             if timer:
                 whole, chunk = chunk, timer.cut(chunk, seconds)
                 seconds -= timer.seconds(whole)
-            chunks.append(chunk)
+            chunks.append(chunk := chunk._replace(end=self.pool.cover(chosen.table, chunk.end)))
             budget -= chunk.end - chunk.start
             # Each layer writes all of a step's keys before it reads any, so a burst with one
             # prefix can share these blocks within this very step.
@@ -107,20 +118,24 @@ class Scheduler:
         return chunks
 
     def complete(self, chunks: list[Chunk]) -> None:
-        for job, _, end in chunks:
+        """Passes over the jobs that have ended since the plan."""
+        block_size = self.pool.block_size
+        for job, start, end in chunks:
             job.computed = end
-            self.pool.share(job.table, end, computed=True)
+            if start // block_size < end // block_size and job.table.blocks:
+                self.pool.share(job.table, end, computed=True)
+                self.pool.slide(job.table, end)
 
     def elapse(self, seconds: float) -> None:
         """Call it after each step, with the step's time."""
-        for job in self.running:
+        for job in [job for job in self.running if job.stalled_seconds or job.hidden is not None]:
             if job.hidden is None:
                 job.stalled_seconds = max(0.0, job.stalled_seconds - seconds)
             else:
                 job.stalled_seconds += seconds
-                if job.stalled_seconds > _STALL_SECONDS:
+                if job.stalled_seconds > _STALL_SECONDS and not job.rank[1]:
                     job.rank = (job.request.priority, True, job.rank[2])
-        self.running.sort(key=_RANK)
+                    self.running.sort(key=_RANK)
 
     def _yield_to_priority(self) -> None:
         while (
@@ -133,7 +148,8 @@ class Scheduler:
 
     def _grow(self, job: Job) -> bool:
         """Finds room for the job's next token. False: the job itself had to give way."""
-        while not self.pool.grow(job.table):
+        end = min(job.computed + 1, len(job.table.tokens))
+        while not (self.pool.grow(job.table) and self.pool.cover(job.table, end) == end):
             if self._preempt() is job:
                 return False
         return True
@@ -157,12 +173,12 @@ class Scheduler:
 
     def _room_for(self, job: Job) -> Prefix | None:
         """The job's cached prefix, or None if it cannot start now."""
-        if len(self.running) >= self.max_num_seqs:
+        # One that has just been preempted may still lack its last token.
+        if len(self.running) >= self.max_num_seqs or job.row is not None:
             return None
         prefix = self.pool.match(job.table, job.reusable)
         # A spare block for each running job keeps a newcomer from being preempted at once.
-        fits = self.pool.cost(job.table, prefix) + len(self.running) <= self.pool.available
-        return prefix if fits else None
+        return prefix if self.pool.fits(job.table, prefix, len(self.running)) else None
 
     def _start(self, job: Job, prefix: Prefix) -> Job:
         self.pool.acquire(job.table, prefix)

@@ -4,10 +4,13 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from render_serve.engine_worker.core.sliding_pool import window_pages
 from render_serve.engine_worker.engine_options import EngineOptions
+from render_serve.engine_worker.models.config import ModelConfig
 from render_serve.engine_worker.models.model import Model
 from render_serve.kernels.batches import make_batch
 from render_serve.kernels.interface import KVCache
@@ -17,8 +20,13 @@ TILE_CACHE_BYTES = 64 << 20  # For the embeddings of images.
 _CPU_CACHE_BYTES = 2 << 30
 # For CUDA graphs, cuBLAS workspaces, kernels that load later, and fragmentation.
 _GPU_RESERVE_BYTES = 1 << 30
-# Logits, weights, a padded copy, logprobs, and a sort's values, indices and scratch.
-_LOGIT_COPIES = 10
+# Beside full layers, sliding ones get a page for this many blocks, to keep idle prompts' windows.
+_BLOCKS_FOR_A_PAGE = 8
+
+
+class CacheSize(NamedTuple):
+    blocks: int
+    pages: int = 0  # The sliding layers' blocks. 0: they keep all, as the other layers do.
 
 
 def block_bytes(model: Model, block_size: int) -> int:
@@ -27,15 +35,18 @@ def block_bytes(model: Model, block_size: int) -> int:
     return elements * model.kernels.dtype.itemsize
 
 
-def new_caches(model: Model, num_blocks: int, block_size: int) -> list[KVCache]:
+def new_caches(model: Model, num_blocks: int, block_size: int, pages: int = 0) -> list[KVCache]:
     config = model.config
-    return [
-        model.kernels.new_cache(num_blocks, block_size, config.num_kv_heads, config.head_dim)
-        for _ in range(config.num_layers)
-    ]
+
+    def new(slides: bool) -> KVCache:
+        count = pages if slides else num_blocks
+        cache = model.kernels.new_cache(count, block_size, config.num_kv_heads, config.head_dim)
+        return cache._replace(slides=slides)
+
+    return [new(bool(pages and window)) for window in config.windows]
 
 
-def count_blocks(model: Model, options: EngineOptions, tokens: int, seqs: int) -> int:
+def size_cache(model: Model, options: EngineOptions, tokens: int, seqs: int) -> CacheSize:
     """`tokens` and `seqs` bound one step. Raises `SetupError`."""
     size, cause = options.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
     if model.kernels.device.type != "cuda":
@@ -43,10 +54,28 @@ def count_blocks(model: Model, options: EngineOptions, tokens: int, seqs: int) -
     elif size is None:
         size, cause = gpu_room(model, options, tokens, seqs), "--gpu-memory-utilization"
     each = block_bytes(model, options.block_size)
-    blocks = size // each
-    if blocks < 1:
+    if size < each:
         raise SetupError(f"there is no room for one KV block of {each} bytes: raise {cause}")
-    return min(blocks, (2**31 - 1) // options.block_size)  # Slots are int32.
+    most = (2**31 - 1) // options.block_size  # Slots are int32.
+    blocks, pages = _divide(size // each, model.config, options.block_size, tokens, seqs)
+    return CacheSize(min(blocks, most), min(pages, most))
+
+
+def _divide(room: int, config: ModelConfig, block_size: int, tokens: int, seqs: int) -> CacheSize:
+    """Gives the other layers what sliding ones save, out of `room` blocks in every layer."""
+    windows = [window for window in config.windows if window]
+    window, full = max(windows, default=0), config.num_layers - len(windows)
+    span = window_pages(window, block_size)
+    if not 0 < window < config.max_model_len or room < span:
+        return CacheSize(room)
+    if not full:  # A block without its page takes no memory.
+        return CacheSize(room * -(-config.max_model_len // window), room)
+    total = room * config.num_layers
+    running = seqs * span + -(-tokens // block_size)
+    pages = max(running, total // (full * _BLOCKS_FOR_A_PAGE + len(windows)))
+    if pages >= room:  # Fewer pages would let fewer short sequences run.
+        return CacheSize(room)
+    return CacheSize((total - pages * len(windows)) // full, pages)
 
 
 def _host_room(wanted: int | None) -> int:
@@ -83,7 +112,7 @@ def gpu_room(model: Model, options: EngineOptions, tokens: int, seqs: int) -> in
         torch.cuda.reset_peak_memory_stats(device)
         model.tower.trial()
         activations += torch.cuda.max_memory_allocated(device) - before + TILE_CACHE_BYTES
-    sampling = _LOGIT_COPIES * 4 * seqs * model.config.vocab_size
+    sampling = model.kernels.logit_copies * 4 * seqs * model.config.vocab_size
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * options.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
@@ -98,6 +127,7 @@ def run_trial(model: Model, caches: Sequence[KVCache], tokens: int) -> None:
     batch = make_batch(spans, [[0]] * len(spans), block_size, device)
     batch.max_context_len = config.max_model_len  # So that attention prepares for long contexts.
     token_ids = torch.arange(tokens, dtype=torch.int32, device=device) % config.vocab_size
+    batch.adapters = torch.zeros_like(token_ids) if model.adapters else None
     model.forward(token_ids, batch, caches)
 
 

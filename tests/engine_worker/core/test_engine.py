@@ -5,14 +5,15 @@ import sys
 import pytest
 import torch
 
-from render_serve.engine_worker.core.batching import lay_out, upload_together
-from render_serve.engine_worker.core.graphs import DecodeGraphs
+from render_serve.engine_worker.core import engine as core
+from render_serve.engine_worker.core.batching import lay_out, to_device
 from render_serve.engine_worker.core.sizing import warm_up
+from render_serve.kernels.batches import make_batch
 from render_serve.protocol.engine import StructuredOutputs
 from render_serve.protocol.errors import RenderError, SetupError
 from tests.support.checkpoints import tiny_config
 from tests.support.data import ROOT
-from tests.support.engines import drain, request, run, tiny_engine, tiny_model
+from tests.support.engines import as_on_a_gpu, drain, request, run, tiny_engine, tiny_model
 
 
 def prompts(seed, count):
@@ -42,6 +43,17 @@ def alone():
     return [run(tiny_engine(enable_prefix_caching=False), one)[0] for one in CROWD]
 
 
+@pytest.fixture(params=["in turn", "overlapped"])
+def new_engine(request):
+    def new(*args, **options):
+        engine = tiny_engine(*args, **options)
+        if request.param == "overlapped":
+            as_on_a_gpu(engine)
+        return engine
+
+    return new
+
+
 def assert_same(results, alone):
     assert [result.tokens for result in results] == [result.tokens for result in alone]
     for ours, theirs in zip(results, alone, strict=True):
@@ -61,8 +73,8 @@ def assert_same(results, alone):
     ],
     ids=str,
 )
-def test_batched_chunked_and_cached_runs_equal_lone_ones(alone, options):
-    engine = tiny_engine(**options)
+def test_batched_chunked_and_cached_runs_equal_lone_ones(new_engine, alone, options):
+    engine = new_engine(**options)
     assert_same(run(engine, *CROWD), alone)
     again = run(engine, *CROWD)
     assert_same(again, alone)
@@ -72,24 +84,57 @@ def test_batched_chunked_and_cached_runs_equal_lone_ones(alone, options):
 
 @pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("budget", [5, 512])
-def test_preempted_runs_equal_lone_ones(alone, caching, budget):
-    engine = tiny_engine(17, enable_prefix_caching=caching, max_num_batched_tokens=budget)
+def test_preempted_runs_equal_lone_ones(new_engine, alone, caching, budget):
+    engine = new_engine(17, enable_prefix_caching=caching, max_num_batched_tokens=budget)
     assert_same(run(engine, *CROWD), alone)
     assert engine.scheduler.preemptions > 0
 
 
-def test_padded_decode_steps_equal_lone_ones(alone):
-    engine, replays = tiny_engine(200), []
+def test_decode_and_mixed_steps_are_padded_to_a_graph_and_a_long_prompt_is_not(alone):
+    engine = tiny_engine(500, max_num_seqs=6, max_num_batched_tokens=1100)
+    replays = as_on_a_gpu(engine)
+    assert_same(run(engine, *CROWD[:3]), alone[:3])
+    assert replays[0] % 32 == 0
+    assert replays[1:] == [4] * 13
+    replays.clear()
+    jobs = [engine.add(CROWD[0])]
+    engine.step()
+    jobs.append(engine.add(request(range(10, 30), max_tokens=1)))
+    assert_same(drain(engine, jobs)[:1], alone[:1])
+    assert replays[1:] == [32, *[1] * 12]
+    replays.clear()
+    run(engine, request([7] * 1025, max_tokens=2, ignore_eos=True))
+    assert replays == [1]
 
-    def capture(step):
-        return lambda: replays.append(1) or step()
 
-    with torch.inference_mode():
-        engine.graphs = DecodeGraphs(engine.model, engine.caches, 6, engine.max_model_len, capture)
-    assert engine.graphs.sizes == [1, 2, 4, 6]
-    for count in (3, 5, 8):
-        assert_same(run(engine, *CROWD[:count]), alone[:count])
-    assert len(replays) >= 26
+def test_an_overlapped_step_launches_the_next_pass_before_it_reads_its_tokens(monkeypatch):
+    engine, order = tiny_engine(), []
+    engine.overlap = True
+    forward, draw = engine.model.forward, core.draw
+
+    def drawing(*args):
+        draws = draw(*args)
+        return draws._replace(result=lambda: order.append("read") or draws.result())
+
+    monkeypatch.setattr(engine.model, "forward", lambda *a: order.append("pass") or forward(*a))
+    monkeypatch.setattr(core, "draw", drawing)
+    run(engine, request([5, 6], max_tokens=3, ignore_eos=True))
+    assert order == ["pass", "pass", "read", "pass", "read", "read"]
+
+
+def test_a_sequence_that_ends_under_a_launched_pass_leaves_the_others_as_they_were(alone):
+    engine = tiny_engine(200)
+    as_on_a_gpu(engine)
+    stop = alone[0].tokens[3]
+    stopping = request(CROWD[0].token_ids, stop_token_ids=(stop,), ignore_eos=True)
+    jobs = [engine.add(one) for one in (stopping, request(range(10, 40)), *CROWD)]
+    assert engine.step() == []
+    engine.abort(jobs[1])
+    stopped, aborted, *rest = drain(engine, jobs)
+    assert stopped.tokens == alone[0].tokens[: alone[0].tokens.index(stop) + 1]
+    assert aborted.deltas == []
+    assert_same(rest, alone)
+    assert_same(run(engine, *CROWD), alone)
 
 
 def test_warming_up_changes_no_output(alone):
@@ -100,8 +145,8 @@ def test_warming_up_changes_no_output(alone):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.9, "logprobs": 2}])
-def test_an_overflow_fails_its_own_sequence_and_no_other(alone, monkeypatch, sampling):
-    engine = tiny_engine()
+def test_an_overflow_fails_its_own_sequence_and_no_other(new_engine, alone, monkeypatch, sampling):
+    engine = new_engine()
     embed = engine.model.kernels.embed
 
     def overflowing(token_ids, *rest):
@@ -120,18 +165,27 @@ def test_one_upload_holds_every_part_aligned():
     engine = tiny_engine()
     for one in CROWD[:3]:
         engine.add(one)
-    host = lay_out(engine.scheduler.plan(), 4)
-    tensors = upload_together(host, torch.device("cpu"))
-    assert [tensor.tolist() for tensor in tensors] == [part.tolist() for part in host]
-    assert {tensor.storage_offset() % 4 for tensor in tensors} == {0}
+    chunks = engine.scheduler.plan()
+    token_ids, batch = to_device(lay_out(chunks, engine.pool), torch.device("cpu"), None)
+    tables = [job.table.blocks.tolist() for job, _, _ in chunks]
+    plain = make_batch([chunk[1:] for chunk in chunks], tables, 4)
+    assert token_ids.tolist() == [x for job, a, b in chunks for x in job.table.tokens[a:b]]
+    for name in ("positions", "slots", "query_starts", "context_lens"):
+        part = getattr(batch, name)
+        assert part.tolist() == getattr(plain, name).tolist()
+        assert part.untyped_storage().data_ptr() == token_ids.untyped_storage().data_ptr()
+        assert part.storage_offset() % 4 == 0
+    assert [
+        row[: len(x)] for row, x in zip(batch.block_tables.tolist(), tables, strict=True)
+    ] == tables
 
 
 def cached(engine, tokens, **settings):
     return run(engine, request(tokens, **settings))[0].deltas[0].cached_tokens
 
 
-def test_the_next_turn_reuses_prompt_and_output_but_not_across_salts():
-    engine, prompt = tiny_engine(), list(range(10, 20))
+def test_the_next_turn_reuses_prompt_and_output_but_not_across_salts(new_engine):
+    engine, prompt = new_engine(), list(range(10, 20))
     (first,) = run(engine, request(prompt, ignore_eos=True))
     assert first.deltas[0].cached_tokens == 0
     assert cached(engine, [*prompt, *first.tokens, 5]) == 16
@@ -195,8 +249,8 @@ def test_abort_frees_running_and_waiting_jobs_and_ignores_ended_ones(alone):
     assert_same(drain(engine, [kept]), alone[:1])
 
 
-def test_the_ways_to_end():
-    engine = tiny_engine(4)
+def test_the_ways_to_end(new_engine):
+    engine = new_engine(4)
 
     def ending(**sampling):
         (result,) = run(engine, request([5, 6, 7], **sampling))

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 from render_serve.engine_worker.core import block_pool, image_encoder
-from render_serve.engine_worker.core.graphs import DecodeGraphs
 from render_serve.fingerprint.blocks import block_hashes, images_by_block
 from render_serve.protocol.errors import RenderError, Unavailable
-from tests.support.engines import drain, request, run, tiny_engine
+from tests.support.engines import as_on_a_gpu, drain, request, run, tiny_engine
 from tests.support.pictures import picture
 from tests.support.tiny_idefics3 import asking, seeing_engine
 
@@ -116,7 +115,7 @@ def test_a_prompt_may_end_inside_an_image_and_no_graph_runs_that_token():
     end = seeing_engine().begin(one).images_end
     one = replace(one, token_ids=one.token_ids[:end], images=[one.images[0]._replace(end=end)])
     engine = seeing_engine(block_size=1)
-    engine.graphs = DecodeGraphs(engine.model, engine.caches, 2, 256, lambda step: step)
+    as_on_a_gpu(engine)
     for _ in range(2):  # The second time, that token is all that the cache lacks.
         assert same(run(engine, one)[0], alone(one))
         forget_tiles(engine)
