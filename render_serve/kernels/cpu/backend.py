@@ -46,6 +46,10 @@ def _cache(cache: KVCache) -> tuple[Argument, ...]:
     return cache.keys, cache.values, pages * _PAGE, heads, head_dim, cache.slides
 
 
+def _matrix(weight: Tensor, bias: Tensor | None) -> tuple[Argument, ...]:
+    return weight, bias, weight.shape[-2]
+
+
 def _new(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     if recording := active_recording.get():
         return recording.activations.allocate(shape, dtype)
@@ -108,10 +112,15 @@ class CpuKernels(Kernels):
         return self._pack(gate_up, bias, 2)
 
     def pack_lora(self, lora: Lora) -> Lora:
-        raise NotImplementedError
+        return self._packer.lora(lora, self.allocate)
 
     def add_lora(self, out: Tensor, x: Tensor, lora: Lora, batch: Batch) -> Tensor:
-        raise NotImplementedError
+        rows, stride = _rows(out, sum(lora.sizes))
+        if rows is not out or len(x) != len(out):
+            raise ValueError("an adapter adds to the float32 rows that `linear` made of `x`")
+        inputs = lora.down.shape[1]
+        weights = (lora.down, lora.down.stride(0), lora.up, lora.ranks, *lora.ranks.shape[:2])
+        return self._call("lora", out, stride, *_rows(x, inputs), inputs, *weights, batch=batch)
 
     def pack_experts(self, experts: Experts) -> Experts:
         def pack(weights: Tensor, parts: int) -> Tensor:
@@ -144,7 +153,8 @@ class CpuKernels(Kernels):
 
     def _linear(self, x: Tensor, layer: Linear, gated: bool = False, gelu: bool = False) -> Tensor:
         inputs, outputs = layer.in_features, layer.out_features // (2 if gated else 1)
-        arguments = (*_rows(x, inputs), layer.weight, layer.bias, inputs, outputs, gated, gelu)
+        matrix = _matrix(layer.weight, layer.bias)
+        arguments = (*_rows(x, inputs), *matrix, inputs, outputs, gated, gelu)
         return self._call("linear", _new((x.shape[0], outputs)), *arguments)
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
@@ -230,7 +240,8 @@ class CpuKernels(Kernels):
             *_rows(x, hidden),
             _floats(weights, tokens * top_k),
             address(chosen, torch.int32, tokens * top_k),
-            *(experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias),
-            *(count, top_k, hidden, gated_panels, experts.down.shape[2]),
+            *_matrix(experts.gate_up, experts.gate_up_bias),
+            *_matrix(experts.down, experts.down_bias),
+            *(count, top_k, hidden, gated_panels),
             float(experts.swiglu_limit or 0),
         )

@@ -2,14 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from render_serve.kernels.interface import Lora
+
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 _ELEMENTS_AT_ONCE = 1 << 20  # Bounds the copies made to convert and pad.
+_RANK_STEP = 4  # The widest tile's vectors.
+_CACHE_LINE = 64
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,3 +53,25 @@ class Packer:
         padded = F.pad(halves, (0, -halves.shape[-1] % columns))
         panels = padded.view(*halves.shape[:-1], -1, columns)
         return panels.transpose(-3, -2).flatten(-3).contiguous()
+
+    def lora(self, lora: Lora, allocate: Allocate) -> Lora:
+        """Keeps only the rows that each projection uses. `ranks` becomes src/lora.c's `Part`s."""
+        inputs, columns = lora.down.shape[-1], [0, *accumulate(lora.sizes)]
+        parts, downs, ups, rows, words = [], [], [], 0, 0
+        for adapter, most in enumerate(lora.ranks.tolist()):
+            for index, size in enumerate(lora.sizes):
+                up = lora.up[adapter, columns[index] : columns[index + 1], :most]
+                used = up.any(0).to("cpu")
+                down, up = lora.down[adapter, index, :most].cpu()[used], up.cpu()[:, used]
+                spare = -len(down) % _RANK_STEP
+                parts.append((len(down) + spare, rows, words, columns[index], size))
+                if len(down):
+                    downs.append(F.pad(down, (0, 0, 0, spare)))
+                    ups.append(self.weight(F.pad(up, (0, spare)), 1, _empty).flatten())
+                    rows, words = rows + len(downs[-1]), words + len(ups[-1])
+        stride = inputs + -inputs % (_CACHE_LINE // self.dtype.itemsize)
+        down, up = allocate((rows or 1, stride), self.dtype), allocate([words or 1], torch.int32)
+        if downs:
+            down[:, :inputs], down[:, inputs:], up[:] = torch.cat(downs), 0, torch.cat(ups)
+        table = torch.tensor(parts).view(len(lora.ranks), len(lora.sizes), -1)
+        return Lora(down[:, :inputs], up, table, lora.sizes)

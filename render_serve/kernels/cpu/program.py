@@ -12,14 +12,14 @@ from render_serve.kernels.interface import Batch
 Argument = Tensor | int | float | None
 
 _OPERATION_BYTES = 192
-_STEP = struct.Struct("14q")
+_STEP = struct.Struct("15q")
 _FAILURES = {
     1: (MemoryError, "the cpu kernels ran out of memory"),
     2: (IndexError, "a token ID is outside the vocabulary"),
     3: (IndexError, "a position is past the model's context length"),
     4: (IndexError, "a slot or block is outside the KV cache"),
     5: (ValueError, "a sequence's length, positions and block table disagree"),
-    6: (IndexError, "a chosen expert does not exist"),
+    6: (IndexError, "a chosen expert or adapter does not exist"),
 }
 
 
@@ -61,10 +61,10 @@ class Runner:
         if tokens == 0:
             return
         ids = 0 if token_ids is None else address(token_ids, torch.int32, tokens)
-        layout = [0] * 11
+        layout = [0] * 12
         if batch is not None:
             sequences, width = batch.block_tables.shape
-            given = batch.embeddings
+            given, adapters = batch.embeddings, batch.adapters
             pages = window_pages = _pages(
                 batch.slots, batch.block_tables, tokens, sequences * width
             )
@@ -75,6 +75,7 @@ class Runner:
                 address(batch.positions, torch.int32, tokens),
                 address(batch.query_starts, torch.int32, sequences + 1),
                 address(batch.context_lens, torch.int32, sequences),
+                0 if adapters is None else address(adapters, torch.int32, tokens),
                 *pages,
                 *window_pages,
                 sequences,

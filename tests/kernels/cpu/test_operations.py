@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from render_serve.kernels.batches import make_batch
-from render_serve.kernels.interface import Experts, Routing
+from render_serve.kernels.interface import Experts, Lora, Routing
 from render_serve.kernels.reference import TorchKernels
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)
@@ -135,6 +135,56 @@ def test_moe(cpu):
         got = cpu.moe(x, cpu.pack_experts(experts), *routed)
         check(got, REFERENCE.moe(x, experts, *routed), rounding(cpu))
         assert torch.equal(got, cpu.moe(x, cpu.stack_experts(count, ones.__getitem__), *routed))
+
+
+def random_lora(pick, inputs, sizes):
+    """Four adapters. Each projection has a rank of its own, which may be 0."""
+    ranks = torch.tensor([pick.choices([0, 0, 1, 3, 8, 18, 33], k=len(sizes)) for _ in range(4)])
+    used = torch.arange(33) < ranks[..., None]
+    down = numbers(4, len(sizes), 33, inputs, scale=inputs**-0.5) * used[..., None]
+    up = numbers(4, sum(sizes), 33, scale=0.1) * used.repeat_interleave(torch.tensor(sizes), 1)
+    return Lora(down, up, ranks.amax(1).int(), sizes)
+
+
+def adapter_batch(adapters):
+    batch = make_batch([(0, len(adapters))], [[0]], len(adapters))
+    batch.adapters = torch.tensor(adapters, dtype=torch.int32)
+    return batch
+
+
+def test_lora_matches_the_reference_and_each_token_alone(cpu):
+    for pick in seeds(25):
+        tokens, inputs = pick.choice(TOKENS), pick.choice(SIZES)
+        sizes = tuple(pick.choices(SIZES, k=pick.randint(1, 3)))
+        lora, adapters = random_lora(pick, inputs, sizes), pick.choices(range(-1, 4), k=tokens)
+        x, before = strided(tokens, inputs), numbers(tokens, sum(sizes))
+        packed, batch = cpu.pack_lora(lora), adapter_batch(adapters)
+        cpu.linear(torch.full((tokens, 640), torch.nan), cpu.pack_linear(numbers(1, 640)))
+        cpu.add_lora(got := before.clone(), x, packed, batch)  # On stale scratch memory.
+        check(got, REFERENCE.add_lora(before.clone(), x, lora, batch), rounding(cpu))
+        assert torch.equal(got[batch.adapters < 0], before[batch.adapters < 0])
+        for i in pick.choices(range(tokens), k=3):
+            one = slice(i, i + 1)
+            alone = cpu.add_lora(before[one].clone(), x[one], packed, adapter_batch(adapters[one]))
+            assert torch.equal(alone, got[one])
+
+
+def test_one_recording_serves_any_adapters(fastest):
+    (pick,) = seeds(1)
+    table, layer = fastest.pack_linear(numbers(9, 33)), fastest.pack_linear(numbers(23, 33))
+    lora = fastest.pack_lora(random_lora(pick, 33, (16, 7)))
+
+    def forward(ids, batch, caches):
+        x = fastest.embed(ids, table)
+        return fastest.add_lora(fastest.linear(x, layer), x, lora, batch)
+
+    replay, ids = fastest.fuse(forward), torch.tensor([3, 3, 8]).int()
+    batches = [make_batch([(0, 3)], [[0]], 16), *map(adapter_batch, ([0, 1, -1], [3, 2, 2]))]
+    results = [replay(ids, batch, []) for batch in batches]
+    assert all(map(torch.equal, results, (forward(ids, batch, []) for batch in batches)))
+    assert not any(map(torch.equal, results, results[1:]))
+    with pytest.raises(IndexError, match="adapter"):
+        replay(ids, adapter_batch([0, 4, 0]), [])
 
 
 def test_rope_cache_and_attention(cpu):

@@ -62,17 +62,21 @@ INLINE void multiply_slab(int rows, vec (*out)[TILE_VECS], const operand *const 
 }
 
 // Memory and arithmetic overlap: the passes over one slab share the work of fetching the next.
-void multiply_panel(vec (*sums)[TILE_VECS], const operand *const *rows, int count, Panel panel) {
+void multiply_panel(vec (*sums)[TILE_VECS], const operand *const *rows, int count,
+                    const Matrix *matrix, int64_t panel, int64_t following) {
     for (int r = 0; r < count; r++)
         for (int v = 0; v < TILE_VECS; v++)
-            sums[r][v] = panel.bias ? load(panel.bias + v * LANES) : splat(0);
+            sums[r][v] = matrix->bias ? load(matrix->bias + panel * PANEL + v * LANES) : splat(0);
+    int64_t words = matrix->words;
+    const word *all = matrix->weights, *weights = all + panel * words * PANEL;
+    const word *after = following < 0 ? NULL : all + following * words * PANEL;
     int passes = ceil_div(count, TILE_ROWS);
-    int64_t slabs = ceil_div(panel.words, passes == 1 ? ONE_PASS_SLAB_WORDS : SLAB_WORDS);
-    int64_t slab_words = ceil_div(panel.words, slabs);
-    for (int64_t first = 0; first < panel.words; first += slab_words) {
-        int64_t end = min(first + slab_words, panel.words);
-        const word *next = end < panel.words ? panel.weights + end * PANEL : panel.following;
-        Slab slab = {panel.weights, first, end, (const char *)(next ? next : panel.weights),
+    int64_t slabs = ceil_div(words, passes == 1 ? ONE_PASS_SLAB_WORDS : SLAB_WORDS);
+    int64_t slab_words = ceil_div(words, slabs);
+    for (int64_t first = 0; first < words; first += slab_words) {
+        int64_t end = min(first + slab_words, words);
+        const word *next = end < words ? weights + end * PANEL : after;
+        Slab slab = {weights, first, end, (const char *)(next ? next : weights),
                      next ? ceil_div(CACHE_LINE, passes) : 0};
         for (int pass = 0, row = 0; pass < passes; pass++) {
             int tile_rows = ceil_div(count - row, passes - pass);

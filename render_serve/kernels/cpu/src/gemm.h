@@ -19,11 +19,13 @@ typedef struct {
 Operands new_operands(int64_t rows, int64_t width);
 Operands convert_rows(const float *x, int64_t stride, int64_t rows, int64_t width);
 
+// The panels of one weight, or those of several experts in order.
 typedef struct {
-    const word *weights;
-    const float *bias;  // PANEL numbers, or NULL.
-    const word *following;  // The panel that this thread reads next, or NULL.
+    const void *weights;
+    const float *bias;  // [panels][PANEL], or NULL.
     int64_t words;
-} Panel;
+} Matrix;
 
-void multiply_panel(vec (*sums)[TILE_VECS], const operand *const *rows, int count, Panel panel);
+// `following` is the panel that this thread reads next, or -1.
+void multiply_panel(vec (*sums)[TILE_VECS], const operand *const *rows, int count,
+                    const Matrix *matrix, int64_t panel, int64_t following);

@@ -7,20 +7,15 @@ typedef struct {
     float *out;
     const float *x;
     int64_t x_stride;
-    const word *weights;
-    const float *bias;
+    Matrix matrix;
     int64_t inputs, outputs, gated, use_gelu;
 } Linear;
 
 typedef struct {
     const Linear *op;
     Operands x;
-    int64_t tokens, block_rows, panels, words;
+    int64_t tokens, block_rows, panels;
 } LinearJob;
-
-static const word *panel_of(const LinearJob *job, int64_t task) {
-    return task < 0 ? NULL : job->op->weights + task % job->panels * job->words * PANEL;
-}
 
 static void linear_task(const void *context, int64_t task, int64_t next) {
     const LinearJob *job = context;
@@ -31,9 +26,7 @@ static void linear_task(const void *context, int64_t task, int64_t next) {
     for (int r = 0; r < count; r++) rows[r] = job->x.data + (first + r) * job->x.stride;
 
     vec sums[BLOCK_ROWS][TILE_VECS];
-    const float *bias = op->bias ? op->bias + panel * PANEL : NULL;
-    multiply_panel(sums, rows, count,
-                   (Panel){panel_of(job, task), bias, panel_of(job, next), job->words});
+    multiply_panel(sums, rows, count, &op->matrix, panel, next < 0 ? -1 : next % job->panels);
 
     int vecs = op->gated ? TILE_VECS / 2 : TILE_VECS;
     int64_t column = panel * vecs * LANES, remaining = op->outputs - column;
@@ -54,7 +47,6 @@ OPERATION(linear, Linear) {
         .tokens = step->tokens,
         .block_rows = round_up(ceil_div(step->tokens, blocks), TILE_ROWS),
         .panels = ceil_div(op->outputs, op->gated ? PANEL / 2 : PANEL),
-        .words = ceil_div(op->inputs, PER_WORD),
     };
     if (!job.x.data) return NO_MEMORY;
     parallel_for(ceil_div(step->tokens, job.block_rows) * job.panels, linear_task, &job);

@@ -13,7 +13,7 @@
 // All that changes between two runs of a program. Its arrays are those of interface.Batch.
 typedef struct {
     int64_t threads, tokens;
-    const int32_t *token_ids, *positions, *query_starts, *context_lens;
+    const int32_t *token_ids, *positions, *query_starts, *context_lens, *adapters;
     struct { const int32_t *slots, *tables; } pages[2];  // Indexed by whether a cache slides.
     int64_t sequences, table_width;
     const float *embeddings;
@@ -21,7 +21,7 @@ typedef struct {
 } Step;
 
 // program.py has a message for each.
-typedef enum { OK, NO_MEMORY, BAD_TOKEN, BAD_POSITION, BAD_SLOT, BAD_SEQUENCE, BAD_EXPERT } Status;
+typedef enum { OK, NO_MEMORY, BAD_TOKEN, BAD_POSITION, BAD_SLOT, BAD_SEQUENCE, BAD_CHOICE } Status;
 
 #define OPERATION(name, Arguments)                                                       \
     static Status name(const Step *step, const Arguments *op);                           \

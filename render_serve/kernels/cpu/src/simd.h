@@ -120,6 +120,28 @@ INLINE stored to_stored(float x) {
 #endif
 }
 
+INLINE operand to_operand(float x) { return sizeof(operand) == sizeof x ? x : to_stored(x); }
+
+// As many stored elements as a vector has room for operands.
+INLINE vec load_as_operands(const stored *from) {
+#if !defined(STORE_BF16) || defined(DOT_BF16)
+    return load(from);
+#elif defined(__AVX512F__)
+    return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)) << 16);
+#else
+    return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from)) << 16);
+#endif
+}
+
+// Each lane of `sums` gains the products of the operands in that lane.
+INLINE vec dot(vec a, vec b, vec sums) {
+#ifdef DOT_BF16
+    return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+#else
+    return multiply_add(a, b, sums);
+#endif
+}
+
 INLINE float from_stored(stored x) {
 #ifdef STORE_BF16
     uint32_t bits = (uint32_t)x << 16;
