@@ -1,5 +1,6 @@
 """Copies between the host and a GPU that leave the host free to go on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy.typing as npt
@@ -16,3 +17,18 @@ def staged(values: npt.NDArray[Any], device: torch.device) -> Tensor:
 def upload(values: npt.NDArray[Any], device: torch.device) -> Tensor:
     """On a CPU, the result shares its memory with `values`."""
     return staged(values, device).to(device, non_blocking=True)
+
+
+def download(tensor: Tensor) -> Callable[[], npt.NDArray[Any]]:
+    """Starts a copy to the host. The result waits for it, and for no work that is queued later."""
+    if not tensor.is_cuda:
+        return lambda: tensor.cpu().numpy()
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    host.copy_(tensor, non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> npt.NDArray[Any]:
+        copied.synchronize()
+        return host.numpy()
+
+    return wait

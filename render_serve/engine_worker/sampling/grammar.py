@@ -7,9 +7,6 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from itertools import count
 
-import numpy as np
-import numpy.typing as npt
-
 from render_serve.engine_worker.grammars.fork_server import Setup
 from render_serve.engine_worker.grammars.limits import Limits
 from render_serve.engine_worker.grammars.matching import Source
@@ -33,17 +30,15 @@ class Grammar:
         self._before = bytearray()
         self._tokens: list[int] = []  # Since the marker.
         self._question: Question | None = None
-        self._vocab_size = vocab_size
+        self._mask_bytes = -(-vocab_size // 32) * 4
         self.active = not after
         weakref.finalize(self, runner.abandoned.append, self._number)
 
-    def allowed(self) -> npt.NDArray[np.bool_]:
-        """Nothing, if there is a `refusal`."""
+    def allowed(self) -> bytes:
+        """A bit for each token, in words of 32. None is set if there is a `refusal`."""
         answer = self.ask().result()
-        if isinstance(answer, Failure):
-            return np.zeros(self._vocab_size, np.bool_)
-        bits = np.frombuffer(answer, np.uint8)
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        mask = b"" if isinstance(answer, Failure) else answer
+        return mask[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
 
     def record(self, token: int) -> None:
         if self.active:

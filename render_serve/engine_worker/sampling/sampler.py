@@ -4,14 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from render_serve.engine_worker.sampling.adjustments import adjust
-from render_serve.engine_worker.sampling.draws import draw_batched, draw_on_host, race_times
 from render_serve.engine_worker.sampling.state import SamplingState
+from render_serve.kernels.draws import SETTINGS, Settings
 from render_serve.kernels.interface import Kernels
-from render_serve.protocol.engine import IMPOSSIBLE, Logprob, PositionLogprobs
+from render_serve.kernels.transfers import download, upload
+from render_serve.protocol.engine import IMPOSSIBLE, Logprob, PositionLogprobs, SamplingParams
 
 
 class Picks(NamedTuple):
@@ -26,88 +28,90 @@ class Draws(NamedTuple):
 
 def draw(logits: Tensor, states: Sequence[SamplingState], kernels: Kernels) -> Draws:
     """Starts on a token for each row. Changes `logits`, and reads `states` only before it ends."""
-    # An overflow anywhere in the model spoils a whole row, so one column shows it.
-    column = logits[:, 0].tolist()
-    tokens, logprobs = sample(logits, states)
-    marked = [t if math.isfinite(x) else -1 for t, x in zip(tokens, column, strict=True)]
-    moved = torch.tensor(tokens, dtype=torch.int32, device=logits.device)
-    return Draws(moved, lambda: Picks(marked, logprobs))
-
-
-def sample(
-    logits: Tensor, states: Sequence[SamplingState]
-) -> tuple[list[int], dict[int, PositionLogprobs]]:
-    """A token for each row, and the logprobs of the rows that ask. Changes `logits`."""
+    logits, (rows, size), settings = logits.contiguous(), logits.shape, settings_of(states)
     asking = [row for row, state in enumerate(states) if state.params.logprobs is not None]
-    reported = logits[asking] if asking else None
-    if adjusted := [(row, state) for row, state in enumerate(states) if state.adjusts_logits]:
-        adjust(logits, adjusted)
-    tokens, cutoffs = (pick_on_host if logits.is_cpu else pick_batched)(logits, states)
-    if reported is None:
-        return tokens, {}
-    for index, row in enumerate(asking):
-        if states[row].params.logprobs_mode == "processed_logprobs":
-            reported[index] = _processed(logits[row], states[row], cutoffs.get(row, 0.0))
+    if asking:
+        asking.sort(key=lambda row: states[row].reports_processed)
+        index = upload(np.array(asking), logits.device)
+        reported = logits.index_select(0, index)
+    if edits := [state.edit(row, size) for row, state in enumerate(states) if state.adjusts_logits]:
+        kernels.edit_logits(logits, edits)
+    drawn = kernels.draw(logits, settings)
+    tokens = drawn[0]
+    if not asking:
+        marked = download(drawn[1])
+        return Draws(tokens, lambda: Picks(marked().tolist(), {}))
+
+    if processed := [row for row in asking if states[row].reports_processed]:
+        first = len(asking) - len(processed)
+        scaled = torch.index_select(logits, 0, index[first:], out=reported[first:])
+        _filter(scaled, settings[processed], drawn[2].view(torch.float32)[index[first:]])
     counts = [states[row].params.logprobs or 0 for row in asking]
-    reports = score(reported, [tokens[row] for row in asking], counts)
-    return tokens, dict(zip(asking, reports, strict=True))
+    scores = _scores(reported, tokens[index], max(counts))
+    both = download(torch.cat([drawn[1], scores.view(-1)]))
+
+    def result() -> Picks:
+        words = both()
+        reports = _reports(words[rows:].reshape(len(asking), -1), counts)
+        return Picks(words[:rows].tolist(), dict(zip(asking, reports, strict=True)))
+
+    return Draws(tokens, result)
 
 
-def pick_on_host(
-    logits: Tensor, states: Sequence[SamplingState]
-) -> tuple[list[int], dict[int, float]]:
-    """Each row's token, and the least weight that the filters kept in each random row."""
-    rows = logits.numpy()
-    tokens = [int(rows[row].argmax()) if s.greedy else 0 for row, s in enumerate(states)]
-    cutoffs = {}
-    if random := [row for row, state in enumerate(states) if not state.greedy]:
-        race = race_times([states[row] for row in random], rows.shape[1])
-        for row, times in zip(random, race, strict=True):
-            tokens[row], cutoffs[row] = draw_on_host(rows[row], states[row].params, times)
-    return tokens, cutoffs
+def settings_of(states: Sequence[SamplingState]) -> Settings:
+    settings = np.frombuffer(bytearray().join([state.settings for state in states]), SETTINGS)
+    settings["position"] = [state.position for state in states]
+    return settings
 
 
-def pick_batched(
-    logits: Tensor, states: Sequence[SamplingState]
-) -> tuple[list[int], dict[int, float]]:
-    """What `pick_on_host` gives, computed on the logits' device."""
-    random = [row for row, state in enumerate(states) if not state.greedy]
-    if not random:
-        return logits.argmax(1).tolist(), {}
-    race = race_times([states[row] for row in random], logits.shape[1])
-    params = [states[row].params for row in random]
-    if len(random) == len(states):
-        tokens, cutoffs = draw_batched(logits, params, race)
-    else:
-        index = torch.tensor(random).to(logits.device, non_blocking=True)
-        drawn, cutoffs = draw_batched(logits[index], params, race)
-        tokens = logits.argmax(1).index_copy_(0, index, drawn)
-    return tokens.tolist(), dict(zip(random, cutoffs.tolist(), strict=True))
-
-
-def _processed(logits: Tensor, state: SamplingState, cutoff: float) -> Tensor:
-    if state.greedy:
-        return logits
-    scaled = (logits - logits.max()) * (1 / state.params.temperature)
-    # NumPy's and torch's exp may differ in the last bits, and the token at the cutoff was kept.
-    return scaled.masked_fill_(scaled.exp() < cutoff * (1 - 1e-6), -torch.inf)
+def warm_up(kernels: Kernels, vocab_size: int) -> None:
+    """Compiles and loads what `draw` can launch, which would otherwise stop every stream."""
+    params = SamplingParams(
+        top_k=2, top_p=0.5, logit_bias={0: 1}, logprobs=1, logprobs_mode="processed_logprobs"
+    )
+    state = SamplingState(params, np.zeros(1, np.uint32), ())
+    draw(torch.zeros((1, vocab_size), device=kernels.device), [state], kernels)
 
 
 def score(logits: Tensor, tokens: Sequence[int], counts: Sequence[int]) -> list[PositionLogprobs]:
-    """Each row's token with its logprob and rank, beside the `counts[row]` likeliest ones."""
-    logprobs = logits.log_softmax(1)
-    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
-    ranks = ((logprobs > own).sum(1) + 1).tolist()
-    top = logprobs.topk(min(max(counts), logits.shape[1]))
-    rows = zip(own[:, 0].tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
+    """Each row's token with its logprob and rank, beside the `counts[row]` likeliest ones.
+
+    It waits for the device.
+    """
+    scores = _scores(logits, upload(np.array(tokens, np.int32), logits.device), max(counts))
+    return _reports(download(scores)(), counts)
+
+
+def _filter(logits: Tensor, settings: Settings, floors: Tensor) -> None:
+    """Makes the logits, in place, those that the tokens were drawn from."""
+    coldness = np.where(settings["coldness"], settings["coldness"], np.float32(1))
+    logits.masked_fill_(logits < floors[:, None], -torch.inf)
+    logits.sub_(logits.amax(1, keepdim=True)).mul_(upload(coldness[:, None], logits.device))
+
+
+def _scores(logits: Tensor, tokens: Tensor, count: int) -> Tensor:
+    """In each int32 row: how many tokens beat its own, then IDs and logprobs, its own first."""
+    logprobs, tokens = logits.log_softmax(1), tokens[:, None]
+    own = logprobs.gather(1, tokens.long())
+    likelier = (logprobs > own).sum(1, keepdim=True, dtype=torch.int32)
+    values, ids = logprobs.topk(min(count, logits.shape[1]))
+    bits = torch.cat([own, values], 1).view(torch.int32)
+    return torch.cat([likelier, tokens, ids.int(), bits], 1)
+
+
+def _reports(scores: npt.NDArray[np.int32], counts: Sequence[int]) -> list[PositionLogprobs]:
+    middle = scores.shape[1] // 2 + 1
+    words, logprobs = scores[:, :middle].tolist(), scores.view(np.float32)[:, middle:].tolist()
     return [
         PositionLogprobs(
-            Logprob(tokens[row], value if math.isfinite(value) else IMPOSSIBLE, ranks[row]),
+            Logprob(token, own if math.isfinite(own) else IMPOSSIBLE, likelier + 1),
             [
-                Logprob(token, logprob, place + 1)
-                for place, (token, logprob) in enumerate(zip(ids, values, strict=True))
-                if place < counts[row] and math.isfinite(logprob)
+                Logprob(*entry)
+                for entry in zip(ids, values, range(1, count + 1), strict=False)
+                if math.isfinite(entry[1])
             ],
         )
-        for row, (value, ids, values) in enumerate(rows)
+        for (likelier, token, *ids), (own, *values), count in zip(
+            words, logprobs, counts, strict=True
+        )
     ]

@@ -1,6 +1,7 @@
 """What sampling remembers about one sequence."""
 
 import secrets
+import struct
 from array import array
 from bisect import bisect_left
 from collections.abc import Collection
@@ -10,6 +11,8 @@ import numpy as np
 import numpy.typing as npt
 
 from render_serve.engine_worker.sampling.grammar import Grammar
+from render_serve.kernels.draws import pack_settings
+from render_serve.kernels.edits import Edit, Words
 from render_serve.protocol.engine import SamplingParams
 from render_serve.protocol.rendered import TokenIds
 
@@ -18,16 +21,22 @@ _LOWEST_TEMPERATURE = 1e-5
 _IDS_PER_PASS = 10_000
 
 
-def _distinct(tokens: TokenIds | npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+def _distinct(tokens: TokenIds | npt.NDArray[np.int64]) -> "array[int]":
     """Sorted. On a whole vocabulary, `np.unique` takes milliseconds."""
-    return np.flatnonzero(np.bincount(tokens))
+    return array("i", np.flatnonzero(np.bincount(tokens)).astype(np.int32).tobytes())
+
+
+def _allows_others(mask: bytes, tokens: Words, vocab_size: int) -> bool:
+    allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=vocab_size, bitorder="little")
+    allowed[np.frombuffer(tokens, np.int32)] = 0
+    return bool(allowed.any())
 
 
 class TokenCounts:
     """The tokens that penalties apply to, and how often each one is in the output."""
 
     def __init__(self, prompt: TokenIds) -> None:
-        self.tokens = array("q", _distinct(prompt).tobytes())
+        self.tokens = _distinct(prompt)
         self.counts = array("f", [0.0]) * len(self.tokens)
         self._sorted = len(self.tokens)  # The prompt's tokens are found by bisection.
         self._later: dict[int, int] = {}
@@ -56,7 +65,17 @@ class SamplingState:
         self.params = params
         self.grammar = grammar
         self.greedy = params.temperature < _LOWEST_TEMPERATURE
-        self.seed = secrets.randbits(64) if params.seed is None else params.seed % (1 << 64)
+        self.reports_processed = (
+            params.logprobs is not None and params.logprobs_mode == "processed_logprobs"
+        )
+        self.settings = pack_settings(
+            secrets.randbits(64) if params.seed is None else params.seed,
+            0 if self.greedy else 1 / params.temperature,
+            params.min_p,
+            params.top_p,
+            params.top_k,
+            self.reports_processed,
+        )
         self.position = len(prompt) - params.resumed_tokens  # Of the next token.
         self.min_len = len(prompt) + params.min_tokens
         # A finished grammar allows nothing but the end, so `ignore_eos` yields to it.
@@ -68,30 +87,48 @@ class SamplingState:
         elif params.presence_penalty or params.frequency_penalty:
             self.seen = TokenCounts(prompt[:0])
         self._adjusted = bool(self.seen or grammar or params.logit_bias)
+        self.adjusts_logits = self._adjusted or self.position < self.min_len
         for token in prompt[self.position :].tolist():
             self.advance(token)
 
     @cached_property
-    def bias(self) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.float32]]:
+    def _bias(self) -> tuple[bytes, bytes]:
         bias = self.params.logit_bias
-        return np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
+        tokens, values = np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)
+        return tokens.tobytes(), values.tobytes()
 
     @cached_property
-    def stop_ids(self) -> npt.NDArray[np.int64]:
+    def _penalties(self) -> bytes:
+        params = self.params
+        costs = (params.frequency_penalty, params.presence_penalty)
+        return struct.pack("3f", params.repetition_penalty, *costs)
+
+    @cached_property
+    def _stop_ids(self) -> "array[int]":
         ends = () if self._ignore_eos else self._eos_token_ids
         return _distinct(np.fromiter((*self.params.stop_token_ids, *ends), np.int64))
 
     def stops_at(self, token: int) -> bool:
-        index = self.stop_ids.searchsorted(token)
-        return bool(index < len(self.stop_ids) and self.stop_ids[index] == token)
+        ids = self._stop_ids
+        index = bisect_left(ids, token)
+        return index < len(ids) and ids[index] == token
 
-    @property
-    def too_early(self) -> npt.NDArray[np.int64]:
-        """The tokens that would end the sequence before `min_tokens` or before its grammar."""
+    def edit(self, row: int, vocab_size: int) -> Edit:
+        """Shares this state's arrays, so it holds only until `advance`."""
+        params, grammar = self.params, self.grammar
+        seen: Words = self.seen.tokens if self.seen else b""
+        counted = params.frequency_penalty or params.presence_penalty
+        counts: Words = self.seen.counts if self.seen and counted else b""
+        # These would end the sequence before `min_tokens`, or before its grammar.
+        banned: Words = b""
         if self.position < self.min_len:
-            return self.stop_ids
-        delayed = self.grammar and not self.grammar.active
-        return np.fromiter(self._eos_token_ids if delayed else (), np.int64)
+            banned = self._stop_ids if len(self._stop_ids) < vocab_size else b""
+        elif grammar and not grammar.active:
+            banned = array("i", self._eos_token_ids)
+        allowed = grammar.allowed() if grammar and grammar.active else b""
+        if allowed and banned and not _allows_others(allowed, banned, vocab_size):
+            banned = b""  # Where the grammar can only end, it wins over `min_tokens`.
+        return Edit(row, *self._bias, seen, counts, banned, allowed, self._penalties)
 
     @property
     def passes(self) -> float:
@@ -104,12 +141,11 @@ class SamplingState:
         ids += len(self.seen.tokens) if self.seen else 0
         return 1 + drawing + scoring + bool(self.grammar) + ids / _IDS_PER_PASS
 
-    @property
-    def adjusts_logits(self) -> bool:
-        return self._adjusted or self.position < self.min_len
-
     def advance(self, token: int) -> None:
         self.position += 1
+        if not self.adjusts_logits:
+            return
+        self.adjusts_logits = self._adjusted or self.position < self.min_len
         if self.seen:
             self.seen.add(token)
         if self.grammar:
