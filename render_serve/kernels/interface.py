@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from render_serve.kernels.draws import Settings, draw_batched, draw_on_host
+from render_serve.kernels.edits import Edit, apply_edits
 from render_serve.kernels.fp8 import Fp8
 
 
@@ -120,6 +122,8 @@ class Kernels(ABC):
     """
 
     name: str
+    # The most that sampling holds at once, in float32 rows of logits: here a sort's scratch too.
+    logit_copies = 12
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -228,6 +232,14 @@ class Kernels(ABC):
             return torch.where(token_ids[:, None] < 0, given, found)
         rows = table.weight.index_select(0, token_ids).float()
         return rows if scale == 1.0 else rows * scale
+
+    def edit_logits(self, logits: Tensor, edits: Sequence[Edit]) -> None:
+        """Applies bias, penalties and bans to contiguous float32 [rows, V], in place."""
+        apply_edits(logits, edits)
+
+    def draw(self, logits: Tensor, settings: Settings) -> Tensor:
+        """A token for each row, as `kernels.draws` describes. Never waits for the device."""
+        return (draw_on_host if logits.is_cpu else draw_batched)(logits, settings)
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Uninitialised memory for something large and long-lived."""

@@ -12,6 +12,7 @@ from render_serve.engine_worker.core.sliding_pool import window_pages
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.config import ModelConfig
 from render_serve.engine_worker.models.model import Model
+from render_serve.engine_worker.sampling import sampler
 from render_serve.kernels.batches import make_batch
 from render_serve.kernels.interface import KVCache
 from render_serve.protocol.errors import SetupError
@@ -138,5 +139,6 @@ def warm_up(model: Model, caches: Sequence[KVCache], budget: int) -> None:
     """
     for power in range((budget - 1).bit_length() + 1):
         run_trial(model, caches, min(1 << power, budget))
+    sampler.warm_up(model.kernels, model.config.vocab_size)
     if model.tower:
         model.tower.trial()
