@@ -13,6 +13,7 @@ from render_serve.kernels.cpu.host import choose_isa, default_threads
 from render_serve.kernels.cpu.packing import Packer
 from render_serve.kernels.cpu.program import Argument, Runner, address
 from render_serve.kernels.cpu.recording import Replay, active_recording
+from render_serve.kernels.fp8 import Fp8
 from render_serve.kernels.interface import (
     Batch,
     Experts,
@@ -46,8 +47,20 @@ def _cache(cache: KVCache) -> tuple[Argument, ...]:
     return cache.keys, cache.values, pages * _PAGE, heads, head_dim, cache.slides
 
 
-def _matrix(weight: Tensor, bias: Tensor | None) -> tuple[Argument, ...]:
-    return weight, bias, weight.shape[-2]
+def _matrix(
+    weight: Tensor, bias: Tensor | None, scales: Tensor | None, group: int
+) -> tuple[Argument, ...]:
+    return weight, bias, weight.shape[-2], scales, group
+
+
+def _check_scales(weight: Tensor, scales: Tensor | None, group: int) -> None:
+    if (weight.dtype is torch.float8_e4m3fn) != (scales is not None):
+        raise ValueError("a weight has scales if it is float8_e4m3fn, and only then")
+    if group < 0 or group % 32:
+        raise ValueError(f"a scale must cover a multiple of 32 inputs, not {group}")
+    shape = (*weight.shape[:-1], -(-weight.shape[-1] // group) if group else 1)
+    if scales is not None and scales.shape != shape:
+        raise ValueError(f"expected scales of shape {shape}, not {tuple(scales.shape)}")
 
 
 def _new(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -77,7 +90,11 @@ class CpuKernels(Kernels):
         self.threads = default_threads() if threads is None else max(threads, 1)
         library = load_library(self.isa, dtype is torch.bfloat16, cache_folder())
         self._runner = Runner(library, self.threads)
-        self._packer = Packer(ctypes.c_int64.in_dll(library, "panel_width").value, dtype)
+        panel, interleaved = (
+            ctypes.c_int64.in_dll(library, name).value
+            for name in ("panel_width", "fp8_interleaved")
+        )
+        self._packer = Packer(panel, dtype, bool(interleaved))
         self._arena = Arena()
 
     def _call(
@@ -101,14 +118,17 @@ class CpuKernels(Kernels):
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self._arena.allocate(shape, dtype)
 
-    def _pack(self, weight: Tensor, bias: Tensor | None, parts: int) -> Linear:
-        packed = self._packer.weight(weight, parts, self.allocate)
-        return Linear(packed, self._packer.bias(bias, parts), weight.shape[1], weight.shape[0])
+    def _pack(self, weight: Tensor | Fp8, bias: Tensor | None, parts: int) -> Linear:
+        values, scales, group = weight if isinstance(weight, Fp8) else (weight, None, 0)
+        _check_scales(values, scales, group)
+        packer, (outputs, inputs) = self._packer, values.shape
+        packed = packer.weight(values, parts, self.allocate), packer.bias(bias, parts)
+        return Linear(*packed, inputs, outputs, packer.scales(scales, parts), group)
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def pack_linear(self, weight: Tensor | Fp8, bias: Tensor | None = None) -> Linear:
         return self._pack(weight, bias, 1)
 
-    def pack_gated(self, gate_up: Tensor, bias: Tensor | None = None) -> Linear:
+    def pack_gated(self, gate_up: Tensor | Fp8, bias: Tensor | None = None) -> Linear:
         return self._pack(gate_up, bias, 2)
 
     def pack_lora(self, lora: Lora) -> Lora:
@@ -127,12 +147,16 @@ class CpuKernels(Kernels):
             packed = [self._packer.weight(weight, parts, _new) for weight in weights]
             return torch.stack(packed) if len(packed) > 1 else packed[0][None]
 
+        _check_scales(experts.gate_up, experts.gate_up_scales, experts.group)
+        _check_scales(experts.down, experts.down_scales, experts.group)
         return replace(
             experts,
             gate_up=pack(experts.gate_up, 2),
             down=pack(experts.down, 1),
             gate_up_bias=self._packer.bias(experts.gate_up_bias, 2),
             down_bias=self._packer.bias(experts.down_bias, 1),
+            gate_up_scales=self._packer.scales(experts.gate_up_scales, 2),
+            down_scales=self._packer.scales(experts.down_scales, 1),
         )
 
     def new_cache(self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int) -> KVCache:
@@ -147,13 +171,15 @@ class CpuKernels(Kernels):
     def embed(
         self, token_ids: Tensor, table: Linear, scale: float = 1.0, batch: Batch | None = None
     ) -> Tensor:
+        if table.scales is not None:
+            raise ValueError("embeddings cannot be 8-bit")
         out = _new((len(token_ids), table.in_features))
         arguments = (table.weight, table.in_features, table.out_features, float(scale))
         return self._call("embed", out, *arguments, batch=batch, token_ids=token_ids.int())
 
     def _linear(self, x: Tensor, layer: Linear, gated: bool = False, gelu: bool = False) -> Tensor:
         inputs, outputs = layer.in_features, layer.out_features // (2 if gated else 1)
-        matrix = _matrix(layer.weight, layer.bias)
+        matrix = _matrix(layer.weight, layer.bias, layer.scales, layer.group)
         arguments = (*_rows(x, inputs), *matrix, inputs, outputs, gated, gelu)
         return self._call("linear", _new((x.shape[0], outputs)), *arguments)
 
@@ -232,7 +258,8 @@ class CpuKernels(Kernels):
     def moe(self, x: Tensor, experts: Experts, weights: Tensor, chosen: Tensor) -> Tensor:
         (tokens, hidden), top_k = x.shape, chosen.shape[1]
         count, gated_panels, words, _ = experts.gate_up.shape
-        if words != -(-hidden * self.dtype.itemsize // 4):
+        per_word = 4 // self.dtype.itemsize if experts.gate_up_scales is None else 2
+        if words != -(-hidden // per_word):
             raise ValueError(f"these experts do not take rows of {hidden}")
         return self._call(
             "moe",
@@ -240,8 +267,8 @@ class CpuKernels(Kernels):
             *_rows(x, hidden),
             _floats(weights, tokens * top_k),
             address(chosen, torch.int32, tokens * top_k),
-            *_matrix(experts.gate_up, experts.gate_up_bias),
-            *_matrix(experts.down, experts.down_bias),
+            *_matrix(experts.gate_up, experts.gate_up_bias, experts.gate_up_scales, experts.group),
+            *_matrix(experts.down, experts.down_bias, experts.down_scales, experts.group),
             *(count, top_k, hidden, gated_panels),
             float(experts.swiglu_limit or 0),
         )

@@ -11,7 +11,7 @@ import torch
 
 from render_serve.kernels.interface import KernelsUnavailable
 
-_AVX2 = ("avx2", "fma")
+_AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # The features behind each instruction set, as /proc/cpuinfo names them. The fastest is first.
 ISAS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2": _AVX2}

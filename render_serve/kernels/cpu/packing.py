@@ -15,6 +15,7 @@ Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 _ELEMENTS_AT_ONCE = 1 << 20  # Bounds the copies made to convert and pad.
 _RANK_STEP = 4  # The widest tile's vectors.
 _CACHE_LINE = 64
+_FP8_FACTOR = 256  # What src/fp8.h divides each weight by.
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -27,20 +28,26 @@ class Packer:
 
     panel: int
     dtype: torch.dtype
+    fp8_interleaved: bool  # As in src/fp8.h.
 
     def weight(self, weight: Tensor, parts: int, allocate: Allocate) -> Tensor:
-        """[out, in] to int32 [panels, words, panel]."""
-        per_word, columns = 4 // self.dtype.itemsize, self.panel // parts
+        """[out, in] to int32 [panels, words, panel]. An 8-bit weight's words are int16."""
+        fp8 = weight.dtype is torch.float8_e4m3fn
+        dtype, word = (torch.uint8, torch.int16) if fp8 else (self.dtype, torch.int32)
+        weight = weight.view(dtype) if fp8 else weight
+        per_word, columns = word.itemsize // dtype.itemsize, self.panel // parts
         outputs, inputs = len(weight) // parts, weight.shape[1]
         words = -(-inputs // per_word)
-        packed = allocate((-(-outputs // columns), words, parts, columns), torch.int32)
+        packed = allocate((-(-outputs // columns), words, parts, columns), word)
         step = max(1, _ELEMENTS_AT_ONCE // (columns * inputs))
         for part, rows in enumerate(weight.chunk(parts)):
             for first in range(0, len(packed), step):
-                source = rows[first * columns : (first + step) * columns].to("cpu", self.dtype)
+                source = rows[first * columns : (first + step) * columns].to("cpu", dtype)
                 padding = (0, -inputs % per_word, 0, -len(source) % columns)
                 source = F.pad(source, padding) if any(padding) else source
-                as_words = source.reshape(-1).view(torch.int32).view(-1, columns, words)
+                if fp8 and self.fp8_interleaved:
+                    source = source.reshape(-1, 2, 4, 4, words * per_word).transpose(1, 2)
+                as_words = source.reshape(-1).view(word).view(-1, columns, words)
                 packed[first : first + step, :, part] = as_words.transpose(1, 2)
         return packed.flatten(2)
 
@@ -53,6 +60,14 @@ class Packer:
         padded = F.pad(halves, (0, -halves.shape[-1] % columns))
         panels = padded.view(*halves.shape[:-1], -1, columns)
         return panels.transpose(-3, -2).flatten(-3).contiguous()
+
+    def scales(self, scales: Tensor | None, parts: int) -> Tensor | None:
+        """[..., out, groups] to float32 [..., panels, groups, panel]."""
+        if scales is None:
+            return None
+        rows = self.bias(scales.mT * _FP8_FACTOR, parts)
+        assert rows is not None
+        return rows.view(*rows.shape[:-1], -1, self.panel).transpose(-3, -2).contiguous()
 
     def lora(self, lora: Lora, allocate: Allocate) -> Lora:
         """Keeps only the rows that each projection uses. `ranks` becomes src/lora.c's `Part`s."""

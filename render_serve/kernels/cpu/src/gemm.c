@@ -67,6 +67,10 @@ void multiply_panel(vec (*sums)[TILE_VECS], const operand *const *rows, int coun
     for (int r = 0; r < count; r++)
         for (int v = 0; v < TILE_VECS; v++)
             sums[r][v] = matrix->bias ? load(matrix->bias + panel * PANEL + v * LANES) : splat(0);
+    if (matrix->scales) {
+        add_fp8_panel(sums, rows, count, matrix, panel, following);
+        return;
+    }
     int64_t words = matrix->words;
     const word *all = matrix->weights, *weights = all + panel * words * PANEL;
     const word *after = following < 0 ? NULL : all + following * words * PANEL;

@@ -24,8 +24,15 @@ typedef struct {
     const void *weights;
     const float *bias;  // [panels][PANEL], or NULL.
     int64_t words;
+    // Set if the weights are 8-bit. A word is then two bytes, and `group` inputs share a scale.
+    const float *scales;  // [panels][groups][PANEL]
+    int64_t group;
 } Matrix;
 
 // `following` is the panel that this thread reads next, or -1.
 void multiply_panel(vec (*sums)[TILE_VECS], const operand *const *rows, int count,
                     const Matrix *matrix, int64_t panel, int64_t following);
+
+// The part of `multiply_panel` that is for 8-bit weights.
+void add_fp8_panel(vec (*sums)[TILE_VECS], const operand *const *rows, int count,
+                   const Matrix *matrix, int64_t panel, int64_t following);

@@ -1,4 +1,4 @@
-// Vectors and number formats. Every difference between builds is here or in tile.h.
+// Vectors and number formats. Every difference between builds is here, in tile.h or in fp8.h.
 //
 //   stored   an element of a weight or of the KV cache: bfloat16 if STORE_BF16 is set, else float
 //   word     32 bits of stored elements that are neighbours along the summed axis
