@@ -7,8 +7,10 @@ so the least recently used block is always a leaf and eviction never strands a d
 from array import array
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
+from struct import iter_unpack
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -110,14 +112,10 @@ class BlockPool:
 
     def _walk(self, table: BlockTable, limit: int) -> Prefix:
         """A prompt may ask on every step until it fits, so this goes on from the last answer."""
-        prefix, hashes, wanted = table.matched, self._hashes(table), limit // self.block_size
+        prefix, wanted = table.matched, limit // self.block_size
         while prefix and self._by_hash.get(prefix[-1].hash) is not prefix[-1]:
             prefix.pop()
-        for index in range(len(prefix), min(wanted, len(hashes))):
-            entry, parent = self._by_hash.get(hashes[index]), prefix[-1] if prefix else None
-            if entry is None or not self._holds(entry, table, index, parent):
-                break
-            prefix.append(entry)
+        prefix += self._following(table, prefix[-1] if prefix else None, len(prefix), wanted)
         return prefix[:wanted]
 
     def cost(self, table: BlockTable, prefix: Prefix) -> int:
@@ -131,9 +129,8 @@ class BlockPool:
 
     def acquire(self, table: BlockTable, prefix: Prefix) -> None:
         """Starts an empty table with a prefix that was just matched."""
-        for entry in prefix:
-            self._hold(entry.block)
-            table.blocks.append(entry.block)
+        table.blocks.fromlist([entry.block for entry in prefix])
+        self._hold(table.blocks)
         table.shared = len(prefix)
         table.matched.clear()
 
@@ -165,18 +162,19 @@ class BlockPool:
         """
         if not self._caching or length // self.block_size <= table.shared:
             return
-        hashes = self._hashes(table)
+        hashes, size = self._hashes(table), self.block_size
         parent = self._by_block[table.blocks[table.shared - 1]] if table.shared else None
         for index in range(table.shared, length // self.block_size):
             own = table.blocks[index]
             entry = self._by_hash.get(hashes[index])
             if entry is None:
-                tokens, images = self._tokens(table, index), table.images.get(index, ())
+                tokens = table.tokens[index * size : (index + 1) * size].tobytes()
+                images = table.images.get(index, ())
                 entry = CachedBlock(
                     own, hashes[index], tokens, table.salt, parent, images, table.adapter
                 )
                 self._store(entry)
-            elif computed and self._holds(entry, table, index, parent):
+            elif computed and self._following(table, parent, index, index + 1):
                 self._swap(table, index, entry)
             else:
                 return
@@ -184,8 +182,7 @@ class BlockPool:
             table.shared = index + 1
 
     def release(self, table: BlockTable) -> None:
-        for block in reversed(table.blocks):
-            self._drop(block)
+        self._drop(reversed(table.blocks))
         del table.blocks[:]
         table.shared = 0
 
@@ -216,35 +213,49 @@ class BlockPool:
             table.hashes += block_hashes(fresh, self.block_size, parent, digests)
         return table.hashes
 
-    def _tokens(self, table: BlockTable, index: int) -> bytes:
-        return table.tokens[index * self.block_size : (index + 1) * self.block_size].tobytes()
+    def _following(
+        self, table: BlockTable, parent: CachedBlock | None, first: int, end: int
+    ) -> Prefix:
+        """The cached blocks that go on from `parent` as the table's blocks `[first:end]` do.
 
-    def _holds(
-        self, entry: CachedBlock, table: BlockTable, index: int, parent: CachedBlock | None
-    ) -> bool:
-        """Confirms a hash hit. The parent was confirmed before, so this covers the whole prefix."""
-        return (
-            entry.parent is parent
-            and entry.salt == table.salt
-            and entry.adapter == table.adapter
-            and entry.tokens == self._tokens(table, index)
-            and entry.images == table.images.get(index, ())
+        Each hash hit is confirmed. The parent was before, so that covers the whole prefix.
+        """
+        found: Prefix = []
+        size, images, hashes = self.block_size, table.images, self._hashes(table)[first:end]
+        tokens = iter_unpack(
+            f"{4 * size}s", table.tokens[first * size : (first + len(hashes)) * size]
         )
+        for index, entry, (own,) in zip(count(first), map(self._by_hash.get, hashes), tokens):
+            if entry is None or entry.parent is not parent or entry.tokens != own:
+                break
+            if parent is None and (entry.salt, entry.adapter) != (table.salt, table.adapter):
+                break
+            if (entry.images or images) and entry.images != images.get(index, ()):
+                break
+            found.append(parent := entry)
+        return found
 
     def _swap(self, table: BlockTable, index: int, entry: CachedBlock) -> None:
-        self._hold(entry.block)
-        self._drop(table.blocks[index])
+        self._hold([entry.block])
+        self._drop([table.blocks[index]])
         table.blocks[index] = entry.block
 
-    def _hold(self, block: int) -> None:
-        self._holders[block] += 1
-        self._idle.pop(block, None)
+    def _hold(self, blocks: Iterable[int]) -> None:
+        """Takes cached blocks."""
+        holders, idle = self._holders, self._idle
+        for block in blocks:
+            if not holders[block]:
+                del idle[block]
+            holders[block] += 1
 
-    def _drop(self, block: int) -> None:
-        self._holders[block] -= 1
-        if self._holders[block] == 0:
-            if block in self._by_block:
-                self._idle[block] = None
+    def _drop(self, blocks: Iterable[int]) -> None:
+        holders, idle, cached = self._holders, self._idle, self._by_block
+        for block in blocks:
+            holders[block] -= 1
+            if holders[block]:
+                continue
+            if block in cached:
+                idle[block] = None
             else:
                 self._empty.append(block)
 
