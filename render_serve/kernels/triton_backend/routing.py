@@ -13,7 +13,7 @@ from render_serve.kernels.triton_backend.tiles import ceil_div, power_of_two
 _ROWS = 4
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
 def _route(
     logits, bias, slots, weights, chosen, tokens,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,

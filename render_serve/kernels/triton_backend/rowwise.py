@@ -90,7 +90,7 @@ def _rotate(source, target, cos, sin, live, HALF: tl.constexpr):
     tl.store(target + HALF, (high * cos + low * sin).to(target.dtype.element_ty), live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
 def _rope_and_cache(
     q, k, v, out, cos_sin, keys, values, positions, slots, q_stride, k_stride, v_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
@@ -126,8 +126,9 @@ def rope_and_cache(
     tokens, heads, size = q.shape
     kv_heads = k.shape[1]
     out = q.new_empty(q.shape)
+    slots, _ = batch.pages(cache)
     _rope_and_cache[(tokens, kv_heads)](
-        q, k, v, out, cos_sin, cache.keys, cache.values, batch.positions, batch.slots,
+        q, k, v, out, cos_sin, cache.keys, cache.values, batch.positions, slots,
         q.stride(0), k.stride(0), v.stride(0),
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, HALF=size // 2, PAGE=cache.block_size,
         ROWS=power_of_two(heads // kv_heads), COLUMNS=power_of_two(size // 2), num_warps=1,
