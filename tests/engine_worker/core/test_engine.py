@@ -1,6 +1,7 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,9 +9,12 @@ import torch
 from render_serve.engine_worker.core import engine as core
 from render_serve.engine_worker.core.batching import lay_out, to_device
 from render_serve.engine_worker.core.sizing import warm_up
+from render_serve.engine_worker.models.loader import random_model
 from render_serve.kernels.batches import make_batch
+from render_serve.kernels.cpu.backend import CpuKernels
+from render_serve.kernels.reference import TorchKernels
 from render_serve.protocol.engine import StructuredOutputs
-from render_serve.protocol.errors import RenderError, SetupError
+from render_serve.protocol.errors import NotFound, RenderError, SetupError
 from tests.support.checkpoints import tiny_config
 from tests.support.data import ROOT
 from tests.support.engines import as_on_a_gpu, drain, request, run, tiny_engine, tiny_model
@@ -88,6 +92,31 @@ def test_preempted_runs_equal_lone_ones(new_engine, alone, caching, budget):
     engine = new_engine(17, enable_prefix_caching=caching, max_num_batched_tokens=budget)
     assert_same(run(engine, *CROWD), alone)
     assert engine.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("kernels", [TorchKernels, CpuKernels])
+def test_adapters_and_the_base_share_batches_but_no_blocks_on_8_bit_weights(kernels):
+    model = random_model(
+        tiny_config(),
+        kernels(torch.device("cpu"), torch.float32),
+        fp8_group=32,
+        adapters={"a": 8, "b": 3},
+    )
+    crowd = [replace(one, adapter=name) for one in CROWD[:3] for name in ("a", None, "b")]
+    lone = tiny_engine(model=model, enable_prefix_caching=False)
+    alone = [run(lone, one)[0] for one in crowd]
+    assert len({tuple(result.tokens) for result in alone}) == len(crowd)
+    engine = tiny_engine(20, model, max_num_batched_tokens=11)
+    if kernels is TorchKernels:
+        as_on_a_gpu(engine)
+    assert_same(run(engine, *crowd), alone)
+    assert engine.scheduler.preemptions > 0
+    prompt = request(range(10, 20)).token_ids
+    hits = [cached(engine, prompt, adapter=name, max_tokens=1) for name in ["a", None, "b"] * 2]
+    assert hits == [0, 0, 0, 8, 8, 8]
+    assert [engine.truncate(prompt, 0, adapter=name) for name in "aab"] == [2, 0, 2]
+    with pytest.raises(NotFound, match="no adapter 'c'"):
+        engine.add(request([5], adapter="c"))
 
 
 def test_decode_and_mixed_steps_are_padded_to_a_graph_and_a_long_prompt_is_not(alone):

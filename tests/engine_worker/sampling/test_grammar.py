@@ -62,6 +62,20 @@ def test_each_kind_of_constraint_holds_in_one_batch(engine, tokenizer):
     assert results[5].tokens == run(engine, free)[0].tokens
 
 
+@pytest.mark.parametrize("late", [False, True])
+def test_overlapped_steps_give_the_same_constrained_tokens(engine, monkeypatch, late):
+    requests = [
+        constrained(json=SCHEMA),
+        constrained({"presence_penalty": 2.0}, regex=r"[a-c]{9}-\d"),
+        request([5, 6], max_tokens=20, ignore_eos=True),
+    ]
+    wanted = [result.tokens for result in run(engine, *requests)]
+    monkeypatch.setattr(engine, "overlap", True)
+    if late:  # No step waits, so sequences sit out and come back.
+        monkeypatch.setattr("render_serve.engine_worker.core.engine._GRACE_SECONDS", 0)
+    assert [result.tokens for result in run(engine, *requests)] == wanted
+
+
 def test_json_may_be_compact_spaced_or_indented_but_not_endless_space(engine, tokenizer):
     def fits(text):
         grammar = engine.grammars.compile(StructuredOutputs(json=SCHEMA))
