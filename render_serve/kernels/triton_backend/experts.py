@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from render_serve.kernels.interface import Experts
-from render_serve.kernels.triton_backend.tiles import Tile, ceil_div, dot, power_of_two
+from render_serve.kernels.triton_backend.products import fp8_tile, product
+from render_serve.kernels.triton_backend.tiles import Tile, ceil_div, power_of_two
 
 # This many row tiles run side by side, so that they find an expert's weights in the L2 cache.
 _BAND = tl.constexpr(8)
@@ -35,10 +36,10 @@ def _group(chosen, lists, counts, tokens, TOP_K: tl.constexpr, STEP: tl.constexp
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
-    x, matrices, biases, weights, out, lists, counts, tokens,
+    x, matrices, scales, biases, weights, out, lists, counts, tokens,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr, LIMIT: tl.constexpr, EXPERT_SLOTS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    GATED: tl.constexpr, LIMIT: tl.constexpr, EXPERT_SLOTS: tl.constexpr, GROUP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Gated, it reads a row for each token; otherwise one for each pair. It writes the pairs'."""
     band_size = _BAND * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
@@ -55,30 +56,25 @@ def _project(
     taken = place < tl.load(counts + expert)
     pair = tl.load(lists + expert * tokens + place, taken, 0).to(tl.int64)
     column = within // _BAND * COLUMNS + tl.arange(0, COLUMNS)
-    depth = tl.arange(0, DEPTH)
-    # Spare rows and columns read real data that is never stored, which spares the loop its masks.
-    line = column % OUTPUTS
-    if GATED:
-        source = pair // TOP_K
-        line += expert * 2 * OUTPUTS
+    # Spare columns read real data that is never stored.
+    if GATED:  # Gate and up lines alternate, so that one product makes both.
+        source, lines = pair // TOP_K, 2 * OUTPUTS
+        both = tl.arange(0, 2 * COLUMNS)
+        line = (within // _BAND * COLUMNS + both // 2) % OUTPUTS + both % 2 * OUTPUTS
     else:
-        source = pair
-        line += expert * OUTPUTS
-    left = x + source[:, None] * INPUTS + depth[None, :]
-    right = matrices + line.to(tl.int64)[None, :] * INPUTS + depth[:, None]
-    result = tl.zeros((ROWS, COLUMNS), tl.float32)
-    up = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, INPUTS, DEPTH):
-        inside = first + depth < INPUTS if INPUTS % DEPTH else tl.full((DEPTH,), True, tl.int1)
-        inputs = tl.load(left + first, inside[None, :], 0.0)
-        result = dot(inputs, tl.load(right + first, inside[:, None], 0.0), result)
-        if GATED:
-            up = dot(inputs, tl.load(right + OUTPUTS * INPUTS + first, inside[:, None], 0.0), up)
-
+        source, lines = pair, OUTPUTS
+        line = column % OUTPUTS
+    start = expert.to(tl.int64) * lines
+    groups = (INPUTS + GROUP - 1) // GROUP if GROUP else 1
+    own = None if scales is None else scales + start * groups + line
+    result = product(
+        x + source * INPUTS, taken, matrices + (start + line) * INPUTS, own, lines, 0, INPUTS,
+        INPUTS, GROUP, DEPTH, STAGES,
+    )  # fmt: skip
     if biases is not None:
-        result += tl.load(biases + line).to(tl.float32)[None, :]
-        if GATED:
-            up += tl.load(biases + OUTPUTS + line).to(tl.float32)[None, :]
+        result += tl.load(biases + start + line).to(tl.float32)[None, :]
+    if GATED:
+        result, up = tl.split(tl.reshape(result, (ROWS, COLUMNS, 2)))
     if not GATED:
         result *= tl.load(weights + pair)[:, None]
     elif LIMIT is None:
@@ -110,25 +106,31 @@ def moe(x: Tensor, experts: Experts, weights: Tensor, chosen: Tensor) -> Tensor:
     lists, counts = chosen.new_empty((count, tokens)), chosen.new_empty(count)
     _group[(count,)](chosen, lists, counts, tokens, TOP_K=top_k, STEP=2048, num_warps=8)
 
-    tile = _tile(pairs / count, x.dtype)
+    if experts.down_scales is None:
+        tile = _tile(pairs / count, x.dtype)
+    else:  # Some experts get twice the mean.
+        tile = fp8_tile(2 * pairs / count, x.dtype, experts.group)
     row_tiles = min(pairs, pairs // tile.rows + count)
     bands = ceil_div(row_tiles, _BAND.value) * _BAND.value
 
-    def project(inputs: Tensor, matrices: Tensor, biases: Tensor | None, gated: bool) -> Tensor:
+    def project(
+        inputs: Tensor, matrices: Tensor, scales: Tensor | None, biases: Tensor | None, gated: bool
+    ) -> Tensor:
+        matrices = matrices if scales is None else matrices.view(torch.int8)
         outputs, columns = (width, tile.columns // 2) if gated else (size, tile.columns)
         limit = experts.swiglu_limit if gated else None
         out = x.new_empty((pairs, outputs))
         _project[(bands * ceil_div(outputs, columns),)](
-            inputs, matrices, biases, weights, out, lists, counts, tokens,
+            inputs, matrices, scales, biases, weights, out, lists, counts, tokens,
             EXPERTS=count, TOP_K=top_k, INPUTS=inputs.shape[1], OUTPUTS=outputs, GATED=gated,
             LIMIT=None if limit is None else float(limit), EXPERT_SLOTS=power_of_two(count),
-            ROWS=tile.rows, COLUMNS=columns, DEPTH=tile.depth,
-            num_warps=tile.warps, num_stages=tile.stages,
+            GROUP=experts.group, ROWS=tile.rows, COLUMNS=columns, DEPTH=tile.depth,
+            STAGES=tile.stages, num_warps=tile.warps,
         )  # fmt: skip
         return out
 
-    hidden = project(x, experts.gate_up, experts.gate_up_bias, gated=True)
-    parts = project(hidden, experts.down, experts.down_bias, gated=False)
+    hidden = project(x, experts.gate_up, experts.gate_up_scales, experts.gate_up_bias, gated=True)
+    parts = project(hidden, experts.down, experts.down_scales, experts.down_bias, gated=False)
     out = torch.empty_like(x)
     _combine[(tokens, ceil_div(size, 1024))](
         parts, chosen, out, TOP_K=top_k, SIZE=size, COLUMNS=1024
