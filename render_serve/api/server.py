@@ -1,10 +1,7 @@
 """Runs a service on a socket until it is told to stop."""
 
 import asyncio
-import contextlib
-import gc
 import logging
-import resource
 import signal
 import socket
 import ssl
@@ -22,8 +19,8 @@ from render_serve.api.listener import bind, listen, local_url
 from render_serve.api.logs import configure_logging
 from render_serve.api.server_options import ServerOptions
 from render_serve.api.service import Service
+from render_serve.api.tuning import tune_process
 from render_serve.protocol.errors import SetupError
-from render_serve.render.malloc import limit_idle_heap
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +62,7 @@ def serve(
     """Starts the engine, serves until SIGTERM or SIGINT, drains, and stops the engine."""
     app = create_app(service, extra_routes)
     server = Server(app.serve_http, listener, service.options)
-    _tune_process()
+    tune_process()
 
     def stop(number: int, _: object) -> None:
         server.stop(at_once=server.stopping and number == signal.SIGINT)
@@ -130,15 +127,3 @@ class Server:
         for connection in list(self._site.connections):
             connection.shutdown()
         await asyncio.sleep(_POLL_S)
-
-
-def _tune_process() -> None:
-    # A stream holds two sockets on a router, and the usual soft limit is 1,024.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(hard, 1 << 16)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    limit_idle_heap()
-    # What exists now lives for ever, and one parsed body would otherwise start several collections.
-    gc.freeze()
-    gc.set_threshold(20_000)

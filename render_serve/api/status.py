@@ -81,6 +81,7 @@ def status_routes(service: Service) -> APIRouter:
                 "object": "model",
                 "created": started,
                 "owned_by": "render-serve",
+                **({"root": served.root} if served.root else {}),
                 "parent": served.parent,
                 "max_model_len": min(filter(None, (context, held)), default=None),
             }

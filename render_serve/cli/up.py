@@ -9,9 +9,9 @@ import shlex
 import socket
 import urllib.parse
 import urllib.request
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -26,6 +26,9 @@ from render_serve.protocol.flags import option, positive_int
 from render_serve.render.options import RenderOptions
 from render_serve.router.router_options import RouterOptions, parse_target
 
+if TYPE_CHECKING:
+    from render_serve.engine_worker.service.engine_process import Loaded
+
 logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
@@ -37,12 +40,13 @@ class UpOptions:
     workers: int = option(1, "Workers to start. They share the cores or GPUs.", parse=positive_int)
 
 
-@click.command("up")
+@click.command("up", cls=worker.EngineCommand)
 @click.argument("model")
 @flags(UpOptions, ServerOptions, EngineOptions, RouterOptions, RenderOptions, omit=_SET_BY_UP)
 def command(model: str, **values: Any) -> None:
     """Run a router on --port and its workers, and restart any that dies."""
     worker.require_engine_extra()
+    worker.check_adapter_names(model, values)
     options, count = gather(ServerOptions, values), gather(UpOptions, values).workers
     configure_logging(options)
     with contextlib.ExitStack() as held:
@@ -77,14 +81,18 @@ def _router(model: str, values: dict[str, Any]) -> None:
 
 
 def _worker(model: str, values: dict[str, Any], index: int, count: int) -> None:
+    worker.run(model, values, partial(_load_share, index, count), supervised=True)
+
+
+def _load_share(index: int, count: int, plan: worker.EnginePlan) -> "Loaded":
+    """In the engine's process, since only that one has torch."""
     import torch
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = worker_share(
-        gather(EngineOptions, values), index, count, cores or 1, torch.cuda.device_count()
+        gather(EngineOptions, plan.values), index, count, cores or 1, torch.cuda.device_count()
     )
-    assert worker.command.callback is not None
-    worker.command.callback(model, **values | share)
+    return worker.load_planned(replace(plan, values={**plan.values, **share}))
 
 
 def worker_share(

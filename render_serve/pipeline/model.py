@@ -15,6 +15,7 @@ class ModelIdentity:
     names: Sequence[str]  # The first is the one that replies carry.
     manifest: Manifest
     parent: str | None = field(default=None, kw_only=True)  # For a LoRA adapter: its base model.
+    root: str | None = field(default=None, kw_only=True)  # On a worker: where its weights are from.
 
     @property
     def base(self) -> str:

@@ -1,11 +1,11 @@
 """What our worker tells a router: `/server_info`, `/load` and its KV cache."""
 
-from typing import Literal, TypeAlias, TypedDict
+from typing import Literal, NotRequired, TypeAlias, TypedDict
 
 LOAD_PATH = "/load"
 SNAPSHOT_PATH = "/kv_cache/snapshot"
 # Takes {"token_ids_b64": little-endian uint32, "keep": int, "cache_salt": str | null},
-# and for a prompt with images, "images": [[start, end, digest], ...].
+# for a prompt with images, "images": [[start, end, digest], ...], and for an adapter's, "adapter".
 TRUNCATE_PATH = "/kv_cache/truncate"
 END_OF_REPLAY = b"\xff" * 8  # In place of a sequence number, as in vLLM.
 
@@ -46,6 +46,7 @@ class EngineInfo(TypedDict):
     max_num_seqs: int
     kernels: str
     weights: str  # Equal on workers with the same checkpoint and dtype.
+    adapters: NotRequired[dict[str, str]]  # By name, an identity of each one's files.
     kv_events: KvEventsInfo | None
 
 

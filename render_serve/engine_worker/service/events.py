@@ -1,6 +1,5 @@
 """Publishes changes to the KV cache over ZMQ, in vLLM's format, and replays them on request."""
 
-import itertools
 import threading
 import time
 from collections import deque
@@ -11,8 +10,8 @@ import msgspec
 import numpy as np
 import zmq
 
-from render_serve.engine_worker.core.block_pool import CachedBlock, CacheEvent
 from render_serve.engine_worker.engine_options import WorkerOptions
+from render_serve.engine_worker.service.messages import Block, Change
 from render_serve.fingerprint.blocks import IMAGE_UUID_PREFIX
 from render_serve.protocol.errors import SetupError
 from render_serve.protocol.worker import END_OF_REPLAY, KvEventsInfo
@@ -23,39 +22,46 @@ _REPLAY_BYTES = 32 << 20
 _MEDIUM = "GPU"
 
 
-def wire_events(events: Iterable[CacheEvent]) -> list[dict[str, Any]]:
+def wire_events(changes: Iterable[Change]) -> list[dict[str, Any]]:
     """Keeps the order, and joins each run of removals, and each chain of stores, into one."""
-    wire: list[dict[str, Any]] = []
-    for stored, run in itertools.groupby(events, key=lambda event: event.stored):
-        entries = [event.entry for event in run]
-        if not stored:
-            hashes = [entry.hash for entry in entries]
-            wire.append({"type": "BlockRemoved", "block_hashes": hashes, "medium": _MEDIUM})
-            continue
-        starts = [i for i, e in enumerate(entries) if i == 0 or e.parent is not entries[i - 1]]
-        wire += [_stored(entries[a:b]) for a, b in itertools.pairwise([*starts, len(entries)])]
-    return wire
+    runs: list[list[Any]] = []
+    last: Change | None = None
+    for change in changes:
+        if isinstance(change, int):
+            goes_on = isinstance(last, int)
+        else:
+            goes_on = isinstance(last, tuple) and last[0] == change[1]
+        if not goes_on:
+            runs.append([])
+        runs[-1].append(last := change)
+    return [_removed(run) if isinstance(run[0], int) else _stored(run) for run in runs]
 
 
-def _stored(chain: list[CachedBlock]) -> dict[str, Any]:
-    first = chain[0]
-    tokens = np.frombuffer(b"".join(entry.tokens for entry in chain), np.uint32)
+def _removed(hashes: list[int]) -> dict[str, Any]:
+    return {"type": "BlockRemoved", "block_hashes": hashes, "medium": _MEDIUM}
+
+
+def _stored(chain: list[Block]) -> dict[str, Any]:
+    hashes, (parent, *_), packed, (salt, *_), (adapter, *_), images = zip(*chain, strict=True)
+    tokens = np.frombuffer(b"".join(packed), np.uint32)
     event = {
         "type": "BlockStored",
-        "block_hashes": [entry.hash for entry in chain],
-        "parent_block_hash": first.parent.hash if first.parent else None,
+        "block_hashes": list(hashes),
+        "parent_block_hash": parent,
         "token_ids": tokens.tolist(),
         "block_size": len(tokens) // len(chain),
         "lora_id": None,
         "medium": _MEDIUM,
-        "lora_name": None,
+        "lora_name": adapter,
     }
+    # As in vLLM: the adapter's name, a pair for each image, and in a prompt's first block its salt.
+    named = [] if adapter is None else [adapter]
     keys: list[list[Any]] = [
-        [[f"uuid:{IMAGE_UUID_PREFIX}{digest}", at] for digest, at in entry.images]
-        for entry in chain
+        [*named, *([f"uuid:{IMAGE_UUID_PREFIX}{digest}", at] for digest, at in overlapped)]
+        for overlapped in images
     ]
-    if first.parent is None and first.salt is not None:
-        keys[0].append(first.salt)
+    if parent is None and salt is not None:
+        keys[0].append(salt)
     if any(keys):
         event["extra_keys"] = [block or None for block in keys]
     return event

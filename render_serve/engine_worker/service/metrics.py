@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from render_serve.engine_worker.core.engine import Engine
-from render_serve.engine_worker.core.job import Job
+from render_serve.engine_worker.service.messages import EngineFacts, Totals
 from render_serve.protocol.worker import Load
 
 _LABELS = ("model_name", "engine")
@@ -41,35 +40,33 @@ REFUSALS = Counter(
 
 
 class EngineMetrics:
-    def __init__(self, model_name: str, engine: Engine, load: Callable[[], Load]) -> None:
+    def __init__(self, model_name: str, facts: EngineFacts, load: Callable[[], Load]) -> None:
         self._labels = labels = (model_name, "0")
         _RUNNING.labels(*labels).set_function(lambda: load()["running"])
         _WAITING.labels(*labels).set_function(lambda: load()["waiting"])
         _USAGE.labels(*labels).set_function(lambda: load()["kv_usage"])
-        _CONFIG.labels(engine.pool.block_size, engine.pool.num_blocks, "0").set(1)
-        self._scheduler = engine.scheduler
-        self._preemptions_seen = self._tiles_seen = 0
-        if engine.encoder:
+        _CONFIG.labels(facts.block_size, facts.num_blocks, "0").set(1)
+        self._seen = Totals()
+        if facts.has_images:
             self._encoded, self._skipped = _TILES.labels("encoded"), _TILES.labels("skipped")
         self._preemptions = _PREEMPTIONS.labels(*labels)
         self._generated = _GENERATED.labels(*labels)
         self._prompts = (_QUERIES.labels(*labels), _PROMPT.labels(*labels))
         self._hits = _HITS.labels(*labels)
 
-    def stepped(self, tokens: int) -> None:
+    def stepped(self, tokens: int, totals: Totals) -> None:
         self._generated.inc(tokens)
-        if fresh := self._scheduler.preemptions - self._preemptions_seen:
+        seen, self._seen = self._seen, totals
+        if fresh := totals.preemptions - seen.preemptions:
             self._preemptions.inc(fresh)
-            self._preemptions_seen += fresh
-        if (encoder := self._scheduler.encoder) and (fresh := encoder.encoded - self._tiles_seen):
+        if fresh := totals.encoded_tiles - seen.encoded_tiles:
             self._encoded.inc(fresh)
-            self._tiles_seen += fresh
+        if fresh := totals.skipped_tiles - seen.skipped_tiles:
+            self._skipped.inc(fresh)
 
-    def began(self, job: Job, cached_tokens: int, seconds: float) -> None:
+    def began(self, prompt_len: int, cached_tokens: int, seconds: float) -> None:
         for counter in self._prompts:
-            counter.inc(job.prompt_len)
-        if job.tiles:
-            self._skipped.inc(max(len(job.tiles) - job.encoded_tiles, 0))
+            counter.inc(prompt_len)
         self._hits.inc(cached_tokens)
         _FIRST_TOKEN.labels(*self._labels).observe(seconds)
 

@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request, Response
 
 from render_serve.api.bodies import json_response, read_body
 from render_serve.api.server_options import ServerOptions
-from render_serve.dialects.fields import Fields, decode_ids
+from render_serve.dialects.fields import Fields, decode_ids, quoted
 from render_serve.engine_worker.service.worker import Worker
-from render_serve.protocol.errors import refuse
+from render_serve.protocol.errors import NotFound, refuse
 from render_serve.protocol.images import ImageFile, ImageSpan
 from render_serve.protocol.worker import LOAD_PATH, SNAPSHOT_PATH, TRUNCATE_PATH
 
@@ -20,6 +20,7 @@ _TRUNCATE_SCHEMA = {
         "token_ids_b64": {"type": "string", "examples": ["AQAAAAIAAAA="]},
         "keep": {"type": "integer", "minimum": 0},
         "cache_salt": {"type": ["string", "null"]},
+        "adapter": {"type": ["string", "null"], "examples": [None]},
         "images": {"type": "array", "description": "[start, end, digest] for each, in order."},
     },
     "required": ["token_ids_b64", "keep"],
@@ -49,7 +50,11 @@ def worker_routes(worker: Worker, options: ServerOptions) -> APIRouter:
             refuse("keep", "is required")
         ids = decode_ids(body.required("token_ids_b64", str))
         images = _spans(body.optional("images", list) or [], len(ids))
-        await worker.truncate_cache(ids, keep, body.optional("cache_salt", str), images=images)
+        adapter = body.optional("adapter", str)
+        if adapter is not None and adapter not in worker.facts.adapters:
+            why = f"there is no adapter {quoted(adapter)} here: /v1/models lists them"
+            raise NotFound(why, param="adapter")
+        await worker.truncate_cache(ids, keep, body.optional("cache_salt", str), adapter, images)
         return json_response({})
 
     return routes

@@ -1,4 +1,4 @@
-"""One sequence's output, on its way from the engine's thread to a route."""
+"""One sequence's output, on its way from the engine's process to a route."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence

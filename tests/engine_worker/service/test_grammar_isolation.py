@@ -215,8 +215,7 @@ async def test_a_client_that_leaves_kills_the_process_that_compiles_for_it(start
     worker = await start(engine_with(compiler))
     settle()
     waiting = asyncio.create_task(worker.generate(constrained(wide(1500))))
-    await asyncio.sleep(0)
-    (process,) = wait_until(processes)
+    (process,) = await asyncio.to_thread(wait_until, processes)
     process.suspend()
     waiting.cancel()
     with pytest.raises(asyncio.CancelledError):

@@ -3,10 +3,12 @@
 import base64
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
 import msgspec
 import numpy as np
+import psutil
 import pytest
 from click.testing import CliRunner
 
@@ -43,6 +45,7 @@ def client(tmp_path_factory, manifests):
     with Server("worker", folder, *flags) as server:
         with httpx.Client(base_url=server.url, timeout=60) as client:
             yield client
+        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
         server.process.terminate()
         assert server.process.wait(60) == 0, server.log()
         assert "Traceback" not in server.log()
@@ -160,7 +163,10 @@ def test_real_weights_answer_in_json_within_the_memory_bound():
         assert client.get("/v1/models").json()["data"][0]["max_model_len"] == 182 * 16
         scored = body(None, range(10, 2500), prompt_logprobs=5)
         assert len(client.post(GENERATE, json=scored).json()["prompt_logprobs"]) == 2490
-        with open(f"/proc/{server.process.pid}/status") as status:
-            peak = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+        (engine,) = psutil.Process(server.process.pid).children()
+        texts = [
+            Path(f"/proc/{pid}/status").read_text() for pid in (server.process.pid, engine.pid)
+        ]
+        peak = sum(int(text.partition("VmHWM:")[2].split()[0]) << 10 for text in texts)
     print(f"peak memory: {peak >> 20} MiB")
     assert peak < (folder / "model.safetensors").stat().st_size + cache + 10**9

@@ -1,5 +1,6 @@
 import asyncio
 import datetime
+import socket
 import threading
 from dataclasses import replace
 
@@ -7,9 +8,12 @@ import pytest
 import torch
 from prometheus_client import REGISTRY
 
-from render_serve.protocol.engine import Origin
+from render_serve.engine_worker.service import host, step_loop
+from render_serve.protocol.engine import Origin, StructuredOutputs
 from render_serve.protocol.errors import FingerprintMismatch, Overloaded, RenderError, Unavailable
-from tests.support.engines import generate, request, run, tiny_engine
+from tests.support.engines import as_on_a_gpu, generate, request, run, tiny_engine
+from tests.support.fleet import tokens_of
+from tests.support.processes import wait_until
 
 ENDLESS = request([5, 6], max_tokens=None, ignore_eos=True)
 
@@ -130,3 +134,59 @@ async def test_a_dead_engine_fails_health_and_everything_that_waits_for_it(start
         with pytest.raises(Unavailable, match="the engine has failed: MemoryError"):
             await work
     assert worker.health()[:2] == (False, False)
+
+
+async def test_steps_that_overlap_serve_and_abort_as_others_do(start, threads):
+    requests = [request(range(10, 12 + n), max_tokens=1 + n, ignore_eos=True) for n in range(5)]
+    as_on_a_gpu(engine := tiny_engine(500))
+    worker = await start(engine)
+    endless = await worker.generate(ENDLESS)
+    results = await asyncio.gather(*(generate(worker, one) for one in requests))
+    assert [r.tokens for r in results] == [r.tokens for r in run(tiny_engine(), *requests)]
+    await endless.aclose()
+    await worker.snapshot()
+    assert (worker.load()["kv_usage"], worker.health().alive) == (0, True)
+    side = threads[worker].host
+    assert not any([side._parts, side._jobs, side._preparing, side._steps._numbers])
+
+
+async def test_a_caller_that_leaves_before_its_verdict_leaves_nothing(start, threads):
+    worker = await start(engine := tiny_engine(500))
+    leaving = asyncio.create_task(worker.generate(ENDLESS))
+    await asyncio.sleep(0)
+    leaving.cancel()
+    await generate(worker, request([5]))
+    await worker.snapshot()
+    assert (engine.busy, worker.load()["waiting"], threads[worker].host._parts) == (False, 0, {})
+
+
+async def test_the_engine_stops_for_a_reader_that_is_far_behind(start, threads, monkeypatch):
+    monkeypatch.setattr(step_loop, "_MOST_UNREAD_BYTES", 1000)
+    one = request([5, 6], max_tokens=100, ignore_eos=True, logprobs=20)
+    brake = Brake(engine := tiny_engine())
+    worker = await start(engine, step_timeout=0.1)
+    far_end = threads[worker].far_end
+    far_end._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+    stream = await worker.generate(one)
+    brake.released.set()
+    wait_until(lambda: far_end.backlog > 1000)  # It holds this loop, which then reads nothing.
+    assert (far_end.backlog < 2000, engine.busy) == (True, True)
+    assert await tokens_of(stream) == run(tiny_engine(), one)[0].tokens
+
+
+async def test_a_snapshot_in_pieces_is_of_one_moment(start, monkeypatch):
+    worker = await start(tiny_engine(14))
+    await generate(worker, request(range(10, 50), max_tokens=1))
+    whole = await worker.snapshot()
+    monkeypatch.setattr(host, "_SNAPSHOT_BLOCKS", 1)
+    pieces, _ = await asyncio.gather(worker.snapshot(), generate(worker, request(range(60, 100))))
+    assert pieces == whole != await worker.snapshot()
+
+
+async def test_a_schema_too_deep_to_send_is_a_400(start):
+    worker, schema = await start(tiny_engine()), {}
+    for _ in range(20_000):
+        schema = {"items": schema}
+    with pytest.raises(RenderError, match="nested too deeply"):
+        await worker.generate(request([5], structured_outputs=StructuredOutputs(json=schema)))
+    assert (await generate(worker, request([5]))).tokens
