@@ -9,10 +9,8 @@
 
 enum {
     STEP_BYTES = 2 * PANEL,
-    STEP_OPERANDS = sizeof(operand) / 2,  // The lanes that one output's two weights widen to.
+    STEP_WORDS = sizeof(operand) / 2,  // The 32-bit words that two operands fill.
 };
-
-typedef vec Widened[STEP_OPERANDS][TILE_VECS];
 
 #ifdef DOT_BF16
 // Unpacking takes each 128 bits to 4 outputs of one vector and 4 of the next. packing.py undoes it.
@@ -23,7 +21,7 @@ INLINE __m512i look_up(__m512i others, __mmask64 where, __m512i index, const uin
     return _mm512_mask_shuffle_epi8(others, where, entries, index);
 }
 
-INLINE void widen_step(Widened out, const uint8_t *from) {
+INLINE void widen_fp8(vec *out, const uint8_t *from, int part) {
     // The low byte of a normal number, and both bytes of the 16 smallest.
     static const uint8_t normal_low[] = {0x00, 0x10, 0x20, 0x30, 0x40, 0x50, 0x60, 0x70,
                                          0x80, 0x90, 0xa0, 0xb0, 0xc0, 0xd0, 0xe0, 0xf0};
@@ -38,8 +36,8 @@ INLINE void widen_step(Widened out, const uint8_t *from) {
         __m512i low = look_up(look_up(size, -1, size, normal_low), small, size, small_low);
         __m512i high = (_mm512_srli_epi16(size, 4) & _mm512_set1_epi8(7)) | _mm512_set1_epi8(0x38);
         high = look_up(high, small, size, small_high) | (bytes & sign);
-        out[0][v] = (vec)_mm512_unpacklo_epi8(low, high);
-        out[0][v + 1] = (vec)_mm512_unpackhi_epi8(low, high);
+        out[v] = (vec)_mm512_unpacklo_epi8(low, high);
+        out[v + 1] = (vec)_mm512_unpackhi_epi8(low, high);
     }
 }
 #else
@@ -57,12 +55,11 @@ INLINE void from_halves(vec *out, halves x) {
 #endif
 }
 
-INLINE void widen_step(Widened out, const uint8_t *from) {
+INLINE void widen_fp8(vec *out, const uint8_t *from, int part) {
     UNROLL for (int v = 0; v < TILE_VECS; v += 2) {
         halves pairs = (halves)load(from + v * 2 * LANES);
         // The shift copies the sign into the exponent's extra bit, and the mask clears it.
-        from_halves(out[0] + v, pairs << 8 >> 1 & (int16_t)0xbf80);
-        from_halves(out[1] + v, pairs >> 1 & (int16_t)0xbf80);
+        from_halves(out + v, (part ? pairs : pairs << 8) >> 1 & (int16_t)0xbf80);
     }
 }
 #endif

@@ -12,7 +12,8 @@ EXPORT const int64_t fp8_interleaved = FP8_INTERLEAVED;
 enum {
     RUN_STEPS = 64,
     GROUP_STEPS = 16,  // Every group is a multiple of this.
-    REGISTER_ROWS = LANES == 16 ? 4 : 3,
+    REGISTER_ROWS = 5,
+    FIRST_ROWS = 4,
     // One row has too few sums under AVX2 to hide their latency, so it takes two runs at once.
     MOST_RUNS = LANES == 16 ? 1 : 2,
 };
@@ -21,20 +22,20 @@ typedef struct {
     const uint8_t *weights;  // The first run's.
     const float *scales[MOST_RUNS];
     int64_t first, steps;  // The first run's first step, and the length of each.
-    const char *ahead;     // Memory to prefetch, `pace` bytes for each step.
+    const char *ahead;     // Memory to prefetch, `pace` bytes for each word of a row.
     int64_t pace;
 } Runs;
 
 INLINE void fetch_ahead(Runs *runs) {
-    UNROLL for (int line = 0; line < ceil_div(STEP_BYTES, CACHE_LINE); line++)
+    UNROLL for (int line = 0; line < ceil_div(STEP_BYTES / STEP_WORDS, CACHE_LINE); line++)
         prefetch(runs->ahead + line * CACHE_LINE);
     runs->ahead += runs->pace;
 }
 
-INLINE void add_step(int rows, Tile sums, const operand *const *left, int64_t k, Widened weights) {
-    UNROLL for (int i = 0; i < STEP_OPERANDS; i++) FOR_TILE(r, v, rows) {
-        vec x = (vec)INTRINSIC(set1_epi32)(((const word *)left[r])[k * STEP_OPERANDS + i]);
-        sums[r][v] = dot(weights[i][v], x, sums[r][v]);
+INLINE void add_word(int rows, Tile sums, const operand *const *left, int64_t k, const vec *right) {
+    FOR_TILE(r, v, rows) {
+        vec x = (vec)INTRINSIC(set1_epi32)(((const word *)left[r])[k]);
+        sums[r][v] = dot(right[v], x, sums[r][v]);
     }
 }
 
@@ -42,8 +43,9 @@ INLINE void add_scaled(int rows, vec (*out)[TILE_VECS], Tile sums, const float *
     FOR_TILE(r, v, rows) out[r][v] = multiply_add(sums[r][v], load(scales + v * LANES), out[r][v]);
 }
 
+// Leaves the widened weights in `kept`, if told to `keep` them.
 INLINE void multiply_bytes(int rows, int count, vec (*out)[TILE_VECS], const operand *const *from,
-                           Runs runs) {
+                           Runs runs, int keep, vec (*kept)[TILE_VECS]) {
     if (rows > REGISTER_ROWS) __builtin_unreachable();
     Tile sums[MOST_RUNS];
     const operand *left[TILE_ROWS];
@@ -51,44 +53,44 @@ INLINE void multiply_bytes(int rows, int count, vec (*out)[TILE_VECS], const ope
         left[r] = from[r] + 2 * runs.first;
         sums[i][r][v] = splat(0);
     }
-    for (int64_t k = 0; k < runs.steps; k++) {
-        fetch_ahead(&runs);
-        UNROLL for (int i = 0; i < count; i++) {
-            Widened weights;
-            widen_step(weights, runs.weights + (i * runs.steps + k) * STEP_BYTES);
-            add_step(rows, sums[i], left, i * runs.steps + k, weights);
+    for (int64_t k = 0; k < runs.steps; k++)
+        UNROLL for (int part = 0; part < STEP_WORDS; part++) {
+            fetch_ahead(&runs);
+            UNROLL for (int i = 0; i < count; i++) {
+                int64_t step = i * runs.steps + k, at = step * STEP_WORDS + part;
+                vec weights[TILE_VECS];
+                widen_fp8(weights, runs.weights + step * STEP_BYTES, part);
+                if (keep) UNROLL for (int v = 0; v < TILE_VECS; v++) kept[at][v] = weights[v];
+                add_word(rows, sums[i], left, at, weights);
+            }
         }
-    }
     UNROLL for (int i = 0; i < count; i++) add_scaled(rows, out, sums[i], runs.scales[i]);
 }
 
 INLINE void multiply_widened(int rows, vec (*out)[TILE_VECS], const operand *const *from,
-                             Widened *weights, Runs runs) {
+                             vec (*weights)[TILE_VECS], Runs runs) {
     Tile sums;
     const operand *left[TILE_ROWS];
     FOR_TILE(r, v, rows) {
         left[r] = from[r] + 2 * runs.first;
         sums[r][v] = splat(0);
     }
-    for (int64_t k = 0; k < runs.steps; k++) {
+    for (int64_t k = 0; k < runs.steps * STEP_WORDS; k++) {
         fetch_ahead(&runs);
-        add_step(rows, sums, left, k, weights[k]);
+        add_word(rows, sums, left, k, weights[k]);
     }
     add_scaled(rows, out, sums, runs.scales[0]);
 }
 
 static void multiply_many(vec (*sums)[TILE_VECS], const operand *const *rows, int count, Runs run) {
-    Widened weights[RUN_STEPS];
-    int passes = ceil_div(count, TILE_ROWS);
+    vec weights[RUN_STEPS * STEP_WORDS][TILE_VECS];
+    int passes = ceil_div(count - FIRST_ROWS, TILE_ROWS);
     run.pace = ceil_div(run.pace, passes + 1);
-    for (int64_t k = 0; k < run.steps; k++) {
-        fetch_ahead(&run);
-        widen_step(weights[k], run.weights + k * STEP_BYTES);
-    }
-    for (int pass = 0, row = 0; pass < passes; pass++) {
+    multiply_bytes(FIRST_ROWS, 1, sums, rows, run, 1, weights);
+    for (int pass = 0, row = FIRST_ROWS; pass < passes; pass++) {
         int tile_rows = ceil_div(count - row, passes - pass);
+        run.ahead += run.pace * run.steps * STEP_WORDS;
         WITH_CONSTANT_ROWS(multiply_widened, tile_rows, sums + row, rows + row, weights, run);
-        run.ahead += run.pace * run.steps;
         row += tile_rows;
     }
 }
@@ -104,7 +106,7 @@ void add_fp8_panel(vec (*sums)[TILE_VECS], const operand *const *rows, int count
     const float *following_scales = matrix->scales + following * groups * PANEL;
 
     for (uint32_t first = 0, end; first < steps; first = end) {
-        int at_once = count == 1 && steps - first >= MOST_RUNS * length ? MOST_RUNS : 1;
+        int at_once = count <= 2 && steps - first >= MOST_RUNS * length ? MOST_RUNS : 1;
         Runs runs = {.weights = weights + first * STEP_BYTES, .first = first};
         runs.steps = min(length, steps - first);
         end = first + at_once * runs.steps;
@@ -116,9 +118,10 @@ void add_fp8_panel(vec (*sums)[TILE_VECS], const operand *const *rows, int count
         }
         runs.ahead = (const char *)(end < steps ? weights + end * STEP_BYTES
                                                 : all + following * steps * STEP_BYTES);
-        runs.pace = at_once * STEP_BYTES;
+        runs.pace = at_once * STEP_BYTES / STEP_WORDS;
         if (count > REGISTER_ROWS) multiply_many(sums, rows, count, runs);
-        else if (at_once > 1) multiply_bytes(1, MOST_RUNS, sums, rows, runs);
-        else WITH_CONSTANT_ROWS(multiply_bytes, count, 1, sums, rows, runs);
+        else if (at_once > 1 && count == 1) multiply_bytes(1, MOST_RUNS, sums, rows, runs, 0, NULL);
+        else if (at_once > 1) multiply_bytes(2, MOST_RUNS, sums, rows, runs, 0, NULL);
+        else WITH_CONSTANT_ROWS(multiply_bytes, count, 1, sums, rows, runs, 0, NULL);
     }
 }
