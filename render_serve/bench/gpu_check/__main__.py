@@ -8,24 +8,13 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from itertools import chain, islice
+from itertools import islice
 
 import numpy as np
 import torch
 
-from render_serve.bench.gpu_check.engine_runs import engine_checks
-from render_serve.bench.gpu_check.engine_timings import engine_timings
-from render_serve.bench.gpu_check.kernel_checks import kernel_checks
-from render_serve.bench.gpu_check.kernel_timings import kernel_timings
-from render_serve.bench.gpu_check.serving import serving_checks
+from render_serve.bench.gpu_check.parts import PARTS, cases_of
 
-_PARTS = {
-    "kernels": kernel_checks,
-    "engine": engine_checks,
-    "kernel-speed": kernel_timings,
-    "engine-speed": engine_timings,
-    "serving": serving_checks,
-}
 _GRACE_SECONDS = 70  # For the case that is running when time is up.
 
 
@@ -35,7 +24,7 @@ def main() -> int:
     parser.add_argument(
         "--dry-run", action="store_true", help="use tiny sizes in Triton's interpreter, on the CPU"
     )
-    parser.add_argument("--only", choices=_PARTS, action="append", help="run this part; repeatable")
+    parser.add_argument("--only", choices=PARTS, action="append", help="run this part; repeatable")
     parser.add_argument(
         "--seconds", type=float, default=400, help="start nothing after this long (default: 400)"
     )
@@ -60,7 +49,7 @@ def main() -> int:
     if device.type == "cuda":  # A kernel that hangs ends the run, with a traceback.
         left = max(arguments.seconds - spent, 0)
         faulthandler.dump_traceback_later(left + _GRACE_SECONDS, exit=True)
-    cases = chain.from_iterable(_PARTS[part](device) for part in arguments.only or _PARTS)
+    cases = cases_of(arguments.only or PARTS, device)
     for done, (label, run) in enumerate(islice(cases, skipped, None), skipped + 1):
         if time.monotonic() - began > arguments.seconds:
             print(f"FAIL  {label}: not run, for lack of time")

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from render_serve.kernels.batches import make_batch
@@ -52,6 +53,20 @@ def scattered_batch(spans: Spans, device: torch.device, page: int = PAGE) -> tup
     order = iter(torch.randperm(sum(sizes)).tolist())
     tables = [list(islice(order, size)) for size in sizes]
     return make_batch(spans, tables, page, device), sum(sizes)
+
+
+def padded(batch: Batch, tokens: int, seats: int) -> Batch:
+    """As a graph for mixed steps has it: spare tokens, empty sequences and loose bounds."""
+    spare, empty = (0, tokens - len(batch.slots)), (0, seats - len(batch.context_lens))
+    return Batch(
+        F.pad(batch.positions, spare),
+        F.pad(batch.slots, spare, value=-1),
+        F.pad(batch.query_starts, empty, value=len(batch.slots)),
+        F.pad(batch.context_lens, empty),
+        F.pad(batch.block_tables, (0, 0, *empty)),
+        tokens,
+        2 * batch.max_context_len,
+    )
 
 
 def random_experts(kernels: Kernels, shape: MoeShape) -> Experts:

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from render_serve.engine_worker.core.engine import Engine
+from render_serve.engine_worker.core.graphs import StepGraphs
 from render_serve.engine_worker.core.job import Job
-from render_serve.engine_worker.core.pictures import Pixels
+from render_serve.engine_worker.core.pictures import Cutter, Pixels
+from render_serve.engine_worker.engine_options import EngineOptions
+from render_serve.engine_worker.models.model import Model
 from render_serve.protocol.engine import SamplingParams, TokenDelta, TokenRequest
 from render_serve.protocol.errors import ServeError
 from render_serve.protocol.images import ImageSpan
@@ -28,6 +31,7 @@ _MOE = {"num_local_experts": 4, "num_experts_per_tok": 2}
 TINY_GPT_OSS = _config("gpt_oss", 2, 32, 32, (2, 1, 16), sliding_window=9, **_MOE)
 TINY_LLAMA = _config("llama", 1, 32, 32, (2, 1, 16))
 TINY_QWEN3 = _config("qwen3", 2, 256, 512, (8, 2, 128))
+TINY_QWEN3_MOE = _config("qwen3_moe", 2, 64, 64, (4, 2, 32), **_MOE)
 LLAMA_1B = _config("llama", 16, 2048, 8192, (32, 8, 64), vocab_size=128256)
 LLAMA_8B = _config("llama", 32, 4096, 14336, (32, 8, 128), vocab_size=128256)
 QWEN3_30B_PART = _config(
@@ -70,9 +74,20 @@ class NoiseCutter:
         return np.random.default_rng(image.start).integers(0, 256, self._shape, np.uint8)
 
 
-def request(tokens: Any, **sampling: Any) -> TokenRequest:
+def start(model: Model, options: EngineOptions, cutter: Cutter | None = None) -> Engine:
+    """In the interpreter too, steps overlap and are padded, though the graphs run eagerly."""
+    engine = Engine(model, options, cutter=cutter)
+    if model.kernels.name == "triton" and model.kernels.device.type == "cpu":
+        engine.overlap = options.async_scheduling
+        if not options.enforce_eager:
+            engine.graphs = StepGraphs(model, engine.caches, 4, 16, 400, lambda step: step)
+    return engine
+
+
+def request(tokens: Any, adapter: str | None = None, **sampling: Any) -> TokenRequest:
     params = SamplingParams(ignore_eos=True, **sampling)
-    return TokenRequest(request_id="", token_ids=np.array(tokens, np.uint32), sampling=params)
+    token_ids = np.array(tokens, np.uint32)
+    return TokenRequest(request_id="", token_ids=token_ids, sampling=params, adapter=adapter)
 
 
 def run(

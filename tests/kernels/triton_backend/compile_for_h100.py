@@ -16,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from render_serve.bench.gpu_check.inputs import padded
 from render_serve.engine_worker.core.sizing import new_caches, warm_up
 from render_serve.engine_worker.models.config import parse_config
 from render_serve.engine_worker.models.model import Model
@@ -102,37 +103,50 @@ def describe(kernel):
     }
 
 
-def main(dtype, *names):
+def compile_only(capability=90):
+    """From now on a launch only compiles. Each new variant joins the keys of the returned dict."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
     )
     compiled, run = {}, triton.JITFunction.run
 
-    def compile_only(self, *args, warmup, **kwargs):
-        compiled.setdefault(run(self, *args, warmup=True, **kwargs), (name, serving))
+    def launch(self, *args, warmup, **kwargs):
+        compiled.setdefault(run(self, *args, warmup=True, **kwargs))
 
-    triton.JITFunction.run = compile_only
-    name, serving = "probe", False
+    triton.JITFunction.run = launch
+    return compiled
+
+
+def main(dtype, *names):
+    compiled = compile_only()
+
+    def report(model, while_serving=False):
+        for kernel, seen in compiled.items():
+            if not seen:
+                compiled[kernel] = True
+                facts = {"model": model, "while_serving": while_serving, **describe(kernel)}
+                print(json.dumps(facts))
+
     kernels = TritonKernels(META, getattr(torch, dtype))
     for name in names or MODELS:
         model = Model(parse_config(MODELS[name]), NoWeights(), kernels)
         caches = new_caches(model, 125, 16)
         warm_up(model, caches, 2001)
-        serving = True
+        report(name)
         for spans in STEPS:
             batch = make_batch(spans, [range(125)] * len(spans), 16, META)
-            model.forward(batch.positions, batch, caches)
+            for one in (batch, padded(batch, len(batch.slots) + 7, len(spans) + 2)):
+                model.forward(one.positions, one, caches)
         if model.tower:
             model.tower.trial()
-        serving = False
-    name, logits = "sigmoid", torch.empty((len(batch.slots), 256), device=META, dtype=kernels.dtype)
+        report(name, while_serving=True)
+    logits = torch.empty((len(batch.slots), 256), device=META, dtype=kernels.dtype)
     kernels.route(logits, Routing(8, "sigmoid", False, logits[0].float()), batch)
-    for kernel, (name, serving) in compiled.items():
-        print(json.dumps({"model": name, "while_serving": serving, **describe(kernel)}))
+    report("sigmoid")
 
 
 if __name__ == "__main__":

@@ -8,8 +8,11 @@ from tests.support.data import ROOT
 
 pytest.importorskip("triton")
 
-GEMMS = {"_prefill", "_decode", "_project"}
-OTHERS = {"_merge", "_norm", "_activate", "_rope_and_cache", "_route", "_group", "_combine"}
+GEMMS = {"_attend", "_project"}
+OTHERS = {
+    *("_norm", "_activate", "_rope_and_cache", "_plan", "_merge"),
+    *("_route", "_group", "_combine", "_edit", "_survey", "_draw"),
+}
 
 
 def compile_for_h100(dtype, *models):

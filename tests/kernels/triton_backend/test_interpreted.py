@@ -1,13 +1,13 @@
 """The GPU check's dry run. It has a process of its own, as Triton picks its mode on import."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from render_serve.bench.gpu_check.engine_runs import engine_checks
-from render_serve.bench.gpu_check.kernel_checks import kernel_checks
+from render_serve.bench.gpu_check.parts import cases_of
 from render_serve.kernels.interface import KernelsUnavailable
 from render_serve.kernels.select import select_kernels
 from tests.support.data import ROOT
@@ -37,9 +37,23 @@ def dry_run():
     return gpu_check("--dry-run", "--only", "kernels", "--only", "engine")
 
 
-@pytest.mark.parametrize("label", [case[0] for case in (*kernel_checks(CPU), *engine_checks(CPU))])
+@pytest.mark.parametrize("label", [label for label, _ in cases_of(("kernels", "engine"), CPU)])
 def test_triton_agrees_with_the_reference(dry_run, label):
     assert f"ok    {label}: " in dry_run.stdout, dry_run.stdout + dry_run.stderr
+
+
+def test_an_agents_step_has_work_for_every_processor(dry_run):
+    """The counts are for the prompt's launch, and then the decoding sequences'."""
+    assert "beside 0 decoding: [256] have work, and unsplit [32]" in dry_run.stdout
+    assert "beside 31 decoding: [256, 744] have work, and unsplit [32, 248]" in dry_run.stdout
+
+
+@pytest.mark.slow
+def test_attention_agrees_on_random_batches():
+    command = [sys.executable, "-m", "tests.kernels.triton_backend.random_attention", "60"]
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.slow
@@ -83,7 +97,7 @@ def poison():
 def sound():
     return len(torch.rand(1))
 
-check._PARTS = {"all": lambda device: zip("abcde", (fault, poison, sound, poison, sound))}
+check.cases_of = lambda parts, device: zip("abcde", (fault, poison, sound, poison, sound))
 sys.exit(check.main())
 """
 

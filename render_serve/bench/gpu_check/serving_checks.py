@@ -60,11 +60,12 @@ def _serve(config: Config, device: torch.device, traffic: Traffic) -> str:
             began = time.perf_counter()
             turns = [turn for done in pool.map(lambda agent: [*agent], agents) for turn in done]
             seconds = time.perf_counter() - began
-    first = median(turn.first_token_seconds for turn in turns)
+    firsts = [turn.first_token_seconds * 1e3 for turn in turns]
     later = median(turn.seconds - turn.first_token_seconds for turn in turns) / (traffic.reply - 1)
     return (
         f"{traffic.agents} agents, {len(turns) * traffic.reply / seconds:.0f} tokens/s, "
-        f"first token in {first * 1e3:.1f} ms, then {later * 1e3:.2f} ms each"
+        f"first token in {median(firsts):.1f} ms (at worst {max(firsts):.1f}), "
+        f"then {later * 1e3:.2f} ms each"
     )
 
 
@@ -120,6 +121,7 @@ def _worker(folder: Path, device: torch.device) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = [f"--device={device}", "--kernels=triton", "--host=127.0.0.1", f"--port={port}"]
+    flags.append("--gpu-memory-utilization=0.5")  # Later cases need not wait for it to come free.
     with (log := folder / "log").open("w") as file:
         command = [sys.executable, "-m", "render_serve", "worker", str(folder), *flags]
         process = subprocess.Popen(command, stdout=file, stderr=file)
@@ -131,6 +133,9 @@ def _worker(folder: Path, device: torch.device) -> Iterator[int]:
             time.sleep(0.2)
         yield port
     finally:
+        process.terminate()  # It then ends its engine's process.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(20)
         process.kill()
         process.wait()
 
