@@ -80,7 +80,7 @@ class Backend(ABC):
     reads_structured_outputs = True  # In text mode. One that refuses the field has read it.
     takes_date = False  # False: it renders by its own clock, in its own time zone.
     tokenize_ignores: tuple[str, ...] = ("truncate_prompt_tokens",)
-    loads_adapters = True  # It may gain some as it runs, and `call` names a request's.
+    loads_adapters = True  # It may gain some as it runs, which its model cards show.
     renders = True  # False once it has shown that it has no render route for chats.
     was_late = False  # True once it has been too busy for a probe of images.
     how_to_enable = ""  # Its render routes.

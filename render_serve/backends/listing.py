@@ -1,6 +1,7 @@
 """What a server lists at /v1/models: the names of its base model, and its LoRA adapters."""
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from render_serve.protocol.conversation import Json
@@ -32,6 +33,12 @@ def read_listing(cards: Sequence[Json], takes_adapters: bool = True) -> Listing:
     # vLLM looks among its adapters first, so one may hide a name of the base.
     names = tuple(name for name in roots if name not in adapters)
     return Listing(names, adapters)
+
+
+def adapters_in(reported: Json) -> Mapping[str, str | None]:
+    """From names and paths, within the bounds of a listing."""
+    items = islice(reported.items(), MOST_CARDS)
+    return {name: _text(path) for name, path in items if _text(name)}
 
 
 def _is_adapter(card: Json) -> bool:

@@ -6,6 +6,7 @@ import msgspec
 
 from render_serve.backends.backend import Backend, TokenCall, strings
 from render_serve.backends.client import WorkerFault
+from render_serve.backends.listing import adapters_in
 from render_serve.backends.profile import EventSource, LoadReport, Profile
 from render_serve.backends.streams import ChunkDecoder, malformed
 from render_serve.dialects.fields import encode_ids
@@ -22,7 +23,7 @@ from render_serve.protocol.worker import LOAD_PATH, EngineInfo, Load
 class Ours(Backend):
     name = "render-serve"
     takes_date = True
-    loads_adapters = False
+    loads_adapters = False  # Those in its /server_info are all that it will have.
     manifest_error: str | None = None  # Why it has no manifest: damaged, or too new.
 
     @property
@@ -40,6 +41,10 @@ class Ours(Backend):
         except ManifestError as error:
             self.manifest_error = str(error)
         self.models = strings(self.info.get("model_names") or [self.info.get("model")])
+        engine = self.info.get("engine")
+        listed = engine.get("adapters") if isinstance(engine, dict) else None
+        # Each one's identity stands in for a path, so equal files agree wherever they lie.
+        self.adapters = adapters_in(listed) if isinstance(listed, dict) else {}
         length = self.manifest.info.get("max_model_len", "") if self.manifest else ""
         self.max_model_len = int(length) if re.fullmatch(r"[0-9]{1,18}", length) else None
         return True
@@ -87,7 +92,7 @@ class Ours(Backend):
         return LoadReport(requests, load["waiting_tokens"], load["boot_id"], load["next_event_seq"])
 
     def call(self, request: TokenRequest, whole_cache: bool) -> TokenCall:
-        body = write_generate(request, model=self.model)
+        body = write_generate(request, model=self.name_for(request))
         return TokenCall(GENERATE_PATH, body, ChunkDecoder(request.sampling))
 
 

@@ -125,13 +125,16 @@ class Router:
         model: str | None = None,
         images: Sequence[ImageSpan] = (),
     ) -> None:
-        router = self._first if model is None else self._by_name.get(model)
-        if router is None or model in router.adapters:
-            return  # Only stock engines have adapters, and they take no such call.
-        keys = PromptKeys(token_ids, cache_salt, images=images)
+        named = next((each for each in self.models if model in each.names), None)
+        if named is None and model is not None:
+            return  # An adapter that has just gone.
+        router, adapter = (
+            (self._routers[named.base], named.adapter) if named else (self._first, None)
+        )
+        keys = PromptKeys(token_ids, cache_salt, adapter=adapter, images=images)
         workers = holders(router.workers, self.index, keys, keep)
         key = self._options.worker_admin_key
-        await truncate(workers, self.transport, key, token_ids, keep, cache_salt, images)
+        await truncate(workers, self.transport, key, token_ids, keep, cache_salt, images, adapter)
 
     async def refresh_models(self) -> None:
         """Returns once `models` has the adapters that were loaded before the call."""

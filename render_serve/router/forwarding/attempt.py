@@ -159,9 +159,9 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     if exchange.status != 200 and exchange.status not in _CALLERS_FAULT:
         raise await exchange.error()
     if exchange.status == 404 and request.adapter is not None:
-        # Only its list tells an unloaded adapter from a missing route.
+        # Only its list tells an unloaded adapter from a missing route. Ours have every route.
         listing = await backend.listing()
-        if listing is not None and request.adapter not in listing.adapters:
+        if isinstance(backend, Ours) or (listing and request.adapter not in listing.adapters):
             raise await exchange.error()
     streams = exchange.headers.get("content-type", "").startswith("text/event-stream")
     first = await (exchange.read() if streams else exchange.read_all())
@@ -182,7 +182,8 @@ def _body_for(backend: Backend, body: bytes, request: TokenRequest) -> bytes:
     backend.check_text(fields)
     model, name = fields.get("model"), backend.name_for(request)
     names = (name,) if request.adapter else backend.models
-    if model in names or (not model and isinstance(backend, Ours)):
+    for_base = not (request.adapter or backend.own_adapter)
+    if model in names or (not model and for_base and isinstance(backend, Ours)):
         return body
     return msgspec.json.encode({**fields, "model": name})
 

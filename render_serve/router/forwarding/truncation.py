@@ -27,6 +27,7 @@ def holders(workers: Sequence[Worker], index: KvIndex, keys: PromptKeys, keep: i
         if worker.known
         and worker.known.profile.grade is Grade.MATCHED
         and worker.state is not State.DOWN
+        and (keys.adapter is None or keys.adapter in worker.known.profile.adapters)
     ]
     overlaps = index.overlaps(keys, [worker.cache for worker in ours])
     return [
@@ -47,15 +48,17 @@ async def truncate(
     keep: int,
     cache_salt: str | None,
     images: Sequence[ImageSpan] = (),
+    adapter: str | None = None,
 ) -> None:
     """Asks them all, then raises `Unavailable` if any did not comply."""
     fields: Json = {"token_ids_b64": encode_ids(token_ids), "keep": keep, "cache_salt": cache_salt}
     if images:
         fields["images"] = [(image.start, image.end, image.file.digest) for image in images]
-    body = orjson.dumps(fields)
     headers = current_trace() | ({"authorization": f"Bearer {admin_key}"} if admin_key else {})
 
     async def ask(worker: Worker) -> str | None:
+        name = adapter or (worker.known and worker.known.backend.own_adapter)
+        body = orjson.dumps({**fields, "adapter": name} if name else fields)
         try:
             status, _ = await transport.fetch(worker.url + TRUNCATE_PATH, body, headers)
         except WorkerFault as fault:

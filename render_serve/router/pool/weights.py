@@ -51,8 +51,8 @@ _ADVICE = {
     "--served-model-name",
     "report": "They report different weights, and no spot check can tell. If the files differ, "
     "give each checkpoint its own --served-model-name",
-    "adapter_report": "They report different paths for one adapter. If the files differ, load the "
-    "same ones on each, or use two names",
+    "adapter_report": "They report different paths or files for one adapter. If the files differ, "
+    "load the same ones on each, or use two names",
 }
 
 
