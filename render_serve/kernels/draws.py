@@ -68,27 +68,26 @@ def draw_on_host(logits: Tensor, settings: Settings) -> Tensor:
     rows, plain = logits.numpy(), settings.tolist()
     random = [row for row, one in enumerate(plain) if one[2]]
     race = iter(race_times(settings[random], rows.shape[1]) if random else ())
-    drawn = np.empty((3, len(rows)), np.int32)
-    floors = drawn[2].view(np.float32)
-    floors[:] = -np.inf
+    drawn = np.zeros((3, len(rows)), np.int32)
     for row, (_, _, coldness, min_p, top_p, top_k, reported) in enumerate(plain):
-        token = int(rows[row].argmax())
-        highest = rows[row, token]
+        values = rows[row]
+        token = values.argmax()
+        highest, cutoff = values[token], 0.0
         times = next(race) if coldness else None
         if (finite := math.isfinite(highest)) and times is not None:
             padded = np.zeros(-(-rows.shape[1] // GROUP) * GROUP, np.float32)
-            weights = np.subtract(rows[row], highest, out=padded[: rows.shape[1]])
+            weights: Floats = np.subtract(values, highest, out=padded[: rows.shape[1]])
             if coldness != 1:
                 weights *= np.float32(coldness)
             np.exp(weights, out=weights)
             if cutoff := _cutoff(weights, min_p, top_k, top_p):
                 weights *= weights >= cutoff
-                if reported:
-                    floors[row] = rows[row][weights > 0].min()
             groups = padded.reshape(-1, GROUP)
             group = int((np.einsum("ij->i", groups) / times[GROUP:]).argmax())
             token = group * GROUP + int((groups[group] / times[:GROUP]).argmax())
         drawn[0, row], drawn[1, row] = token, token if finite else -1
+        if reported:
+            drawn.view(np.float32)[2, row] = values[weights > 0].min() if cutoff else -np.inf
     return torch.from_numpy(drawn)
 
 

@@ -1,6 +1,5 @@
 """The sampler on the Triton and torch kernels, against the host's."""
 
-from concurrent.futures import Future
 from functools import partial
 from itertools import product
 from typing import Any
@@ -36,12 +35,10 @@ def sampling_checks(device: torch.device) -> Cases:
 
 class _FixedGrammar(Grammar):
     def __init__(self, mask: bytes) -> None:
-        self._answer: Future[Any] = Future()
-        self._answer.set_result(mask)
-        self._mask_bytes, self._tokens, self.active = len(mask), [], True
+        self._mask, self._tokens, self.active = mask, [], True
 
-    def ask(self, *, running: bool = True) -> "Future[Any]":
-        return self._answer
+    def allowed(self) -> bytes:
+        return self._mask
 
 
 def sampling_state(seed: int, size: int, masked: bool = False, **params: Any) -> SamplingState:

@@ -68,7 +68,7 @@ def _survey(
         row = (program - racers) // tiles
         group = (program - racers) % tiles * _TILE + tl.arange(0, _TILE)
         values = _read(logits + row.to(tl.int64) * SIZE, group, group < GROUPS, SIZE)
-        peaks = tl.max(tl.where(values == values, values, float("inf")), 1)  # noqa: PLR0124
+        peaks = tl.max(tl.where(values == values, values, float("inf")), 1)
         coldness = _float(tl.load(settings + row * _FIELDS + 2).to(tl.int32))
         weights = _weigh(values, peaks[:, None], coldness)
         sums = tl.sum(tl.where(weights > 0, weights, 0.0), 1)
@@ -163,7 +163,8 @@ def _first_best(merits, COUNT: tl.constexpr):
     return tl.min(tl.where(merits == tl.max(merits, 0), tl.arange(0, COUNT), COUNT), 0)
 
 
-@triton.jit(do_not_specialize=["rows"])
+# Wide loads would need another layout than the lists' stores, and changing it spills registers.
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["logits", "lists"])
 def _draw(
     logits, settings, noise, surveys, lists, drawn, rows,
     SIZE: tl.constexpr, GROUPS: tl.constexpr, BLOCKS: tl.constexpr,
