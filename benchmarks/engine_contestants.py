@@ -12,12 +12,14 @@ from pathlib import Path
 import numpy as np
 
 
-def render_serve(folder, threads):
+def render_serve(folder, threads, quantization=None):
     from render_serve.engine_worker.core.loading import load_engine
     from render_serve.engine_worker.engine_options import EngineOptions
     from render_serve.protocol.engine import SamplingParams, TokenRequest
 
-    options = EngineOptions(device="cpu", dtype="bfloat16", kernels="cpu", threads=threads)
+    options = EngineOptions(
+        device="cpu", dtype="bfloat16", kernels="cpu", threads=threads, quantization=quantization
+    )
     engine = load_engine(Path(folder), options)
 
     def generate(prompts, steps, report):
@@ -111,9 +113,9 @@ def timed(generate, request, clock):
 
 
 if __name__ == "__main__":
-    name, path, threads = sys.argv[1:]
+    name, path, threads, *options = sys.argv[1:]
     contestants = {f.__name__: f for f in (render_serve, transformers, llama_cpp)}
-    generate = contestants[name](path, int(threads))
+    generate = contestants[name](path, int(threads), *options)
     clock = time.process_time if int(threads) == 1 else time.perf_counter
     for line in sys.stdin:
         print(json.dumps(timed(generate, json.loads(line), clock)), flush=True)

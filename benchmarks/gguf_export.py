@@ -1,13 +1,14 @@
 """Writes a bfloat16 Llama or GraniteMoE checkpoint as GGUF, for comparisons with llama.cpp.
 
-    python benchmarks/gguf_export.py FOLDER OUT.gguf
+    python benchmarks/gguf_export.py FOLDER OUT.gguf [--q8-0 SMALL.gguf]
 
-Needs only `gguf` and numpy, so it runs in llama.cpp's environment. It covers SmolLM2 and Granite 3:
-one safetensors file, a byte-level BPE vocabulary and no RoPE scaling.
+It runs in llama.cpp's environment, whose own quantiser makes the Q8_0 copy. It covers SmolLM2 and
+Granite 3: one safetensors file, a byte-level BPE vocabulary and no RoPE scaling.
 """
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 import gguf
@@ -131,8 +132,21 @@ def export(folder, out):
     writer.close()
 
 
+def quantize(source, out):
+    import llama_cpp as lib
+
+    params = lib.llama_model_quantize_default_params()
+    params.ftype = lib.LLAMA_FTYPE_MOSTLY_Q8_0
+    if lib.llama_model_quantize(os.fsencode(source), os.fsencode(out), params):
+        raise SystemExit(f"llama.cpp could not quantise {source}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("out", type=Path)
-    export(**vars(parser.parse_args()))
+    parser.add_argument("--q8-0", type=Path, help="also write a Q8_0 copy here")
+    args = parser.parse_args()
+    export(args.folder, args.out)
+    if args.q8_0:
+        quantize(args.out, args.q8_0)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from render_serve.bench.gpu_check import inputs
 from render_serve.bench.gpu_check.inputs import PAGE, MoeShape, Spans, noise
 from render_serve.engine_worker.models.config import ModelConfig
+from render_serve.engine_worker.models.matrices import quantize
+from render_serve.kernels.fp8 import Fp8
 from render_serve.kernels.interface import Kernels
 from render_serve.kernels.reference import TorchKernels
 
@@ -43,7 +46,7 @@ _MAX_COPIES = 64
 
 class Work(NamedTuple):
     calls: Sequence[Callable[[], Tensor]]
-    elements: int  # Weights or cache entries that one call must read.
+    size: int  # The bytes of weights or cache that one call must read.
     flops: int
 
 
@@ -65,15 +68,15 @@ def time_kernels(
             torch.manual_seed(0)
             work = build(side)
             times.append(_median_seconds(work.calls, kernels.device, seconds))
-        size, (ours, plain) = work.elements * kernels.dtype.itemsize, times
+        size, (ours, plain) = work.size, times
         yield Timing(label, ours * 1e6, size / ours / 1e9, work.flops / ours / 1e9, plain * 1e6)
 
 
 def _cases(config: ModelConfig, context: int) -> Iterator[tuple[str, Callable[[Kernels], Work]]]:
     layers = {"qkv": _qkv, "experts": _experts} if config.moe else {"qkv": _qkv, "mlp": _mlp}
     for name, build in layers.items():
-        for tokens in (1, 16, 512):
-            yield f"{name}, batch {tokens}", partial(build, config, tokens)
+        for tokens, fp8 in product((1, 16, 512), (False, True)):
+            yield f"{name}, batch {tokens}{', FP8' * fp8}", partial(build, config, tokens, fp8)
     for count in (1, 16):
         spans = [(context - 1, context)] * count
         yield f"decode attention, {count} x {context}", partial(_attention, config, spans)
@@ -96,8 +99,20 @@ def _median_seconds(
     return sorted(times[1:])[len(times) // 2 - 1]
 
 
-def _copies(kernels: Kernels, elements: int) -> range:
-    return range(min(_MAX_COPIES, -(-_COLD_BYTES // (elements * kernels.dtype.itemsize))))
+def _copies(size: int) -> range:
+    return range(min(_MAX_COPIES, -(-_COLD_BYTES // size)))
+
+
+def _size(kernels: Kernels, elements: int, fp8: bool = False) -> int:
+    return elements * (1 if fp8 else kernels.dtype.itemsize)
+
+
+def _copier(weight: Tensor, fp8: bool) -> Callable[[], Tensor | Fp8]:
+    """A back end may keep the tensor that it is given, so each layer needs its own."""
+    if not fp8:
+        return weight.clone
+    values, scales, _ = quantize("a random weight", weight)
+    return lambda: Fp8(values.clone(), scales)
 
 
 def _activations(kernels: Kernels, *shape: int) -> Tensor:
@@ -106,52 +121,59 @@ def _activations(kernels: Kernels, *shape: int) -> Tensor:
     return kernels.rms_norm(noise(kernels, *shape), weight, 1e-6)
 
 
-def _qkv(config: ModelConfig, tokens: int, kernels: Kernels) -> Work:
+def _qkv(config: ModelConfig, tokens: int, fp8: bool, kernels: Kernels) -> Work:
     outputs = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
     weight = noise(kernels, outputs, config.hidden_size)
     x = _activations(kernels, tokens, config.hidden_size)
-    layers = [kernels.pack_linear(weight.clone()) for _ in _copies(kernels, weight.numel())]
+    copy, size = _copier(weight, fp8), _size(kernels, weight.numel(), fp8)
+    layers = [kernels.pack_linear(copy()) for _ in _copies(size)]
     calls = [partial(kernels.linear, x, layer) for layer in layers]
-    return Work(calls, weight.numel(), 2 * tokens * weight.numel())
+    return Work(calls, size, 2 * tokens * weight.numel())
 
 
-def _mlp(config: ModelConfig, tokens: int, kernels: Kernels) -> Work:
+def _mlp(config: ModelConfig, tokens: int, fp8: bool, kernels: Kernels) -> Work:
     hidden, width = config.hidden_size, config.intermediate_size
     weight = noise(kernels, 2 * width, hidden, scale=hidden**-0.5)
     x, elements = _activations(kernels, tokens, hidden), 3 * hidden * width
+    first, second = _copier(weight, fp8), _copier(weight[:width].view(hidden, width), fp8)
+    size = _size(kernels, elements, fp8)
 
     def build() -> Callable[[], Tensor]:
-        gate_up = kernels.pack_gated(weight.clone())
-        down = kernels.pack_linear(weight[:width].view(hidden, width).clone())
+        gate_up, down = kernels.pack_gated(first()), kernels.pack_linear(second())
         return lambda: kernels.linear(kernels.gated_linear(x, gate_up), down)
 
-    return Work([build() for _ in _copies(kernels, elements)], elements, 2 * tokens * elements)
+    return Work([build() for _ in _copies(size)], size, 2 * tokens * elements)
 
 
-def _experts(config: ModelConfig, tokens: int, kernels: Kernels) -> Work:
+def _experts(config: ModelConfig, tokens: int, fp8: bool, kernels: Kernels) -> Work:
     assert config.moe is not None
     shape = MoeShape(config.moe.num_experts, config.moe.top_k, config.hidden_size, config.moe.width)
     one = inputs.random_experts(kernels, shape._replace(experts=1))
     one = replace(one, swiglu_limit=config.moe.swiglu_limit)
+    if fp8:
+        up, down = (quantize("a random expert", weight[0]) for weight in (one.gate_up, one.down))
+        one = replace(one, gate_up=up.values[None], gate_up_scales=up.scales[None])
+        one = replace(one, down=down.values[None], down_scales=down.scales[None])
     x, each = _activations(kernels, tokens, shape.hidden), 3 * shape.hidden * shape.width
-    copies = _copies(kernels, each * shape.experts)
+    copies = _copies(_size(kernels, each * shape.experts, fp8))
     layers = [kernels.stack_experts(shape.experts, lambda _: one) for _ in copies]
     choices = [inputs.random_choices(kernels, tokens, shape) for _ in range(8)]
     calls = [partial(kernels.moe, x, layer, *choice) for choice in choices for layer in layers]
     used = sum(len(set(chosen.flatten().tolist())) for _, chosen in choices)
-    return Work(calls, each * used // len(choices), 2 * each * tokens * shape.top_k)
+    size = _size(kernels, each * used // len(choices), fp8)
+    return Work(calls, size, 2 * each * tokens * shape.top_k)
 
 
 def _attention(config: ModelConfig, spans: Spans, kernels: Kernels) -> Work:
     heads, kv_heads, size = config.num_heads, config.num_kv_heads, config.head_dim
     batch, blocks = inputs.scattered_batch(spans, kernels.device)
     q = _activations(kernels, len(batch.slots), heads, size)
-    elements = 2 * sum(end for _, end in spans) * kv_heads * size
+    read = _size(kernels, 2 * sum(end for _, end in spans) * kv_heads * size)
     calls = []
-    for _ in _copies(kernels, elements):
+    for _ in _copies(read):
         cache = kernels.new_cache(blocks, PAGE, kv_heads, size)
         for pages in (cache.keys, cache.values):
             pages.copy_(noise(kernels, *pages.shape[1:]))
         calls.append(partial(kernels.attention, q, cache, batch, size**-0.5))
     pairs = sum((end - start) * (start + end + 1) // 2 for start, end in spans)
-    return Work(calls, elements, 4 * pairs * heads * size)
+    return Work(calls, read, 4 * pairs * heads * size)

@@ -72,7 +72,9 @@ def test_kernels_command_follows_the_model(model_type, layer, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(tiny_config(model_type)))
     command = ("kernels", tmp_path, "--context-len=20", "--duration=0.001")
     rows = {row["kernel"]: row for row in map(json.loads, bench(*command, "--json").splitlines())}
-    assert {f"{layer}, batch 16", "decode attention, 16 x 20"} < set(rows)
+    assert {f"{layer}, batch 16", f"{layer}, batch 1, FP8", "decode attention, 16 x 20"} < set(rows)
     qkv = rows["qkv, batch 16"]
     assert qkv["gigaflops"] * qkv["microseconds"] * 1e3 == pytest.approx(2 * 16 * 64 * 128)
+    fp8 = rows["qkv, batch 16, FP8"]
+    assert fp8["gigabytes_per_second"] * fp8["microseconds"] * 1e3 == pytest.approx(64 * 128)
     assert len(bench(*command).splitlines()) == len(rows) + 2

@@ -139,8 +139,9 @@ class CpuKernels(Kernels):
         if rows is not out or len(x) != len(out):
             raise ValueError("an adapter adds to the float32 rows that `linear` made of `x`")
         inputs = lora.down.shape[1]
-        weights = (lora.down, lora.down.stride(0), lora.up, lora.ranks, *lora.ranks.shape[:2])
-        return self._call("lora", out, stride, *_rows(x, inputs), inputs, *weights, batch=batch)
+        down = (*_rows(x, inputs), inputs, lora.down, lora.down.stride(0))
+        parts = (lora.ranks, len(lora.ranks), len(lora.sizes))
+        return self._call("lora", out, stride, *down, lora.up, *parts, batch=batch)
 
     def pack_experts(self, experts: Experts) -> Experts:
         def pack(weights: Tensor, parts: int) -> Tensor:
