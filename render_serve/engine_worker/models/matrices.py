@@ -50,10 +50,12 @@ def scaled(name: str, values: Tensor, scales: Tensor, blocks: Sequence[Block]) -
     if not scales.isfinite().all():
         raise SetupError(f"the scales of {name} hold NaN or infinity")
     for height, width in ((rows, columns), (1, columns), *blocks):
-        grid = (-(-rows // height), -(-columns // width))
-        if scales.squeeze().shape == tuple(size for size in grid if size > 1):
-            spread = scales.reshape(grid)[torch.arange(rows) // height]
-            return Fp8(values, spread, width if grid[1] > 1 else 0)
+        down, across = -(-rows // height), -(-columns // width)
+        # Publishers drop the last axes if they are 1, and ModelOpt adds two.
+        shape = (*scales.shape, 1, 1, 1, 1)[: max(4, scales.dim())]
+        if shape in ((down, across, 1, 1), (down, 1, across, 1)):
+            spread = scales.reshape(down, across)[torch.arange(rows) // height]
+            return Fp8(values, spread, width if across > 1 else 0)
     raise SetupError(
         f"{name} has the shape {(rows, columns)} and scales of the shape {tuple(scales.shape)}, "
         "which fit neither the tensor, its rows nor the blocks that config.json names"

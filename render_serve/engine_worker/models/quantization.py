@@ -14,7 +14,7 @@ Block: TypeAlias = tuple[int, int]  # The outputs and the inputs that share a sc
 
 STORAGE_KEYS = ("quantization_config", "compression_config", "quantization")
 
-_MODELOPT = {"FP8": (), "FP8_PER_CHANNEL_PER_TOKEN": (), "FP8_PB_WO": ((128, 128),)}
+_MODELOPT = ("FP8", "W8A16_FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
 _FLOAT_FORMATS = (None, "float-quantized", "naive-quantized", "mixed-precision", "mxfp8-quantized")
 
 
@@ -49,15 +49,16 @@ def read_storage(settings: Mapping[str, Any], model_type: str) -> Storage:
         algorithm = str(_object(found.get("quantization", found)).get("quant_algo")).upper()
         if algorithm not in _MODELOPT:
             raise _refusal(f"modelopt {algorithm}")
-        return Storage("fp8", _MODELOPT[algorithm])
+        return Storage("fp8", ((128, 128),))
     raise _refusal(method or found)
 
 
 def _compressed_tensors(found: Mapping[str, Any]) -> Storage:
     if (sparse := _object(found.get("sparsity_config")).get("format", "dense")) != "dense":
         raise _refusal(f"compressed-tensors with {sparse} sparsity")
-    if found.get("transform_config"):
-        raise _refusal("compressed-tensors with a transform_config")
+    for key in ("transform_config", "moe_sparsity_config"):
+        if found.get(key):
+            raise _refusal(f"compressed-tensors with a {key}")
     groups = [_object(group) for group in _object(found.get("config_groups")).values()]
     schemes = [_object(group["weights"]) for group in groups if group.get("weights")]
     blocks = []

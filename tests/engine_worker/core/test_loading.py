@@ -83,7 +83,7 @@ def test_the_default_cache_leaves_room_in_a_small_container(tmp_path, monkeypatc
     assert sizing.host_memory(tmp_path) == whole
     (tmp_path / name).write_text(f"{40 * BLOCK}\n")
     monkeypatch.setattr(sizing, "host_memory", partial(sizing.host_memory, tmp_path))
-    assert sizing.count_blocks(tiny_model(), EngineOptions(), tokens=1, seqs=1) == 10
+    assert sizing.size_cache(tiny_model(), EngineOptions(), tokens=1, seqs=1).blocks == 10
 
 
 def test_weights_identity_follows_content_and_dtype_but_not_place(folder, tmp_path):
@@ -113,3 +113,14 @@ def test_a_gpus_cache_gets_what_is_left_of_its_share(monkeypatch, free, usable):
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     room = sizing.gpu_room(tiny_model(), EngineOptions(), tokens=37, seqs=4)
     assert room / (1 << 30) == pytest.approx(usable - 2 - 1, abs=0.001)
+
+
+def test_weights_identity_tells_whether_they_were_converted(folder):
+    def identities():
+        return [weights_identity(folder, torch.half, flag) for flag in (None, "fp8")]
+
+    plain, converted = identities()
+    assert plain.endswith("-float16")
+    assert converted == f"{plain}-fp8"
+    write_checkpoint(folder, quantization_config={"quant_method": "fp8"})
+    assert len(set(identities())) == 1

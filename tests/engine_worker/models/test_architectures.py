@@ -5,16 +5,14 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from render_serve.engine_worker.models.loader import load_model
-from render_serve.kernels.select import select_kernels
+from render_serve.engine_worker.models.matrices import quantize
 from tests.support.checkpoints import TINY, tiny_config, write_checkpoint
 from tests.support.data import GRANITE, SMOL, model_folder
-from tests.support.forward import prompt_logits
+from tests.support.peer_models import check, our_logits, real_prompt, their_logits, their_model
 
-PROMPT = torch.randint(256, (45,), generator=torch.Generator().manual_seed(0)).tolist()
 LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 512}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -46,31 +44,6 @@ VARIANTS = {
     ),
 }
 CASES = {name: (name, {}) for name in TINY} | VARIANTS
-
-
-def their_model(config):
-    torch.manual_seed(0)
-    settings = AutoConfig.for_model(**json.loads(json.dumps(config)))
-    model = AutoModelForCausalLM.from_config(settings, attn_implementation="eager").eval()
-    # Fresh models have zero biases and unit norms, which would hide a tensor that we misread.
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(1 if "norm" in name else 0, 0.15)
-    return model
-
-
-@torch.inference_mode()
-def their_logits(model, prompt=PROMPT):
-    return model(torch.tensor([prompt])).logits[0].float()
-
-
-def our_logits(folder, backend="auto", dtype=torch.float32, prompt=PROMPT):
-    model = load_model(folder, select_kernels(backend, "cpu", dtype))
-    return prompt_logits(model, [prompt], chunks=(20, 1, 1, 12))[0]
-
-
-def check(folder, expected):
-    for backend in ("torch", "auto"):
-        torch.testing.assert_close(our_logits(folder, backend), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -110,6 +83,11 @@ def test_mxfp4(tmp_path):
     config = tiny_config("gpt_oss", quantization_config={"quant_method": "mxfp4"})
     (tmp_path / "config.json").write_text(json.dumps(config))
     check(tmp_path, their_logits(model))
+    # FP8 holds every MXFP4 value, so converting rounds only the attention.
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj.weight"):
+            parameter.data.copy_(quantize(name, parameter.data).expand())
+    check(tmp_path, their_logits(model), quantization="fp8")
 
 
 def test_our_test_checkpoints_are_real_ones(tmp_path):
@@ -119,14 +97,8 @@ def test_our_test_checkpoints_are_real_ones(tmp_path):
 
 @pytest.mark.parametrize("name", [SMOL, pytest.param(GRANITE, marks=pytest.mark.slow)])
 def test_real_weights(name):
-    from tokenizers import Tokenizer
-
     folder = model_folder(name, weights=True)
-    text = (
-        "A lighthouse keeper counts the ships that pass each night. On Monday she sees 3, on "
-        "Tuesday 5 and on Wednesday 7.\n\ndef total(ships):\n    return sum(ships)\n"
-    )
-    prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    prompt = real_prompt(folder)
 
     def theirs(dtype):
         return their_logits(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), prompt)
