@@ -46,13 +46,15 @@ def _tile(adapters, tokens, lanes, ROWS: tl.constexpr):
     return token.to(tl.int64), tl.where(adapter % lanes == tl.program_id(0) % lanes, adapter, -1)
 
 
-@triton.jit(do_not_specialize=["tokens", "lanes"], do_not_specialize_on_alignment=["adapters"])
+@triton.jit(
+    do_not_specialize=["tokens", "lanes", "parts"], do_not_specialize_on_alignment=["adapters"]
+)
 def _shrink(
-    x, down, ranks, starts, adapters, low, tokens, lanes, width,
-    INPUTS: tl.constexpr, PARTS: tl.constexpr, SPANS: tl.constexpr,
+    x, down, ranks, starts, adapters, low, tokens, lanes, parts, width,
+    INPUTS: tl.constexpr, SPANS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Fills `low`, [tokens, SPANS, PARTS, width], with the sums over each span of the inputs."""
+    """Fills `low`, [tokens, SPANS, parts, width], with the sums over each span of the inputs."""
     token, pending = _tile(adapters, tokens, lanes, ROWS)
     depth = tl.arange(0, DEPTH)
     length = (INPUTS + SPANS * DEPTH - 1) // (SPANS * DEPTH) * DEPTH
@@ -62,20 +64,20 @@ def _shrink(
         mine = pending == adapter
         rank, start = tl.load(ranks + adapter), tl.load(starts + adapter).to(tl.int64)
         padded = tl.cdiv(rank, _RANKS) * _RANKS  # `_grow` reads this far, and must find zeros.
-        for block in range(tl.program_id(1), tl.cdiv(padded * PARTS, COLUMNS), tl.num_programs(1)):
+        for block in range(tl.program_id(1), tl.cdiv(padded * parts, COLUMNS), tl.num_programs(1)):
             column = block * COLUMNS + tl.arange(0, COLUMNS)
             left = x + token[:, None] * INPUTS + depth[None, :]
-            right = down + (start * PARTS + column)[None, :] * INPUTS + depth[:, None]
-            real = column < rank * PARTS
+            right = down + (start * parts + column)[None, :] * INPUTS + depth[:, None]
+            real = column < rank * parts
             total = tl.zeros((ROWS, COLUMNS), tl.float32)
             for first in range(begin, tl.minimum(begin + length, INPUTS), DEPTH):
                 inside = first + depth < INPUTS
                 inputs = tl.load(left + first, mine[:, None] & inside[None, :], 0.0)
                 weights = tl.load(right + first, inside[:, None] & real[None, :], 0.0)
                 total = dot(inputs, weights, total)
-            row = low + (token * SPANS + tl.program_id(2)) * PARTS * width
-            cell = column % PARTS * width + column // PARTS
-            live = mine[:, None] & (column < padded * PARTS)[None, :]
+            row = low + (token * SPANS + tl.program_id(2)) * parts * width
+            cell = column % parts * width + column // parts
+            live = mine[:, None] & (column < padded * parts)[None, :]
             tl.store(row[:, None] + cell[None, :], total, live)
         pending = tl.where(mine, -1, pending)
         adapter = tl.max(pending, 0)
@@ -126,11 +128,13 @@ def add_lora(
     if adapters is None or not lora.highest:
         return out
     (tokens, inputs), parts = x.shape, len(lora.sizes)
-    # Few tokens make few tiles, so their inputs are cut into spans to occupy more of the chip.
-    rows, spans = (16, 8) if tokens <= 16 else (64, 4) if tokens <= 1024 else (64, 1)
-    wide = x.dtype == torch.float32
-    rows = 16 if wide else rows
-    tiles, width = ceil_div(tokens, rows), ceil_div(lora.highest, _RANKS.value) * _RANKS.value
+    width = ceil_div(lora.highest, _RANKS.value) * _RANKS.value
+    in_float32 = x.dtype == torch.float32
+    rows = 16 if tokens <= 16 or in_float32 else 64
+    tiles = ceil_div(tokens, rows)
+    # The first product has few tiles, so its inputs are cut into spans to occupy more of the chip.
+    # With many tokens and high ranks, summing the spans would cost more than that gains.
+    spans = 8 if tokens <= 16 else 4 if tokens <= 1024 or width <= 32 else 1
 
     def count_lanes(programs: int) -> int:
         room = min(max(8 * processors // (tiles * programs), 2), rows)
@@ -140,14 +144,15 @@ def add_lora(
     blocks = min(ceil_div(parts * width, 32), 8)  # A high rank must not slow steps without it.
     lanes = count_lanes(blocks * spans)
     _shrink[(tiles * lanes, blocks, spans)](
-        x.contiguous(), lora.down, lora.ranks, lora.starts, adapters, low, tokens, lanes, width,
-        INPUTS=inputs, PARTS=parts, SPANS=spans, ROWS=rows, COLUMNS=32, DEPTH=32 if wide else 128,
+        x.contiguous(), lora.down, lora.ranks, lora.starts, adapters, low,
+        tokens, lanes, parts, width, INPUTS=inputs, SPANS=spans, ROWS=rows, COLUMNS=32,
+        DEPTH=32 if in_float32 else 128 if rows == 16 else 64, num_stages=4,
     )  # fmt: skip
     blocks = sum(ceil_div(size, 128) for size in lora.sizes)
     lanes = count_lanes(blocks)
     _grow[(tiles * lanes, blocks)](
         low, lora.up, lora.ranks, lora.starts, adapters, out, tokens, lanes, width,
         OUTPUTS=out.shape[1], SIZES=lora.sizes, PARTS=parts, SPANS=spans, ROWS=rows, COLUMNS=128,
-        num_stages=2,
+        num_stages=2, num_warps=4 if rows == 16 else 8,
     )  # fmt: skip
     return out

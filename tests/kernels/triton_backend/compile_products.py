@@ -51,7 +51,7 @@ def main(capability, dtype, group, *names):
     late = []
     for name in names:
         config = parse_config(MODELS[name])
-        adapters = [random_adapter(str(rank), rank, config, 0) for rank in (3, 24)]
+        adapters = [random_adapter(str(rank), rank, config, 0) for rank in (3, 40)]
         model = Model(config, NoFp8Weights(int(group)), kernels, adapters)
         caches = new_caches(model, 125, 16)
         warm_up(model, caches, 2001)

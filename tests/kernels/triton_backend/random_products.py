@@ -20,7 +20,7 @@ def checks(draw):
     yield partial(check_linear, outputs=530, size=40, group=0, steps=[513])
     yield partial(check_linear, outputs=20, size=4160, group=128, steps=[1, 65])
     yield partial(check_adapters, shape=LayerShape(24, (16, 130)), ranks=[1, 512], tokens=20)
-    yield partial(check_adapters, shape=LayerShape(136, (16,)), ranks=[5, 20], tokens=1025)
+    yield partial(check_adapters, shape=LayerShape(136, (16,)), ranks=[5, 40], tokens=1025)
     for _ in range(15):
         size, group, tokens = draw.choice(SIZES), draw.choice(GROUPS), draw.choice((3, 17, 70))
         outputs = draw.randint(8, 140)
