@@ -14,7 +14,7 @@ from render_serve.backends.trtllm import Trtllm
 from render_serve.router.pool import names as pool_names
 from tests.support.fake_sglang import FakeSglang
 from tests.support.fake_vllm import FakeVllm
-from tests.support.fake_workers import CHAT, GENERATE, continuation, error
+from tests.support.fake_workers import CHAT, GENERATE, FakeOurs, continuation, error
 from tests.support.fleet import ids_request, tokens_of, until
 
 ASK = {"messages": [{"role": "user", "content": "Hello " * 40}], "max_tokens": 2}
@@ -279,3 +279,15 @@ def test_an_engine_whose_calls_name_no_adapter_has_none(kind):
 def test_a_listing_is_bounded():
     cards = [{"id": "m"}, *({"id": f"a{n}", "parent": "m"} for n in range(2 * MOST_CARDS))]
     assert len(read_listing(cards_in({"data": cards})).adapters) == MOST_CARDS - 1
+
+
+async def test_only_our_workers_that_report_an_adapter_get_its_ids_and_truncations(fleet):
+    older, tuned = await fleet.add(FakeOurs), await fleet.add(FakeOurs, adapters={"acme": "1f"})
+    router = await fleet.route(older, tuned, policy="round-robin")
+    asked = ids_request(adapter="acme")
+    assert [await fleet.served_by(asked) for _ in range(2)] == [tuned.url] * 2
+    assert [body["model"] for body in tuned.token_requests] == ["acme"] * 2
+    for model in ("acme", "alias", "gone"):
+        await router.truncate_cache(asked.token_ids, 0, None, model)
+    freed = [[body.get("adapter") for body, _ in worker.truncations] for worker in (older, tuned)]
+    assert freed == [[None], ["acme", None]]

@@ -31,7 +31,7 @@ from render_serve.protocol.errors import ServeError, Unavailable
 logger = logging.getLogger(__name__)
 
 _ADMISSION_SECONDS = 0.005
-# A snapshot goes out in pieces, each of which holds the GIL for about a quarter of a millisecond.
+# A snapshot goes out in pieces, so that it holds the GIL only briefly.
 _SNAPSHOT_BLOCKS = 512
 _SNAPSHOT_REST_SECONDS = 0.001
 
@@ -175,7 +175,7 @@ class Host:
     async def _send_blocks(self, number: int, entries: list[CachedBlock]) -> None:
         start = 0
         while start < len(entries):
-            if not self._steps.congested:
+            if not self._channel.backlog:  # Or the steps' reports would queue behind the pieces.
                 piece = entries[start : (start := start + _SNAPSHOT_BLOCKS)]
                 self._channel.send(Answer(number, list(map(as_block, piece)), last=False))
             await asyncio.sleep(_SNAPSHOT_REST_SECONDS)

@@ -24,7 +24,7 @@ def as_block(entry: CachedBlock) -> Block:
 
 
 class StepLoop:
-    """`post`, `stop` and `congested` are for any thread. The rest is for posted work."""
+    """`post` and `stop` are for any thread. The rest is for posted work."""
 
     def __init__(self, engine: Engine, channel: Channel, options: WorkerOptions) -> None:
         self._engine = engine
@@ -35,11 +35,6 @@ class StepLoop:
         self._numbers: dict[Job, int] = {}
         self._skipped_tiles = 0
         engine.pool.events = [] if options.kv_events else None
-
-    @property
-    def congested(self) -> bool:
-        """Whether the HTTP process is so far behind that the engine must wait for it."""
-        return self._channel.backlog > _MOST_UNREAD_BYTES
 
     def post(self, work: Callable[[], object]) -> None:
         self._inbox.put(work)
@@ -53,8 +48,8 @@ class StepLoop:
         """Returns after `stop`, or any exception, which ends the engine for good."""
         engine = self._engine
         try:
-            while self._work(wait=not engine.busy or self.congested):
-                if not self.congested:
+            while self._work(wait=not engine.busy or self._congested):
+                if not self._congested:
                     self.report(engine.step() if engine.busy else [])
         except BaseException as error:  # A panic in a Rust library is not an Exception.
             logger.exception("The engine has failed")
@@ -87,6 +82,11 @@ class StepLoop:
             (engine.scheduler.preemptions, encoded_tiles, self._skipped_tiles),
         )
         self._channel.send(report)
+
+    @property
+    def _congested(self) -> bool:
+        """Whether the HTTP process is so far behind that the engine must wait for it."""
+        return self._channel.backlog > _MOST_UNREAD_BYTES
 
     def _work(self, *, wait: bool) -> bool:
         """Only what is here now, so that a flood cannot hold off the step. False: stop."""
