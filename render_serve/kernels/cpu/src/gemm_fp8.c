@@ -10,7 +10,7 @@
 EXPORT const int64_t fp8_interleaved = FP8_INTERLEAVED;
 
 enum {
-    RUN_STEPS = 64,
+    RUN_STEPS = LANES == 16 ? 128 / STEP_WORDS : 128,
     GROUP_STEPS = 16,  // Every group is a multiple of this.
     REGISTER_ROWS = 5,
     FIRST_ROWS = 4,
