@@ -49,6 +49,7 @@ def main() -> int:
     if device.type == "cuda":  # A kernel that hangs ends the run, with a traceback.
         left = max(arguments.seconds - spent, 0)
         faulthandler.dump_traceback_later(left + _GRACE_SECONDS, exit=True)
+    gc.freeze()  # Each case ends with a collection, which then skips all of torch.
     cases = cases_of(arguments.only or PARTS, device)
     for done, (label, run) in enumerate(islice(cases, skipped, None), skipped + 1):
         if time.monotonic() - began > arguments.seconds:

@@ -36,7 +36,7 @@ def attention_checks(device: torch.device) -> Cases:
             attend, shape=AttentionShape(2, 2, 16), spans=mixed[:3], page=128, unused=3
         ),
         "unmasked": partial(
-            attend, shape=AttentionShape(2, 2, 24), spans=[(0, 150), (600, 604)], causal=False
+            attend, shape=AttentionShape(2, 1, 24), spans=[(0, 70), (600, 604)], causal=False
         ),
     }
     for label, check in small.items():

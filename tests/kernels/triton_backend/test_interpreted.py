@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from render_serve.bench.gpu_check.parts import cases_of
+from render_serve.bench.gpu_check.parts import PARTS, cases_of
 from render_serve.kernels.interface import KernelsUnavailable
 from render_serve.kernels.select import select_kernels
 from tests.support.data import ROOT
@@ -15,6 +15,8 @@ from tests.support.data import ROOT
 pytest.importorskip("triton")
 
 CPU = torch.device("cpu")
+QUICK = ("kernels", "engine")
+ENDLESS = ("--dry-run", "--seconds=inf")  # A loaded machine must not skip cases.
 MAIN = 'import runpy; runpy.run_module("render_serve.bench.gpu_check", run_name="__main__")'
 # The command promises to need none of these.
 BARE_HOST = f"""
@@ -34,10 +36,10 @@ def gpu_check(*args, script=BARE_HOST):
 
 @pytest.fixture(scope="module")
 def dry_run():
-    return gpu_check("--dry-run", "--only", "kernels", "--only", "engine")
+    return gpu_check(*ENDLESS, *(f"--only={part}" for part in QUICK))
 
 
-@pytest.mark.parametrize("label", [label for label, _ in cases_of(("kernels", "engine"), CPU)])
+@pytest.mark.parametrize("label", [label for label, _ in cases_of(QUICK, CPU)])
 def test_triton_agrees_with_the_reference(dry_run, label):
     assert f"ok    {label}: " in dry_run.stdout, dry_run.stdout + dry_run.stderr
 
@@ -49,6 +51,7 @@ def test_an_agents_step_has_work_for_every_processor(dry_run):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_attention_agrees_on_random_batches():
     command = [sys.executable, "-m", "tests.kernels.triton_backend.random_attention", "60"]
     env = os.environ | {"TRITON_INTERPRET": "1"}
@@ -57,9 +60,11 @@ def test_attention_agrees_on_random_batches():
 
 
 @pytest.mark.slow
-def test_the_timings_run_too():
-    done = gpu_check("--dry-run")
+@pytest.mark.timeout(900)
+def test_every_other_part_runs_too():
+    done = gpu_check(*ENDLESS, *(f"--only={part}" for part in PARTS if part not in QUICK))
     assert done.returncode == 0, done.stdout + done.stderr
+    assert "ok    engine, FP8 and adapters: 3 of 3 replies" in done.stdout
     assert "decode, batch 1, top-p" in done.stdout
     assert "The HTTP worker is left out" in done.stdout
 
