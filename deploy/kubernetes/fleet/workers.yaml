@@ -51,6 +51,8 @@ spec:
             - {name: kv-events, containerPort: 5557}
             - {name: kv-replay, containerPort: 5558}
           resources:
+            # The server, the engine's process, and up to 8Gi of grammars. The processes talk over
+            # sockets, so /dev/shm can stay as it is.
             requests: {cpu: "4", memory: 16Gi}
             limits: {nvidia.com/gpu: 1}
           startupProbe:
