@@ -153,14 +153,16 @@ def adapter_batch(adapters):
 
 
 def test_lora_matches_the_reference_and_each_token_alone(cpu):
+    # Leaves NaN in the scratch memory.
+    stale = cpu.pack_lora(Lora(numbers(4, 1, 1, 640), numbers(4, 1, 1), torch.ones(4).int(), (1,)))
     for pick in seeds(25):
         tokens, inputs = pick.choice(TOKENS), pick.choice(SIZES)
         sizes = tuple(pick.choices(SIZES, k=pick.randint(1, 3)))
         lora, adapters = random_lora(pick, inputs, sizes), pick.choices(range(-1, 4), k=tokens)
         x, before = strided(tokens, inputs), numbers(tokens, sum(sizes))
         packed, batch = cpu.pack_lora(lora), adapter_batch(adapters)
-        cpu.linear(torch.full((tokens, 640), torch.nan), cpu.pack_linear(numbers(1, 640)))
-        cpu.add_lora(got := before.clone(), x, packed, batch)  # On stale scratch memory.
+        cpu.add_lora(torch.zeros(tokens, 1), torch.full((tokens, 640), torch.nan), stale, batch)
+        cpu.add_lora(got := before.clone(), x, packed, batch)
         check(got, REFERENCE.add_lora(before.clone(), x, lora, batch), rounding(cpu))
         assert torch.equal(got[batch.adapters < 0], before[batch.adapters < 0])
         for i in pick.choices(range(tokens), k=3):

@@ -1,8 +1,9 @@
 // Widens E4M3 weights, exactly, to operands that are 2^-8 of their value.
 //
-// A step is two inputs of a panel, in [PANEL][2] bytes. Moving the bits into place would turn
-// E4M3's subnormals into subnormal operands, which bfloat16 dot products read as zero and which
-// stall FMA. So the first get them from a table, and the second by way of float16.
+// A step is two inputs of a panel, in [PANEL][2] bytes. `widen_fp8` gives TILE_VECS vectors for one
+// `part` of its STEP_WORDS. Shifting the bits into place would turn E4M3's subnormals into
+// subnormal operands, which bfloat16 dot products read as zero and which can stall FMA. So bfloat16
+// operands take them from a table, and float operands go by way of float16.
 #pragma once
 
 #include "tile.h"

@@ -1,8 +1,8 @@
 // Products with 8-bit weights.
 //
 // The inputs are cut into runs that share a scale. Each run is summed from zero, scaled, and added
-// to the result in order. A few rows widen the weights in registers as they go. More rows widen a
-// run once, into memory that stays in cache. Both do the same arithmetic.
+// to the result in order. A few rows widen the weights in registers as they go. Of more rows, the
+// first few do so and keep the widened run in cache for the rest. The arithmetic is the same.
 #include "fp8.h"
 #include "gemm.h"
 #include "program.h"
@@ -10,11 +10,11 @@
 EXPORT const int64_t fp8_interleaved = FP8_INTERLEAVED;
 
 enum {
-    RUN_STEPS = LANES == 16 ? 128 / STEP_WORDS : 128,
+    RUN_STEPS = LANES == 16 ? 128 / STEP_WORDS : 128,  // At most 32 KiB when widened.
     GROUP_STEPS = 16,  // Every group is a multiple of this.
-    REGISTER_ROWS = 5,
-    FIRST_ROWS = 4,
-    // One row has too few sums under AVX2 to hide their latency, so it takes two runs at once.
+    REGISTER_ROWS = 5,  // The most whose sums leave registers to widen in.
+    FIRST_ROWS = 4,     // Of more rows, those that widen.
+    // With AVX2, one or two rows have too few sums to hide their latency. They take two runs.
     MOST_RUNS = LANES == 16 ? 1 : 2,
 };
 
@@ -43,7 +43,7 @@ INLINE void add_scaled(int rows, vec (*out)[TILE_VECS], Tile sums, const float *
     FOR_TILE(r, v, rows) out[r][v] = multiply_add(sums[r][v], load(scales + v * LANES), out[r][v]);
 }
 
-// Leaves the widened weights in `kept`, if told to `keep` them.
+// Takes `count` runs. If `keep` is set, the widened weights are left in `kept`.
 INLINE void multiply_bytes(int rows, int count, vec (*out)[TILE_VECS], const operand *const *from,
                            Runs runs, int keep, vec (*kept)[TILE_VECS]) {
     if (rows > REGISTER_ROWS) __builtin_unreachable();
@@ -97,7 +97,7 @@ static void multiply_many(vec (*sums)[TILE_VECS], const operand *const *rows, in
 
 void add_fp8_panel(vec (*sums)[TILE_VECS], const operand *const *rows, int count,
                    const Matrix *matrix, int64_t panel, int64_t following) {
-    uint32_t steps = matrix->words, group = matrix->group ? matrix->group / 2 : steps;
+    uint32_t steps = matrix->words, group = matrix->group ? min(matrix->group / 2, steps) : steps;
     uint32_t groups = ceil_div(steps, group), length = RUN_STEPS;
     while (groups > 1 && group % length) length -= GROUP_STEPS;
     const uint8_t *all = matrix->weights, *weights = all + panel * steps * STEP_BYTES;
