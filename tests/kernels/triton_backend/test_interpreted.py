@@ -75,12 +75,14 @@ def test_agents_are_served_over_http_where_the_packages_exist():
     assert "ok    serving, tiny: 2 agents" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_what_there_was_no_time_for_counts_as_failed():
     done = gpu_check("--dry-run", "--only", "engine", "--seconds", "-1")
     assert done.returncode == 1
     assert "FAIL  sampler: not run" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_numpy_that_breaks_the_interpreter_is_named():
     versions = "import numpy, triton; numpy.__version__, triton.__version__ = '2.4.6', '3.6.0'"
     done = gpu_check("--dry-run", script=versions + BARE_HOST)
