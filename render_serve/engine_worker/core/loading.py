@@ -14,7 +14,6 @@ from xxhash import xxh3_128
 from render_serve.engine_worker.core.engine import Engine, TokenizerInfo
 from render_serve.engine_worker.core.out_of_memory import is_out_of_memory, remedy
 from render_serve.engine_worker.core.pictures import Cutter
-from render_serve.engine_worker.core.sizing import block_bytes
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.loader import load_config, load_model
 from render_serve.kernels.interface import Kernels, KernelsUnavailable
@@ -87,7 +86,7 @@ def load_engine(
     logger.info(
         "The KV cache holds %d tokens in %.0f MiB",
         pool.num_blocks * pool.block_size,
-        pool.num_blocks * block_bytes(model, pool.block_size) / (1 << 20),
+        sum(cache.keys.nbytes + cache.values.nbytes for cache in engine.caches) / (1 << 20),
     )
     if limit < config.max_model_len:
         logger.warning(

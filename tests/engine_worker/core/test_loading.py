@@ -30,6 +30,12 @@ def test_the_context_is_cut_to_the_cache_with_a_warning(folder, caplog):
     assert load_engine(folder, options(kv_cache_memory_bytes=3 * BLOCK), 20).max_model_len == 20
 
 
+def test_the_log_gives_the_real_size_of_a_cache_that_slides(tmp_path, caplog):
+    caplog.set_level("INFO")
+    load_engine(write_checkpoint(tmp_path, "mistral"), options(kv_cache_memory_bytes=2 << 20))
+    assert "tokens in 2 MiB" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("values", "limit", "message"),
     [
