@@ -21,6 +21,7 @@ def render_serve(folder, threads, quantization=None):
         device="cpu", dtype="bfloat16", kernels="cpu", threads=threads, quantization=quantization
     )
     engine = load_engine(Path(folder), options)
+    engine.scheduler.timer = None  # As in the peers, a step takes the whole batch, however slow.
 
     def generate(prompts, steps, report):
         sampling = SamplingParams(max_tokens=steps, temperature=0, ignore_eos=True)
