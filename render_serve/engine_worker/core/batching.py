@@ -1,6 +1,7 @@
 """Lays out a step's inputs on the host, and moves them to the device in one copy."""
 
 from array import array
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,19 +21,22 @@ _IDS, _POSITIONS, _SLOTS, _WINDOW_SLOTS, _ADAPTERS, _LENGTHS, _STARTS, _TABLES, 
 _PADDING = np.array([0, 0, -1, -1, -1, 0, 0, 0, 0], np.int32)[:, None]
 
 
+class Paging(NamedTuple):
+    slots: Ints
+    blocks: Ints  # The sequences' tables end to end, since one long one would widen every row.
+
+
 class HostBatch(NamedTuple):
     token_ids: Ints
     positions: Ints
-    places: Ints  # Of each token's block, in `blocks`.
     adapters: Ints | None
     query_starts: Ints
     context_lens: Ints
     table_starts: Ints
-    blocks: Ints  # The sequences' tables end to end, since one long one would widen every row.
-    pages: Ints | None  # What `blocks` is for the other layers, for those with a sliding cache.
-    drawn_rows: Ints  # The first tokens are still on the device, in these rows of the last draws.
+    pagings: list[Paging]  # A second is for the sliding caches.
+    drawn_rows: list[int]  # The first tokens are still on the device, in these rows of the draws.
     width: int
-    block_size: int
+    longest: tuple[int, int]  # Chunk and context.
 
 
 class Shape(NamedTuple):
@@ -66,34 +70,50 @@ class Inputs(NamedTuple):
 
 def lay_out(chunks: list[Chunk], pool: BlockPool) -> HostBatch:
     """Chunks whose token is still being drawn must come first."""
-    jobs, starts, ends = zip(*chunks, strict=True)
-    tokens = array("I")
+    size = pool.block_size
+    tokens, positions, slots = array("I"), array("i"), array("i")
+    starts, lengths, most = array("i", [0]), array("i"), 1
     for job, start, end in chunks:
-        tokens += job.table.tokens[start:end]
-    tables = [job.table.blocks for job in jobs]
-    widths = list(map(len, tables))
-    firsts, lengths, sizes = np.array([starts, ends, widths], np.int32)
-    counts = lengths - firsts
-    query_starts = np.zeros(len(jobs) + 1, np.int32)
-    counts.cumsum(out=query_starts[1:])
-    table_starts = sizes.cumsum(dtype=np.int32) - sizes
-    positions = np.arange(len(tokens), dtype=np.int32) + (firsts - query_starts[:-1]).repeat(counts)
-    blocks = np.frombuffer(b"".join(tables), np.int32)
-    adapters = [job.adapter for job in jobs]
+        table = job.table
+        if end - start == 1:
+            tokens.append(table.tokens[start])
+            positions.append(start)
+            slots.append(table.blocks[start // size] * size + start % size)
+        else:
+            span, most = np.arange(start, end, dtype=np.int32), max(most, end - start)
+            tokens += table.tokens[start:end]
+            positions.frombytes(span.tobytes())
+            slots.frombytes((_ints(table.blocks)[span // size] * size + span % size).tobytes())
+        starts.append(len(tokens))
+        lengths.append(end)
+    tables, width = [job.table.blocks for job, _, _ in chunks], -(-max(lengths) // size)
+    table_starts = array("i", accumulate(map(len, tables[:-1]), initial=0))
+    # The zeros let the last table be read as a whole row.
+    blocks = np.frombuffer(b"".join([*tables, bytes(4 * width)]), np.int32)
+    pagings = [own := Paging(_ints(slots), blocks)]
+    if (pages := pool.pages) is not None:
+        pagings.append(
+            Paging(pages[own.slots // size] * size + own.slots % size, pages[own.blocks])
+        )
+    own_adapters, adapters = [job.adapter for job, _, _ in chunks], None
+    if max(own_adapters) >= 0:
+        adapters = np.array(own_adapters, np.int32).repeat(np.diff(starts))
     return HostBatch(
-        token_ids=np.frombuffer(tokens, np.int32),
-        positions=positions,
-        places=table_starts.repeat(counts) + positions // pool.block_size,
-        adapters=np.array(adapters, np.int32).repeat(counts) if max(adapters) >= 0 else None,
-        query_starts=query_starts,
-        context_lens=lengths,
-        table_starts=table_starts,
-        blocks=blocks,
-        pages=None if pool.pages is None else pool.pages.take(blocks),
-        drawn_rows=np.array([job.row for job in jobs if job.row is not None], np.int32),
-        width=max(widths),
-        block_size=pool.block_size,
+        token_ids=_ints(tokens),
+        positions=_ints(positions),
+        adapters=adapters,
+        query_starts=_ints(starts),
+        context_lens=_ints(lengths),
+        table_starts=_ints(table_starts),
+        pagings=pagings,
+        drawn_rows=[job.row for job, _, _ in chunks if job.row is not None],
+        width=width,
+        longest=(most, max(lengths)),
     )
+
+
+def _ints(values: "array[int]") -> Ints:
+    return np.frombuffer(values, np.int32)
 
 
 def blank_grid(shape: Shape) -> Ints:
@@ -114,15 +134,10 @@ def move(host: HostBatch, shape: Shape, device: torch.device, drawn: Tensor | No
     if host.adapters is not None:
         grid[_ADAPTERS, :tokens] = host.adapters
     grid[_DRAWN, : len(host.drawn_rows)] = host.drawn_rows
-    tables = [host.blocks] if host.pages is None else [host.blocks, host.pages]
-    for row, blocks in enumerate(tables, _SLOTS):
-        grid[row, :tokens] = (
-            blocks[host.places] * host.block_size + host.positions % host.block_size
-        )
-    ends = np.zeros(host.width, np.int32)
-    parts = [grid.ravel(), *(part for blocks in tables for part in (blocks, ends))]
-    sizes = [grid.size, *[len(host.blocks) + host.width] * len(tables)]
-    first, *rest = upload(np.concatenate(parts), device).split_with_sizes(sizes)
+    for row, paging in enumerate(host.pagings, _SLOTS):
+        grid[row, :tokens] = paging.slots
+    parts = [grid.ravel(), *(paging.blocks for paging in host.pagings)]
+    first, *rest = upload(np.concatenate(parts), device).split_with_sizes(list(map(len, parts)))
     moved = first.view(grid.shape)
     if drawn is not None and (pending := len(host.drawn_rows)):
         torch.index_select(drawn, 0, moved[_DRAWN, :pending], out=moved[_IDS, :pending])
@@ -131,8 +146,24 @@ def move(host: HostBatch, shape: Shape, device: torch.device, drawn: Tensor | No
 
 
 def to_device(host: HostBatch, device: torch.device, drawn: Tensor | None) -> tuple[Tensor, Batch]:
+    if device.type == "cpu" and drawn is None:
+        return _in_place(host)
     shape = Shape(len(host.token_ids), len(host.context_lens), decoding=False)
-    starts = host.query_starts
-    longest, context = int((starts[1:] - starts[:-1]).max()), int(host.context_lens.max())
-    inputs = move(host, shape, device, drawn)
-    return inputs.batch(shape, host.adapters is not None, longest, context)
+    return move(host, shape, device, drawn).batch(shape, host.adapters is not None, *host.longest)
+
+
+def _in_place(host: HostBatch) -> tuple[Tensor, Batch]:
+    """On a CPU, the grid would cost a small model 3% of a step."""
+    view = torch.from_numpy
+
+    def views(slots: Ints, blocks: Ints) -> tuple[Tensor, Tensor]:
+        rows = [blocks[start : start + host.width] for start in host.table_starts.tolist()]
+        return view(slots), view(np.array(rows))
+
+    slots, tables = views(*host.pagings[0])
+    starts, lengths = view(host.query_starts), view(host.context_lens)
+    batch = Batch(view(host.positions), slots, starts, lengths, tables, *host.longest)
+    batch.adapters = None if host.adapters is None else view(host.adapters)
+    for paging in host.pagings[1:]:
+        batch.window_slots, batch.window_tables = views(*paging)
+    return view(host.token_ids), batch

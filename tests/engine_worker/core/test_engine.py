@@ -195,7 +195,7 @@ def test_one_upload_holds_every_part_aligned():
     for one in CROWD[:3]:
         engine.add(one)
     chunks = engine.scheduler.plan()
-    token_ids, batch = to_device(lay_out(chunks, engine.pool), torch.device("cpu"), None)
+    token_ids, batch = to_device(lay_out(chunks, engine.pool), torch.device("cpu"), torch.empty(0))
     tables = [job.table.blocks.tolist() for job, _, _ in chunks]
     plain = make_batch([chunk[1:] for chunk in chunks], tables, 4)
     assert token_ids.tolist() == [x for job, a, b in chunks for x in job.table.tokens[a:b]]
