@@ -52,7 +52,7 @@ def load_model(
     if max_model_len is not None:
         config = replace(config, max_model_len=min(max_model_len, config.max_model_len))
     adapters = read_adapters(lora_modules, config)
-    checkpoint = Checkpoint(Path(folder), config.storage.blocks)
+    checkpoint = Checkpoint(Path(folder), config.storage.blocks, kernels.dtype)
     model = Model(config, checkpoint, kernels, adapters)
     unread = [name for name in checkpoint.unread() if not name.endswith(_REDUNDANT)]
     if extra := [name for name in unread if not name.endswith(_CALIBRATION)]:

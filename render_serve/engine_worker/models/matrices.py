@@ -26,10 +26,7 @@ def quantize(name: str, weight: Tensor, group: int = 0, powers_of_two: bool = Fa
     width = group or columns
     values = torch.empty((rows, columns), dtype=torch.float8_e4m3fn, device=weight.device)
     scales = torch.empty((rows, -(-columns // width)), dtype=torch.float32, device=weight.device)
-    # The float32 copy stays in a CPU's cache, and is small beside a GPU's memory.
-    step = max(1, (1 << (16 if weight.is_cpu else 24)) // columns)
-    for start in range(0, rows, step):
-        span = slice(start, start + step)
+    for span in _spans(weight):
         padded = F.pad(weight[span].float(), (0, -columns % width))
         groups = padded.reshape(len(padded), -1, width)
         scale = groups.abs().amax(2).clamp(min=1e-30) * (1 / _LARGEST)
@@ -62,8 +59,22 @@ def scaled(name: str, values: Tensor, scales: Tensor, blocks: Sequence[Block]) -
     )
 
 
-def plain(matrix: Matrix) -> Tensor:
-    return matrix.expand() if isinstance(matrix, Fp8) else matrix
+def plain(matrix: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An 8-bit matrix is expanded to `dtype`. Any other keeps its type."""
+    if not isinstance(matrix, Fp8):
+        return matrix
+    values, scales, group = matrix
+    expanded = torch.empty_like(values, dtype=dtype)
+    for span in _spans(values):
+        expanded[span] = Fp8(values[span], scales[span], group).expand()
+    return expanded
+
+
+def _spans(matrix: Tensor) -> list[slice]:
+    """Rows whose float32 copy stays in a CPU's cache, or is small beside a GPU's memory."""
+    rows, columns = matrix.shape
+    step = max(1, (1 << (16 if matrix.is_cpu else 24)) // columns)
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def alike(matrices: Sequence[Matrix]) -> list[Tensor] | list[Fp8]:

@@ -41,9 +41,11 @@ class Weights(ABC):
 class Checkpoint(Weights):
     """Maps a file anew for each tensor, so that its pages leave memory when the tensor does."""
 
-    def __init__(self, folder: Path, blocks: Sequence[Block] = ()) -> None:
+    def __init__(self, folder: Path, blocks: Sequence[Block], dtype: torch.dtype) -> None:
+        """`read` expands an 8-bit matrix to `dtype`."""
         self._folder = folder
         self._blocks = blocks
+        self._dtype = dtype
         self._files: dict[str, Path] = {}
         for path in self._shards():
             with self._open(path) as file:
@@ -77,7 +79,7 @@ class Checkpoint(Weights):
 
     def read(self, name: str, *shape: int, packed: bool = False) -> Tensor:
         if len(shape) == 2 and name.endswith(".weight"):
-            return plain(self.read_matrix(name, *shape))
+            return plain(self.read_matrix(name, *shape), self._dtype)
         return self._tensor(name, (torch.uint8,) if packed else _FLOATS, shape)
 
     def read_matrix(self, name: str, *shape: int, index: int | None = None) -> Matrix:

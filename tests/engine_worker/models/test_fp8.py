@@ -322,9 +322,7 @@ def test_converted_real_weights_stay_close_to_bfloat16(name):
     assert 0 < (p.exp() * (p - q)).sum(1).mean() < 0.04
 
 
-@pytest.mark.slow
-def test_converting_halves_the_peak_memory():
-    folder = model_folder(GRANITE, weights=True)
+def peak_bytes_of_loading(folder):
     script = """
 import sys, torch
 from render_serve.engine_worker.models.loader import load_model
@@ -336,5 +334,23 @@ before = peak()
 load_model(sys.argv[1], kernels, 512, quantization="fp8")
 print(peak() - before)
 """
-    used = int(subprocess.check_output([sys.executable, "-c", script, folder], cwd=ROOT)) << 10
-    assert 0.5 < used / (folder / "model.safetensors").stat().st_size < 0.6
+    return int(subprocess.check_output([sys.executable, "-c", script, folder], cwd=ROOT)) << 10
+
+
+@pytest.mark.slow
+def test_converting_halves_the_peak_memory():
+    folder = model_folder(GRANITE, weights=True)
+    assert 0.5 < peak_bytes_of_loading(folder) / (folder / "model.safetensors").stat().st_size < 0.6
+
+
+@pytest.mark.slow
+def test_a_large_8_bit_matrix_is_not_expanded_through_float32(tmp_path):
+    rows, name = 1 << 20, "model.embed_tokens.weight"
+    write_checkpoint(tmp_path, tie_word_embeddings=True)
+    values = torch.zeros((rows, 64), dtype=torch.float8_e4m3fn)
+    rewrite(tmp_path, {name: values, f"{name}_scale": torch.ones(1)})
+    storage = {"quant_method": "fp8"}
+    config = tiny_config(vocab_size=rows, tie_word_embeddings=True, quantization_config=storage)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    # The file takes 1 byte a weight, and bfloat16 takes 2 before packing and 2 after.
+    assert peak_bytes_of_loading(tmp_path) < 7 * values.numel()
