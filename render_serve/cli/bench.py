@@ -9,7 +9,7 @@ import click
 from render_serve.bench.render import BenchOptions, compare, table_row
 from render_serve.bench.throughput_options import ThroughputOptions
 from render_serve.cli.flags import flags, gather
-from render_serve.cli.worker import fetch_weights, require_engine_extra
+from render_serve.cli.worker import EngineCommand, fetch_weights, require_engine_extra
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.protocol.flags import option, positive_int, seconds
 
@@ -29,7 +29,7 @@ def time_renders(urls: tuple[str, ...], as_json: bool, **values: Any) -> None:
         click.echo(json.dumps(result._asdict()) if as_json else table_row(result, width))
 
 
-@command.command("throughput")
+@command.command("throughput", cls=EngineCommand)
 @click.argument("model")
 @flags(ThroughputOptions, EngineOptions)
 def time_engine(model: str, **values: Any) -> None:
@@ -39,9 +39,9 @@ def time_engine(model: str, **values: Any) -> None:
     from render_serve.engine_worker.core.loading import load_engine
     from render_serve.pipeline.renderer import Renderer
 
-    options = gather(ThroughputOptions, values)
+    options, settings = gather(ThroughputOptions, values), gather(EngineOptions, values)
     renderer = Renderer.from_pretrained(model) if options.tokenize or options.detokenize else None
-    engine = load_engine(fetch_weights(model, None), gather(EngineOptions, values))
+    engine = load_engine(fetch_weights(model, None, settings.lora_modules), settings)
     measure(engine, replace(options, output_len=min(options.output_len, 4)), renderer, seed=0)
     runs = [measure(engine, options, renderer, seed) for seed in range(1, options.rounds + 1)]
     median = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]

@@ -53,7 +53,8 @@ def command(model: str, **values: Any) -> None:
         front = held.enter_context(bind(options.host, options.port))
         url, port = local_url(front, options), front.getsockname()[1]
         logger.info("fetching %s", model)
-        worker.fetch_weights(model, values["revision"])  # One download, not one for each worker.
+        # One download, not one for each worker.
+        worker.fetch_weights(model, values["revision"], gather(EngineOptions, values).lora_modules)
         ports = [held.enter_context(bind(_LOOPBACK, 0)).getsockname()[1] for _ in range(count)]
 
     # The workers are as closed as the router, under a key that only the router knows.

@@ -12,7 +12,7 @@ import click
 
 from render_serve.api.server_options import ServerOptions
 from render_serve.cli.flags import flags, gather
-from render_serve.engine_worker.engine_options import EngineOptions, WorkerOptions
+from render_serve.engine_worker.engine_options import EngineOptions, LoraModule, WorkerOptions
 from render_serve.protocol.errors import SetupError
 from render_serve.render.options import RenderOptions
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from render_serve.pipeline.model import ModelIdentity
 
 _LORA = "--lora-modules"
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +54,7 @@ def require_engine_extra() -> None:
         )
 
 
-def fetch_weights(model: str, revision: str | None) -> Path:
+def fetch_weights(model: str, revision: str | None, adapters: Sequence[LoraModule] = ()) -> Path:
     """The model's folder, with weights. It imports torch only if they must be downloaded."""
     from render_serve.render.loading.model_files import locate
 
@@ -64,8 +63,9 @@ def fetch_weights(model: str, revision: str | None) -> Path:
     folder = locate(model, revision, small_files)
     if not any(folder.glob("model*.safetensors")):
         from render_serve.engine_worker.models.loader import load_config
+        from render_serve.engine_worker.models.peft import read_adapters
 
-        load_config(folder)  # Refuses an unsupported model before the long download.
+        read_adapters(adapters, load_config(folder))  # Each may refuse, before the long download.
     return locate(model, revision, [*small_files, "model*.safetensors*"])
 
 
@@ -74,10 +74,12 @@ def load_planned(plan: EnginePlan) -> "Loaded":
     from render_serve.engine_worker.core.engine import TokenizerInfo
     from render_serve.engine_worker.core.loading import load_engine, weights_identity
     from render_serve.engine_worker.models.loader import load_config
+    from render_serve.engine_worker.models.peft import adapter_identity
     from render_serve.engine_worker.service.engine_process import Loaded
 
     options, rendering = gather(EngineOptions, plan.values), gather(RenderOptions, plan.values)
-    folder, text = fetch_weights(plan.model, rendering.revision), plan.tokenizer_json
+    folder = fetch_weights(plan.model, rendering.revision, options.lora_modules)
+    text = plan.tokenizer_json
     if plan.values.get("skip_tokenizer_init") and (path := folder / "tokenizer.json").is_file():
         text = path.read_text("utf-8", "replace")
     vocabulary = None if text is None else TokenizerInfo(text, plan.eos_token_ids)
@@ -89,21 +91,8 @@ def load_planned(plan: EnginePlan) -> "Loaded":
         cutter = load_cutter(folder, tower, plan.manifests, rendering.mm_processor_kwargs or {})
     engine = load_engine(folder, options, limit, vocabulary, cutter)
     weights = weights_identity(folder, engine.model.kernels.dtype, options.quantization)
-    return Loaded(engine, weights, {name: _identity(path) for name, path in options.lora_modules})
-
-
-def _identity(adapter: str) -> str:
-    """Equal wherever the same files lie. A path would not show that one was trained again."""
-    from xxhash import xxh3_128
-
-    from render_serve.render.loading.model_files import locate
-
-    digest, folder = xxh3_128(), locate(adapter, None, _ADAPTER_FILES)
-    for path in filter(Path.is_file, map(folder.joinpath, _ADAPTER_FILES)):
-        with path.open("rb") as file:
-            while data := file.read(1 << 20):
-                digest.update(data)
-    return digest.hexdigest()
+    adapters = {name: adapter_identity(path) for name, path in options.lora_modules}
+    return Loaded(engine, weights, adapters)
 
 
 @click.command("worker", cls=EngineCommand)

@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from xxhash import xxh3_128
 
 from render_serve.engine_worker.engine_options import LoraModule
 from render_serve.engine_worker.models.adapters import Adapter, Factors
@@ -23,8 +24,9 @@ MAX_RANK = 256
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_FILES = (_CONFIG, *_WEIGHTS)
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-_NAME = re.compile(r"[^\s,]{1,256}")  # Metrics list adapters with commas between them.
+_NAME = re.compile(r"[^\s,]{1,256}")  # Errors list the models with commas between them.
 
 _FOLLOWED = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
@@ -72,8 +74,18 @@ def read_adapters(modules: Sequence[LoraModule], config: ModelConfig) -> list[Ad
     return adapters
 
 
+def adapter_identity(path: str) -> str:
+    """Equal wherever the same files lie. A path would not show that one was trained again."""
+    digest, folder = xxh3_128(), locate(path, None, _FILES)
+    for name in filter(lambda name: (folder / name).is_file(), _FILES):
+        with (folder / name).open("rb") as file:
+            while data := file.read(1 << 20):
+                digest.update(data)
+    return digest.hexdigest()
+
+
 def _read(path: str, config: ModelConfig) -> dict[str, Factors]:
-    folder = locate(path, None, [_CONFIG, *_WEIGHTS])
+    folder = locate(path, None, _FILES)
     if not (file := folder / _CONFIG).exists():
         raise SetupError(f"{path} has no {_CONFIG}")
     settings = read_json(file)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from render_serve.cli import up, worker
+from render_serve.cli import bench, up, worker
 from render_serve.engine_worker.models.loader import random_model
 from render_serve.kernels.reference import TorchKernels
 from render_serve.protocol.errors import SetupError
@@ -44,12 +44,12 @@ async def test_an_adapters_blocks_are_named_and_truncated_apart_from_the_bases(s
     assert await cached() == {"acme": [["acme", "s"]]}
 
 
-@pytest.mark.parametrize("command", [worker.command, up.command])
+@pytest.mark.parametrize("command", [worker.command, up.command, bench.time_engine])
 @pytest.mark.parametrize(
     ("words", "variable"),
     [
         ("m --lora-modules a=x --lora-modules b=y=z", None),
-        ("m --lora-modules a=x b=y=z --port 1", None),
+        ("m --lora-modules a=x b=y=z --threads 1", None),
         ("--lora-modules=a=x b=y=z m", None),
         ("m", "a=x b=y=z"),
     ],
@@ -66,6 +66,25 @@ def test_several_adapters_can_be_named_in_each_way(command, words, variable, mon
 def test_an_adapter_cannot_have_the_models_name(command, words):
     with pytest.raises(SetupError, match="'a' is the model's own name"):
         CliRunner().invoke(command, f"{words} --lora-modules a=x", catch_exceptions=False)
+
+
+@pytest.mark.parametrize("command", [None, up.command, bench.time_engine])
+def test_a_bad_adapter_is_refused_before_the_weights_are_downloaded(command, tmp_path, monkeypatch):
+    def fetch(model, revision, patterns):
+        assert not any("safetensors" in pattern for pattern in patterns)
+        return tmp_path
+
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config()))
+    monkeypatch.setattr("render_serve.render.loading.hub.fetch", fetch)
+    monkeypatch.setattr(up, "configure_logging", lambda options: None)
+    words = ["owner/model", "--lora-modules", f"a={tmp_path}"]
+    words += ["--port", "0"] if command is up.command else []
+    values = (command or worker.command).make_context("", words).params
+    plan = worker.EnginePlan(
+        model="owner/model", values=values, manifests=(), tokenizer_json=None, eos_token_ids=()
+    )
+    with pytest.raises(SetupError, match="has no adapter_config"):
+        command.callback(**values) if command else worker.load_planned(plan)
 
 
 @pytest.fixture(scope="module")
