@@ -19,6 +19,11 @@ def upload(values: npt.NDArray[Any], device: torch.device) -> Tensor:
     return staged(values, device).to(device, non_blocking=True)
 
 
+def mark(device: torch.device) -> torch.cuda.Event | None:
+    """The end of all the work that is queued so far. Only a GPU has a queue."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+
 def download(tensor: Tensor) -> Callable[[], npt.NDArray[Any]]:
     """Starts a copy to the host. The result waits for it, and for no work that is queued later."""
     if not tensor.is_cuda:

@@ -29,7 +29,7 @@ from render_serve.engine_worker.models.model import Model
 from render_serve.engine_worker.sampling.grammar import Grammar, GrammarCompiler
 from render_serve.engine_worker.sampling.sampler import Draws, draw, score
 from render_serve.engine_worker.sampling.state import SamplingState
-from render_serve.kernels.transfers import upload
+from render_serve.kernels.transfers import mark, upload
 from render_serve.protocol.engine import FinishReason, PositionLogprobs, TokenDelta, TokenRequest
 from render_serve.protocol.errors import NotFound, RenderError, ServeError, Unavailable, refuse
 from render_serve.protocol.images import ImageSpan
@@ -39,9 +39,10 @@ logger = logging.getLogger(__name__)
 
 # Prompt logprobs are computed this many logits at a time, to bound their memory.
 _SCORED_LOGITS = 1 << 23
-# A step waits for late masks this long, or for half the time of its forward pass. After waiting
-# in vain, it does not wait for that sequence's next few tokens.
+# After its forward pass, a step waits for late masks this long, or for half the time of that pass.
+# After waiting in vain, it does not wait for that sequence's next few tokens.
 _GRACE_SECONDS = 0.005
+_POLL_SECONDS = 0.0005
 _GRACELESS_TOKENS = 16
 _IDLE_SECONDS = 0.25
 
@@ -63,6 +64,7 @@ class _Pass(NamedTuple):
 
     chunks: list[Chunk]
     hidden: Tensor
+    end: torch.cuda.Event | None
 
 
 class _Drawn(NamedTuple):
@@ -238,10 +240,10 @@ class Engine:
         timer = self.scheduler.timer
         work = timer.measure(chunks) if timer else (0.0, 0.0)
         began = self._clock()
-        forward = _Pass(chunks, self._forward(chunks))
+        forward = self._launch(chunks)
         forward_seconds = self._clock() - began
         self.scheduler.complete(chunks)
-        _wait_for_masks(chunks, max(_GRACE_SECONDS, forward_seconds / 2))
+        _wait_for_masks(forward, max(_GRACE_SECONDS, forward_seconds / 2))
         began = self._clock()
         if drawn := self._draw(forward, outputs):
             self._collect(drawn, outputs)
@@ -256,21 +258,23 @@ class Engine:
         token before, and masks are computed while the pass runs.
         """
         drawn = None
-        if self._launched:
-            _wait_for_masks(self._launched.chunks, _GRACE_SECONDS)
-            drawn = self._draw(self._launched, outputs)
+        if last := self._launched:
+            _wait_for_masks(last, _GRACE_SECONDS)
+            drawn = self._draw(last, outputs)
         chunks = self.scheduler.plan()
         tokens = drawn.draws.tokens if drawn else None
-        self._launched = _Pass(chunks, self._forward(chunks, tokens)) if chunks else None
+        self._launched = self._launch(chunks, tokens) if chunks else None
         if drawn:
             self._collect(drawn, outputs)
+        elif last and last.end:  # Or a long prompt would be queued whole, ahead of all else.
+            last.end.synchronize()
         self.scheduler.complete(chunks)  # Only now are the tokens of full blocks known.
         _ask_for_masks(chunks)
         return chunks
 
     def _draw(self, forward: _Pass, outputs: list[Output]) -> _Drawn | None:
         """Scores prompts, and starts on a token for each job at its end that has its mask."""
-        chunks, hidden = forward
+        chunks, hidden, _ = forward
         ready, rows, kept, row = [], [], [], 0
         for job, start, end in chunks:
             row += end - start
@@ -327,7 +331,10 @@ class Engine:
         logger.error("A sequence has failed, as %s", cause)
         return Output(job, Unavailable(cause))
 
-    def _forward(self, chunks: list[Chunk], drawn: Tensor | None = None) -> Tensor:
+    def _launch(self, chunks: list[Chunk], drawn: Tensor | None = None) -> _Pass:
+        return _Pass(chunks, self._forward(chunks, drawn), mark(self.model.kernels.device))
+
+    def _forward(self, chunks: list[Chunk], drawn: Tensor | None) -> Tensor:
         if not (chunks := [chunk for chunk in chunks if chunk.start < chunk.end]):
             return torch.empty(0)
         host = lay_out(chunks, self.pool)
@@ -392,8 +399,12 @@ def _ask_for_masks(chunks: list[Chunk]) -> None:
         grammar.ask()
 
 
-def _wait_for_masks(chunks: list[Chunk], seconds: float) -> None:
-    jobs = _constrained(chunks)
+def _wait_for_masks(forward: _Pass, seconds: float) -> None:
+    """No mask is late while a GPU is still running the pass."""
+    jobs = _constrained(forward.chunks)
+    masks = {grammar.ask() for _, grammar in jobs}
+    while masks and forward.end and not forward.end.query():
+        masks = wait(masks, _POLL_SECONDS).not_done
     if due := [grammar.ask() for job, grammar in jobs if len(job.table.tokens) >= job.grace_from]:
         wait(due, seconds)
 

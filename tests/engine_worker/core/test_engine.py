@@ -2,6 +2,7 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -149,6 +150,19 @@ def test_an_overlapped_step_launches_the_next_pass_before_it_reads_its_tokens(mo
     monkeypatch.setattr(core, "draw", drawing)
     run(engine, request([5, 6], max_tokens=3, ignore_eos=True))
     assert order == ["pass", "pass", "read", "pass", "read", "read"]
+
+
+def test_a_long_prompt_is_queued_no_more_than_one_pass_ahead(monkeypatch):
+    engine, order = tiny_engine(max_num_batched_tokens=4), []
+    engine.overlap = True
+
+    def mark(device):
+        order.append(name := f"pass {sum(x.startswith('pass') for x in order)}")
+        return mock.Mock(synchronize=lambda: order.append(f"wait for {name}"))
+
+    monkeypatch.setattr(core, "mark", mark)
+    run(engine, request(range(10, 22), max_tokens=1))
+    assert order == ["pass 0", "pass 1", "wait for pass 0", "pass 2", "wait for pass 1"]
 
 
 def test_a_sequence_that_ends_under_a_launched_pass_leaves_the_others_as_they_were(alone):

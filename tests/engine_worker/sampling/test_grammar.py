@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import pytest
 from tokenizers import Tokenizer
@@ -74,6 +75,18 @@ def test_overlapped_steps_give_the_same_constrained_tokens(engine, monkeypatch, 
     if late:  # No step waits, so sequences sit out and come back.
         monkeypatch.setattr("render_serve.engine_worker.core.engine._GRACE_SECONDS", 0)
     assert [result.tokens for result in run(engine, *requests)] == wanted
+
+
+def test_no_mask_is_late_while_the_gpu_is_still_running_the_pass(engine, monkeypatch):
+    running = mock.Mock(query=lambda: False)
+    monkeypatch.setattr("render_serve.engine_worker.core.engine.mark", lambda device: running)
+    monkeypatch.setattr("render_serve.engine_worker.core.engine._GRACE_SECONDS", 0)
+    monkeypatch.setattr(engine, "overlap", True)
+    engine.add(constrained({"max_tokens": 20}, regex="[a-c]{500}"))
+    counts = []
+    while engine.busy:
+        counts.append(len(engine.step()))
+    assert counts == [0, *[1] * 20]
 
 
 def test_json_may_be_compact_spaced_or_indented_but_not_endless_space(engine, tokenizer):
