@@ -64,7 +64,9 @@ class TorchKernels(Kernels):
             return out
         for adapter in set(adapters.tolist()) - {-1}:
             rows = adapters == adapter
-            parts = zip(lora.down[adapter], lora.up[adapter].split_with_sizes(lora.sizes), strict=True)
+            parts = zip(
+                lora.down[adapter], lora.up[adapter].split_with_sizes(lora.sizes), strict=True
+            )
             out[rows] += torch.cat([F.linear(F.linear(x[rows], a), b) for a, b in parts], 1)
         return out
 

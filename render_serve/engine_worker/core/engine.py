@@ -203,11 +203,13 @@ class Engine:
             with torch.inference_mode():
                 chunks = self._run_ahead(outputs) if self.overlap else self._run(outputs)
                 encoded = self.encoder and self._encode(self.encoder, outputs)
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            cause = f"a step ran out of memory on {self.model.kernels.device}"
-            raise StepOutOfMemory(f"{cause}: {self._remedy}") from error
+            device, advice = self.model.kernels.device, self._remedy
+            if isinstance(error, MemoryError) and device.type != "cpu":
+                device, advice = torch.device("cpu"), "give the worker more of the host's memory"
+            raise StepOutOfMemory(f"a step ran out of memory on {device}: {advice}") from error
         if not (chunks or encoded or outputs) and self.scheduler.running:
             self._woken.wait(_IDLE_SECONDS)
             self._woken.clear()

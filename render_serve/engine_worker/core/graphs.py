@@ -1,5 +1,6 @@
 """Steps as CUDA graphs: one for each of a few sizes, padded up to fit."""
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from render_serve.engine_worker.core.batching import HostBatch, Inputs, Shape, blank_grid, move
 from render_serve.engine_worker.models.model import Model
-from render_serve.kernels.interface import KVCache
+from render_serve.kernels.interface import Batch, KVCache
 
 Step: TypeAlias = Callable[[], Tensor]
 Capture: TypeAlias = Callable[[Step], Step]
@@ -34,8 +35,12 @@ def cuda_capture() -> Capture:
             step()
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=stream):
-            result = step()
+        gc.disable()  # A collection could free an old graph or kernel, which ends a capture.
+        try:
+            with torch.cuda.graph(graph, pool=pool, stream=stream):
+                result = step()
+        finally:
+            gc.enable()
 
         def replay() -> Tensor:
             graph.replay()
@@ -69,13 +74,21 @@ class StepGraphs:
         self._graphs: dict[Shape, tuple[Tensor, Step]] = {}
         shapes = {Shape(size, size, decoding=True) for size in self.decode_sizes}
         shapes |= {self._mixed(size, count) for size in self.mixed_sizes for count in (1, seats)}
+        # Results of their own would hold twenty times the memory.
+        hidden = torch.empty(
+            (max(shapes).tokens, model.config.hidden_size), dtype=model.kernels.dtype, device=device
+        )
+
+        def step(token_ids: Tensor, batch: Batch) -> Tensor:
+            return hidden[: len(token_ids)].copy_(model.forward(token_ids, batch, caches))
+
         for shape in sorted(shapes, reverse=True):  # The smaller then fit in the first's memory.
             grid, count = torch.from_numpy(blank_grid(shape)).to(device), shape.sequences
             windows = None if self._window_tables is None else self._window_tables[:count]
             token_ids, batch = Inputs(grid, self._tables[:count], windows).batch(
                 shape, bool(model.adapters), 1 if shape.decoding else shape.tokens, max_model_len
             )
-            self._graphs[shape] = grid, capture(partial(model.forward, token_ids, batch, caches))
+            self._graphs[shape] = grid, capture(partial(step, token_ids, batch))
 
     def run(self, host: HostBatch, drawn: Tensor | None) -> Tensor | None:
         """None if no graph is large enough."""

@@ -22,6 +22,7 @@ from render_serve.engine_worker.core.pictures import AT_ONCE, Pictures, Pixels
 from render_serve.engine_worker.core.sizing import TILE_CACHE_BYTES
 from render_serve.engine_worker.models.model import Model
 from render_serve.engine_worker.models.vision import Encoding
+from render_serve.kernels.transfers import upload
 from render_serve.protocol.errors import ServeError, Unavailable
 
 logger = logging.getLogger(__name__)
@@ -146,7 +147,7 @@ class ImageEncoder:
         if (found := self._next()) is None:
             return None
         tile, pixels = found
-        moved = torch.from_numpy(pixels[tile.key[1]]).to(self._scale.device, non_blocking=True)
+        moved = upload(pixels[tile.key[1]], self._scale.device)
         return tile.key, self._tower.encode(torch.addcmul(self._shift, moved, self._scale))
 
     def _keep(self, key: TileKey, embeddings: Tensor) -> None:

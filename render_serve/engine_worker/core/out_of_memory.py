@@ -5,7 +5,13 @@ import torch
 from render_serve.engine_worker.engine_options import EngineOptions
 
 # Only torch's GPU allocator has a type of its own. These come from the driver, cuBLAS and the host.
-_SIGNS = ("out of memory", "_ALLOC_FAILED", "allocate memory", "not enough memory")
+_SIGNS = (
+    "out of memory",
+    "_ALLOC_FAILED",
+    "CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate",
+    "allocate memory",
+    "not enough memory",
+)
 
 
 class StepOutOfMemory(MemoryError):

@@ -1,3 +1,4 @@
+import gc
 import random
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import torch
 
 from render_serve.engine_worker.core import engine as core
 from render_serve.engine_worker.core.batching import lay_out, to_device
+from render_serve.engine_worker.core.graphs import StepGraphs, cuda_capture
+from render_serve.engine_worker.core.out_of_memory import StepOutOfMemory
 from render_serve.engine_worker.core.sizing import warm_up
 from render_serve.engine_worker.models.loader import random_model
 from render_serve.kernels.batches import make_batch
@@ -135,6 +138,35 @@ def test_decode_and_mixed_steps_are_padded_to_a_graph_and_a_long_prompt_is_not(a
     replays.clear()
     run(engine, request([7] * 1025, max_tokens=2, ignore_eos=True))
     assert replays == [1]
+
+
+def test_all_graphs_leave_their_results_in_one_tensor():
+    engine, results = tiny_engine(), []
+    with torch.inference_mode():
+        StepGraphs(engine.model, engine.caches, 2, 32, 64, lambda step: results.append(step()))
+    assert sorted(map(len, results)) == [1, 2, 16, 32]
+    assert len({result.data_ptr() for result in results}) == 1
+
+
+def test_nothing_is_collected_during_a_capture():
+    collecting = []
+    with mock.patch.object(torch, "cuda", mock.MagicMock()):
+        cuda_capture()(lambda: collecting.append(gc.isenabled()))
+    assert [*collecting, gc.isenabled()] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError("the cpu kernels ran out of memory"),
+        RuntimeError("CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_a_lack_of_memory_in_a_step_names_the_flag(monkeypatch, error):
+    engine = tiny_engine()
+    monkeypatch.setattr(engine.model, "forward", mock.Mock(side_effect=error))
+    with pytest.raises(StepOutOfMemory, match="on cpu: lower --kv-cache-memory-bytes"):
+        run(engine, request([5]))
 
 
 def test_an_overlapped_step_launches_the_next_pass_before_it_reads_its_tokens(monkeypatch):
