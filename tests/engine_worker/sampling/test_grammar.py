@@ -160,7 +160,8 @@ def test_an_invalid_constraint_is_refused_before_generation(engine, constraint):
     assert not engine.busy
 
 
-def test_a_grammar_that_fails_later_ends_its_own_sequence_only(engine):
+def test_a_grammar_that_fails_later_ends_its_own_sequence_only(engine, monkeypatch):
+    monkeypatch.setattr("render_serve.engine_worker.core.engine._GRACE_SECONDS", 60)
     stuck, free = constrained(choice=("a b c d",)), request([5, 6])
     job = engine.add(stuck)
     engine.step()
