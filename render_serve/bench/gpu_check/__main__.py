@@ -3,10 +3,12 @@
 import argparse
 import faulthandler
 import gc
+import math
 import os
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from itertools import islice
 
@@ -26,14 +28,18 @@ def main() -> int:
     )
     parser.add_argument("--only", choices=PARTS, action="append", help="run this part; repeatable")
     parser.add_argument(
-        "--seconds", type=float, default=400, help="start nothing after this long (default: 400)"
+        "--seconds", type=float, help="start nothing after this long (default: 400 on a GPU)"
     )
     # After a restart: the cases done, the failures, and the seconds spent.
     parser.add_argument("--resume", type=int, nargs=3, default=(0, 0, 0), help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     skipped, failures, spent = arguments.resume
+    if arguments.seconds is None:
+        arguments.seconds = math.inf if arguments.dry_run else 400
     if arguments.dry_run:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+        # It computes in NumPy, which remarks on the NaN and infinity in masked lanes and padding.
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module=r"triton\.runtime")
         device, name = torch.device("cpu"), "the interpreter: its times mean nothing"
     elif torch.cuda.is_available():
         device, name = torch.device("cuda", 0), torch.cuda.get_device_name(0)

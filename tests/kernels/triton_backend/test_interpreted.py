@@ -16,7 +16,6 @@ pytest.importorskip("triton")
 
 CPU = torch.device("cpu")
 QUICK = ("kernels", "engine")
-ENDLESS = ("--dry-run", "--seconds=inf")  # A loaded machine must not skip cases.
 MAIN = 'import runpy; runpy.run_module("render_serve.bench.gpu_check", run_name="__main__")'
 # The command promises to need none of these.
 BARE_HOST = f"""
@@ -36,12 +35,16 @@ def gpu_check(*args, script=BARE_HOST):
 
 @pytest.fixture(scope="module")
 def dry_run():
-    return gpu_check(*ENDLESS, *(f"--only={part}" for part in QUICK))
+    return gpu_check("--dry-run", *(f"--only={part}" for part in QUICK))
 
 
 @pytest.mark.parametrize("label", [label for label, _ in cases_of(QUICK, CPU)])
 def test_triton_agrees_with_the_reference(dry_run, label):
     assert f"ok    {label}: " in dry_run.stdout, dry_run.stdout + dry_run.stderr
+
+
+def test_the_dry_run_prints_no_warning_of_the_interpreters(dry_run):
+    assert "RuntimeWarning" not in dry_run.stderr
 
 
 def test_an_agents_step_has_work_for_every_processor(dry_run):
@@ -62,7 +65,7 @@ def test_attention_agrees_on_random_batches():
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_every_other_part_runs_too():
-    done = gpu_check(*ENDLESS, *(f"--only={part}" for part in PARTS if part not in QUICK))
+    done = gpu_check("--dry-run", *(f"--only={part}" for part in PARTS if part not in QUICK))
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ok    engine, FP8 and adapters: 3 of 3 replies" in done.stdout
     assert "decode, batch 1, top-p" in done.stdout
