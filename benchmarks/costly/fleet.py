@@ -29,6 +29,22 @@ class Outcome(NamedTuple):
     silence_s: float  # The bystander's longest wait for a token.
 
 
+class Process(NamedTuple):
+    pid: int
+
+    def memory(self, name):
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition(f"{name}:")[2].split()[0]) << 10
+
+    def reset_peak(self):
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
+        return self.memory("VmRSS")
+
+    def cap(self):
+        limit = self.memory("VmData") + HEADROOM
+        resource.prlimit(self.pid, resource.RLIMIT_DATA, (limit, limit))
+
+
 class Server:
     def __init__(self, log, *args):
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -49,8 +65,11 @@ class Server:
         while self.process.poll() is None:
             with contextlib.suppress(OSError):
                 if self.get("/ready")[0] == 200:
-                    cap = self.memory("VmData") + HEADROOM
-                    self.process.rlimit(resource.RLIMIT_DATA, (cap, cap))
+                    # A worker's engine is its child. Grammar processes have limits of their own.
+                    family = [self.process, *self.process.children()]
+                    self.processes = [Process(one.pid) for one in family]
+                    for one in self.processes:
+                        one.cap()
                     return
             time.sleep(0.2)
         sys.exit("a server did not start: see --log")
@@ -61,12 +80,7 @@ class Server:
         self.process.wait()
 
     def memory(self, name):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.partition(f"{name}:")[2].split()[0]) << 10
-
-    def reset_peak(self):
-        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
-        return self.memory("VmRSS")
+        return sum(one.memory(name) for one in self.processes)
 
     def cpu_s(self):
         return time.clock_gettime(~self.process.pid << 3 | 2)  # Linux's clock for one process.
@@ -107,7 +121,8 @@ class Fleet(contextlib.ExitStack):
         for token in (5, 6):  # The KV cache's pages become resident when they are first written.
             body = json.dumps({"prompt": [token] * 6000, "max_tokens": 1})
             _post(self.worker, "/v1/completions", body, 600)
-        self._start_size = {one: one.memory("VmRSS") for one in self.servers.values()}
+        processes = [*self.router.processes, *self.worker.processes]
+        self._start_size = {one: one.memory("VmRSS") for one in processes}
         self._bystander = Bystander(self.router)
 
     def _start(self, log, *args):
@@ -121,7 +136,7 @@ class Fleet(contextlib.ExitStack):
         if len(self._bystander.times) > _STREAM_TOKENS // 6:
             self._bystander.leaving = True
             self._bystander = Bystander(self.router)
-        before = {one: one.reset_peak() for one in self.servers.values()}
+        before = {one: one.reset_peak() for one in self._start_size}
         cpu_s, started = self.router.cpu_s(), time.monotonic()
         status, error = _post(server, path, data, patience_s)
         cpu_s = self.router.cpu_s() - cpu_s
