@@ -62,6 +62,7 @@ class Host:
         self._tasks: set[asyncio.Task[None]] = set()
         self._admitting = asyncio.Lock()
         self._checking = asyncio.Lock()
+        self._sending = asyncio.Lock()
         self._unrested_seconds = 0.0
 
     def run(self) -> None:
@@ -174,9 +175,10 @@ class Host:
 
     async def _send_blocks(self, number: int, entries: list[CachedBlock]) -> None:
         start = 0
-        while start < len(entries):
-            if not self._channel.backlog:  # Or the steps' reports would queue behind the pieces.
-                piece = entries[start : (start := start + _SNAPSHOT_BLOCKS)]
-                self._channel.send(Answer(number, list(map(as_block, piece)), last=False))
-            await asyncio.sleep(_SNAPSHOT_REST_SECONDS)
-        self._channel.send(Answer(number, [], last=True))
+        async with self._sending:  # Or the other side would hold a copy of the cache for each.
+            while start < len(entries):
+                if not self._channel.backlog:  # Or the steps' reports would queue behind pieces.
+                    piece = entries[start : (start := start + _SNAPSHOT_BLOCKS)]
+                    self._channel.send(Answer(number, list(map(as_block, piece)), last=False))
+                await asyncio.sleep(_SNAPSHOT_REST_SECONDS)
+            self._channel.send(Answer(number, [], last=True))

@@ -183,6 +183,20 @@ async def test_a_snapshot_in_pieces_is_of_one_moment(start, monkeypatch):
     assert pieces == whole != await worker.snapshot()
 
 
+async def test_snapshots_are_sent_one_after_another(start, monkeypatch):
+    worker, held = await start(tiny_engine(14)), []
+    await generate(worker, request(range(10, 50), max_tokens=1))
+    monkeypatch.setattr(host, "_SNAPSHOT_BLOCKS", 1)
+
+    def note(future, error):
+        held.append(sum(len(question.blocks) for question in worker._questions.values()))
+        future.set_result(error)
+
+    monkeypatch.setattr("render_serve.engine_worker.service.worker._resolve", note)
+    first, *others = await asyncio.gather(*(worker.snapshot() for _ in range(3)))
+    assert (held, others) == ([0, 0, 0], [first, first])
+
+
 async def test_a_schema_too_deep_to_send_is_a_400(start):
     worker, schema = await start(tiny_engine()), {}
     for _ in range(20_000):
