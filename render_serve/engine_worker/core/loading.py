@@ -14,6 +14,7 @@ from xxhash import xxh3_128
 from render_serve.engine_worker.core.engine import Engine, TokenizerInfo
 from render_serve.engine_worker.core.out_of_memory import is_out_of_memory, remedy
 from render_serve.engine_worker.core.pictures import Cutter
+from render_serve.engine_worker.core.sliding_pool import SlidingPool
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.loader import load_config, load_model
 from render_serve.kernels.interface import Kernels, KernelsUnavailable
@@ -83,9 +84,12 @@ def load_engine(
     if max_model_len is not None and limit < max_model_len:
         cause = "the KV cache" if limit < config.max_model_len else "the model's context"
         raise SetupError(f"--max-model-len is {max_model_len}, but {cause} holds {limit} tokens")
+    blocks = pool.num_blocks
+    if isinstance(pool, SlidingPool) and all(cache.slides for cache in engine.caches):
+        blocks = pool.num_pages  # The other blocks have no memory.
     logger.info(
         "The KV cache holds %d tokens in %.0f MiB",
-        pool.num_blocks * pool.block_size,
+        blocks * pool.block_size,
         sum(cache.keys.nbytes + cache.values.nbytes for cache in engine.caches) / (1 << 20),
     )
     if limit < config.max_model_len:

@@ -33,7 +33,7 @@ def test_the_context_is_cut_to_the_cache_with_a_warning(folder, caplog):
 def test_the_log_gives_the_real_size_of_a_cache_that_slides(tmp_path, caplog):
     caplog.set_level("INFO")
     load_engine(write_checkpoint(tmp_path, "mistral"), options(kv_cache_memory_bytes=2 << 20))
-    assert "tokens in 2 MiB" in caplog.text
+    assert f"holds {(2 << 20) // BLOCK * 16} tokens in 2 MiB" in caplog.text
 
 
 @pytest.mark.parametrize(
