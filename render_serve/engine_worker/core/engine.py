@@ -405,7 +405,7 @@ def _wait_for_masks(forward: _Pass, seconds: float) -> None:
     """No mask is late while a GPU is still running the pass."""
     jobs = _constrained(forward.chunks)
     masks = {grammar.ask() for _, grammar in jobs}
-    while masks and forward.end and not forward.end.query():
+    while masks and forward.end and not forward.end.query():  # type: ignore[no-untyped-call]
         masks = wait(masks, _POLL_SECONDS).not_done
     if due := [grammar.ask() for job, grammar in jobs if len(job.table.tokens) >= job.grace_from]:
         wait(due, seconds)
