@@ -62,7 +62,8 @@ def test_throughput_command_switches_text_on_and_off(tmp_path):
     assert bare["output_tokens"] == text["output_tokens"] == 6
     for key in ("tokenize_seconds", "detokenize_seconds", "output_characters"):
         assert bare[key] == 0 < text[key]
-    table = bench(*command, "--output-len=1")
+    table = bench(*command, "--output-len=1", "--quantization=fp8")
+    assert ("with FP8 weights" in table, bare["fp8"]) == (True, False)
     assert "16 tokens in and 2 out" in table
     assert "decode" not in table
 
