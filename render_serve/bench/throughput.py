@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 
@@ -63,8 +64,13 @@ def measure(
     if renderer and texts:
         prompts = [renderer.encoder.encode(text).ids[: options.input_len] for text in texts]
     tokenize_seconds = clock() - began if texts else 0.0
+    adapters = cycle(engine.model.adapters)
     prompting = {
-        engine.add(TokenRequest(request_id=str(i), token_ids=prompt, sampling=sampling))
+        engine.add(
+            TokenRequest(
+                request_id=str(i), token_ids=prompt, sampling=sampling, adapter=next(adapters, None)
+            )
+        )
         for i, prompt in enumerate(prompts)
     }
     generated = decoded = characters = 0

@@ -28,6 +28,14 @@ def engine():
     return Engine(model, EngineOptions(kv_cache_memory_bytes=1 << 20, max_num_batched_tokens=20))
 
 
+def test_prompts_take_the_adapters_in_turn():
+    kernels = TorchKernels(torch.device("cpu"), torch.float32)
+    model = random_model(tiny_config(), kernels, adapters={"a": 2, "b": 2})
+    engine = Engine(model, EngineOptions(kv_cache_memory_bytes=1 << 20))
+    measure(engine, ThroughputOptions(num_prompts=3, input_len=16, output_len=1), None, 0)
+    assert [block.adapter for block in engine.pool.cached()] == ["a", "b", "a"]
+
+
 @pytest.mark.parametrize(
     ("seats", "length", "seconds", "rates"),
     [(2, 10, 5, (20, 2)), (1, 10, 10, (10, 1)), (1, 30, 12, (15, 1))],
