@@ -11,7 +11,8 @@ def pool_faults(pool, tables):
         yield from _page_faults(pool, tables)
     if pool._holders != [held[block] for block in range(pool.num_blocks)]:
         yield "holder counts differ from the tables"
-    if sorted([*held, *pool._empty, *pool._idle]) != list(range(pool.num_blocks)):
+    pages = pool.pages[list(pool._readers)] if getattr(pool, "_shared", False) else ()
+    if sorted([*held, *pool._empty, *pool._idle, *pages]) != list(range(pool.num_blocks)):
         yield "a block is lost, or is in two states"
     if pool._by_block.keys() - held.keys() != pool._idle.keys():
         yield "the idle blocks are not the cached blocks that nobody holds"
@@ -30,7 +31,8 @@ def _page_faults(pool, tables):
         yield "reader counts differ from the tables"
     if sorted([*read, *pool._passed, *pool._kept]) != sorted(pool._readers):
         yield "a page is neither read nor idle, or is both"
-    if sorted([*pool._free, *pool.pages[list(pool._readers)]]) != list(range(pool.num_pages)):
+    pages = sorted([*pool._free, *pool.pages[list(pool._readers)]])
+    if not pool._shared and pages != list(range(pool.num_pages)):
         yield "a page is lost, or belongs to two blocks"
     if any(block not in pool._by_block for block in (*pool._passed, *pool._kept)):
         yield "an idle page has no cached block"

@@ -141,7 +141,7 @@ class BlockPool:
             return False
         for _ in range(missing):
             if not self._empty:
-                self._evict(self._by_block[next(iter(self._idle))])
+                self._make_room()
             block = self._empty.pop()
             self._holders[block] = 1
             table.blocks.append(block)
@@ -265,6 +265,9 @@ class BlockPool:
             entry.parent.children.add(entry)
         if self.events is not None:
             self.events.append(CacheEvent(True, entry))
+
+    def _make_room(self) -> None:
+        self._evict(self._by_block[next(iter(self._idle))])
 
     def _evict(self, entry: CachedBlock) -> None:
         del self._by_hash[entry.hash], self._by_block[entry.block], self._idle[entry.block]

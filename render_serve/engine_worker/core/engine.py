@@ -100,10 +100,10 @@ class Engine:
         limits = limits_for(seqs, options.max_grammar_memory)
         self.grammars = vocabulary and _open_grammars(vocabulary, size, self._eos_token_ids, limits)
         with torch.inference_mode():
-            blocks, pages = size_cache(model, options, tokens, seqs)
-            self.caches = new_caches(model, blocks, options.block_size, pages)
+            blocks, longest, window, pages = size_cache(model, options, tokens, seqs)
+            self.caches = new_caches(model, pages or blocks, options.block_size, bool(window))
             # A sequence that is alone must always fit, or preemption could never end.
-            self.max_model_len = min(model.config.max_model_len, blocks * options.block_size)
+            self.max_model_len = min(model.config.max_model_len, longest * options.block_size)
             self.graphs: StepGraphs | None = None
             if on_gpu and model.kernels.name == "triton":
                 warm_up(model, self.caches, tokens)
@@ -112,8 +112,7 @@ class Engine:
                         model, self.caches, seqs, tokens, self.max_model_len, cuda_capture()
                     )
         shape = (blocks, options.block_size, options.enable_prefix_caching)
-        window = max(window or 0 for window in model.config.windows)
-        self.pool = SlidingPool(*shape, pages, window) if pages else BlockPool(*shape)
+        self.pool = SlidingPool(*shape, window, pages) if window else BlockPool(*shape)
         # On a CPU there is nothing to overlap with, and tokens would only come a step later.
         self.overlap = on_gpu and options.async_scheduling
         self._launched: _Pass | None = None

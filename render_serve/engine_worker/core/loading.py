@@ -14,6 +14,7 @@ from xxhash import xxh3_128
 from render_serve.engine_worker.core.engine import Engine, TokenizerInfo
 from render_serve.engine_worker.core.out_of_memory import is_out_of_memory, remedy
 from render_serve.engine_worker.core.pictures import Cutter
+from render_serve.engine_worker.core.sizing import cache_bytes
 from render_serve.engine_worker.core.sliding_pool import SlidingPool
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.models.loader import load_config, load_model
@@ -84,13 +85,12 @@ def load_engine(
     if max_model_len is not None and limit < max_model_len:
         cause = "the KV cache" if limit < config.max_model_len else "the model's context"
         raise SetupError(f"--max-model-len is {max_model_len}, but {cause} holds {limit} tokens")
-    blocks = pool.num_blocks
-    if isinstance(pool, SlidingPool) and all(cache.slides for cache in engine.caches):
-        blocks = pool.num_pages  # The other blocks have no memory.
+    # If every layer slides, only pages have memory. Otherwise there are as many as blocks.
+    blocks = pool.num_pages if isinstance(pool, SlidingPool) else pool.num_blocks
     logger.info(
         "The KV cache holds %d tokens in %.0f MiB",
         blocks * pool.block_size,
-        sum(cache.keys.nbytes + cache.values.nbytes for cache in engine.caches) / (1 << 20),
+        cache_bytes(engine.caches) / (1 << 20),
     )
     if limit < config.max_model_len:
         logger.warning(

@@ -21,13 +21,13 @@ TILE_CACHE_BYTES = 64 << 20  # For the embeddings of images.
 _CPU_CACHE_BYTES = 2 << 30
 # For CUDA graphs, cuBLAS workspaces, kernels that load later, and fragmentation.
 _GPU_RESERVE_BYTES = 1 << 30
-# Beside full layers, sliding ones get a page for this many blocks, to keep idle prompts' windows.
-_BLOCKS_FOR_A_PAGE = 8
 
 
 class CacheSize(NamedTuple):
     blocks: int
-    pages: int = 0  # The sliding layers' blocks. 0: they keep all, as the other layers do.
+    longest: int  # The blocks of a sequence that is alone.
+    window: int = 0  # 0: sliding layers keep every block, as the others do.
+    own_pages: int = 0  # Set if every layer slides. Blocks then take no memory.
 
 
 def block_bytes(model: Model, block_size: int) -> int:
@@ -36,15 +36,21 @@ def block_bytes(model: Model, block_size: int) -> int:
     return elements * model.kernels.dtype.itemsize
 
 
-def new_caches(model: Model, num_blocks: int, block_size: int, pages: int = 0) -> list[KVCache]:
+def cache_bytes(caches: Sequence[KVCache]) -> int:
+    """Memory that two layers share counts once."""
+    return sum({id(part): part.nbytes for x in caches for part in (x.keys, x.values)}.values())
+
+
+def new_caches(
+    model: Model, num_blocks: int, block_size: int, sliding: bool = False
+) -> list[KVCache]:
+    """With `sliding`, each sliding layer shares its memory with a full one, if there are any."""
     config = model.config
-
-    def new(slides: bool) -> KVCache:
-        count = pages if slides else num_blocks
-        cache = model.kernels.new_cache(count, block_size, config.num_kv_heads, config.head_dim)
-        return cache._replace(slides=slides)
-
-    return [new(bool(pages and window)) for window in config.windows]
+    kinds = [sliding and bool(window) for window in config.windows]
+    shape = (num_blocks, block_size, config.num_kv_heads, config.head_dim)
+    memory = [model.kernels.new_cache(*shape) for _ in range(max(map(kinds.count, (True, False))))]
+    unused = {True: iter(memory), False: iter(memory)}
+    return [next(unused[slides])._replace(slides=slides) for slides in kinds]
 
 
 def size_cache(model: Model, options: EngineOptions, tokens: int, seqs: int) -> CacheSize:
@@ -57,26 +63,24 @@ def size_cache(model: Model, options: EngineOptions, tokens: int, seqs: int) -> 
     each = block_bytes(model, options.block_size)
     if size < each:
         raise SetupError(f"there is no room for one KV block of {each} bytes: raise {cause}")
-    most = (2**31 - 1) // options.block_size  # Slots are int32.
-    blocks, pages = _divide(size // each, model.config, options.block_size, tokens, seqs)
-    return CacheSize(min(blocks, most), min(pages, most))
+    return _divide(size // each, model.config, options.block_size)
 
 
-def _divide(room: int, config: ModelConfig, block_size: int, tokens: int, seqs: int) -> CacheSize:
-    """Gives the other layers what sliding ones save, out of `room` blocks in every layer."""
+def _divide(room: int, config: ModelConfig, block_size: int) -> CacheSize:
+    """What fits in the memory of `room` blocks in every layer."""
+    most = (2**31 - 1) // block_size  # Slots are int32.
     windows = [window for window in config.windows if window]
-    window, full = max(windows, default=0), config.num_layers - len(windows)
-    span = window_pages(window, block_size)
-    if not 0 < window < config.max_model_len or room < span:
-        return CacheSize(room)
-    if not full:  # A block without its page takes no memory.
-        return CacheSize(room * -(-config.max_model_len // window), room)
-    total = room * config.num_layers
-    running = seqs * span + -(-tokens // block_size)
-    pages = max(running, total // (full * _BLOCKS_FOR_A_PAGE + len(windows)))
-    if pages >= room:  # Fewer pages would let fewer short sequences run.
-        return CacheSize(room)
-    return CacheSize((total - pages * len(windows)) // full, pages)
+    window = max(windows, default=0)
+    span, room = window_pages(window, block_size), min(room, most)
+    if 0 < window < config.max_model_len and span <= room:
+        if len(windows) == config.num_layers:
+            blocks = min(room * -(-config.max_model_len // window), most)
+            return CacheSize(blocks, blocks, window, room)
+        # With any other mix of layers, pairs would leave memory unused.
+        if 2 * len(windows) == config.num_layers:
+            blocks = min(2 * room, most)
+            return CacheSize(blocks, blocks - span, window)
+    return CacheSize(room, room)
 
 
 def _host_room(wanted: int | None) -> int:

@@ -1,8 +1,8 @@
-"""The block pool of a model whose sliding-window layers have a smaller cache of their own.
+"""The block pool of a model whose sliding-window layers keep only their window.
 
-A block of tokens has a page in that cache from when it is written until no window covers it. The
-page then stays for as long as there is room, since a prefix is a hit only if its last window is
-there. The windows where a later prompt is likely to go on are the last to go: at a sequence's
+A block of tokens has a page for those layers from when it is written until no window covers it.
+The page then stays for as long as there is room, since a prefix is a hit only if its last window
+is there. The windows where a later prompt is likely to go on are the last to go: at a sequence's
 end, at its prompt's end, and where prompts part.
 """
 
@@ -20,22 +20,29 @@ def window_pages(window: int, block_size: int) -> int:
 
 class SlidingPool(BlockPool):
     def __init__(
-        self, num_blocks: int, block_size: int, caching: bool, num_pages: int, window: int
+        self, num_blocks: int, block_size: int, caching: bool, window: int, own_pages: int = 0
     ) -> None:
+        """Without `own_pages`, a page takes the place of a block, so traffic decides the split."""
         super().__init__(num_blocks, block_size, caching)
-        self.num_pages = num_pages
+        self.num_pages = own_pages or num_blocks
         self.pages = self._pages = np.zeros(num_blocks, np.int32)
+        self._shared = not own_pages
         self._window = window
         self._span = window_pages(window, block_size)
         self._readers: dict[int, int] = {}  # For each block that has a page.
-        self._free = list(reversed(range(num_pages)))
+        self._free = self._empty if self._shared else list(reversed(range(own_pages)))
         # Blocks whose page nobody reads, oldest first.
         self._passed: OrderedDict[int, None] = OrderedDict()
         self._kept: OrderedDict[int, None] = OrderedDict()
 
     @property
+    def available(self) -> int:
+        return self.available_pages if self._shared else super().available
+
+    @property
     def available_pages(self) -> int:
-        return len(self._free) + len(self._passed) + len(self._kept)
+        idle = len(self._passed) + len(self._kept) + (len(self._idle) if self._shared else 0)
+        return len(self._free) + idle
 
     @property
     def usage(self) -> float:
@@ -55,7 +62,10 @@ class SlidingPool(BlockPool):
         first = self._first(len(prefix))
         wanted = min(-(-len(table.tokens) // self.block_size) - first, self._span)
         held = sum(self._readers[entry.block] > 0 for entry in prefix[first:])
-        return wanted - held + spare <= self.available_pages and super().fits(table, prefix, spare)
+        pages = wanted - held + spare
+        if self._shared:
+            return super().fits(table, prefix, spare + pages)
+        return pages <= self.available_pages and super().fits(table, prefix, spare)
 
     def acquire(self, table: BlockTable, prefix: Prefix) -> None:
         # The match may have gone further, to where only the window's pages are gone.
@@ -78,7 +88,9 @@ class SlidingPool(BlockPool):
         held = table.window
         stop = min(-(-end // self.block_size), held.stop + self.available_pages)
         for block in table.blocks[held.stop : stop]:
-            if not self._free:
+            if not self._free and self._shared:
+                self._make_room()
+            elif not self._free:
                 self._reclaim()
             self._pages[block], self._readers[block] = self._free.pop(), 1
         table.window = range(held.start, max(held.stop, stop))
@@ -129,6 +141,12 @@ class SlidingPool(BlockPool):
         self._passed.pop(block, None)
         self._kept.pop(block, None)
         self._free.append(int(self._pages[block]))
+
+    def _make_room(self) -> None:
+        if self._shared and (self._passed or not self._idle):
+            self._reclaim()
+        else:
+            super()._make_room()  # A kept page goes with its block.
 
     def _reclaim(self) -> None:
         entry: CachedBlock | None = self._by_block[block := next(iter(self._passed or self._kept))]

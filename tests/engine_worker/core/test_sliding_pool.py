@@ -33,7 +33,7 @@ def sliding_engine(blocks, model, **options):
 
 def keeping_all(model, *requests):
     """The tokens of lone runs in which every layer keeps every block."""
-    with mock.patch.object(sizing, "_divide", lambda room, *_: sizing.CacheSize(room)):
+    with mock.patch.object(sizing, "_divide", lambda room, *_: sizing.CacheSize(room, room)):
         engine = tiny_engine(120, model, enable_prefix_caching=False)
     assert engine.pool.pages is None
     return [run(engine, one)[0].tokens for one in requests]
@@ -44,29 +44,28 @@ def cached(engine, tokens, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "blocks", "longest"), [("gpt_oss", 200, 1424), ("mistral", 6, 2048)]
+    ("name", "blocks", "longest"), [("gpt_oss", 200, 1580), ("mistral", 6, 2048)]
 )
 def test_the_same_memory_holds_a_longer_sequence(name, blocks, longest):
     model = tiny_model(name)
     engine = sliding_engine(blocks, model)
     assert engine.max_model_len == longest
-    used = sum(part.nbytes for cache in engine.caches for part in cache[:2])
-    assert used <= blocks * sizing.block_bytes(model, 4)
+    assert sizing.cache_bytes(engine.caches) == blocks * sizing.block_bytes(model, 4)
 
 
 def test_a_long_sequence_holds_only_its_window():
-    engine = sliding_engine(40, tiny_model("gpt_oss"))
+    engine = sliding_engine(28, tiny_model("gpt_oss"))
     job, held = engine.add(request(LONG, max_tokens=40, ignore_eos=True)), []
     while engine.busy:
         engine.step()
-        held.append(engine.pool.num_pages - engine.pool.available_pages)
+        held.append(len(job.table.window))
     assert (len(job.table.tokens), max(held)) == (200, 3)
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_batched_chunked_cached_and_preempted_runs_equal_lone_ones(seed):
     pick = random.Random(seed)
-    name, blocks = [("gpt_oss", 23), ("mistral", 11)][seed % 2]
+    name, blocks = [("gpt_oss", 14), ("mistral", 11)][seed % 2]
     model = tiny_model(name)
     requests = [
         request(
@@ -101,8 +100,8 @@ def test_the_c_kernels_follow_the_pages():
     assert [result.tokens for result in run(engine, *requests)] == keeping_all(model, *requests)
 
 
-def test_a_next_turn_hits_after_other_prompts_have_used_every_page():
-    engine = sliding_engine(200, tiny_model("gpt_oss"))
+def test_a_next_turn_hits_after_other_prompts_have_filled_the_cache():
+    engine = sliding_engine(80, tiny_model("gpt_oss"))
     (reply,) = run(engine, request(LONG[:81], max_tokens=40, ignore_eos=True))
     for token in (5, 6):
         run(engine, request([token] * 200, max_tokens=1))
@@ -111,10 +110,16 @@ def test_a_next_turn_hits_after_other_prompts_have_used_every_page():
 
 
 def test_a_common_start_hits_from_the_third_prompt_on_even_if_its_window_had_gone():
-    engine, hits = sliding_engine(400, tiny_model("gpt_oss")), []
+    engine, hits = sliding_engine(64, tiny_model("gpt_oss")), []
     for token in range(5, 9):
         hits.append(cached(engine, [*LONG[:60], *[token] * 400]))
     assert hits == [0, 0, 60, 60]
+
+
+def test_short_conversations_are_cached_as_long_as_if_every_layer_kept_every_block():
+    engine = sliding_engine(60, tiny_model("gpt_oss"))
+    prompts = [[token] * 9 for token in range(5, 34)]  # Two full blocks each, and one to work in.
+    assert [cached(engine, prompt) for prompt in prompts * 2] == [0] * 29 + [8] * 29
 
 
 def test_routers_hear_of_a_prefix_that_can_be_no_hit_any_more():
