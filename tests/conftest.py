@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from httpx._config import DEFAULT_TIMEOUT_CONFIG
@@ -13,6 +14,9 @@ from tests.support.fleet import Fleet
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # httpx waits 5 s unless told otherwise, which would time every call on a busy machine.
 DEFAULT_TIMEOUT_CONFIG.read = 60
+# A shell's background job ignores SIGINT, and so would the servers that tests interrupt.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
