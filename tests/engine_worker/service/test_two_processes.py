@@ -86,6 +86,10 @@ def test_a_death_during_loading_leaves_nothing(folder, victim):
         wait_until(lambda: "libtorch" in Path(f"/proc/{engine.pid}/maps").read_text())
         engine.suspend()
         if victim == "group":
+            # Python gives another status if Ctrl-C meets an import that runs `exec`.
+            http = psutil.Process(server.process.pid)
+            wait_until(lambda: "tool-call parser" in server.log())
+            wait_until(lambda: http.cpu_percent(0.2) == 0 and http.status() == "sleeping")
             os.killpg(server.process.pid, signal.SIGINT)
         else:
             (engine if victim == "engine" else server.process).kill()
