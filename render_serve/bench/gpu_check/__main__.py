@@ -39,7 +39,7 @@ def main() -> int:
     if arguments.dry_run:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
         # It computes in NumPy, which remarks on the NaN and infinity in masked lanes and padding.
-        warnings.filterwarnings("ignore", category=RuntimeWarning, module=r"triton\.runtime")
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module=r"numpy|triton\.runtime")
         device, name = torch.device("cpu"), "the interpreter: its times mean nothing"
     elif torch.cuda.is_available():
         device, name = torch.device("cuda", 0), torch.cuda.get_device_name(0)
