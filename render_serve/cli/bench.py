@@ -45,9 +45,8 @@ def time_engine(model: str, **values: Any) -> None:
     measure(engine, replace(options, output_len=min(options.output_len, 4)), renderer, seed=0)
     runs = [measure(engine, options, renderer, seed) for seed in range(1, options.rounds + 1)]
     median = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
-    kernels, config = engine.model.kernels, engine.model.config
+    kernels, fp8 = engine.model.kernels, engine.model.config.is_fp8
     dtype = str(kernels.dtype).removeprefix("torch.")
-    fp8 = config.fp8_group is not None or config.storage.kind == "fp8"
     if options.json:
         setup = {"kernels": kernels.name, "device": str(kernels.device), "dtype": dtype, "fp8": fp8}
         click.echo(json.dumps(setup | asdict(median)))

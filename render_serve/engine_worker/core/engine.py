@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from render_serve.engine_worker.core.block_pool import BlockPool
 from render_serve.engine_worker.core.graphs import StepGraphs, cuda_capture
 from render_serve.engine_worker.core.image_encoder import ImageEncoder
 from render_serve.engine_worker.core.job import Chunk, Job, Tile
+from render_serve.engine_worker.core.masks import ask_for_masks, wait_for_masks
 from render_serve.engine_worker.core.out_of_memory import StepOutOfMemory, is_out_of_memory, remedy
 from render_serve.engine_worker.core.pictures import Cutter, Pictures
 from render_serve.engine_worker.core.scheduler import Scheduler
@@ -26,7 +26,7 @@ from render_serve.engine_worker.core.step_timer import StepTimer
 from render_serve.engine_worker.engine_options import EngineOptions
 from render_serve.engine_worker.grammars.limits import Limits, limits_for
 from render_serve.engine_worker.models.model import Model
-from render_serve.engine_worker.sampling.grammar import Grammar, GrammarCompiler
+from render_serve.engine_worker.sampling.grammar import GrammarCompiler
 from render_serve.engine_worker.sampling.sampler import Draws, draw, score
 from render_serve.engine_worker.sampling.state import SamplingState
 from render_serve.kernels.transfers import mark, upload
@@ -42,7 +42,6 @@ _SCORED_LOGITS = 1 << 23
 # After its forward pass, a step waits for late masks this long, or for half the time of that pass.
 # After waiting in vain, it does not wait for that sequence's next few tokens.
 _GRACE_SECONDS = 0.005
-_POLL_SECONDS = 0.0005
 _GRACELESS_TOKENS = 16
 _IDLE_SECONDS = 0.25
 
@@ -237,14 +236,14 @@ class Engine:
     def _run(self, outputs: list[Output]) -> list[Chunk]:
         if not (chunks := self.scheduler.plan()):
             return chunks
-        _ask_for_masks(chunks)
+        ask_for_masks(chunks)
         timer = self.scheduler.timer
         work = timer.measure(chunks) if timer else (0.0, 0.0)
         began = self._clock()
         forward = self._launch(chunks)
         forward_seconds = self._clock() - began
         self.scheduler.complete(chunks)
-        _wait_for_masks(forward, max(_GRACE_SECONDS, forward_seconds / 2))
+        wait_for_masks(chunks, forward.end, max(_GRACE_SECONDS, forward_seconds / 2))
         began = self._clock()
         if drawn := self._draw(forward, outputs):
             self._collect(drawn, outputs)
@@ -260,7 +259,7 @@ class Engine:
         """
         drawn = None
         if last := self._launched:
-            _wait_for_masks(last, _GRACE_SECONDS)
+            wait_for_masks(last.chunks, last.end, _GRACE_SECONDS)
             drawn = self._draw(last, outputs)
         chunks = self.scheduler.plan()
         tokens = drawn.draws.tokens if drawn else None
@@ -270,7 +269,7 @@ class Engine:
         elif last and last.end:  # Or a long prompt would be queued whole, ahead of all else.
             last.end.synchronize()
         self.scheduler.complete(chunks)  # Only now are the tokens of full blocks known.
-        _ask_for_masks(chunks)
+        ask_for_masks(chunks)
         return chunks
 
     def _draw(self, forward: _Pass, outputs: list[Output]) -> _Drawn | None:
@@ -281,11 +280,11 @@ class Engine:
             row += end - start
             if not job.table.blocks:  # It has ended since the pass began.
                 continue
-            if job.prompt_logprobs and job.scoring_prompt:
+            if job.scoring_prompt:
                 self._score_prompt(job, hidden[row - end + start : row], start)
             if end < len(job.table.tokens):
                 continue
-            grammar = job.sampling.grammar and job.active_grammar
+            grammar = job.active_grammar
             if grammar and job.mask_pending:
                 job.hidden = hidden[row - 1 : row].clone()
                 if end >= job.grace_from:
@@ -380,34 +379,6 @@ class Engine:
             cached_tokens=job.cached_tokens if first else None,
             prompt_logprobs=job.prompt_logprobs if first and job.prompt_logprobs else None,
         )
-
-
-def _constrained(chunks: list[Chunk]) -> list[tuple[Job, Grammar]]:
-    """The jobs that will need a mask after these chunks."""
-    return [
-        (job, grammar)
-        for job, _, end in chunks
-        if (grammar := job.sampling.grammar)
-        and grammar.active
-        and job.table.blocks
-        and end == len(job.table.tokens)
-    ]
-
-
-def _ask_for_masks(chunks: list[Chunk]) -> None:
-    """The grammars' processes compute them during the forward pass."""
-    for _, grammar in _constrained(chunks):
-        grammar.ask()
-
-
-def _wait_for_masks(forward: _Pass, seconds: float) -> None:
-    """No mask is late while a GPU is still running the pass."""
-    jobs = _constrained(forward.chunks)
-    masks = {grammar.ask() for _, grammar in jobs}
-    while masks and forward.end and not forward.end.query():  # type: ignore[no-untyped-call]
-        masks = wait(masks, _POLL_SECONDS).not_done
-    if due := [grammar.ask() for job, grammar in jobs if len(job.table.tokens) >= job.grace_from]:
-        wait(due, seconds)
 
 
 def _open_grammars(

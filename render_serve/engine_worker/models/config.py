@@ -90,6 +90,11 @@ class ModelConfig:
         """How the names of the decoder's tensors start."""
         return "model.text_model" if self.vision else "model"
 
+    @property
+    def is_fp8(self) -> bool:
+        """Whether the weights are 8-bit in memory, as stored or by conversion."""
+        return self.fp8_group is not None or self.storage.kind == "fp8"
+
     @cached_property
     def projections(self) -> Mapping[str, tuple[int, int]]:
         """The outputs and inputs of the decoder's dense matrices, by their modules' names."""

@@ -60,7 +60,7 @@ def load_model(
             f"the weights in {folder} hold {extra[0]}, which has no place in the "
             f"{config.architecture} that config.json describes"
         )
-    if config.fp8_group is not None or config.storage.kind == "fp8":
+    if config.is_fp8:
         logger.info("The weights are FP8. Activations and the KV cache are not rounded to 8 bits")
     if unread:
         logger.info("The %d scales for activations and the KV cache are not used", len(unread))
