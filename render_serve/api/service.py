@@ -166,7 +166,7 @@ class Service:
         `read` is the result of `read_turn`, from a route that needs the body if this raises.
         """
         model, body = read or await self.read_turn(request, path, purpose)
-        options = PrepareOptions(purpose, self.limits, _date(request), omit_media, self.memory)
+        options = PrepareOptions(purpose, self.limits, stated_date(request), omit_media, self.memory)
         work = partial(prepare, model, path, body, options)
         if self.render_pool is not None:
             call = await offload(lambda: read_request(model, path, body, options))
@@ -212,7 +212,7 @@ def header(request: Request, name: bytes) -> str | None:
     return None
 
 
-def _date(request: Request) -> datetime.date | None:
+def stated_date(request: Request) -> datetime.date | None:
     text = header(request, _DATE_HEADER)
     if text is None:
         return None

@@ -9,6 +9,7 @@ from render_serve.backends.connections import Connections
 from render_serve.backends.profile import Profile
 from render_serve.dialects.fields import check_vocabulary
 from render_serve.pipeline.model import ServedModel
+from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import RelayedReply, TokenRequest, TokenStream
 from render_serve.router.forwarding.forward import Forwarder
 from render_serve.router.forwarding.quarantine import Quarantine
@@ -18,6 +19,7 @@ from render_serve.router.pool.weights import WeightChecks
 from render_serve.router.pool.worker import State, Worker
 from render_serve.router.router_options import RouterOptions
 from render_serve.router.scheduling.dispatch import Dispatcher
+from render_serve.router.scheduling.forecast import forecast, treatment
 from render_serve.router.scheduling.gate import Needs, decide
 
 log = logging.getLogger(__name__)
@@ -57,14 +59,24 @@ class ModelRouter:
         )
 
     async def generate(self, request: TokenRequest) -> TokenStream | RelayedReply:
-        # An ID past the embeddings kills some stock engines.
+        self._check_ids(request)
+        return await self._forwarder.forward(request)
+
+    def forecast(self, request: TokenRequest) -> str | None:
+        self._check_ids(request)
+        return forecast(self._forwarder.needs(request), self.workers, self._forwarder.fallback)
+
+    def treatment(self, worker: Worker) -> Json:
+        return treatment(worker, self.workers, self._model, self._options.on_mismatch == "fallback")
+
+    def _check_ids(self, request: TokenRequest) -> None:
+        """An ID past the embeddings kills some stock engines."""
         limit, sampling = self._model.renderer.id_limit, request.sampling
         if request.origin is None and request.token_ids.max(initial=0) >= limit:
             check_vocabulary(request.token_ids.tolist(), limit, "token_ids")
         if sampling.logit_bias or sampling.stop_token_ids:
             check_vocabulary([*sampling.logit_bias], limit, "logit_bias")
             check_vocabulary([*sampling.stop_token_ids], limit, "stop_token_ids")
-        return await self._forwarder.forward(request)
 
     def serving(self) -> list[Worker]:
         return [w for w in self._suitable() if w.in_service]

@@ -117,6 +117,10 @@ class Router:
         router = self._first if request.model is None else self._by_name[request.model]
         return await router.generate(request)
 
+    def forecast(self, request: TokenRequest) -> str | None:
+        """Why `generate` would send it as text, if it would. Raises what that would raise."""
+        return self._by_name[request.model or self._first.name].forecast(request)
+
     async def truncate_cache(
         self,
         token_ids: TokenIds,
@@ -173,6 +177,7 @@ class Router:
     def _describe(self, worker: Worker) -> Json:
         router = self._router_of(worker)
         row = describe_worker(worker, router.served.manifest.digest)
+        row["sent"] = router.treatment(worker)
         model = worker.model and router.served.base
         return {**row, "model": model, "weights": router.weights.describe(worker)}
 

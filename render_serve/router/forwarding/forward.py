@@ -18,7 +18,7 @@ class Forwarder(Sender):
     digest: str | None  # None: the router's own fingerprint is incomplete.
 
     async def forward(self, request: TokenRequest) -> TokenStream | RelayedReply:
-        needs, sampling = self._needs(request), request.sampling
+        needs, sampling = self.needs(request), request.sampling
         # The reply may have to go on from where the engine stopped, which would reset a constraint.
         may_stop = legs.can_pause(sampling) and sampling.structured_outputs is None
         hints = request.stop_hints if may_stop else ()
@@ -48,7 +48,7 @@ class Forwarder(Sender):
             except Misexpanded:
                 needs = tries.after_misexpansion(stream.attempt, needs)
 
-    def _needs(self, request: TokenRequest) -> Needs:
+    def needs(self, request: TokenRequest) -> Needs:
         needs, shape = needs_of(request, self.digest), request.sampling.structured_outputs
         if shape is None:
             return needs

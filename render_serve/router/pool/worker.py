@@ -10,7 +10,7 @@ from typing import NamedTuple
 from render_serve.backends.backend import Backend
 from render_serve.backends.comparing import Source
 from render_serve.backends.exchange import Exchange
-from render_serve.backends.profile import LoadReport, Profile
+from render_serve.backends.profile import KV_TRANSFER, LoadReport, Profile
 from render_serve.protocol.rendered import Feature
 from render_serve.router.kv.index import WorkerCache
 from render_serve.router.router_options import Target
@@ -89,6 +89,11 @@ class Worker:
     def in_service(self) -> bool:
         """Up, or being checked after a failed request."""
         return self.state in (State.UP, State.CHECKING)
+
+    def acts_as(self, role: str) -> bool:
+        """Whether it has this role in split requests, and an engine that can play it."""
+        able = self.known is not None and KV_TRANSFER in self.known.profile.capabilities
+        return able and self.target.role == role
 
     def become(self, state: State, detail: str = "") -> None:
         if self.state is State.DRAINING:

@@ -142,7 +142,7 @@ class Dispatcher:
 
     def pool_changed(self) -> None:
         self._decided.cache_clear()
-        self._can_split = any(w.state is State.UP and _acts_as(w, "prefill") for w in self._workers)
+        self._can_split = any(w.state is State.UP and w.acts_as("prefill") for w in self._workers)
         self._serve_queue()
         for ticket in self._queue:
             ticket.changed.set()
@@ -162,7 +162,7 @@ class Dispatcher:
         return is_open and worker.requests < self._options.max_worker_requests
 
     def _splits(self, worker: Worker) -> bool:
-        return self._can_split and _acts_as(worker, "decode")
+        return self._can_split and worker.acts_as("decode")
 
     def _place(self, ticket: _Ticket) -> Lease | None:
         if not (choices := self._choices(ticket)):
@@ -266,11 +266,6 @@ class Dispatcher:
         reason, error = refusal(needs, decisions, busy)
         metrics.REFUSALS.labels(reason).inc()
         raise error
-
-
-def _acts_as(worker: Worker, role: str) -> bool:
-    known = worker.known
-    return worker.target.role == role and bool(known and KV_TRANSFER in known.profile.capabilities)
 
 
 def _no_choices(kind: Hashable) -> dict[Worker, _Choice]:

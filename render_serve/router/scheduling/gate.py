@@ -14,7 +14,7 @@ from render_serve.router.pool.worker import State, Worker
 
 Mode: TypeAlias = Literal["tokens", "text"]
 _TEXT = frozenset({Feature.TEXT})
-_CAUSES = {
+CAUSES = {
     "other_model": "serves another model",
     "prefill_only": "has role=prefill",
     "adapter": "does not have this adapter",
@@ -32,7 +32,7 @@ _CAUSES = {
     "(--control-tokens parse allows that)",
 }
 # No value of --control-tokens lets a spelled placeholder go as text.
-_CAUSES_WITH_IMAGES = _CAUSES | {
+_CAUSES_WITH_IMAGES = CAUSES | {
     "control_text": "can be sent its images only as text, and would then read its control-token "
     "text as control tokens (vLLM needs --enable-scale-out and the router's --mm-processor-kwargs)"
 }
@@ -218,7 +218,7 @@ def refusal(
     if busy:
         return "busy", Overloaded("every worker that could take this request is busy")
     refused = [d for d in decisions.values() if d is not None and d.mode is None]
-    words = _CAUSES_WITH_IMAGES if Feature.IMAGES in needs.features else _CAUSES
+    words = _CAUSES_WITH_IMAGES if Feature.IMAGES in needs.features else CAUSES
     causes = sorted({words[d.reason].format(d.subject) for d in refused})
     if len(refused) < len(decisions) or not decisions:
         also = f" (any other {' or '.join(causes)})" if causes else ""
