@@ -166,7 +166,8 @@ class Service:
         `read` is the result of `read_turn`, from a route that needs the body if this raises.
         """
         model, body = read or await self.read_turn(request, path, purpose)
-        options = PrepareOptions(purpose, self.limits, stated_date(request), omit_media, self.memory)
+        date, outlines = stated_date(request), purpose == "generate" and self.role == "router"
+        options = PrepareOptions(purpose, self.limits, date, omit_media, self.memory, outlines)
         work = partial(prepare, model, path, body, options)
         if self.render_pool is not None:
             call = await offload(lambda: read_request(model, path, body, options))

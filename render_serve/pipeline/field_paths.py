@@ -22,7 +22,7 @@ def locate_notice(notice: Notice, sources: Sources) -> Notice:
 
 
 def locate_span(span: MessageSpan, sources: Sources) -> MessageSpan:
-    return MessageSpan(_path(span.path, sources), *span[1:])
+    return MessageSpan(locate_path(span.path, sources), *span[1:])
 
 
 def locate_error(error: RenderError, sources: Sources) -> RenderError:
@@ -55,14 +55,14 @@ def _located(message: str, param: str | None, sources: Sources) -> tuple[str, st
     if param is None:
         return message, None
     if param.startswith((PREFIX, MASK)):  # The sentence may name the message that it is about.
-        return _ITEM.sub(lambda found: _path(found[0], sources), message), param
-    path = _path(param, sources)
+        return _ITEM.sub(lambda found: locate_path(found[0], sources), message), param
+    path = locate_path(param, sources)
     # A bare name such as "messages" may also be a word of the sentence, or start a longer path.
     names_it = "[" in param or (message.startswith(param) and not message.startswith(f"{param}["))
     return message.replace(param, path, 1) if names_it else message, path
 
 
-def _path(param: str, sources: Sources) -> str:
+def locate_path(param: str, sources: Sources) -> str:
     if found := _ITEM.match(param):
         paths = sources.tools if found["tool"] else sources.messages
         if (index := int(found["tool"] or found["message"])) >= len(paths):

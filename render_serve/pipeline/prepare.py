@@ -20,10 +20,12 @@ from render_serve.pipeline.field_paths import locate_error, locate_notice, locat
 from render_serve.pipeline.kept_tokens import Lookup, TokenMemory, render_kept
 from render_serve.pipeline.known_bodies import Recall
 from render_serve.pipeline.model import ServedModel
+from render_serve.pipeline.outlines import outline
 from render_serve.protocol.call import Call
 from render_serve.protocol.conversation import Conversation, Notice, Prompt
 from render_serve.protocol.engine import SamplingParams
 from render_serve.protocol.errors import RenderError, refuse
+from render_serve.protocol.outline import Outline
 from render_serve.protocol.rendered import Rendered, TokenIds
 from render_serve.render import budget, turns
 from render_serve.render.images.reading import inline_images
@@ -47,6 +49,7 @@ class PrepareOptions(NamedTuple):
     date: datetime.date | None = None  # In place of today's.
     omit_media: bool = False
     memory: TokenMemory | None = None  # A router's, of the tokens that were sampled.
+    outlines: bool = False  # For a router, which compares a chat with its previous turn.
 
 
 @dataclass(slots=True)
@@ -61,6 +64,7 @@ class Prepared:
     trimmed: bool
     turn: turns.Turn | None = None
     lookup: Lookup | None = None  # In `PrepareOptions.memory`.
+    outline: Outline | None = None
 
     def keep(self) -> None:
         """Lets the conversation's next turn go on from this one. It can wait for the reply."""
@@ -151,6 +155,9 @@ def prepare_call(
         if purpose == "generate" and isinstance(prompt, Conversation):
             notices += model.replies.warnings(prompt, bool(prepared.sampling[-1].own_syntax))
         rendered.warnings += tuple(notices)
+        if options.outlines and isinstance(prompt, Conversation):
+            prefix = prepared.lookup.prefix if prepared.lookup else call.prefix
+            prepared.outline = outline(model.renderer, prompt, rendered, call.sources, prefix)
     return prepared
 
 

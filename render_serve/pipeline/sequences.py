@@ -64,6 +64,7 @@ def generation_for(dialect: Dialect, prepared: Prepared, trace: Mapping[str, str
         exact=Feature.MEDIA not in features,
         trimmed=prepared.trimmed or any(w.code == MEDIA_REPLACED for w in results[0].warnings),
         needs_ids=_needs_ids(dialect, call),
+        outline=prepared.outline,
     )
     has_text = not any(map(_is_ids, call.prompts))
     sequences: list[Run] = []

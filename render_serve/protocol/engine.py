@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from render_serve.protocol.conversation import Notice
 from render_serve.protocol.images import ImageSpan
+from render_serve.protocol.outline import Outline
 from render_serve.protocol.rendered import Feature, Segment, TokenIds
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort"]
@@ -88,6 +89,7 @@ class Origin:
     relayable: bool = True  # False once another sequence of the same call runs as token IDs.
     # A field of the body that a stock engine would drop in silence. It rules out text mode.
     needs_ids: str | None = None
+    outline: Outline | None = field(default=None, repr=False)  # Of a chat, on a router.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

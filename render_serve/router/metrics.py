@@ -1,8 +1,11 @@
 """The router's Prometheus metrics."""
 
 import functools
+from typing import get_args
 
 from prometheus_client import Counter, Gauge
+
+from render_serve.backends.client import FaultKind
 
 FORWARDS = Counter(
     "render_serve_router_forwards", "Requests that a worker accepted.", ["mode", "reason"]
@@ -23,6 +26,11 @@ KV_TOKENS = Counter(
     "render_serve_router_kv_tokens",
     "For requests whose worker reported its hit: prompt, predicted and actual cached tokens.",
     ["kind"],
+)
+LOST_TOKENS = Counter(
+    "render_serve_router_cache_lost_tokens",
+    "Tokens of a conversation's previous prompt that were computed again, by cause.",
+    ["cause"],
 )
 KV_GAPS = Counter(
     "render_serve_router_kv_event_gaps", "Breaks in KV event streams, by outcome.", ["outcome"]
@@ -46,12 +54,28 @@ KEPT_BYTES = Gauge("render_serve_router_kept_bytes", "The memory that sampled to
 QUEUE_DEPTH = Gauge("render_serve_router_queue_depth", "Sequences that wait for a worker.")
 INDEX_BLOCKS = Gauge("render_serve_router_index_blocks", "KV blocks known from events.")
 WORKERS = Gauge("render_serve_router_workers", "Workers in the pool.", ["state", "grade"])
+MISMATCHED_WORKERS = Gauge(
+    "render_serve_router_mismatched_workers",
+    "Workers that are up, and are not known to render all requests as the router does.",
+)
 MODEL_WORKERS = Gauge(
     "render_serve_router_model_workers", "Workers that can take a model's requests.", ["model"]
 )
 MODEL_QUEUE_DEPTH = Gauge(
     "render_serve_router_model_queue_depth", "Sequences that wait for a model's workers.", ["model"]
 )
+
+# Prometheus' `increase` misses the event that makes a series, so these start at 0.
+for _counter, _values in (
+    (REFUSALS, ("no_worker", "busy", "queue_full", "retries", "worker_deaths")),
+    (RETRIES, get_args(FaultKind)),
+    (MISMATCHES, ("inspection", "request", "recheck", "images", "render_service")),
+    (KV_TOKENS, ("prompt", "predicted", "actual")),
+    (KV_GAPS, ("restart", "replay", "snapshot", "lost", "undecodable")),
+    (LOST_TOKENS, ("client", "template", "eviction", "routing")),
+):
+    for _value in _values:
+        _counter.labels(_value)
 
 
 @functools.cache

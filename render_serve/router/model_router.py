@@ -11,6 +11,7 @@ from render_serve.dialects.fields import check_vocabulary
 from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import RelayedReply, TokenRequest, TokenStream
+from render_serve.router.breaks.watch import BreakWatch
 from render_serve.router.forwarding.forward import Forwarder
 from render_serve.router.forwarding.quarantine import Quarantine
 from render_serve.router.kv.index import KvIndex
@@ -26,7 +27,9 @@ log = logging.getLogger(__name__)
 
 
 class ModelRouter:
-    def __init__(self, model: ServedModel, options: RouterOptions, index: KvIndex) -> None:
+    def __init__(
+        self, model: ServedModel, options: RouterOptions, index: KvIndex, breaks: BreakWatch
+    ) -> None:
         self.name = model.base  # As in profiles. Callers see `served.base`, which may change.
         self.served = model  # For the routes: with the context that the workers can serve.
         self.adapters: dict[str, ServedModel] = {}
@@ -37,6 +40,7 @@ class ModelRouter:
         self._model = model
         self._options = options
         self._index = index
+        self._breaks = breaks
         self._lacks_decode = False
 
     def start(self, connections: Connections, cleanup: contextlib.AsyncExitStack) -> None:
@@ -49,6 +53,7 @@ class ModelRouter:
         self._forwarder = Forwarder(
             dispatcher=self.dispatcher,
             quarantine=self.quarantine,
+            breaks=self._breaks,
             connections=connections,
             index=self._index,
             digest=self._model.renderer.digest,

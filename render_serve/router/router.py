@@ -20,6 +20,7 @@ from render_serve.protocol.errors import FingerprintMismatch
 from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import TokenIds
 from render_serve.router import metrics
+from render_serve.router.breaks.watch import BreakWatch
 from render_serve.router.forwarding.truncation import holders, truncate
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
@@ -61,7 +62,8 @@ class Router:
         self.workers: list[Worker] = []
         self.index = KvIndex(options.max_index_blocks, options.prediction_ttl, time.monotonic)
         self.transport = Transport(options.worker_api_key, options.health_timeout)
-        self._routers = {m.base: ModelRouter(m, options, self.index) for m in self._bases}
+        breaks = BreakWatch(self.workers, self.index, time.monotonic)
+        self._routers = {m.base: ModelRouter(m, options, self.index, breaks) for m in self._bases}
         self._by_name = {name: self._routers[m.base] for m in self._bases for name in m.names}
         self._first = self._routers[model.base]
         self.quarantine = self._first.quarantine
@@ -217,6 +219,10 @@ class Router:
         metrics.WORKERS.clear()
         for labels, count in counts.items():
             metrics.WORKERS.labels(*labels).set(count)
+        profiles = [w.known.profile for w in self.workers if w.known and w.in_service]
+        # One odd picture leaves an explanation too, on a worker that still has every feature.
+        explained = [profile.features for profile in profiles if profile.explanation]
+        metrics.MISMATCHED_WORKERS.set(sum([not all(f.values()) or not f for f in explained]))
         for name, router in self._routers.items():
             metrics.MODEL_WORKERS.labels(name).set(len(router.serving()))
             metrics.MODEL_QUEUE_DEPTH.labels(name).set(router.dispatcher.queued)

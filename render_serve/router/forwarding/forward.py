@@ -5,6 +5,7 @@ import dataclasses
 from render_serve.backends.streams import Misexpanded
 from render_serve.protocol.engine import RelayedReply, TokenRequest, TokenStream
 from render_serve.protocol.errors import RenderError
+from render_serve.router.breaks.watch import BreakWatch
 from render_serve.router.forwarding import legs
 from render_serve.router.forwarding.quarantine import Quarantine
 from render_serve.router.forwarding.stream import ForwardedStream
@@ -15,6 +16,7 @@ from render_serve.router.scheduling.gate import Needs, needs_of
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Forwarder(Sender):
     quarantine: Quarantine
+    breaks: BreakWatch
     digest: str | None  # None: the router's own fingerprint is incomplete.
 
     async def forward(self, request: TokenRequest) -> TokenStream | RelayedReply:
@@ -26,17 +28,31 @@ class Forwarder(Sender):
             request = dataclasses.replace(request, fingerprint=needs.digest, stop_hints=hints)
         tries = Tries(self, self.quarantine.group_of(request))
         try:
-            return await self._start(request, needs, tries)
+            reply = await self._start(request, needs, tries)
         except RenderError as error:
             for at, image in enumerate(request.images):
                 if error.param == (part := f"content_parts[{at}]"):  # Its place in our own body.
                     message = error.message.replace(part, image.param)
                     raise type(error)(message, param=image.param) from error
             raise
+        if isinstance(reply, RelayedReply) and reply.status != 200:
+            return reply
+        try:  # Only now, while the worker computes the prompt.
+            watched = await self.breaks.watch(request, tries.lease)
+        except BaseException:
+            await (reply.body if isinstance(reply, RelayedReply) else reply).aclose()
+            raise
+        if watched is None:
+            return reply
+        if isinstance(reply, RelayedReply):
+            watched.computed(tries.lease, None, tries.lease)
+            return dataclasses.replace(reply, headers={**reply.headers, **watched.headers})
+        reply.report_to(watched)
+        return reply
 
     async def _start(
         self, request: TokenRequest, needs: Needs, tries: Tries
-    ) -> TokenStream | RelayedReply:
+    ) -> ForwardedStream | RelayedReply:
         while True:
             started = await tries.start(request, needs)
             if isinstance(started, RelayedReply):

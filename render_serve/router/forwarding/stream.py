@@ -11,6 +11,7 @@ from render_serve.protocol.conversation import Notice
 from render_serve.protocol.engine import RelayedReply, TokenDelta, TokenRequest
 from render_serve.protocol.errors import NotFound, Quarantined, RenderError, ServeError, Unavailable
 from render_serve.router import metrics
+from render_serve.router.breaks.watch import Watched
 from render_serve.router.forwarding import legs
 from render_serve.router.forwarding.attempt import Attempt
 from render_serve.router.forwarding.tries import Tries
@@ -24,7 +25,7 @@ class ForwardedStream(Tappable, Weighted):
     _tries: Tries
     _attempt: Attempt
     _decoder: EventDecoder[Any]
-    _resumed = _closed = _counted = _past_first_leg = False
+    _resumed = _closed = _past_first_leg = False
     _flows = False  # This attempt has given a token, so a later one changes only the output.
 
     def __post_init__(self) -> None:
@@ -32,6 +33,10 @@ class ForwardedStream(Tappable, Weighted):
         self._output: list[int] = []
         self._before_leg = 0  # How much of the output there was when the latest leg was sent.
         self._read_ahead: AsyncIterator[TokenDelta] | None = None
+        self._watched: Watched | None = None
+        self._prompt_at = self._attempt.lease  # Where the prompt was computed,
+        self._cached: int | None = None  # and how much of it that worker reported cached.
+        self._stop_tokens = 0
 
     @property
     def warnings(self) -> Sequence[Notice]:
@@ -44,6 +49,10 @@ class ForwardedStream(Tappable, Weighted):
     @property
     def attempt(self) -> Attempt:
         return self._attempt
+
+    def report_to(self, watched: Watched) -> None:
+        self._watched = watched
+        self.headers |= watched.headers
 
     async def read_ahead(self) -> None:
         """Waits for the first delta, if an engine tells before it what it made of the images."""
@@ -105,6 +114,7 @@ class ForwardedStream(Tappable, Weighted):
             if delta.finish_reason is not None:
                 attempt.close()
                 self._tries.group.served()
+                self._stop_tokens = delta.finish_reason == "stop"
                 yield delta
                 return
             yield delta
@@ -113,6 +123,11 @@ class ForwardedStream(Tappable, Weighted):
         self._closed = True
         self._read_ahead = None  # It refers to this stream, which holds the files.
         self._attempt.close()
+        watched, self._watched = self._watched, None
+        if watched is not None and self._output:
+            watched.computed(self._prompt_at, self._cached, self._attempt.lease)
+            said = self._output[: len(self._output) - self._stop_tokens]
+            watched.answered(said, self._tries.sender.replies.token_bytes)
 
     def _pass_on(self, delta: TokenDelta) -> bool:
         assert self.tap is not None
@@ -139,8 +154,8 @@ class ForwardedStream(Tappable, Weighted):
             return delta._replace(cached_tokens=None)
         if self._resumed:  # The new worker's prompt held earlier output too.
             return delta._replace(cached_tokens=min(cached, len(request.token_ids)))
-        if not self._counted:
-            self._counted = True
+        if self._cached is None:
+            self._cached = cached
             attempt.count_hit(cached)
         return delta if cached == delta.cached_tokens else delta._replace(cached_tokens=cached)
 
@@ -188,6 +203,8 @@ class ForwardedStream(Tappable, Weighted):
         assert not isinstance(started, RelayedReply)
         self._attempt, self._decoder = started
         self._resumed, self._flows = bool(self._output), False
+        if not self._resumed:
+            self._prompt_at = self._attempt.lease
         metrics.FAILOVERS.inc()
         if self._closed:
             self._attempt.close()

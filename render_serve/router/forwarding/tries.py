@@ -87,6 +87,8 @@ class Sender:
 class Tries:
     """One request's tries, and the workers that failed it."""
 
+    lease: Lease  # The latest try's.
+
     def __init__(self, sender: Sender, group: SequenceGroup) -> None:
         self.group = group
         self.sender = sender
@@ -111,6 +113,7 @@ class Tries:
             if group.is_held():  # Since it joined the queue.
                 sender.dispatcher.release(lease)
                 continue
+            self.lease = lease
             attempt = sender.attempt_at(lease, group)
             try:
                 if lease.decision.mode == "text":

@@ -1,0 +1,38 @@
+"""A chat request as a router compares it with the conversation's previous turn."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from render_serve.protocol.call import Sources
+from render_serve.protocol.conversation import Message
+from render_serve.protocol.rendered import MessageSpan
+
+# The fields of a `Conversation` that a template may read, beside its messages and tools.
+SETTINGS = (
+    "chat_template",
+    "documents",
+    "response_format",
+    "reasoning_effort",
+    "thinking",
+    "chat_template_kwargs",
+    "tool_choice",
+)
+
+
+class Hashes(NamedTuple):
+    """They hold in one process only."""
+
+    messages: Sequence[int]
+    # For each message, only what clients leave as it is. 0 for the system's and the developer's.
+    gists: Sequence[int]
+    tools: Sequence[int]
+    settings: Sequence[int]
+
+
+class Outline(NamedTuple):
+    hashes: Hashes
+    messages: Sequence[Message]
+    sources: Sources
+    cut_by: str | None  # The field that had the prompt cut to fit, if it was.
+    # Renders the prompt again, for each message's tokens by its index. Empty if it cannot tell.
+    find_spans: Callable[[], dict[int, MessageSpan]]
