@@ -24,6 +24,7 @@ from render_serve.protocol.errors import Forbidden, Overloaded, ServeError, Unau
 from render_serve.protocol.worker import LOAD_PATH, TRUNCATE_PATH
 
 HEALTH_PATHS = frozenset({"/health", "/ready"})
+_OPEN_PATHS = HEALTH_PATHS | {"/", "/ui"}  # The last two redirect to the inspector.
 _ADMIN_PREFIXES = ("/_resource_governor/", TRUNCATE_PATH)
 _Tree: TypeAlias = dict[str, "_Tree"]
 
@@ -43,7 +44,7 @@ class Keys:
 
     def check(self, path: str, headers: Mapping[bytes, bytes]) -> None:
         needs_admin = self._admin is not None and path.startswith(_ADMIN_PREFIXES)
-        is_open = self._api is None or path in HEALTH_PATHS or f"{path}/".startswith("/ui/")
+        is_open = self._api is None or path in _OPEN_PATHS or path.startswith("/ui/")
         if is_open and not needs_admin:
             return
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
