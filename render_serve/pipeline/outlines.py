@@ -12,8 +12,8 @@ from render_serve.dialects.writing import json_bytes
 from render_serve.protocol.call import Sources
 from render_serve.protocol.conversation import Conversation, InlineImage, Json, Message, Part
 from render_serve.protocol.errors import RenderError
-from render_serve.protocol.outline import SETTINGS, Hashes, Outline
-from render_serve.protocol.rendered import KeptPrefix, MessageSpan, Rendered
+from render_serve.protocol.outline import SETTINGS, Hashes, Outline, Span
+from render_serve.protocol.rendered import KeptPrefix, Rendered
 from render_serve.render import budget, deadline, turns
 from render_serve.render.adapt.traits import INSTRUCTION_ROLES
 from render_serve.render.renderer import PromptRenderer
@@ -106,18 +106,19 @@ def _hash_value(value: Any) -> int:
 
 def _find_spans(
     renderer: PromptRenderer, chat: Conversation, rendered: Rendered, prefix: KeptPrefix | None
-) -> dict[int, MessageSpan]:
+) -> Sequence[Span]:
     before = budget.spent()
     try:
         again = renderer.render_prompt(
             chat, date=rendered.date, omit_media=True, prefix=prefix, masked=True
         )
     except RenderError:
-        return {}
+        return ()
     finally:
         budget.refund_to(before)
-    spans: dict[int, MessageSpan] = {}
-    for span in again.message_spans or () if np.array_equal(again.ids, rendered.ids) else ():
-        index = int(span.path.removeprefix("messages[").removesuffix("]"))
-        spans[index] = spans.get(index, span)._replace(end=span.end)  # It may be several turns.
-    return spans
+    if not np.array_equal(again.ids, rendered.ids):
+        return ()
+    return sorted(
+        Span(start, end, int(path[len("messages[") : -1]), role == "assistant")
+        for path, role, start, end in again.message_spans or ()
+    )

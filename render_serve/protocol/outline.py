@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from render_serve.protocol.call import Sources
 from render_serve.protocol.conversation import Message
-from render_serve.protocol.rendered import MessageSpan
 
 # The fields of a `Conversation` that a template may read, beside its messages and tools.
 SETTINGS = (
@@ -29,10 +28,19 @@ class Hashes(NamedTuple):
     settings: Sequence[int]
 
 
+class Span(NamedTuple):
+    """A `MessageSpan` by its message's index. A template may make several of one message."""
+
+    start: int
+    end: int
+    message: int
+    is_reply: bool
+
+
 class Outline(NamedTuple):
     hashes: Hashes
     messages: Sequence[Message]
     sources: Sources
     cut_by: str | None  # The field that had the prompt cut to fit, if it was.
-    # Renders the prompt again, for each message's tokens by its index. Empty if it cannot tell.
-    find_spans: Callable[[], dict[int, MessageSpan]]
+    # Renders the prompt again. They are in the order of the tokens, and none if it cannot tell.
+    find_spans: Callable[[], Sequence[Span]]

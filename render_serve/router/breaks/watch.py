@@ -66,14 +66,15 @@ class Watched:
             return
         # Engines keep whole blocks, and the router predicts in larger steps.
         page = lease.worker.cache.page_size or BLOCK
-        predictable = marked_tokens(marks_within(shared)) // page * page
-        missed = (predictable if reported is None else shared // page * page) - cached
+        due, predictable = shared // page * page, marked_tokens(marks_within(shared)) // page * page
+        missed = (predictable if reported is None else due) - cached
         if missed <= 0:
             return
+        evicted = 0
         if (lease.worker.url, lease.keys.as_text) == (previous.worker, previous.as_text):
             evicted = missed
-        else:
-            evicted = 0 if self.held is None else min(max(predictable - self.held, 0), missed)
+        elif self.held is not None and self.held < predictable:  # Staying would not have helped.
+            evicted = min(due - self.held, missed)
         _count("eviction", evicted)
         _count("routing", missed - evicted)
 
@@ -140,10 +141,10 @@ class BreakWatch:
             return Blame(outline.cut_by, "client")
         changes = Changes.between(previous.hashes, turn.hashes, previous.date == turn.date)
         # Many templates do this on every turn, so it must take no render.
-        if fork.start >= previous.print.length - ENDING > 0 and changes == ([], None):
+        if fork.start >= previous.print.length - ENDING > 0 and not any(changes):
             return Blame(f"messages[{previous.count}]", "template")
         if self._can_render(turn) and (spans := await offload(outline.find_spans)):
-            return by_position(changes, fork, spans)
+            return by_position(changes, fork, spans, previous.count)
         return by_order(changes)
 
     def _can_render(self, turn: Turn) -> bool:
