@@ -5,8 +5,8 @@ import hashlib
 import hmac
 import logging
 import re
-import time
 from collections.abc import Mapping
+from time import perf_counter
 from typing import Any, TypeAlias, get_args, get_origin
 
 from pydantic import BaseModel
@@ -18,6 +18,7 @@ from render_serve.api.exchange import Exchange
 from render_serve.api.logs import read_trace, trace_headers
 from render_serve.api.metrics import observe_request, set_in_flight
 from render_serve.api.server_options import ServerOptions
+from render_serve.api.timeline import Timeline, milliseconds, request_timeline
 from render_serve.dialects.registry import DIALECTS
 from render_serve.dialects.tokens import schema as token_bodies
 from render_serve.protocol.errors import Forbidden, Overloaded, ServeError, Unauthorized
@@ -142,7 +143,8 @@ class Guard:
         self._in_flight = 0
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, path, headers = time.perf_counter(), scope["path"], dict(scope["headers"])
+        timeline, path, headers = Timeline(), scope["path"], dict(scope["headers"])
+        request_timeline.set(timeline)
         trace = read_trace(headers)
         trace_headers.set(trace)
         reply = Exchange.of(receive) or _Stamp(send)
@@ -159,10 +161,11 @@ class Guard:
                 set_in_flight(self._in_flight)
             await self._app(scope, receive, reply.send)
         except ClientDisconnect:
-            pass
+            timeline.client_left = True
         except (Exception, asyncio.CancelledError) as cause:  # noqa: BLE001
             error = _reportable(cause, trace["x-request-id"])
             param = error.param
+            timeline.failure = type(cause if isinstance(cause, Exception) else error).__name__
             # Once a reply has begun, returning unfinished makes the server drop the connection.
             if not reply.status:
                 await error_response(path, error)(scope, receive, reply.send)
@@ -170,17 +173,18 @@ class Guard:
             if is_counted:
                 self._in_flight -= 1
                 set_in_flight(self._in_flight)
-            self._record(scope, reply.status or _CLIENT_LEFT, param, time.perf_counter() - started)
+            timeline.end = perf_counter()
+            self._record(scope, reply.status or _CLIENT_LEFT, param, timeline)
 
-    def _record(self, scope: Scope, status: int, param: str | None, seconds: float) -> None:
+    def _record(self, scope: Scope, status: int, param: str | None, timeline: Timeline) -> None:
         # The route's pattern, never the path: callers must not be able to invent labels.
         route = scope["route"].path_format if "route" in scope else "other"
-        observe_request(route, status, seconds)
-        failed = status >= 400 and scope["path"] not in HEALTH_PATHS
+        observe_request(route, status, seconds := timeline.end - timeline.start)
+        failed = (status >= 400 or timeline.failure) and scope["path"] not in HEALTH_PATHS
         if failed or self._options.access_log:
             # An error's message may quote the prompt, and its `param` the keys of a schema.
             fields = {"method": scope["method"], "path": scope["path"][:200], "status": status}
-            fields["ms"] = round(seconds * 1000, 2)
+            fields["ms"] = milliseconds(seconds)
             if param and (known := known_part(param)):
                 fields["param"] = known
-            logger.info("request", extra={"fields": fields})
+            logger.info("request", extra={"fields": fields | timeline.summary()})

@@ -45,6 +45,12 @@ def current_trace() -> dict[str, str]:
     return trace_headers.get({})
 
 
+def _word(value: object) -> str:
+    """In quotes if it could be read as several fields."""
+    text = str(value)
+    return json.dumps(text, ensure_ascii=False) if " " in text else text
+
+
 class LineFormatter(logging.Formatter):
     """Adds `extra={"fields": {...}}` and the current request's ID to each record."""
 
@@ -77,7 +83,7 @@ class LineFormatter(logging.Formatter):
             }
             return json.dumps(line, default=str)
         words = [f"{when:%H:%M:%S}", record.levelname, *([f"[{process}]"] if process else [])]
-        words += [message, *(f"{key}={value}" for key, value in fields.items())]
+        words += [message, *(f"{key}={_word(value)}" for key, value in fields.items())]
         lines = [" ".join(words), *(f"  | {line}" for line in stack.splitlines())]
         return "\n".join(map(printable, lines))
 

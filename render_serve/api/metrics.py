@@ -5,19 +5,29 @@ in a row than between renders, which push it out of the processor's caches.
 """
 
 import functools
+import math
 import os
 import threading
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, multiprocess
 from prometheus_client import generate_latest as _generate
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from render_serve.protocol.conversation import Notice
 from render_serve.protocol.rendered import Rendered
 
 _FAST = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 _SLOW = (0.001, 0.003, 0.01, 0.03, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_GAPS = (
+    *(0.0005, 0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075),
+    *(0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60),
+)
 _BATCH = 32  # Requests, or prompts.
 # Another process may answer a scrape, and it reads only what the library has been given.
 _IS_SHARED = "PROMETHEUS_MULTIPROC_DIR" in os.environ
@@ -35,6 +45,30 @@ class _Noted:
     def hand_over(self) -> None:
         while self.values:
             self._record(self.values.popleft())
+
+
+class Tally(Collector):
+    """A histogram in plain counts, which is cheap enough for every token.
+
+    Only its own process shows it, so it is for servers that generate, which never have several.
+    """
+
+    def __init__(self, name: str, documentation: str, buckets: Sequence[float] = _SLOW) -> None:
+        self._name, self._documentation = name, documentation
+        self._bounds = [*map(float, buckets), math.inf]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+        REGISTRY.register(self)
+
+    def observe(self, total: float, count: int = 1) -> None:
+        """`count` equal values, which add up to `total`."""
+        self._counts[bisect_left(self._bounds, total / count)] += count
+        self._sum += total
+
+    def collect(self) -> list[HistogramMetricFamily]:
+        bounds = map(floatToGoString, self._bounds)
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        return [HistogramMetricFamily(self._name, self._documentation, buckets, self._sum)]
 
 
 _noted: list[_Noted] = []
@@ -71,6 +105,9 @@ _FIRST_TOKEN_SECONDS = Histogram(
     "render_serve_time_to_first_token_seconds",
     "Time from a request to its first generated token.",
     buckets=_SLOW,
+)
+INTER_TOKEN_SECONDS = Tally(
+    "render_serve_inter_token_latency_seconds", "Time between a sequence's tokens.", _GAPS
 )
 
 

@@ -18,6 +18,7 @@ from render_serve.api.metrics import observe_render
 from render_serve.api.offload import in_thread, offload
 from render_serve.api.server_options import ServerOptions
 from render_serve.api.shares import Shares
+from render_serve.api.timeline import current_timeline
 from render_serve.dialects.fields import Rules, quoted
 from render_serve.dialects.registry import FREE_CACHE_PATH
 from render_serve.dialects.tokens.writer import DATE_HEADER, MODEL_HEADER
@@ -166,6 +167,8 @@ class Service:
         `read` is the result of `read_turn`, from a route that needs the body if this raises.
         """
         model, body = read or await self.read_turn(request, path, purpose)
+        timeline = current_timeline()
+        timeline.model, rendering = model.names[0], timeline.begin("render")
         date, outlines = stated_date(request), purpose == "generate" and self.role == "router"
         options = PrepareOptions(purpose, self.limits, date, omit_media, self.memory, outlines)
         work = partial(prepare, model, path, body, options)
@@ -180,6 +183,8 @@ class Service:
             if prepared.lookup is None or purpose != "generate" or prepared.lookup.claim():
                 break
             budget.refund_to(before)
+        rendering.finish()
+        timeline.prompt_tokens = prepared.prompt_tokens
         for rendered in prepared.rendered:
             observe_render(rendered)
         if keep:

@@ -27,6 +27,15 @@ Emit: TypeAlias = Callable[[Step], Rest]
 Run: TypeAlias = tuple[TokenRequest, SequenceReader]
 
 
+class Progress:
+    """Is told of one sequence's tokens as they arrive."""
+
+    finish_reason: str | None = None
+
+    def heard(self, tokens: int) -> None:
+        pass
+
+
 class Tappable:
     """A `TokenStream` that can pass tokens on without waking the task that reads it.
 
@@ -88,6 +97,7 @@ class Generation:
     reports_abort: bool = False  # Unless the API has such a finish reason, an abort is an error.
     listeners: Sequence[Callable[[Rollout], None]] = ()  # Told before a sequence's last step goes.
     call_prefix: str = "call_"  # Of the API's call IDs.
+    progress: Sequence[Progress] = ()  # One for each sequence, if anyone follows them.
 
     def admitted(self, first: TokenStream) -> None:
         """Comes before the reply opens, which lists the warnings that are known by then."""
@@ -125,11 +135,14 @@ class Generation:
     async def _pump(
         self, stream: TokenStream, request: TokenRequest, reader: SequenceReader, emit: Emit
     ) -> None:
+        progress = self.progress[reader.index] if self.progress else Progress()
         transcript = _Transcript(emit, self.call_prefix) if self.listeners else None
+        emit_early = transcript.emit if transcript else emit
         try:
-            step = await self._all_but_last(stream, reader, transcript.emit if transcript else emit)
+            step = await self._all_but_last(stream, reader, emit_early, progress.heard)
         finally:
             await stream.aclose()
+        progress.finish_reason = step.finish_reason
         if late := [each for each in stream.warnings if each not in self.writer.reply.warnings]:
             step.warnings = (*step.warnings, *late)
         if transcript and step.finish_reason != "abort":
@@ -157,11 +170,14 @@ class Generation:
         for listener in self.listeners:
             listener(rollout)
 
-    async def _all_but_last(self, stream: TokenStream, reader: SequenceReader, emit: Emit) -> Step:
+    async def _all_but_last(
+        self, stream: TokenStream, reader: SequenceReader, emit: Emit, heard: Callable[[int], None]
+    ) -> Step:
         left: Step | Rest = None  # By the tap, for this task: the last step, or a wait.
 
         def tap(delta: TokenDelta) -> bool:
             nonlocal left
+            heard(len(delta.token_ids))
             step = reader.read_more(delta)
             left = emit(step) if step.finish_reason is None else step
             return left is None
@@ -176,6 +192,7 @@ class Generation:
                     await left
                     left = None
                     continue
+                heard(len(delta.token_ids))
                 for step in reader.steps(delta):
                     if step.finish_reason is not None:
                         return step

@@ -12,6 +12,7 @@ import orjson
 from xxhash import xxh3_64_intdigest
 
 from render_serve.api.logs import current_trace
+from render_serve.api.timeline import Visit, current_timeline
 from render_serve.backends.client import Transport, WorkerFault
 from render_serve.dialects.tokens.writer import (
     DATE_HEADER,
@@ -78,21 +79,28 @@ class RenderServices:
             date = (options.date or utc_today()).isoformat()
             # The service knows no adapters, and may know the model by another alias.
             headers = {DATE_HEADER: date, MODEL_HEADER: quote(model.base)}
-            result, rendered = await self._ask(use, path, body, len(call.prompts), headers)
+            timeline = current_timeline()
+            rendering = timeline.stages[-1] if timeline.stages else None
+            visit = timeline.visit("render service", use.url, parent=rendering)
+            result, rendered = await self._ask(use, visit, path, body, len(call.prompts), headers)
             if result == "ok":
                 result = self._verdict(use, model, rendered)
             if result in ("ok", "refused"):
                 self._resting.pop(use, None)
+            else:
+                visit.failure = result
+            visit.finish()
         metrics.REMOTE_RENDERS.labels(result).inc()
         return rendered if result == "ok" else ()
 
     async def _ask(
-        self, use: _Use, path: str, body: Body, count: int, headers: dict[str, str]
+        self, use: _Use, visit: Visit, path: str, body: Body, count: int, headers: dict[str, str]
     ) -> tuple[str, list[Rendered]]:
-        headers = {**current_trace(), **headers, IDS_HEADER: "base64"}
+        headers = {**current_trace(), **visit.headers, **headers, IDS_HEADER: "base64"}
         url = f"{use.url}{path}/render"
         try:
             status, data = await self.transport.fetch(url, body.raw, headers)
+            visit.status = status
             if status in (400, 413):  # Limits may differ, and it is the router's that count.
                 return "refused", []
             if status != 200:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Mapping
 from functools import partial
 
@@ -13,9 +12,10 @@ from starlette.types import Receive, Scope, Send
 from render_serve.api.bodies import drain_ended, json_response, read_body
 from render_serve.api.exchange import Exchange
 from render_serve.api.logs import current_trace
-from render_serve.api.metrics import observe_first_token, observe_output
+from render_serve.api.metrics import observe_output
 from render_serve.api.offload import in_thread, offload, until_disconnect
 from render_serve.api.service import Service
+from render_serve.api.timeline import current_timeline
 from render_serve.dialects.logprobs import TokenNames
 from render_serve.dialects.registry import Dialect, error_body
 from render_serve.dialects.streams import ItemWriter
@@ -53,8 +53,7 @@ _NOT_RELAYED = frozenset(
 async def generate(
     service: Service, engine: TokenEngine, dialect: Dialect, request: Request
 ) -> Response:
-    started, is_router = time.perf_counter(), service.role == "router"
-    path = dialect.path
+    is_router, path = service.role == "router", dialect.path
     read = await service.read_turn(request, path, "generate")
     try:
         prepared = await service.prepare(request, path, "generate", omit_media=is_router, read=read)
@@ -75,18 +74,19 @@ async def generate(
     if lookup := prepared.lookup:
         reply, rules = generation.writer.reply, rules_for(prepared.model, service.limits)
         generation.listeners = [partial(keep_reply, lookup, dialect, reply, rules)]
-    return _Generated(service, engine, generation, started, dialect.streams_overflow, lookup)
+    return _Generated(service, engine, generation, dialect.streams_overflow, lookup)
 
 
 async def generate_from_ids(service: Service, engine: TokenEngine, request: Request) -> Response:
-    started = time.perf_counter()
     body = await read_body(request, service.options)
     model = await service.select(request, body.json, strict=True)
+    current_timeline().model = model.names[0]
     work = partial(generation_from_ids, model, body, service.limits, current_trace())
-    return _Generated(service, engine, await offload(work), started)
+    return _Generated(service, engine, await offload(work))
 
 
 def _failed_stream(writer: Writer, path: str, error: ServeError) -> Response:
+    current_timeline().failure = type(error).__name__
     return Response(writer.open() + writer.fail(error_body(path, error)), 200, _STREAM_HEADERS)
 
 
@@ -125,7 +125,6 @@ class _Generated(Response):
         service: Service,
         engine: TokenEngine,
         generation: Generation,
-        started: float,
         streams_overflow: bool = False,
         lookup: Lookup | None = None,
     ) -> None:
@@ -135,7 +134,8 @@ class _Generated(Response):
             generation.listeners = (*generation.listeners, self._recorder.record)
         self._streams_overflow = streams_overflow and generation.writer.reply.call.stream
         self._engine, self._generation, self._writer = engine, generation, generation.writer
-        self._started: float | None = started
+        self._timeline = current_timeline()
+        self._timeline.prompt_tokens = self._writer.reply.usage.prompt_tokens
         self._events: _EventStream | None = None
         self._unpaid: list[int] = []
         self._lookup = lookup
@@ -181,8 +181,13 @@ class _Generated(Response):
             await ending[0].write(ending[1], last=True)
 
     def _admitted(self, first: TokenStream | RelayedReply) -> None:
+        self._timeline.cache_break = first.headers.get("x-render-cache-break")
         if not isinstance(first, RelayedReply):
             self._generation.admitted(first)
+            self._generation.progress = [
+                self._timeline.decode() for _ in self._generation.sequences
+            ]
+            self._timeline.usage = self._writer.reply.usage
         elif self._recorder is not None and first.status == 200:
             self._recorder.missed_text_mode()
         if lookup := self._lookup:
@@ -199,8 +204,6 @@ class _Generated(Response):
         choices: list[list[Step]] = [[] for _ in self._generation.sequences]
 
         def keep(step: Step) -> None:
-            if self._started is not None and step.token_ids:
-                self._heard_token()
             self._hold(step, "the reply, which takes less as a stream")
             add_step(choices[step.index], step)
 
@@ -234,8 +237,6 @@ class _Generated(Response):
             await events.write(await in_thread(lambda: writer.step(step)))
 
         def write(step: Step) -> Rest:
-            if self._started is not None and step.token_ids:
-                self._heard_token()
             if holds:
                 self._hold(step, "the reply's text and logprobs")
             if (step.prompt_logprobs or (holds and step.finish_reason)) and budget.is_large():
@@ -269,7 +270,6 @@ class _Generated(Response):
         is_first = True
         try:
             async for data in reply.body:
-                self._heard_token()
                 held += data
                 if (gap := max(held.rfind(b"\n\n"), held.rfind(b"\n\r\n"))) >= 0:
                     end = held.index(b"\n", gap + 1) + 1
@@ -286,18 +286,12 @@ class _Generated(Response):
     def _fail(self, path: str, error: Exception) -> bytes:
         if isinstance(error, RenderError):
             error = locate_refusal(error, self._writer.reply.call)
+        self._timeline.failure = type(error).__name__
         return self._writer.fail(error_body(path, _reportable(error)))
-
-    def _heard_token(self) -> None:
-        if self._started is not None:
-            observe_first_token(time.perf_counter() - self._started)
-            self._started = None
 
 
 def _reportable(error: Exception) -> ServeError:
     if isinstance(error, ServeError):
-        # The message may quote the prompt, so it goes to the caller only.
-        logger.warning("a stream ended with an error of status %d", error.status)
         return error
     logger.error("a stream failed", exc_info=error)
     return ServeError("internal error; the server's log has the cause")

@@ -105,6 +105,7 @@ class Report(NamedTuple):
     computed: dict[int, int]  # Tokens, for each sequence that holds blocks.
     kv_usage: float
     totals: tuple[int, int, int]  # The fields of `Totals`.
+    began: float  # When its step did, by `perf_counter`, which all processes share.
 
 
 class Failed(NamedTuple):

@@ -1,6 +1,7 @@
 """The thread that owns the engine. It runs posted work between steps, and reports each step."""
 
 import logging
+import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
@@ -34,6 +35,7 @@ class StepLoop:
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._numbers: dict[Job, int] = {}
         self._skipped_tiles = 0
+        self._began = 0.0  # The latest step.
         engine.pool.events = [] if options.kv_events else None
 
     def post(self, work: Callable[[], object]) -> None:
@@ -50,6 +52,7 @@ class StepLoop:
         try:
             while self._work(wait=not engine.busy or self._congested):
                 if not self._congested:
+                    self._began = time.perf_counter()
                     self.report(engine.step() if engine.busy else [])
         except BaseException as error:  # A panic in a Rust library is not an Exception.
             logger.exception("The engine has failed")
@@ -80,6 +83,7 @@ class StepLoop:
             {numbers[job]: job.computed for job in engine.scheduler.running},
             engine.pool.usage,
             (engine.scheduler.preemptions, encoded_tiles, self._skipped_tiles),
+            self._began,
         )
         self._channel.send(report)
 

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import count
 from typing import Any, Protocol, get_args
 
+from render_serve.api.timeline import Stage, Timeline, current_timeline
 from render_serve.engine_worker.engine_options import WorkerOptions
 from render_serve.engine_worker.service.channel import Channel
 from render_serve.engine_worker.service.events import EventPublisher, wire_events
@@ -60,6 +61,8 @@ class _Sequence:
     stream: WorkerStream
     prompt_len: int
     verdict: "asyncio.Future[ServeError | None]"
+    timeline: Timeline
+    admission: Stage  # The engine checks it, compiles its grammar and reads its images.
     admitted: float = 0.0
 
 
@@ -97,6 +100,7 @@ class Worker:
         self._admitting: dict[int, _Sequence] = {}
         self._questions: dict[int, _Question] = {}
         self._open: dict[int, _Sequence] = {}
+        self._queued: dict[int, Stage] = {}  # Those of the open ones that hold no blocks.
         self._computed: dict[int, int] = {}
         self._kv_usage = 0.0
         self._ended = ""
@@ -212,7 +216,9 @@ class Worker:
     async def _admit(self, request: TokenRequest, warnings: Sequence[Notice] = ()) -> WorkerStream:
         number = next(self._numbers)
         stream = WorkerStream(partial(self._close, number, "abort"), warnings)
-        sequence = _Sequence(stream, len(request.token_ids), self._loop.create_future())
+        timeline, verdict = current_timeline(), self._loop.create_future()
+        admission = timeline.begin("admit", request.request_id)
+        sequence = _Sequence(stream, len(request.token_ids), verdict, timeline, admission)
         try:
             try:
                 self._channel.send(self._parts.admit(number, request))
@@ -247,9 +253,11 @@ class Worker:
                 self._deliver(message)
             case Verdict(number, refusal):
                 sequence = self._admitting.pop(number)
+                sequence.admission.finish()
                 if _resolve(sequence.verdict, refusal) and refusal is None:
                     sequence.admitted = time.monotonic()
                     self._open[number] = sequence
+                    self._enqueue(number)
             case Answer(number, blocks, last):
                 question = self._questions[number]
                 if question.next_event_seq is None:
@@ -262,7 +270,7 @@ class Worker:
 
     def _deliver(self, report: Report) -> None:
         """Events go first, so that a router knows of them before the next turn."""
-        self._heard, self._computed = self._clock(), report.computed
+        ran, self._heard, self._computed = self._computed, self._clock(), report.computed
         self._kv_usage = report.kv_usage
         if self._publisher and report.changes:
             self._publisher.publish(wire_events(report.changes))
@@ -278,11 +286,24 @@ class Worker:
             if (cached := result.cached_tokens) is not None:
                 self._metrics.began(sequence.prompt_len, cached, now - sequence.admitted)
             if result.finish_reason is not None:
+                if wait := self._queued.get(number):  # It began and ended in this step.
+                    wait.finish(report.began)
                 self._close(number, result.finish_reason)
+        for number in self._queued.keys() & report.computed.keys():
+            self._queued.pop(number).finish(report.began)
+        for number in ran.keys() - report.computed.keys():
+            if number in self._open:  # It was preempted.
+                self._enqueue(number)
         self._metrics.stepped(tokens, Totals(*report.totals))
+
+    def _enqueue(self, number: int) -> None:
+        sequence = self._open[number]
+        self._queued[number] = sequence.timeline.begin("queue", sequence.admission.sequence)
 
     def _close(self, number: int, reason: str) -> None:
         """Does nothing the second time."""
+        if wait := self._queued.pop(number, None):
+            wait.finish()
         if sequence := self._open.pop(number, None):
             self._metrics.ended(reason, time.monotonic() - sequence.admitted)
         if message := self._parts.close(number):

@@ -3,25 +3,24 @@
 import logging
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from render_serve.api.bodies import drain_ended
 from render_serve.api.offload import offload
+from render_serve.api.timeline import Visit, current_timeline
 from render_serve.backends.backend import Backend
-from render_serve.backends.client import WorkerFault, error_of
+from render_serve.backends.client import WorkerFault
 from render_serve.backends.connections import Connections
 from render_serve.backends.exchange import Exchange
 from render_serve.backends.ours import Ours
-from render_serve.backends.streams import Event, EventDecoder, Misexpanded
+from render_serve.backends.streams import Misexpanded
 from render_serve.dialects.tokens.writer import DATE_HEADER
-from render_serve.dialects.writing import ERROR_TYPES
-from render_serve.protocol.conversation import Json
 from render_serve.protocol.engine import RelayedReply, TokenRequest
 from render_serve.protocol.errors import ServeError, Unavailable
 from render_serve.router import metrics
 from render_serve.router.forwarding.quarantine import SequenceGroup
+from render_serve.router.forwarding.relayed import RelayReader
 from render_serve.router.pool.worker import State
 from render_serve.router.scheduling.dispatch import Dispatcher
 from render_serve.router.scheduling.lease import Lease
@@ -35,9 +34,19 @@ _CALLERS_FAULT = (400, 404, 405, 413, 422, 501)
 
 class Attempt:
     def __init__(
-        self, lease: Lease, group: SequenceGroup, dispatcher: Dispatcher, connections: Connections
+        self,
+        lease: Lease,
+        visit: Visit,
+        group: SequenceGroup,
+        dispatcher: Dispatcher,
+        connections: Connections,
     ) -> None:
+        mode, reason, subject = lease.decision
+        visit.mode = mode
+        if mode == "text":
+            visit.reason = f"{reason}: {subject}" if subject else reason
         self.lease = lease
+        self.visit = visit
         self.worker = lease.worker
         self.exchange = Exchange(connections)
         self.group = group
@@ -48,14 +57,15 @@ class Attempt:
 
     @property
     def headers(self) -> dict[str, str]:
-        mode, reason, subject = self.lease.decision
-        headers = {"x-render-worker": self.worker.url, "x-render-mode": str(mode)}
-        if mode == "text":
-            headers["x-render-reason"] = f"{reason}: {subject}" if subject else reason
+        headers = {"x-render-worker": self.worker.url, "x-render-mode": str(self.visit.mode)}
+        if self.visit.reason:
+            headers["x-render-reason"] = self.visit.reason
         return headers
 
     async def send(self, path: str, body: bytes, headers: Mapping[str, str]) -> None:
         reuse = self.lease.known.backend.reuses_connections
+        if self.visit.headers:
+            headers = {**headers, **self.visit.headers}
         await self.exchange.send(self.worker.url + path, body, headers, reuse=reuse)
 
     def accepted(self) -> None:
@@ -104,7 +114,7 @@ class Attempt:
         """Only the first fault counts: a worker that sends an error may then hang up too."""
         if self._failed:
             return
-        self._failed = True
+        self._failed, self.visit.failure = True, fault.kind
         log.info("worker %s failed a request: %s", self.worker.url, fault.summary)
         metrics.RETRIES.labels(fault.kind).inc()
         self.suspect(fault)
@@ -123,6 +133,7 @@ class Attempt:
         """It is not demoted: every prompt is checked, and one odd picture would demote them all."""
         metrics.MISMATCHES.labels("images").inc()
         self.worker.note("images (a live request)", error.message)
+        self.visit.failure = "misexpanded"
         self._end()
 
     def suspect(self, fault: WorkerFault) -> None:
@@ -143,6 +154,8 @@ class Attempt:
         self._end()
 
     def _end(self) -> None:
+        self.visit.status = self.exchange.status
+        self.visit.finish()
         self.exchange.close()
         self.worker.exchanges.discard(self.exchange)
         self._dispatcher.release(self.lease)
@@ -168,6 +181,7 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     if not first and exchange.status == 200:
         raise WorkerFault("broken", "the reply is empty")
     attempt.accepted()
+    current_timeline().prompt_tokens = None  # The worker renders it, and may count otherwise.
     if exchange.status == 200:
         attempt.first_output()
     if not streams:
@@ -188,45 +202,6 @@ def _body_for(backend: Backend, body: bytes, request: TokenRequest) -> bytes:
     return msgspec.json.encode({**fields, "model": name})
 
 
-class _AnyEvent(Event):
-    type: Any = None
-    code: Any = None
-    message: Any = None
-    response: Any = None
-
-
-class _ErrorFinder(EventDecoder[_AnyEvent]):
-    """Reads a stream of any API only for its error events, at which `feed` raises."""
-
-    def __init__(self) -> None:
-        super().__init__(_AnyEvent)
-
-    def read(self, event: _AnyEvent | None) -> None:
-        if event is None:
-            return
-        if event.type == "response.failed" and isinstance(event.response, dict):
-            error = event.response.get("error")
-        elif event.type == "error":
-            error = {"code": event.code, "message": event.message}
-        else:
-            return
-        # The Responses API has one code for the server's own fault.
-        code = error.get("code") if isinstance(error, dict) else None
-        raise error_of(500 if code in (None, "server_error") else 400, error)
-
-    def status_of(self, error: Json) -> int:
-        """Whatever is not the worker's own fault is the caller's to deal with."""
-        named = (status for status, kind in ERROR_TYPES.items() if kind == error.get("type"))
-        return 500 if next(named, super().status_of(error)) >= 500 else 400
-
-    def _read(self, name: bytes, value: bytes) -> None:
-        try:
-            super()._read(name, value)
-        except WorkerFault as fault:
-            if fault.kind != "broken":  # The client may well read an event that we cannot.
-                raise
-
-
 @dataclass(frozen=True)
 class _Body:
     """A reply in text mode, where a worker's error event is passed on like any other."""
@@ -237,10 +212,12 @@ class _Body:
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         attempt, data = self.attempt, self.first
-        good, errors = attempt.exchange.status == 200, _ErrorFinder()
+        good, reader = attempt.exchange.status == 200, RelayReader(current_timeline())
+        if good and not self.streams:
+            reader.read_whole(data)
         try:
             while data:
-                good = good and (not self.streams or self._is_sound(errors, data))
+                good = good and (not self.streams or self._is_sound(reader, data))
                 yield data
                 data = await attempt.exchange.read() if self.streams else b""
         except WorkerFault as fault:
@@ -251,17 +228,16 @@ class _Body:
         if good:
             attempt.group.served()
 
-    def _is_sound(self, errors: _ErrorFinder, data: bytes) -> bool:
+    def _is_sound(self, reader: RelayReader, data: bytes) -> bool:
         try:
-            errors.feed(data)
-        except WorkerFault as fault:
-            if not self.attempt.lease.known.backend.is_blameless(fault.message):
-                self.attempt.report(fault)
-        except ServeError:  # The caller's fault.
-            pass
-        else:
-            return True
-        return False
+            reader.feed(data)
+        except (WorkerFault, ServeError) as error:  # The second is the caller's fault.
+            current_timeline().failure = type(error).__name__
+            backend = self.attempt.lease.known.backend
+            if isinstance(error, WorkerFault) and not backend.is_blameless(error.message):
+                self.attempt.report(error)
+            return False
+        return True
 
     async def aclose(self) -> None:
         self.attempt.close()

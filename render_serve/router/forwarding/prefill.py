@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from prometheus_client import Counter
 
+from render_serve.api.timeline import Visit, current_timeline
 from render_serve.backends.client import WorkerFault
 from render_serve.backends.connections import Connections
 from render_serve.backends.kv_transfer import Transfer, read_transfer
@@ -68,12 +69,13 @@ class DecodeAttempt(Attempt):
     def __init__(
         self,
         lease: Lease,
+        visit: Visit,
         group: SequenceGroup,
         dispatcher: Dispatcher,
         connections: Connections,
         paused: PausedPairs,
     ) -> None:
-        super().__init__(lease, group, dispatcher, connections)
+        super().__init__(lease, visit, group, dispatcher, connections)
         self._connections, self._paused = connections, paused
         self._held: _Held | None = None  # None once it has to compute the prompt itself.
         self._has_asked = False  # For the pull.
@@ -96,7 +98,10 @@ class DecodeAttempt(Attempt):
         if (lease := self._dispatcher.prefiller(request, needs, self.lease, avoid)) is None:
             return True
         uptime = self.worker.uptime
-        leg = Attempt(lease, self.group, self._dispatcher, self._connections)
+        visit = current_timeline().visit(
+            "prefill", lease.worker.url, self.visit.sequence, self.visit
+        )
+        leg = Attempt(lease, visit, self.group, self._dispatcher, self._connections)
         await self._try(leg, request, index)
         return uptime.ended_at is None and self.worker.state is not State.DOWN
 
@@ -108,6 +113,7 @@ class DecodeAttempt(Attempt):
                 self._held = _Held(leg, await _run(leg, request, whole_cache))
             return
         except TimeoutError:  # It may only have a backlog, so it is not blamed.
+            leg.visit.failure = "timeout"
             what = f"waited {patience_s:.0f} s in vain for a prefill leg on"
             self._paused.add(self.worker, leg.worker, what)
         except WorkerFault as fault:
@@ -115,6 +121,7 @@ class DecodeAttempt(Attempt):
         except Misexpanded as error:
             leg.misexpanded(error)
         except ServeError:
+            leg.visit.failure = "refused"
             log.info("worker %s refused a prefill leg", leg.worker.url)
         finally:
             leg.close()

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from render_serve.api.metrics import Tally
+from render_serve.api.timeline import current_timeline
 from render_serve.backends.client import WorkerFault
 from render_serve.backends.connections import Connections
 from render_serve.backends.profile import Profile
@@ -22,6 +24,10 @@ from render_serve.router.scheduling.dispatch import Dispatcher
 from render_serve.router.scheduling.gate import Needs, capabilities_for, decide
 from render_serve.router.scheduling.lease import Lease
 
+_QUEUE_SECONDS = Tally(
+    "render_serve_router_queue_seconds", "Time that a sequence waited for a worker, for each try."
+)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sender:
@@ -36,11 +42,14 @@ class Sender:
     replies: ReplyFormat
     paused: PausedPairs = dataclasses.field(default_factory=PausedPairs)
 
-    def attempt_at(self, lease: Lease, group: SequenceGroup) -> Attempt:
+    def attempt_at(self, lease: Lease, group: SequenceGroup, sequence: str) -> Attempt:
         group.workers.add(lease.worker)
+        visit = current_timeline().visit("try", lease.worker.url, sequence)
         if lease.worker.target.role == "decode":
-            return DecodeAttempt(lease, group, self.dispatcher, self.connections, self.paused)
-        return Attempt(lease, group, self.dispatcher, self.connections)
+            return DecodeAttempt(
+                lease, visit, group, self.dispatcher, self.connections, self.paused
+            )
+        return Attempt(lease, visit, group, self.dispatcher, self.connections)
 
     async def begin(self, attempt: Attempt, request: TokenRequest) -> EventDecoder[Any]:
         """Sends the grammar in own syntax if the worker takes it, and else the portable form."""
@@ -105,16 +114,10 @@ class Tries:
         self, request: TokenRequest, needs: Needs
     ) -> tuple[Attempt, EventDecoder[Any]] | RelayedReply:
         """Returns once a worker has accepted the request. Raises `ServeError`."""
-        sender, group = self.sender, self.group
+        sender = self.sender
         while True:
-            await group.admit()
-            avoid = group.last_resorts(self._failed)
-            lease = await sender.dispatcher.acquire(request, needs, avoid, self._full)
-            if group.is_held():  # Since it joined the queue.
-                sender.dispatcher.release(lease)
-                continue
-            self.lease = lease
-            attempt = sender.attempt_at(lease, group)
+            self.lease = lease = await self._acquire(request, needs)
+            attempt = sender.attempt_at(lease, self.group, request.request_id)
             try:
                 if lease.decision.mode == "text":
                     return await relay(attempt, request)
@@ -132,6 +135,21 @@ class Tries:
             except BaseException:
                 attempt.close()
                 raise
+
+    async def _acquire(self, request: TokenRequest, needs: Needs) -> Lease:
+        dispatcher, group = self.sender.dispatcher, self.group
+        wait = current_timeline().begin("queue", request.request_id)
+        try:
+            while True:
+                await group.admit()
+                avoid = group.last_resorts(self._failed)
+                lease = await dispatcher.acquire(request, needs, avoid, self._full)
+                if not group.is_held():  # Since it joined the queue.
+                    return lease
+                dispatcher.release(lease)
+        finally:
+            wait.finish()
+            _QUEUE_SECONDS.observe(wait.end - wait.start)
 
     def after_misexpansion(self, attempt: Attempt, needs: Needs) -> Needs:
         """Its peers are likely to do the same, so they get the IDs only if text will not do."""
