@@ -74,6 +74,26 @@ async def one_by_one(requests: list[Request], router: Contestant) -> Tally:
     return tally
 
 
+def with_clock(requests: list[Request]) -> list[Request]:
+    """Every turn breaks the cache at the start of the system prompt."""
+    timed = []
+    for number, request in enumerate(requests):
+        body = json.loads(request.body)
+        body["messages"][0]["content"] = f"It is 12:{number:02}. {body['messages'][0]['content']}"
+        timed.append(request._replace(body=json.dumps(body).encode()))
+    return timed
+
+
+def with_reminder(requests: list[Request]) -> list[Request]:
+    """Every turn breaks the cache at another place: it takes a note off its last question."""
+    noted = []
+    for request in requests:
+        body = json.loads(request.body)
+        body["messages"][-1]["content"] += " Remember to keep your list of tasks up to date."
+        noted.append(request._replace(body=json.dumps(body).encode()))
+    return noted
+
+
 async def in_conversation(requests: list[Request], router: Contestant) -> Tally:
     """As `one_by_one`, but each turn holds the router's own reply to the one before."""
     tally, body = Tally(), json.loads(requests[0].body) | {"max_tokens": 1}
@@ -119,6 +139,8 @@ def cases(args: argparse.Namespace) -> dict[str, Callable[[], Callable]]:
     loads = Workloads("m", 0)
     return {
         "next": lambda: partial(one_by_one, loads.next_turn(20)),
+        "clock": lambda: partial(one_by_one, with_clock(loads.next_turn(20))),
+        "reminder": lambda: partial(one_by_one, with_reminder(loads.next_turn(20))),
         "reply": lambda: partial(in_conversation, loads.next_turn(20)),
         "short": lambda: partial(one_by_one, loads.short(30)),
         "cold": lambda: partial(one_by_one, loads.cold(10)),
@@ -163,7 +185,8 @@ async def until_ready(router: Contestant) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    forms = "next, short and token (the default); also reply, cold, messages, responses and relayed"
+    forms = "next, short and token (the default); also reply, cold, clock, reminder, messages, "
+    forms += "responses and relayed"
     parser.add_argument("cases", nargs="*", default=["next", "short", "token"], help=forms)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--smg", help="the path of smg's program")

@@ -1,5 +1,6 @@
 """Hashes a conversation's messages, tools and settings. Only what is new in a turn is hashed."""
 
+import struct
 from array import array
 from collections.abc import Sequence
 from functools import partial
@@ -20,7 +21,8 @@ from render_serve.render.renderer import PromptRenderer
 
 # A reply is known by its end, since clients and parsers take reasoning off its start.
 REPLY_CHARS = 200
-_HASH_BYTES = 48  # An integer and its place in a list.
+_PAIR_BYTES = 72  # With its place in a list.
+_pack = struct.Struct("qq").pack
 _settings = attrgetter(*SETTINGS)
 
 
@@ -33,7 +35,7 @@ def outline(
 ) -> Outline:
     messages, tools = chat.messages, chat.tools
     pairs = turns.fold(outline, messages, None, None, partial(_hash_stretch, messages))[0]
-    packed = array("q", pairs)
+    packed = array("q", b"".join(pairs))
     hashes = Hashes(
         packed[::2],
         packed[1::2],
@@ -55,9 +57,9 @@ def reply_gist(text: str) -> int:
 
 def _hash_stretch(
     messages: Sequence[Message], start: int, stop: int, _: None
-) -> tuple[list[int], None]:
+) -> tuple[list[bytes], None]:
     """Each message's hash, and then its gist. Python's own hash is keyed, and a string keeps it."""
-    pairs: list[int] = []
+    pairs = []
     for role, content, calls, reasoning, call_id, name, extra in messages[start:stop]:
         said: object = content or ""
         if isinstance(said, tuple):
@@ -73,8 +75,9 @@ def _hash_stretch(
             gist = hash((gist, *[call[:2] for call in calls]))
             arguments = hash(tuple([_hash_value(call.arguments) for call in calls]))
         others = _hash_object(extra) if extra else 0
-        pairs += hash((role, said, gist, arguments, reasoning or "", call_id, name, others)), gist
-    turns.hold(len(pairs) * _HASH_BYTES)
+        whole = hash((role, said, gist, arguments, reasoning or "", call_id, name, others))
+        pairs.append(_pack(whole, gist))
+    turns.hold(len(pairs) * _PAIR_BYTES)
     return pairs, None
 
 

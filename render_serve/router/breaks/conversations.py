@@ -31,6 +31,7 @@ class Turn:
     has_examples: bool = False  # Other conversations begin with its last reply too.
     worker: str | None = None  # That computed it, once it has.
     as_text: bool = False
+    confirmed: int | None = None  # A hash of where it broke and why, if a render bore that out.
 
     @property
     def size(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest as _digest
 
 from render_serve.protocol.images import ImageSpan
 from render_serve.protocol.rendered import TokenIds
@@ -22,43 +23,30 @@ class Fork(NamedTuple):
 
 class Print(NamedTuple):
     length: int
+    digest: int
     blocks: bytes  # Four bytes for each whole block.
-    rest: int  # A hash of the tokens after those,
-    stem: int  # and one of the block's worth before the ending.
+    stem: int  # A digest of all but the ending.
 
 
-class Prompt:
-    def __init__(self, token_ids: TokenIds, images: Sequence[ImageSpan] = ()) -> None:
-        ids = self._ids = token_ids.copy() if images else np.ascontiguousarray(token_ids)
-        for image in images:  # Images of one size have the same tokens.
-            ids[image.start] ^= hash(image.file.digest) & 0xFFFF_FFFF
-        length = len(ids)
-        pairs = ids[: length - length % BLOCK].view("<u8").reshape(-1, BLOCK // 2)
-        # Multiply and shift, which hashes every block in one pass.
-        blocks = (pairs @ _FACTORS).view("<u4")[1::2].tobytes()
-        self.print = Print(length, blocks, self._rest(length), self._stem(length))
-
-    def fork(self, earlier: Print) -> Fork | None:
-        """None if either prompt begins with the other, as far as can be told."""
-        length, blocks = self.print.length, self.print.blocks
-        if blocks.startswith(earlier.blocks):
-            if self._rest(earlier.length) == earlier.rest:
-                return None
-            same = len(earlier.blocks) // 4
-        else:
-            count = min(len(blocks), len(earlier.blocks)) // 4
-            ours, theirs = (np.frombuffer(each, "<u4", count) for each in (blocks, earlier.blocks))
-            differing = np.flatnonzero(ours != theirs)
-            same = int(differing[0]) if len(differing) else count
-        start, ending = same * BLOCK, earlier.length - ENDING
-        if start + BLOCK >= ending > 0 and self._stem(earlier.length) == earlier.stem:
-            start = max(start, ending)
-        end = min((same + 1) * BLOCK, earlier.length, length)
-        return Fork(start, end) if start < end else None
-
-    def _rest(self, length: int) -> int:
-        return hash(self._ids[length - length % BLOCK : length].tobytes())
-
-    def _stem(self, length: int) -> int:
-        end = max(length - ENDING, 0)
-        return hash(self._ids[max(end - BLOCK, 0) : end].tobytes())
+def compare(
+    token_ids: TokenIds, images: Sequence[ImageSpan], earlier: Print | None
+) -> tuple[Print, Fork | None]:
+    """No fork if either prompt begins with the other, as far as can be told."""
+    ids = token_ids.copy() if images else np.ascontiguousarray(token_ids)
+    for image in images:  # Images of one size have the same tokens.
+        ids[image.start] ^= hash(image.file.digest) & 0xFFFF_FFFF
+    holds = earlier is not None and _digest(ids[: earlier.length].data) == earlier.digest
+    known = earlier.blocks if earlier and holds else b""
+    new = ids[len(known) // 4 * BLOCK : len(ids) // BLOCK * BLOCK]
+    # Multiply and shift, which hashes every block in one pass.
+    hashes = (new.view("<u8").reshape(-1, BLOCK // 2) @ _FACTORS).view("<u4")[1::2]
+    own = Print(len(ids), _digest(ids.data), known + hashes.tobytes(), _digest(ids[:-ENDING].data))
+    if earlier is None or holds:
+        return own, None
+    count = min(len(own.blocks), len(earlier.blocks)) // 4
+    differing = np.flatnonzero(hashes[:count] != np.frombuffer(earlier.blocks, "<u4", count))
+    start = (int(differing[0]) if len(differing) else count) * BLOCK
+    end, ending = min(start + BLOCK, earlier.length, own.length), earlier.length - ENDING
+    if start < ending < end and _digest(ids[:ending].data) == earlier.stem:
+        start = ending
+    return own, Fork(start, end) if start < end else None

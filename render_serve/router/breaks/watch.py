@@ -13,7 +13,7 @@ from render_serve.protocol.outline import Outline
 from render_serve.router import metrics
 from render_serve.router.breaks.causes import Blame, Changes, by_order, by_position
 from render_serve.router.breaks.conversations import Conversations, Turn
-from render_serve.router.breaks.prints import BLOCK, ENDING, Fork, Prompt
+from render_serve.router.breaks.prints import BLOCK, ENDING, Fork, compare
 from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import marked_tokens, marks_within
 from render_serve.router.pool.worker import State, Worker
@@ -113,16 +113,16 @@ class BreakWatch:
             return None
         names = ascii((request.model, request.adapter, request.cache_salt)).encode()
         scope = hashlib.blake2s(names, digest_size=16, key=_KEY).digest()
-        prompt = Prompt(request.token_ids, request.images)
-        turn = Turn(scope, outline.hashes, prompt.print, origin.date)
         previous = self._conversations.previous(scope, outline)
+        own, fork = compare(request.token_ids, request.images, previous.print if previous else None)
+        turn = Turn(scope, outline.hashes, own, origin.date)
         self._conversations.add(turn, outline.messages, previous)
         watched = Watched(self._conversations, turn, previous, is_first=len(turn.anchors) == 1)
         if previous is None:
             return watched
         watched.held = self._held(previous, lease)
         watched.shared = min(previous.print.length, turn.print.length)
-        if fork := prompt.fork(previous.print):
+        if fork:
             place, cause = await self._blame(previous, turn, outline, fork)
             watched.shared = fork.start
             watched.blame = Blame(locate_path(place, outline.sources), cause)
@@ -143,9 +143,15 @@ class BreakWatch:
         # Many templates do this on every turn, so it must take no render.
         if fork.start >= previous.print.length - ENDING > 0 and not any(changes):
             return Blame(f"messages[{previous.count}]", "template")
-        if self._can_render(turn) and (spans := await offload(outline.find_spans)):
-            return by_position(changes, fork, spans, previous.count)
-        return by_order(changes)
+        # A clock breaks every turn in the same way, and one render has shown it.
+        likeliest = by_order(changes)
+        if previous.confirmed != (sign := hash((fork.start, likeliest))):
+            if not (self._can_render(turn) and (spans := await offload(outline.find_spans))):
+                return likeliest
+            if (blame := by_position(changes, fork, spans, previous.count)) != likeliest:
+                return blame
+        turn.confirmed = sign
+        return likeliest
 
     def _can_render(self, turn: Turn) -> bool:
         now = self._clock()

@@ -257,6 +257,11 @@ async def test_a_header_that_history_writes_otherwise_takes_no_second_render(byt
     assert (front.lost <= 8, renders()) == (True, 0)
 
 
+async def test_a_clock_takes_one_second_render_for_a_conversation(front, renders):
+    found = [await front.send(chat(turns, f"{turns}. {RULES}")) for turns in range(1, 6)]
+    assert (found[1:], renders()) == ([("messages[0]", "client")] * 4, 1)
+
+
 async def test_second_renders_are_rationed_and_the_client_is_still_named(front, renders):
     await front.send(chat(2))
     await front.send(chat(3))
