@@ -27,6 +27,11 @@ ifndef RENDER_SERVE_TEST_TORCHVISION
 TORCHVISION := .venv-torchvision/.installed
 test-all: export RENDER_SERVE_TEST_TORCHVISION := $(CURDIR)/.venv-torchvision
 endif
+# Arize Phoenix, a real receiver for OpenTelemetry spans.
+ifndef RENDER_SERVE_TEST_PHOENIX
+PHOENIX := .venv-phoenix/bin/phoenix
+test-all: export RENDER_SERVE_TEST_PHOENIX := $(CURDIR)/$(PHOENIX)
+endif
 
 .PHONY: run test test-all lint
 
@@ -36,7 +41,7 @@ run: .venv/.installed
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: test $(VLLM) $(SGLANG) $(TML) $(RENDERERS) $(TORCHVISION)
+test-all: test $(VLLM) $(SGLANG) $(TML) $(RENDERERS) $(TORCHVISION) $(PHOENIX)
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: .venv/.installed
@@ -59,6 +64,10 @@ lint: .venv/.installed
 		tests/support/%_requirements.txt | .venv/.installed
 	$(BIN)/pip install --no-deps --upgrade --target $(@D) -r $<
 	touch $@
+
+.venv-phoenix/bin/phoenix: tests/support/phoenix_requirements.txt
+	$(PYTHON) -m venv --clear .venv-phoenix
+	$(@D)/pip install --no-deps -r $<
 
 .venv-vllm/bin/vllm-rs: .venv-vllm/.installed
 	cd $(@D) && ln -sf ../lib/python*/site-packages/vllm/vllm-rs .

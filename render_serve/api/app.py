@@ -1,7 +1,7 @@
 """Assembles a process's ASGI application."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from render_serve.api.bodies import error_response
 from render_serve.api.eager import own_task
 from render_serve.api.guard import Guard
+from render_serve.api.otel_extra import start_tracing
 from render_serve.api.routes.registry import DirectDispatch, dialect_routes
 from render_serve.api.service import Service
 from render_serve.api.status import status_routes
@@ -32,18 +33,18 @@ class App(FastAPI):
 
 
 def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> App:
-    """The application's lifespan starts and stops the service's engine."""
+    """The application's lifespan starts and stops the service's engine, and ends its tracing."""
+    tracing = start_tracing(service.options, service.role)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        if service.engine is None:
+        async with AsyncExitStack() as cleanup:
+            if tracing is not None:
+                cleanup.callback(tracing.close)
+            if service.engine is not None:
+                await service.engine.start()
+                cleanup.push_async_callback(service.engine.stop)
             yield
-            return
-        await service.engine.start()
-        try:
-            yield
-        finally:
-            await service.engine.stop()
 
     # FastAPI's two documentation pages load scripts from a CDN.
     app = App(
@@ -56,7 +57,7 @@ def create_app(service: Service, extra_routes: Sequence[APIRouter] = ()) -> App:
     direct = dialect_routes(service)
     calls_out = service.engine is not None or service.render_pool is not None
     dispatch = DirectDispatch(app.inner, direct, needs_task=calls_out)
-    app.serve_http = Guard(dispatch.handle, service.options).handle
+    app.serve_http = Guard(dispatch.handle, service.options, tracing).handle
 
     @app.exception_handler(Exception)
     async def leave_to_guard(_: Request, cause: Exception) -> Response:

@@ -1,4 +1,4 @@
-"""What surrounds every request: its ID, the key check, the cap on load, a metric and a log line."""
+"""What surrounds every request: its ID, the key check, the cap on load, and its records."""
 
 import asyncio
 import hashlib
@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Mapping
 from time import perf_counter
-from typing import Any, TypeAlias, get_args, get_origin
+from typing import TYPE_CHECKING, Any, TypeAlias, get_args, get_origin
 
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from render_serve.api.bodies import drain_ended, error_response
 from render_serve.api.exchange import Exchange
-from render_serve.api.logs import read_trace, trace_headers
+from render_serve.api.logs import current_trace, read_trace, trace_headers
 from render_serve.api.metrics import observe_request, set_in_flight
 from render_serve.api.server_options import ServerOptions
 from render_serve.api.timeline import Timeline, milliseconds, request_timeline
@@ -23,6 +23,9 @@ from render_serve.dialects.registry import DIALECTS
 from render_serve.dialects.tokens import schema as token_bodies
 from render_serve.protocol.errors import Forbidden, Overloaded, ServeError, Unauthorized
 from render_serve.protocol.worker import LOAD_PATH, TRUNCATE_PATH
+
+if TYPE_CHECKING:
+    from render_serve.api.tracing import Spans, Tracing
 
 HEALTH_PATHS = frozenset({"/health", "/ready"})
 _OPEN_PATHS = HEALTH_PATHS | {"/", "/ui"}  # The last two redirect to the inspector.
@@ -135,8 +138,11 @@ class _Stamp:
 class Guard:
     """Plain ASGI middleware for HTTP, which costs microseconds and does not buffer streams."""
 
-    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+    def __init__(
+        self, app: ASGIApp, options: ServerOptions, tracing: "Tracing | None" = None
+    ) -> None:
         self._app = app
+        self._tracing = tracing
         self._options = options
         is_open = options.api_key is None and options.admin_key is None
         self._keys = None if is_open else Keys(options.api_key, options.admin_key)
@@ -147,6 +153,9 @@ class Guard:
         request_timeline.set(timeline)
         trace = read_trace(headers)
         trace_headers.set(trace)
+        spans = None
+        if self._tracing is not None and scope["method"] == "POST":  # Not checks and scrapes.
+            spans = self._tracing.open(timeline, trace)
         reply = Exchange.of(receive) or _Stamp(send)
         reply.request_id = trace["x-request-id"].encode()
         param, is_counted = None, False
@@ -174,17 +183,30 @@ class Guard:
                 self._in_flight -= 1
                 set_in_flight(self._in_flight)
             timeline.end = perf_counter()
-            self._record(scope, reply.status or _CLIENT_LEFT, param, timeline)
+            self._record(scope, reply.status or _CLIENT_LEFT, param, timeline, spans)
 
-    def _record(self, scope: Scope, status: int, param: str | None, timeline: Timeline) -> None:
+    def _record(
+        self,
+        scope: Scope,
+        status: int,
+        param: str | None,
+        timeline: Timeline,
+        spans: "Spans | None",
+    ) -> None:
         # The route's pattern, never the path: callers must not be able to invent labels.
         route = scope["route"].path_format if "route" in scope else "other"
         observe_request(route, status, seconds := timeline.end - timeline.start)
         failed = (status >= 400 or timeline.failure) and scope["path"] not in HEALTH_PATHS
-        if failed or self._options.access_log:
-            # An error's message may quote the prompt, and its `param` the keys of a schema.
-            fields = {"method": scope["method"], "path": scope["path"][:200], "status": status}
-            fields["ms"] = milliseconds(seconds)
-            if param and (known := known_part(param)):
-                fields["param"] = known
-            logger.info("request", extra={"fields": fields | timeline.summary()})
+        is_logged, is_traced = failed or self._options.access_log, spans and spans.are_sampled
+        if not (is_logged or is_traced):
+            return
+        # An error's message may quote the prompt, and its `param` the keys of a schema.
+        fields = {"method": scope["method"], "path": scope["path"][:200], "status": status}
+        fields["ms"] = milliseconds(seconds)
+        if param and (known := known_part(param)):
+            fields["param"] = known
+        fields |= timeline.summary()
+        if is_logged:
+            logger.info("request", extra={"fields": fields})
+        if spans and is_traced:
+            spans.end(timeline, route, fields | {"request_id": current_trace()["x-request-id"]})

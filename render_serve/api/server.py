@@ -17,6 +17,7 @@ from render_serve.api.app import create_app
 from render_serve.api.connection import Connection, Site
 from render_serve.api.listener import bind, listen, local_url
 from render_serve.api.logs import configure_logging
+from render_serve.api.otel_extra import check_tracing
 from render_serve.api.server_options import ServerOptions
 from render_serve.api.service import Service
 from render_serve.api.tuning import tune_process
@@ -35,6 +36,7 @@ def set_up(options: ServerOptions, listener: socket.socket | None = None) -> soc
     """
     configure_logging(options)
     _tls_context(options)
+    check_tracing(options)
     return listener or bind(options.host, options.port)
 
 

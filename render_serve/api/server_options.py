@@ -57,6 +57,11 @@ class ServerOptions:
         "auto", "'auto' is text on a terminal and JSON elsewhere."
     )
     access_log: bool = option(False, "Log every request, not only those that fail.")
+    otlp_traces_endpoint: str | None = option(
+        None,
+        "Send OpenTelemetry spans to this collector, such as grpc://localhost:4317.",
+        metavar="URL",
+    )
 
     @property
     def request_memory(self) -> int:

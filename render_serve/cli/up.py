@@ -17,6 +17,7 @@ import click
 
 from render_serve.api.listener import bind, local_url
 from render_serve.api.logs import configure_logging
+from render_serve.api.otel_extra import check_tracing
 from render_serve.api.server_options import ServerOptions
 from render_serve.cli import router, worker
 from render_serve.cli.flags import flags, gather
@@ -49,6 +50,7 @@ def command(model: str, **values: Any) -> None:
     worker.check_adapter_names(model, values)
     options, count = gather(ServerOptions, values), gather(UpOptions, values).workers
     configure_logging(options)
+    check_tracing(options)
     with contextlib.ExitStack() as held:
         front = held.enter_context(bind(options.host, options.port))
         url, port = local_url(front, options), front.getsockname()[1]
