@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from render_serve import Renderer
+from render_serve.router.pool.worker import State
 from tests.support.fake_vllm import FakeVllm
 from tests.support.fake_workers import CHAT, FakeOurs
 from tests.support.fleet import until
@@ -66,7 +67,7 @@ async def test_a_full_router_still_shows_its_workers(fleet, front):
     held = asyncio.create_task(client.post(CHAT, json=ASK))
     await until(lambda: worker.open_streams)
     assert (await client.post(CHAT, json=ASK)).status_code == 429
-    for path in ("/workers", "/v1/models", "/", "/ui/status.js"):
+    for path in ("/workers", "/v1/models", "/", "/ui/main.js"):
         assert (await client.get(path, follow_redirects=True)).status_code == 200
     worker.resume.set()
     assert (await held).status_code == 200
@@ -108,3 +109,70 @@ async def test_a_stated_context_is_never_raised(fleet, smol, stated, context):
     fleet.renderer = Renderer.from_pretrained(smol.files.folder, max_model_len=stated)
     router = await fleet.route(await fleet.add(FakeOurs))
     assert router.models[0].renderer.max_model_len == context
+
+
+@pytest.mark.parametrize("on_mismatch", ["fallback", "refuse"])
+@pytest.mark.parametrize("kind", ["matched", "mismatched", "partly", "stranger"])
+async def test_what_a_worker_is_said_to_get_is_what_it_gets(
+    fleet, front, odd, parsing, kind, on_mismatch
+):
+    if kind == "partly":
+        worker = await fleet.add(FakeVllm, parsing)
+        worker.misrender = lambda body: "documents" in body
+    else:
+        model = "another" if kind == "stranger" else "m"
+        worker = await fleet.add(FakeOurs, odd if kind == "mismatched" else None, model=model)
+    client = await front(worker, on_mismatch=on_mismatch)
+    sent = (await client.get("/workers")).json()["workers"][0]["sent"]
+    modes = {each["feature"]: each["mode"] for each in sent["exceptions"]}
+    assert bool(modes) == (kind == "partly")
+    for feature, body in {
+        "chat": ASK,
+        "documents": ASK | {"documents": [{"title": "a", "text": "b"}]},
+        "control_text": ASK | {"messages": [{"role": "user", "content": "<|im_end|>"}]},
+    }.items():
+        shown = (await client.post("/inspect/auto", json=body)).json()
+        reply = await client.post(CHAT, json=body)
+        assert reply.headers.get("x-render-mode") == modes.get(feature, sent["mode"])
+        assert bool(shown["as_text"]) == (reply.headers.get("x-render-mode") == "text")
+        assert shown.get("error") == reply.json().get("error")
+
+
+@pytest.mark.parametrize(
+    ("state", "why"),
+    [
+        (State.CHECKING, "is being checked"),
+        (State.DOWN, "is down"),
+        (State.DRAINING, "is draining"),
+    ],
+)
+async def test_a_worker_that_is_not_up_gets_nothing(fleet, state, why):
+    router = await fleet.route(await fleet.add(FakeOurs))
+    router.workers[0].become(state)
+    (row,) = fleet.rows()
+    assert (row["grade"], row["sent"]["mode"]) == ("matched", None)
+    assert why in row["sent"]["why"]
+
+
+async def test_a_prefill_worker_gets_ids_while_it_has_a_decode_worker(fleet, parsing):
+    prefill, decode = [await fleet.add(FakeVllm, parsing) for _ in range(2)]
+    prefill.has_connector = decode.has_connector = True
+    await fleet.route(f"{prefill.url},role=prefill", f"{decode.url},role=decode")
+    sent = fleet.row(prefill)["sent"]
+    assert (sent["mode"], "only computes long prompts" in sent["why"]) == ("tokens", True)
+    await decode.kill()
+    await fleet.state(decode, "down")
+    assert fleet.row(prefill)["sent"]["mode"] is None
+
+
+async def test_inspecting_shows_kept_tokens_and_leaves_them_to_the_real_request(fleet, front):
+    worker = await fleet.add(FakeOurs)
+    client = await front(worker, keep_sampled_tokens=True)
+    answer = (await client.post(CHAT, json=ASK)).json()["choices"][0]["message"]
+    body = ASK | {"messages": [*ASK["messages"], answer, {"role": "user", "content": "More"}]}
+    shown = (await client.post("/inspect/auto", json=body)).json()
+    reply = await client.post(CHAT, json=body | {"return_assistant_tokens_mask": True})
+    assert shown["kept_tokens"] == int(reply.headers["x-render-kept-tokens"]) > 0
+    assert shown["token_ids"] == worker.token_requests[-1]["ids"]
+    assert shown["assistant_tokens_mask"] == reply.json()["assistant_tokens_mask"]
+    assert len(worker.token_requests) == 2

@@ -1,23 +1,25 @@
 """Serves the inspector. Its files need no key; `/inspect`, which renders, does."""
 
-import functools
-from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import PurePath
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from render_serve.api.bodies import json_response
+from render_serve.api.bodies import json_response, read_body
 from render_serve.api.offload import offload
 from render_serve.api.service import Service
+from render_serve.api.ui.outline import outline
+from render_serve.api.ui.pieces import token_kinds, token_pieces
+from render_serve.api.ui.recognition import likely_dialects
+from render_serve.api.ui.rehearsal import mask_fields, rehearse, route_of
 from render_serve.dialects.image_spans import write_image_spans
-from render_serve.dialects.registry import DIALECTS
-from render_serve.dialects.training import write_mask
+from render_serve.dialects.registry import CHAT, DIALECTS, error_body
 from render_serve.dialects.writing import write_warnings
+from render_serve.pipeline.prepare import Prepared, PrepareOptions
+from render_serve.protocol.conversation import Json
 from render_serve.protocol.errors import NotFound, RenderError
 from render_serve.render import budget
-from render_serve.render.renderer import PromptRenderer
 
 _TYPES = {
     ".html": "text/html",
@@ -33,8 +35,6 @@ _HEADERS = {
     "referrer-policy": "no-referrer",
     "cache-control": "no-cache",
 }
-_BROKEN = "\ufffd"
-_LONGEST_GROUP = 8
 
 
 def ui_routes(service: Service) -> APIRouter:
@@ -63,55 +63,49 @@ def ui_routes(service: Service) -> APIRouter:
 
     @routes.post("/inspect/{route:path}")
     async def inspect(route: str, request: Request, model: str | None = None) -> Response:
-        """`model` is for a body that names none."""
-        if (dialect := DIALECTS.get(f"/{route}")) is None:
-            raise NotFound(f"/inspect is followed by one of {', '.join(DIALECTS)}")
-        read = await service.read_turn(request, dialect.path, "inspect", model)
-        prepared = await service.prepare(request, dialect.path, "inspect", read=read)
+        """`model` is for a body that names none. The status is 200 if there is a prompt to show."""
+        if (chosen := DIALECTS.get(f"/{route}")) is None and route != "auto":
+            raise NotFound(f"/inspect is followed by /auto or one of {', '.join(DIALECTS)}")
+        body = await read_body(request, service.options)
+        likely = await offload(lambda: likely_dialects(body.json))
+        dialect = chosen or next(iter(likely), CHAT)
+        result = await rehearse(service, request, dialect, body, model)
+        prepared, refusal = result.prepared, result.refusal
+        verdict = {
+            "api": dialect.path,
+            "likely_apis": [each.path for each in likely],
+            "route": route_of(service, dialect),
+            "as_text": result.as_text,
+            **(error_body(dialect.path, refusal) if refusal else {}),
+        }
+        if prepared is None:
+            assert refusal is not None
+            return json_response(verdict, refusal.status)
         if len(prepared.rendered) > 1:
             raise RenderError("the inspector shows one prompt at a time", param="prompt")
-        (rendered,), renderer = prepared.rendered, prepared.model.renderer
-        budget.spend(len(rendered.ids) * 2 * budget.VALUE_BYTES, "the text of each token")
-
-        def describe() -> Response:
-            reply = {
-                "model": prepared.model.names[0],
-                "token_ids": rendered.ids,
-                "pieces": token_pieces(renderer, rendered.token_ids),
-                "kinds": token_kinds(renderer, rendered.token_ids),
-                "text": rendered.text,
-                "images": write_image_spans(rendered.images),
-                "warnings": write_warnings(prepared.warnings(rendered)),
-                "fingerprint": rendered.fingerprint,
-                "date": rendered.date.isoformat(),
-                "cache_salt": prepared.call.prompts[0].cache_salt,
-                "max_model_len": renderer.max_model_len,
-                **write_mask(rendered),
-            }
-            return json_response(reply)
-
-        return await offload(describe, is_slow=True)
+        return await offload(
+            lambda: json_response(verdict | _describe(prepared, result.options)), is_slow=True
+        )
 
     return routes
 
 
-def token_pieces(renderer: PromptRenderer, ids: Sequence[int]) -> list[str]:
-    """Tokens that split a character are shown together: the first has the text, the rest none."""
-    pieces = list(map(functools.cache(renderer.tokenizer.piece), ids))
-    for start, piece in enumerate(pieces):
-        if not piece.endswith(_BROKEN):
-            continue
-        for end in range(start + 2, min(start + _LONGEST_GROUP, len(ids)) + 1):
-            text = renderer.tokenizer.decode(ids[start:end])
-            if _BROKEN not in text:
-                pieces[start:end] = [text] + [""] * (end - start - 1)
-                break
-    return pieces
-
-
-def token_kinds(renderer: PromptRenderer, ids: Sequence[int]) -> dict[str, str]:
-    """By ID, for the added tokens among `ids`: "control" or "added"."""
-    added, control = renderer.tokenizer.added_tokens, renderer.control_tokens
+def _describe(prepared: Prepared, options: PrepareOptions) -> Json:
+    (rendered,), renderer = prepared.rendered, prepared.model.renderer
+    budget.spend(len(rendered.ids) * 2 * budget.VALUE_BYTES, "the text of each token")
     return {
-        str(i): "control" if added[i].content in control else "added" for i in added.keys() & ids
+        "model": prepared.model.names[0],
+        "token_ids": rendered.ids,
+        "pieces": token_pieces(renderer, rendered.token_ids),
+        "kinds": token_kinds(renderer, rendered.token_ids),
+        "text": rendered.text,
+        "images": write_image_spans(rendered.images),
+        "warnings": write_warnings(prepared.warnings(rendered)),
+        "fingerprint": rendered.fingerprint,
+        "date": rendered.date.isoformat(),
+        "cache_salt": prepared.call.prompts[0].cache_salt,
+        "max_model_len": renderer.max_model_len,
+        "kept_tokens": rendered.kept_tokens,
+        "outline": outline(prepared.body.json, prepared.call),
+        **mask_fields(prepared, options),
     }

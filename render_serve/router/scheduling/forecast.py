@@ -32,7 +32,9 @@ def forecast(needs: Needs, workers: Sequence[Worker], fallback: bool) -> str | N
         for worker in workers
         if worker.state is not State.DRAINING
     }
-    decisions |= {w: Decision(None, "prefill_only") for w in decisions if w.target.role == "prefill"}
+    decisions |= {
+        w: Decision(None, "prefill_only") for w in decisions if w.target.role == "prefill"
+    }
     usable = [d for worker, d in decisions.items() if d and d.mode and worker.in_service]
     if not usable:
         raise refusal(needs, decisions, busy=False)[1]
@@ -47,7 +49,7 @@ def treatment(worker: Worker, pool: Sequence[Worker], model: ServedModel, fallba
         return _sent(None, f"it {_STATES.get(worker.state, _STATES[State.STARTING])}")
     profile = worker.known.profile
     plain = Needs(digest=model.renderer.digest, length=1, features=_CHAT, has_text=True)
-    others = [w.known.profile for w in pool if w.known and w.state is State.UP and w is not worker]
+    others = (w.known.profile for w in pool if w.known and w.state is State.UP)
     if profile.prefills_only:
         plain = replace(plain, prefill=True, has_text=False, capabilities=frozenset({KV_TRANSFER}))
     usual = decide(plain, profile, fallback)

@@ -1,29 +1,24 @@
-"""The inspector in headless Chromium. Screenshots are left in each test's temporary folder."""
+"""How the inspector shows a prompt, in headless Chromium."""
 
-import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
-import os
 import random
-import shutil
+import re
 
+import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from render_serve import Renderer
 from tests.support.data import SMOL, model_folder
-from tests.support.fake_vllm import FakeVllm
-from tests.support.fake_workers import FakeOurs
+from tests.support.inspector import MARKUP, paste, shown_ids
 from tests.support.pictures import data_url, picture, user
-from tests.support.processes import Server, free_port
 from tests.support.scripted_engine import make_service, serving
-from tests.support.stock_servers import in_background
 from tests.support.vision_models import vision_folder
 
 pytestmark = pytest.mark.slow
-
-MARKUP = '<img src=x onerror="document.title=1"><script>document.title=2</script>'
 
 
 def chat(*contents, **fields):
@@ -31,47 +26,12 @@ def chat(*contents, **fields):
     return json.dumps({"messages": messages, **fields})
 
 
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if program is None:
-        pytest.skip("chromium is not on PATH")
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        # Chromium's sandbox refuses to start as root.
-        yield playwright.chromium.launch(executable_path=program, chromium_sandbox=os.getuid() != 0)
-
-
-@pytest.fixture
-def page(browser, tmp_path):
-    page = browser.new_page(viewport={"width": 1280, "height": 900})
-    page.set_default_timeout(60_000)
-    faults = []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda line: line.type == "error" and faults.append(line.text))
-    yield page
-    page.screenshot(path=tmp_path / "end.png")
-    page.close()
-    # A violation of the page's CSP would be among them. Some tests ask for a 400 or a 401.
-    assert [fault for fault in faults if "status of 40" not in str(fault)] == []
-
-
-@pytest.fixture(scope="module")
-def url(smol):
-    with serving(make_service(smol, served_model_name=(SMOL,))) as base:
-        yield base
-
-
-def shown_ids(pane):
-    return pane.locator(".token").evaluate_all("all => all.map(box => +box.dataset.id)")
-
-
 def test_a_model_can_be_chosen_or_named(page, smol, granite):
     models = [smol.served_as("smol"), granite.served_as(f"a&b {MARKUP}")]
     with serving(dataclasses.replace(make_service(smol), models=models)) as base:
         page.goto(base + "/ui/#compare")
         first, second = page.locator(".pane .stats").all()
-        page.get_by_label("Model").select_option(index=1)
+        page.locator("#model").select_option(index=1)
         expect(first).to_contain_text(f"a&b {MARKUP}")
         expect(first).to_contain_text(granite.digest[:12])
         expect(page.locator("#fingerprint-view")).to_contain_text(granite.digest)
@@ -214,49 +174,74 @@ def test_a_pasted_image_is_folded_in_the_editor_and_whole_in_the_request_and_a_c
         assert page.evaluate("async text => text === await navigator.clipboard.readText()", body)
 
 
-def test_the_key_is_asked_for(page, smol):
-    with serving(make_service(smol, api_key="secret")) as base:
-        page.goto(base + "/ui/#fingerprint")
-        expect(page.locator("#problem")).to_contain_text("Enter this server's API key")
-        for key, said in (("wrong", "is wrong"), ("secret", "")):
-            page.fill("#key", key)
-            page.press("#key", "Enter")
-            expect(page.locator("#problem")).to_contain_text(said)
-        expect(page.locator("#fingerprint-view")).to_contain_text(smol.fingerprint.digest)
-        expect(page.locator("#problem")).to_be_hidden()
+TURNS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Say <|im_end|> and 🦜"},
+    {"role": "assistant", "content": "No."},
+    {"role": "user", "content": "Why?"},
+    {"role": "assistant", "content": "Because."},
+]
+MASKED = {"return_assistant_tokens_mask": True, "add_generation_prompt": True}
 
 
-def test_a_phone_in_the_dark_needs_no_sideways_scrolling(page, url):
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.emulate_media(color_scheme="dark")
-    for tab, ready in (("fingerprint", "table"), ("compare", ".pane .parting")):
-        page.goto(f"{url}/ui/#{tab}")
-        expect(page.locator(ready).first).to_be_visible()
-        assert page.evaluate("() => document.documentElement.scrollWidth") == 390
+def positions(locator):
+    return locator.evaluate_all("all => all.map(box => +box.dataset.position)")
 
 
-def test_a_router_shows_why_a_worker_does_not_match(page, smol, tmp_path):
-    odd = Renderer.from_pretrained(model_folder(SMOL), default_chat_template_kwargs={"x": MARKUP})
-    stock = Renderer.from_pretrained(model_folder(SMOL), control_tokens="parse")
-    fakes = [FakeOurs(smol), FakeOurs(odd), FakeVllm(stock)]
-    fakes[-1].misrender = lambda body: "documents" in body
-    with contextlib.ExitStack() as stack:
-        urls = [
-            *(stack.enter_context(in_background(fake)) for fake in fakes),
-            f"http://127.0.0.1:{free_port()}",
-        ]
-        flags = ["--served-model-name=m", *(f"--worker={address}" for address in urls)]
-        router = stack.enter_context(Server("router", model_folder(SMOL), *flags))
-        stack.callback(page.goto, "about:blank")  # Or the page polls a router that has stopped.
-        page.goto(router.url + "/ui/")
-        page.click("#workers-link")
-        matched, mismatched, probed, absent = (page.locator(".card", has_text=u) for u in urls)
-        expect(matched.locator(".badge")).to_have_text(["render-serve", "up", "matched"])
-        expect(mismatched.locator("pre")).to_contain_text("drop --default-chat-template-kwargs")
-        expect(mismatched.locator("pre")).to_contain_text("<img src=x onerror=")
-        expect(probed.locator(".badge.bad")).to_have_text(["✗ documents"])
-        expect(probed.locator(".badge", has_text="compatible")).to_be_visible()
-        expect(probed).to_contain_text("control_text: it reads control-token text")
-        expect(absent.locator(".badge.bad")).to_have_text("down")
-        assert page.locator("main img").count() == 0
-        page.screenshot(path=tmp_path / "workers.png", full_page=True)
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [("chat/completions", {"messages": TURNS}), ("responses", {"input": TURNS[:-1]})],
+)
+def test_tokens_are_coloured_by_message_and_by_loss_mask(page, url, route, body, tmp_path):
+    plain = httpx.post(f"{url}/v1/{route}/render", json=body).json()
+    masked = httpx.post(f"{url}/v1/{route}/render", json=body | MASKED).json()
+    spans, mask = masked["message_spans"], masked["assistant_tokens_mask"]
+    page.goto(url + "/ui/")
+    page.get_by_label("Colour by").select_option("message")
+    pane = paste(page, body)
+    assert shown_ids(pane) == plain["token_ids"] == masked["token_ids"]
+    labels = pane.locator(".label").evaluate_all(
+        "all => all.map(label => "
+        "[getComputedStyle(label, '::before').content, +label.nextSibling.dataset.position])"
+    )
+    assert labels == [[f'"{span["path"]} · {span["role"]}"', span["start"]] for span in spans]
+    colours = pane.locator(".token").evaluate_all(
+        "all => all.map(box => getComputedStyle(box).backgroundColor)"
+    )
+    own = [set(colours[span["start"] : span["end"]]) for span in spans]
+    assert all(len(each) == 1 and each != {colours[0]} for each in own)
+    assert all(one != other for one, other in itertools.pairwise(own))
+    page.screenshot(path=tmp_path / "messages.png")
+
+    page.get_by_label("Colour by").select_option("mask")
+    assert positions(pane.locator(".learned")) == [at for at, one in enumerate(mask) if one]
+    expect(pane.locator(".learned").first).to_have_css("text-decoration-line", "underline")
+    expect(pane.locator(".stats")).to_contain_text(f"{sum(mask)} with mask 1")
+    page.screenshot(path=tmp_path / "mask.png")
+    page.select_option("#view", "text")
+    expect(pane.locator(".learned").first).to_have_text("No.<|im_end|>")
+
+
+def test_a_prompt_with_no_mask_says_why_and_keeps_its_tokens(page):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content[:9] }}\n{% endfor %}assistant:"
+    cutting = Renderer.from_pretrained(model_folder(SMOL), chat_template=template)
+    with serving(make_service(cutting)) as base:
+        page.goto(base + "/ui/")
+        page.get_by_label("Colour by").select_option("mask")
+        pane = paste(page, {"messages": TURNS})
+        refusal = httpx.post(
+            base + "/v1/chat/completions/render", json={"messages": TURNS} | MASKED
+        )
+        expect(pane.locator(".uncoloured")).to_contain_text(refusal.json()["error"]["message"])
+        expect(pane.locator(".problem")).to_be_hidden()
+        assert shown_ids(pane) == cutting.render({"messages": TURNS}).token_ids
+
+
+def test_the_keyboard_reaches_each_token(page, url):
+    page.goto(url + "/ui/")
+    pane = paste(page, {"messages": TURNS})
+    page.keyboard.press("Tab")
+    expect(pane.locator(".prompt")).to_be_focused()
+    for key in [*["ArrowRight"] * 5, "ArrowLeft"]:
+        page.keyboard.press(key)
+    expect(pane.locator(".detail")).to_contain_text(re.compile(r'^Token 3 .*"Be" · messages\[0\]$'))

@@ -5,8 +5,8 @@ import httpx
 import pytest
 
 from render_serve import Renderer
-from render_serve.api.ui.routes import token_pieces
-from tests.support.data import ROOT
+from render_serve.api.ui.pieces import token_pieces
+from tests.support.data import ROOT, SMOL, model_folder
 from tests.support.pictures import picture, user
 from tests.support.scripted_engine import ScriptedEngine, make_service, serving
 from tests.support.vision_models import vision_folder
@@ -27,7 +27,10 @@ def client(smol):
 
 
 def test_the_page_needs_no_key_and_its_data_does(client):
-    assert client.get("/ui").headers["location"] == "ui/"
+    assert client.get("/").headers["location"] == client.get("/ui").headers["location"] == "ui/"
+    for path in ("/server_info", "/v1/models", "/metrics", "/openapi.json", "/uix", "/x/ui/"):
+        assert client.get(path).status_code == 401
+    assert client.post("/inspect/auto", json=chat("Hi")).status_code == 401
     assert "Prompt inspector" in client.get("/ui/").text
     for file in STATIC.iterdir():
         reply = client.get(f"/ui/{file.name}")
@@ -85,6 +88,50 @@ def test_a_character_that_is_cut_short_is_shown_as_broken(smol):
 def test_a_prompt_past_the_context_can_still_be_looked_at(client):
     reply = client.post(CHAT, json=chat("a " * 9000), headers=KEY).json()
     assert len(reply["token_ids"]) > reply["max_model_len"]
+    served = client.post(reply["route"], json=chat("a " * 9000), headers=KEY).json()
+    assert reply["error"] == served["error"]
+
+
+SOURCE = {"type": "image", "source": {"type": "url", "url": "x"}}
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize(
+    ("body", "likely"),
+    [
+        (chat("Hi") | {"max_tokens": 9}, ["chat/completions", "messages"]),
+        (chat("Hi") | {"system": "Be brief."}, ["messages"]),
+        (chat("Hi") | {"stop_sequences": ["."]}, ["messages"]),
+        (chat("Hi") | {"tool_choice": {"type": "auto"}}, ["messages"]),
+        (chat([SOURCE]), ["messages"]),
+        (chat("Hi") | {"tool_choice": "auto"}, ["chat/completions"]),
+        (chat("Hi") | {"tools": [{"function": {"name": "f"}}]}, ["chat/completions"]),
+        ({"messages": [SYSTEM, *chat("Hi")["messages"]]}, ["chat/completions"]),
+        (
+            {"messages": [{"role": [], "content": [5]}, 5], "tools": 5},
+            ["chat/completions", "messages"],
+        ),
+        ({"input": "Hi", "prompt": {"id": "p"}}, ["responses"]),
+        ({"prompt": "Hi"}, ["completions"]),
+        ({"contents": []}, []),
+    ],
+)
+def test_the_api_is_recognised(client, body, likely):
+    reply = client.post("/inspect/auto", json=body, headers=KEY).json()
+    assert reply["likely_apis"] == [f"/v1/{name}" for name in likely]
+    assert reply["api"] == f"/v1/{next(iter(likely), 'chat/completions')}"
+
+
+def test_a_worker_shows_its_own_refusals_and_generates_nothing():
+    omitting = Renderer.from_pretrained(model_folder(SMOL), media="omit")
+    engine = ScriptedEngine(omitting)
+    bodies = [{"messages": [user(picture())]}, chat("Hi") | {"use_beam_search": True}]
+    with serving(make_service(omitting, engine)) as url:
+        for body in bodies:
+            served = httpx.post(url + "/v1/chat/completions", json=body).json()
+            assert httpx.post(url + CHAT, json=body).json()["error"] == served["error"]
+        assert "error" not in httpx.post(url + CHAT, json=chat("Hi")).json()
+    assert engine.requests == []
 
 
 @pytest.mark.parametrize(

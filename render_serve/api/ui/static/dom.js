@@ -6,21 +6,26 @@ export function element(tag, className = "", ...children) {
   return node;
 }
 
-export function table(headings, rows) {
-  const line = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
-  return element(
-    "table",
-    "",
-    element("thead", "", line("th", headings)),
-    element("tbody", "", ...rows.map((cells) => line("td", cells))),
-  );
+export function card(title, aside, ...body) {
+  const head = element("div", "card-head", element("h2", "", title), element("p", "", ...aside));
+  return element("div", "card", head, element("div", "card-body", ...body));
 }
 
-export function showProblem(node, message) {
-  node.textContent = message;
-  node.hidden = !message;
+export function facts(entries, className = "facts") {
+  const pair = ([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value));
+  return element("dl", className, ...Object.entries(entries).map(pair));
 }
 
+// Hides `node` if there is nothing to say. A screen reader would repeat an alert that is set again.
+export function say(node, ...parts) {
+  const said = element("p", "", ...parts);
+  if (said.textContent !== node.textContent) node.replaceChildren(...said.childNodes);
+  node.hidden = !node.textContent;
+}
+
+export const badge = (text, tone = "") => element("span", `badge ${tone}`, text);
+export const code = (text) => element("code", "", text);
+export const strong = (...parts) => element("strong", "", ...parts);
 export const byId = (id) => document.getElementById(id);
 export const count = (number) => number.toLocaleString("en-US");
 export const short = (hash) => hash.replace(/^([0-9a-f]{12})[0-9a-f]{52}$/, "$1");

@@ -1,85 +1,37 @@
-import { byId, count, element, showProblem } from "./dom.js";
+import { keepContact } from "./contact.js";
+import { badge, byId } from "./dom.js";
 import { example } from "./examples.js";
+import { drawFingerprint } from "./fingerprint.js";
+import { hasSeveralModels } from "./models.js";
 import { Pane } from "./pane.js";
-import { ask, forChosenModel } from "./server.js";
-import { drawFingerprint, drawWorkers } from "./status.js";
-import { imageAt, sharedPrefix } from "./tokens.js";
+import { compare } from "./verdict.js";
+import { drawWorkers } from "./workers.js";
 
 const TABS = ["inspect", "compare", "fingerprint", "workers"];
-const WORKERS_EVERY_MS = 2000;
 
 const panes = [new Pane("Request", drawPrompts), new Pane("Second request", drawPrompts)];
-let isRouter = false;
-let shownWorkers = "";
+let shownServer = "";
 
 function tab() {
   const name = location.hash.slice(1);
-  return TABS.includes(name) && (name !== "workers" || isRouter) ? name : "inspect";
-}
-
-function verdict(a, b, shared) {
-  const total = b.token_ids.length;
-  const meter = element("progress");
-  meter.max = Math.max(total, 1);
-  meter.value = shared;
-  let head = `The shared prefix ends after ${count(shared)} tokens.`;
-  let rest = `The other ${count(total - shared)} of the second prompt cannot come from the cache.`;
-  if (a.model !== b.model) {
-    head = "The requests are for different models.";
-    rest = "They share no cache, whatever their tokens are.";
-  } else if (a.cache_salt !== b.cache_salt) {
-    head = "The requests have different cache salts.";
-    rest = "They share no cache, whatever their tokens are.";
-  } else if (shared === total && shared === a.token_ids.length) {
-    head = "The prompts are the same.";
-    rest = `All ${count(total)} tokens are shared.`;
-  } else if (shared === a.token_ids.length) {
-    head = "The second prompt continues the first.";
-    rest = `It shares ${count(shared)} tokens and adds ${count(total - shared)}.`;
-  } else if (shared === total) {
-    head = "The first prompt continues the second.";
-    rest = `All ${count(total)} tokens of the second are shared.`;
-  } else if (imageAt(a, shared) && imageAt(b, shared)) {
-    head = `The shared prefix ends after ${count(shared)} tokens, where the images differ.`;
-  }
-  return [element("p", "", element("strong", "", head), " ", rest), meter];
+  return TABS.includes(name) && (name !== "workers" || !byId("workers-link").hidden) ? name : "inspect";
 }
 
 function drawPrompts() {
+  if (byId("prompts").hidden) return; // A hidden view cannot be scrolled to its mark.
   const [a, b] = panes.map((pane) => pane.prompt);
-  const comparing = tab() === "compare" && a && b;
-  let shared = Infinity;
-  if (comparing) {
-    const oneCache = a.model === b.model && a.cache_salt === b.cache_salt;
-    shared = oneCache ? sharedPrefix(a, b) : 0;
-  }
-  byId("verdict").replaceChildren(...(comparing ? verdict(a, b, shared) : []));
-  for (const pane of panes) pane.draw(byId("view").value, shared);
+  const isComparing = tab() === "compare";
+  const { lines = ["Both requests need a prompt."], partings = [] } = isComparing && a && b ? compare(a, b) : {};
+  const colouring = (byId("prompts").dataset.colouring = byId("colouring").value);
+  byId("verdict").replaceChildren(...lines);
+  panes.slice(0, isComparing ? 2 : 1).forEach((pane, side) => pane.draw(byId("view").value, colouring, partings[side]));
+  byId("find").hidden = !isComparing || !byId("panes").querySelector(".parting");
 }
 
 function renderPanes() {
   panes.forEach((pane, side) => {
     if (!pane.edited) pane.editor.value = example(byId("route").value, side);
     pane.render();
-  });
-}
-
-async function reportingProblems(work) {
-  try {
-    await work();
-    showProblem(byId("problem"), "");
-  } catch (error) {
-    showProblem(byId("problem"), error.message);
-  }
-}
-
-async function refreshWorkers() {
-  if (tab() !== "workers" || document.hidden) return;
-  await reportingProblems(async () => {
-    const fleet = await ask("workers");
-    // Drawing again would drop a selection that someone is about to copy.
-    if (JSON.stringify(fleet) !== shownWorkers) drawWorkers(byId("workers-view"), fleet);
-    shownWorkers = JSON.stringify(fleet);
   });
 }
 
@@ -99,30 +51,46 @@ function showTab() {
   byId("fingerprint-view").hidden = name !== "fingerprint";
   byId("workers-view").hidden = name !== "workers";
   drawPrompts();
-  refreshWorkers();
 }
 
-async function connect() {
-  renderPanes();
-  await reportingProblems(async () => {
-    const info = await ask(forChosenModel("server_info"));
-    const picker = byId("model");
-    if (!picker.length) picker.append(...info.models.map(({ model }) => new Option(model, model)));
-    picker.hidden = picker.length < 2;
-    if (info.model !== picker.value) return; // Another was chosen meanwhile.
-    isRouter = info.role === "router";
-    byId("workers-link").hidden = !isRouter;
-    byId("identity").replaceChildren(picker.hidden ? info.model : "", element("span", "badge", info.role));
+// All that a prompt or a refusal depends on, and nothing that changes with traffic.
+function essence({ models, info, fleet }) {
+  const served = models.map(({ id, max_model_len: context }) => [id, context]);
+  const workers = fleet?.workers.map(({ sent, max_model_len: context }) => JSON.stringify([sent, context]));
+  const today = new Date().toISOString().slice(0, 10);
+  return JSON.stringify([served, info.role, info.version, info.model, info.models, [...new Set(workers)].sort(), today]);
+}
+
+function showServer(state, wasLost) {
+  const { info, fleet } = state;
+  const isNew = essence(state) !== shownServer;
+  shownServer = essence(state);
+  if (fleet) drawWorkers(byId("workers-view"), fleet);
+  if (isNew) {
+    byId("workers-link").hidden = !fleet;
+    byId("identity").replaceChildren(hasSeveralModels() ? "" : info.model, badge(info.role));
     drawFingerprint(byId("fingerprint-view"), info.render_fingerprint);
-  });
-  showTab();
+    showTab();
+    renderPanes();
+  }
+  // A render that is under way may be what kept the server from answering.
+  for (const pane of panes) if ((wasLost || pane.mayRetry) && !pane.isWaiting) pane.render(true);
+}
+
+function findParting() {
+  const marks = [...byId("panes").querySelectorAll(".parting")];
+  for (const mark of marks) mark.scrollIntoView({ block: "center" });
+  marks.at(-1).closest(".prompt").focus({ preventScroll: true });
 }
 
 byId("panes").append(...panes.map((pane) => pane.root));
 panes[1].root.classList.add("compare-only");
+const checkServer = keepContact(showServer);
 byId("route").onchange = renderPanes;
-byId("view").onchange = drawPrompts;
-byId("key").onchange = byId("model").onchange = connect;
+byId("view").onchange = byId("colouring").onchange = drawPrompts;
+byId("find").onclick = findParting;
+byId("model").onchange = () => {
+  renderPanes();
+  checkServer();
+};
 addEventListener("hashchange", showTab);
-setInterval(refreshWorkers, WORKERS_EVERY_MS);
-connect();

@@ -1,85 +1,124 @@
-import { byId, count, element, short, showProblem } from "./dom.js";
+import { apiNote, routeAt } from "./apis.js";
+import { readCurl } from "./curl.js";
+import { byId, code, count, element, say, short, strong } from "./dom.js";
 import { foldImages, unfold } from "./folding.js";
-import { ask, forChosenModel } from "./server.js";
-import { drawTokens, imageAt, kindOf } from "./tokens.js";
+import { jsonFault } from "./json_faults.js";
+import { forChosenModel, hasSeveralModels } from "./models.js";
+import { PromptView } from "./prompt_view.js";
+import { NoContact, Refused, ask } from "./server.js";
 
 const TYPING_PAUSE_MS = 200;
-const HINT = "Point at a token to see its ID.";
+const PATIENCE_S = 120;
+const UNSENT = "No model gets the tokens below. They are only to show what the body holds.";
 
 // One request and its prompt. `changed` is called whenever `prompt` is replaced.
 export class Pane {
   prompt = null;
   edited = false;
+  isWaiting = false;
+  mayRetry = false; // Only once: it may be the body that a proxy or the server cannot take.
   #pending = null;
   #timer = null;
+  #view;
 
   constructor(title, changed) {
     this.root = byId("pane").content.firstElementChild.cloneNode(true);
     this.changed = changed;
     this.editor = this.#part("textarea");
     this.editor.ariaLabel = this.#part("h2").textContent = title;
+    this.#part(".prompt").ariaLabel = `Tokens of the ${title.toLowerCase()}`;
+    this.#view = new PromptView(this.#part(".prompt"), this.#part(".detail"));
     foldImages(this.editor);
     this.editor.oninput = () => {
       this.edited = true;
-      clearTimeout(this.#timer);
+      this.#outdate();
       this.#timer = setTimeout(() => this.render(), TYPING_PAUSE_MS);
     };
-    this.#part(".prompt").onpointerover = (event) => this.#describe(event.target.closest(".token"));
   }
 
   #part(selector) {
     return this.root.querySelector(selector);
   }
 
-  // The text goes as it was typed: parsing it here would reorder keys and round numbers.
-  async render() {
+  #outdate() {
+    clearTimeout(this.#timer);
     this.#pending?.abort();
+    this.isWaiting = true;
+    this.root.classList.add("stale");
+  }
+
+  // The text goes as it was typed: parsing it here would reorder keys and round numbers.
+  async render(isRetry = false) {
+    this.#outdate();
     const { signal } = (this.#pending = new AbortController());
-    let prompt = null;
-    let problem = "";
+    let body = unfold(this.editor.value);
+    let route = byId("route").value;
+    let how = route === "auto" ? "body" : "menu";
+    let reply = null;
+    let failure = null;
     try {
-      prompt = await ask(forChosenModel(`inspect/${byId("route").value}`), unfold(this.editor.value), signal);
+      const curl = readCurl(body);
+      body = curl?.body ?? body;
+      if (how === "body" && curl && routeAt(curl.url)) [route, how] = [routeAt(curl.url), "url"];
+      reply = await ask(forChosenModel(`inspect/${route}`), { body, signal, seconds: PATIENCE_S });
     } catch (error) {
-      problem = error.message;
+      if (error.reply?.api) reply = error.reply;
+      else failure = error;
     }
     if (signal.aborted) return;
-    this.prompt = prompt;
-    showProblem(this.#part(".problem"), problem);
+    this.isWaiting = false;
+    this.mayRetry = failure instanceof NoContact && !isRetry;
+    if (failure instanceof NoContact) {
+      say(this.#part(".problem"), `The server has not rendered this. ${failure.message}`);
+      return;
+    }
+    this.prompt = reply?.token_ids ? reply : null;
+    this.root.classList.remove("stale");
+    say(this.#part(".api"), reply && apiNote(reply, how));
+    say(this.#part(".problem"), ...(failure ? explained(failure, body) : refusal(reply)));
+    say(this.#part(".unsent"), this.prompt?.error ? UNSENT : asText(reply));
     this.changed();
   }
 
-  draw(view, shared) {
+  draw(view, colouring, parting) {
     const { prompt } = this;
-    const target = this.#part(".prompt");
-    const warning = ({ code, message }) => element("li", "", element("code", "", code), message);
-    this.#part(".warnings").replaceChildren(...(prompt?.warnings ?? []).map(warning));
-    this.#part(".stats").textContent = prompt ? summary(prompt) : "";
-    this.#part(".detail").textContent = prompt ? HINT : "";
-    target.className = `prompt ${view}`;
-    if (!prompt) target.replaceChildren();
-    else if (view === "text") target.textContent = prompt.text ?? prompt.pieces.join("");
-    else if (view === "ids") target.textContent = `[${prompt.token_ids.join(", ")}]`;
-    else drawTokens(target, prompt, shared);
-  }
-
-  #describe(box) {
-    if (box) this.#part(".detail").textContent = factsAt(this.prompt, +box.dataset.position).join(" · ");
+    const warning = ({ code: name, message }) => element("li", "", code(name), message);
+    const warnings = [...(prompt?.warnings ?? []), ...((colouring === "mask" && prompt?.mask_warnings) || [])];
+    this.#part(".warnings").replaceChildren(...warnings.map(warning));
+    this.#part(".stats").textContent = prompt ? summary(prompt, colouring) : "";
+    const lacksSpans = colouring !== "token" && prompt?.mask_error;
+    say(this.#part(".uncoloured"), lacksSpans ? `These tokens cannot be coloured so: ${prompt.mask_error}` : "");
+    this.#view.draw(prompt, view, colouring, parting);
   }
 }
 
-function factsAt(prompt, position) {
-  const image = imageAt(prompt, position);
-  if (image) return [`Tokens ${position} to ${image.end - 1}`, image.param, `SHA-256 ${image.hash}`];
-  const piece = prompt.pieces[position];
-  const text = piece ? JSON.stringify(piece) : "more bytes of the character before it";
-  return [`Token ${position}`, `ID ${prompt.token_ids[position]}`, kindOf(prompt, position), text];
+function explained(failure, body) {
+  const fault = failure instanceof Refused && failure.message.includes("not valid JSON") && jsonFault(body);
+  return fault ? [strong(fault), " The server says: ", failure.message] : [failure.message];
 }
 
-function summary({ model, token_ids: ids, images, max_model_len: limit, fingerprint, date }) {
+function refusal({ route, error }) {
+  return error ? [strong(`POST ${route} refuses this request: `), element("span", "refusal", error.message)] : [];
+}
+
+function asText(reply) {
+  return reply?.as_text ? `The router would send the body as text, not these tokens: ${reply.as_text}.` : "";
+}
+
+function summary(prompt, colouring) {
+  const { model, token_ids: ids, images, max_model_len: limit, fingerprint, date, kept_tokens: kept } = prompt;
   const length = limit ? `${count(ids.length)} of ${count(limit)}` : count(ids.length);
-  const digest = fingerprint ? `fingerprint ${short(fingerprint)}` : "no fingerprint";
-  const named = byId("model").hidden ? [] : [model];
   const seen = images.reduce((sum, { start, end }) => sum + end - start, 0);
   const share = seen ? `, ${count(seen)} in ${count(images.length)} image${images.length > 1 ? "s" : ""}` : "";
-  return [...named, `${length} tokens${share}`, date, digest].join(" · ");
+  const mask = colouring === "mask" && prompt.assistant_tokens_mask;
+  return [
+    hasSeveralModels() && model,
+    `${length} tokens${share}`,
+    kept && `${count(kept)} kept as sampled`,
+    mask && `${count(mask.filter(Boolean).length)} with mask 1`,
+    date,
+    fingerprint ? `fingerprint ${short(fingerprint)}` : "no fingerprint",
+  ]
+    .filter(Boolean)
+    .join(" · ");
 }

@@ -1,25 +1,45 @@
-import { byId } from "./dom.js";
+export class Locked extends Error {}
+export class NoContact extends Error {}
 
-// The server takes this for a request that names no model.
-export function forChosenModel(path) {
-  const { hidden, value } = byId("model");
-  return hidden ? path : `${path}?model=${encodeURIComponent(value)}`;
+// The server answered with an error. `reply` is its body.
+export class Refused extends Error {
+  constructor(reply) {
+    super(reply.error.message);
+    this.reply = reply;
+  }
 }
 
-// Paths are relative, so that the page works behind a proxy's prefix. The key is never stored.
-export async function ask(path, body, signal) {
-  const key = byId("key").value.trim();
-  if (/[^ -~]/.test(key)) throw new Error("The API key must be plain ASCII.");
+let key = ""; // It is never stored.
+
+export function useKey(text) {
+  key = text.trim();
+}
+
+// Paths are relative, so that the page works behind a proxy's prefix.
+export async function ask(path, { body, signal, seconds }) {
+  if (/[^ -~]/.test(key)) throw new Locked("The API key must be plain ASCII.");
   const headers = key ? { authorization: `Bearer ${key}` } : {};
   const method = body === undefined ? "GET" : "POST";
-  const response = await fetch(`../${path}`, { method, headers, body, signal }).catch(() => {
-    throw new Error("The server cannot be reached.");
-  });
-  if (response.status === 401) {
-    byId("key").hidden = false;
-    throw new Error(key ? "The API key is wrong." : "Enter this server's API key at the top.");
+  const late = AbortSignal.timeout(seconds * 1000);
+  let response, text;
+  try {
+    signal = AbortSignal.any(signal ? [signal, late] : [late]);
+    response = await fetch(`../${path}`, { method, headers, body, signal, cache: "no-store" });
+    text = await response.text();
+  } catch {
+    throw new NoContact(late.aborted ? `It did not answer in ${seconds} seconds.` : "It cannot be reached.");
   }
-  const reply = await response.json().catch(() => null);
+  if (response.status === 401) throw new Locked(key ? "The API key is wrong." : "Enter this server's API key.");
+  const reply = parsed(text);
   if (response.ok && reply) return reply;
-  throw new Error(reply?.error?.message ?? `The server answered ${response.status}.`);
+  if (!reply?.error) throw new NoContact(`Something in front of it answered ${response.status}.`);
+  throw new Refused(reply);
+}
+
+function parsed(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return null;
+  }
 }

@@ -10,15 +10,6 @@ function visible(piece) {
   return piece.replace(/[\p{C}\p{Zl}\p{Zp}]/gu, name);
 }
 
-// Images of one size have the same IDs, so only their hashes tell them apart.
-export function sharedPrefix(a, b) {
-  let length = 0;
-  while (length < a.token_ids.length && a.token_ids[length] === b.token_ids[length]) length += 1;
-  const firstOwn = (one, other) =>
-    one.images.find(({ start, hash }, i) => start !== other.images[i]?.start || hash !== other.images[i].hash);
-  return Math.min(length, firstOwn(a, b)?.start ?? length, firstOwn(b, a)?.start ?? length);
-}
-
 export const imageAt = (prompt, position) => prompt.images.find(({ start }) => start === position);
 
 export function kindOf(prompt, position) {
@@ -45,26 +36,25 @@ function tokenBox(prompt, position) {
   return box;
 }
 
-function boxes(prompt, edges, shared) {
+function boxes(prompt, edges, marks) {
   const fragment = document.createDocumentFragment();
   edges.slice(0, -1).forEach((position, i) => {
     const image = imageAt(prompt, position);
     const box = image ? imageBox(image) : tokenBox(prompt, position);
     box.dataset.position = position;
-    box.classList.toggle("parting", position <= shared && shared < edges[i + 1]);
-    box.classList.toggle("uncached", position > shared);
-    fragment.append(box);
+    const marked = position < marks.parting && marks.parting < edges[i + 1] ? marks.parting : position;
+    box.className += ` ${marks.at(marked)}`;
+    fragment.append(...marks.labelsAt(marked), box);
     if (!image) for (const _ of prompt.pieces[position].matchAll(/\n/g)) fragment.append(element("br"));
   });
   return fragment;
 }
 
-// `shared` is the length of the prefix that another prompt has too, or Infinity.
-export function drawTokens(target, prompt, shared) {
+export function drawTokens(target, prompt, marks) {
   const edges = edgesOf(prompt);
   const total = edges.length - 1;
-  const between = (from, to) => boxes(prompt, edges.slice(from, to + 1), shared);
-  const parts = Number.isFinite(shared) ? edges.findLastIndex((edge) => edge <= shared) : 0;
+  const between = (from, to) => boxes(prompt, edges.slice(from, to + 1), marks);
+  const parts = Number.isFinite(marks.parting) ? edges.findLastIndex((edge) => edge <= marks.parting) : 0;
   let start = parts > STRETCH - LEAD ? parts - LEAD : 0;
   let end = Math.min(total, start + STRETCH);
   const earlier = element("button", "more");
@@ -89,6 +79,4 @@ export function drawTokens(target, prompt, shared) {
   };
   label();
   target.replaceChildren(earlier, between(start, end), later);
-  const parting = target.querySelector(".parting");
-  if (parting) target.scrollTop = parting.offsetTop - target.clientHeight / 2;
 }
