@@ -195,8 +195,6 @@ def test_nothing_is_cut_off_in_a_small_window(page, fleet_url, width, height, sc
     for side, word in enumerate(("left", "right")):
         text = f"<|im_end|> {'word ' * 300} {word} {'=' * 300}"
         paste(page, chat(text, model="x" * 99, tools=[{"function": {"name": "f"}}]), side)
-    page.get_by_role("button", name="Go to the difference").click()
-    expect(page.locator(".pane .parting").last).to_be_in_viewport()
     for tab in ("Inspect", "Compare", "Fingerprint", "Workers"):
         link = page.get_by_role("link", name=tab)
         link.click()
@@ -205,3 +203,6 @@ def test_nothing_is_cut_off_in_a_small_window(page, fleet_url, width, height, sc
         page.screenshot(path=tmp_path / f"{tab}.png", full_page=True)
         assert page.evaluate(CUT_OFF) == []
         assert page.evaluate("() => document.documentElement.scrollWidth") == width
+    page.get_by_role("link", name="Compare").click()
+    page.get_by_role("button", name="Go to the difference").click()
+    expect(page.locator(".pane .parting").last).to_be_in_viewport()
