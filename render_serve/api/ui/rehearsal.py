@@ -65,7 +65,8 @@ async def rehearse(
             result.as_text = await _admit(service, dialect, result.prepared)
     except ServeError as error:
         result.refusal = error
-    if result.prepared is None:
+    # Among several models, an unknown name does not say whose tokens to show.
+    if result.prepared is None and (model or not service.catalog.has_several):
         budget.refund_to(before)
         model = model or service.find(default)
         assert isinstance(model, ServedModel)
