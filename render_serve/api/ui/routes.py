@@ -93,12 +93,15 @@ def ui_routes(service: Service) -> APIRouter:
 def _describe(prepared: Prepared, options: PrepareOptions) -> Json:
     (rendered,), renderer = prepared.rendered, prepared.model.renderer
     budget.spend(len(rendered.ids) * 2 * budget.VALUE_BYTES, "the text of each token")
+    text = rendered.text
+    if text is None and rendered.kept_tokens:
+        text = renderer.tokenizer.decode(rendered.token_ids)
     return {
         "model": prepared.model.names[0],
         "token_ids": rendered.ids,
         "pieces": token_pieces(renderer, rendered.token_ids),
         "kinds": token_kinds(renderer, rendered.token_ids),
-        "text": rendered.text,
+        "text": text,
         "images": write_image_spans(rendered.images),
         "warnings": write_warnings(prepared.warnings(rendered)),
         "fingerprint": rendered.fingerprint,
