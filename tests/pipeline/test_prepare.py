@@ -143,24 +143,23 @@ def test_every_entrance_agrees(renderer, engine, post):
     for (path, body), line in zip(requests, printed.stdout.splitlines(), strict=True):
         expected = from_library(renderer, path, body)
         assert from_json(json.loads(line)) == expected
-        inspected = from_json(post(f"/inspect{path}", body))
+        inspected = post(f"/inspect{path}", body)
         if "maximum context length" in expected:
-            seen.add("too long")  # The inspector, a count and a probe show such a prompt.
-            assert len(inspected[0]) >= CONTEXT
-            assert "max_tokens_lowered" not in [code for code, _, _ in inspected[1]]
-        else:
-            assert inspected == expected
+            seen.add("too long")  # The inspector shows such a prompt beneath the error.
+            assert len(inspected["token_ids"]) >= CONTEXT
+            assert "max_tokens_lowered" not in [w["code"] for w in inspected["warnings"]]
         served = expected
         if not isinstance(expected, str):
             served = refusal_of_the_reply(path, body, len(expected[0])) or expected
         assert from_json(post(f"{path}/render", body)) == served
         reply = post(path, body)
         sent = engine.requests.pop().token_ids.tolist() if engine.requests else None
+        assert inspected.get("error") == reply.get("error")
         # This one is about the reply, which no other entrance makes.
-        reply["warnings"] = [
-            w for w in reply.get("warnings", ()) if w["code"] != "strict_not_enforced"
-        ]
-        assert from_json(reply, sent) == served
+        for each in (reply, inspected):
+            warnings = each.get("warnings", ())
+            each["warnings"] = [w for w in warnings if w["code"] != "strict_not_enforced"]
+        assert from_json(reply, sent) == from_json(inspected) == served
         if isinstance(served, str):
             seen.add(served.split()[0])
         if isinstance(expected, str):
