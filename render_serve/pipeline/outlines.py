@@ -70,12 +70,10 @@ def _hash_stretch(
             gist = 0 if role in INSTRUCTION_ROLES else hash((role, said))
         else:
             gist = reply_gist(said) if isinstance(said, str) else hash(said)
-        arguments = 0
-        if calls:
-            gist = hash((gist, *[call[:2] for call in calls]))
-            arguments = hash(tuple([_hash_value(call.arguments) for call in calls]))
+        if calls:  # Many models number their calls, so an ID tells no conversation from another.
+            gist = hash((gist, *[(*call[:2], _hash_value(call.arguments)) for call in calls]))
         others = _hash_object(extra) if extra else 0
-        whole = hash((role, said, gist, arguments, reasoning or "", call_id, name, others))
+        whole = hash((role, said, gist, reasoning or "", call_id, name, others))
         pairs.append(_pack(whole, gist))
     turns.hold(len(pairs) * _PAIR_BYTES)
     return pairs, None

@@ -1,7 +1,8 @@
 """Finds a request's previous turn among the latest ones, also when the client has rewritten it.
 
 A request is a later turn of another if it has a reply, and what it has before that reply is the
-other's messages. Failing that, the two must end alike and share half of their messages.
+other's messages. Failing that, the two must share a third of their messages, and an anchor: all
+that was said, or one message at the end that no other conversation has there.
 """
 
 import datetime
@@ -9,7 +10,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 from render_serve.protocol.conversation import Message
 from render_serve.protocol.outline import Hashes, Outline
@@ -19,19 +21,33 @@ _TURN_BYTES = 1500  # Its objects, and its entries in the tables.
 _REPLIES = 4  # How far back a previous turn may be: another router may have had those since.
 
 
+class Anchors(NamedTuple):
+    """What a turn is known by, the surest first. None of them covers a system message."""
+
+    history: int
+    question: int  # Its last message,
+    reply: int | None  # and the last reply before that.
+    answer: int | None = None  # The reply that it got.
+
+
 @dataclass(slots=True, eq=False)
 class Turn:
     scope: bytes  # Stands for the model, the adapter and the salt.
     hashes: Hashes
     print: Print
     date: datetime.date
-    count: int = 0  # Its messages, but for a reply that it continues.
-    key: int = 0
-    anchors: tuple[int, ...] = ()
-    has_examples: bool = False  # Other conversations begin with its last reply too.
+    count: int  # Its messages, but for a reply that it continues.
+    key: int
+    anchors: Anchors
     worker: str | None = None  # That computed it, once it has.
     as_text: bool = False
     confirmed: int | None = None  # A hash of where it broke and why, if a render bore that out.
+
+    @staticmethod
+    def of(scope: bytes, outline: Outline, own: Print, date: datetime.date) -> "Turn":
+        hashes, count = outline.hashes, _asked(outline.messages)
+        anchors = _anchors(scope, hashes.gists, count, next(_replies(outline.messages), None))
+        return Turn(scope, hashes, own, date, count, _key(scope, hashes, count), anchors)
 
     @property
     def size(self) -> int:
@@ -60,67 +76,74 @@ class Conversations:
         # A turn that had its successor may have another: a retry, or a branch.
         self._followed = _Shelf()
         self._rooms = (self._latest, max_bytes * 7 // 8), (self._followed, max_bytes // 8)
-        self._anchored: dict[int, Turn] = {}
+        self._anchored: dict[int | None, Turn] = {}
+        # Anchors of several histories, such as a greeting, "OK" or an example's label.
+        self._common: set[int | None] = set()
 
     def previous(self, scope: bytes, outline: Outline) -> Turn | None:
-        hashes, messages = outline.hashes, outline.messages
-        replies = list(islice(_replies(messages, _asked(messages)), _REPLIES + 1))
-        for back, at in enumerate(replies[:_REPLIES]):
-            before = replies[back + 1] if back + 1 < len(replies) else None
-            for turn in self._like(scope, hashes, at, before):
+        replies = list(islice(_replies(outline.messages), _REPLIES + 1))
+        for back, (at, before) in enumerate(islice(pairwise([*replies, None]), _REPLIES)):
+            assert at is not None
+            for turn in self._like(scope, outline.hashes, at, before):
                 if turn.scope == scope and not (back and self._latest.get(turn.key) is not turn):
                     return turn
         return None
 
-    def add(self, turn: Turn, messages: Sequence[Message], previous: Turn | None) -> None:
-        turn.count = _asked(messages)
-        turn.key = _key(turn.scope, turn.hashes, turn.count)
+    def add(self, turn: Turn, previous: Turn | None) -> None:
         if previous is not None and self._latest.get(previous.key) is previous:
             self._followed.put(self._latest.take(previous.key))
+        for anchor in turn.anchors:
+            self._anchor(anchor, turn)
         for shelf, _ in self._rooms:
             if turn.key in shelf:
                 self._forget(shelf.take(turn.key))
-        reply = next(_replies(messages, turn.count), None)
-        turn.anchors = _anchors(turn.scope, turn.hashes.gists, turn.count, reply)
-        if reply is not None and previous is None:
-            turn.has_examples = turn.anchors[-1] in self._anchored
-        for anchor in turn.anchors:
-            self._anchored[anchor] = turn
         self._latest.put(turn)
         for shelf, room in self._rooms:
             while shelf.size > room:
                 self._forget(shelf.take(next(iter(shelf))))
 
+    def needs_answer(self, turn: Turn) -> bool:
+        """Whether it has nothing else to be known by, if its question changes."""
+        reply = turn.anchors.reply
+        return self._latest.get(turn.key) is turn and (reply is None or reply in self._common)
+
     def answered(self, turn: Turn, gist: int) -> None:
-        """For a first turn, which has nothing else to be known by if its one question changes."""
-        if self._latest.get(turn.key) is turn:
-            turn.anchors += (anchor := hash((turn.scope, "answer", gist)),)
-            self._anchored[anchor] = turn
+        """Only if it `needs_answer`."""
+        turn.anchors = turn.anchors._replace(answer=_answer(turn.scope, gist))
+        self._anchor(turn.anchors.answer, turn)
 
     def _like(self, scope: bytes, hashes: Hashes, at: int, before: int | None) -> Iterator[Turn]:
         """The turns that the reply `at` may answer, the likeliest first."""
-        key = _key(scope, hashes, at)
+        key, gists = _key(scope, hashes, at), hashes.gists
         if turn := self._latest.get(key) or self._followed.get(key):
             yield turn
-        answer = hash((scope, "answer", hashes.gists[at]))
-        answered = self._anchored.get(answer) if before is None else None
-        anchors = _anchors(scope, hashes.gists, at, before)
-        found = [self._anchored.get(anchor) for anchor in anchors]
-        if before is not None and found[-1] is not None and found[-1].has_examples:
-            found.pop()
-        if answered and anchors[0] in answered.anchors:  # Many may have asked the same.
-            yield answered
+        anchors = _anchors(scope, gists, at, before)._replace(answer=_answer(scope, gists[at]))
+        found = (self._anchored.get(anchor) for anchor in anchors if anchor not in self._common)
+        ours, likeness = set(gists[:at]) - {0}, {}
         for turn in dict.fromkeys(filter(None, found)):
-            ours = set(hashes.gists[:at]) - {0}
-            if ours and 2 * len(ours.intersection(turn.hashes.gists)) >= len(ours):
-                yield turn
-        if answered:
-            yield answered
+            theirs = turn.hashes.gists[: turn.count]
+            is_answer = turn.anchors.answer == anchors.answer  # It counts as a shared message.
+            shared = len(ours.intersection(theirs)) + is_answer
+            # One that has this exchange already is a sibling, with the same examples.
+            is_sibling = turn.anchors.history != anchors.history and (
+                (gists[at - 1], gists[at]) in pairwise(theirs)
+            )
+            if shared and 3 * shared >= len(ours) + is_answer and not is_sibling:
+                likeness[turn] = shared
+        yield from sorted(likeness, key=likeness.__getitem__, reverse=True)
+
+    def _anchor(self, anchor: int | None, turn: Turn) -> None:
+        if anchor is None:
+            return
+        if self._anchored.get(anchor, turn).anchors.history != turn.anchors.history:
+            self._common.add(anchor)
+        self._anchored[anchor] = turn
 
     def _forget(self, turn: Turn) -> None:
         for anchor in turn.anchors:
             if self._anchored.get(anchor) is turn:
                 del self._anchored[anchor]
+                self._common.discard(anchor)
 
 
 def _asked(messages: Sequence[Message]) -> int:
@@ -130,9 +153,9 @@ def _asked(messages: Sequence[Message]) -> int:
     return count
 
 
-def _replies(messages: Sequence[Message], count: int) -> Iterator[int]:
-    """Where each run of assistant messages starts, from the last. A greeting answers nothing."""
-    for at in range(count - 1, 0, -1):
+def _replies(messages: Sequence[Message]) -> Iterator[int]:
+    """Where each run of assistant messages starts, from the last that a question follows."""
+    for at in range(_asked(messages) - 1, 0, -1):
         if messages[at].role == "assistant" and messages[at - 1].role != "assistant":
             yield at
 
@@ -142,11 +165,12 @@ def _key(scope: bytes, hashes: Hashes, count: int) -> int:
     return hash((scope, *[array("q", part).tobytes() for part in parts]))
 
 
-def _anchors(scope: bytes, gists: Sequence[int], count: int, reply: int | None) -> tuple[int, ...]:
-    """How the first `count` messages end: by their last reply and last question, and by each."""
-    while count and not gists[count - 1]:
-        count -= 1
-    last = gists[count - 1] if count else 0
-    if reply is None:
-        return (hash((scope, last)),)
-    return hash((scope, gists[reply], last)), hash((scope, last)), hash((scope, gists[reply]))
+def _anchors(scope: bytes, gists: Sequence[int], count: int, reply: int | None) -> Anchors:
+    """Of the first `count` messages."""
+    said = tuple(filter(None, gists[:count]))
+    last_reply = None if reply is None else hash((scope, gists[reply]))
+    return Anchors(hash((scope, said)), hash((scope, "question", said[-1:])), last_reply)
+
+
+def _answer(scope: bytes, gist: int) -> int:
+    return hash((scope, "answer", gist))

@@ -25,6 +25,8 @@ MAX_BYTES = 64 << 20
 # Finding the messages' places takes a render. This much of it is about a tenth of a core.
 _TOKENS_PER_S, _BURST_TOKENS = 200_000, 2_000_000
 _TOKENS_PER_MESSAGE, _TOKENS_PER_RENDER = 100, 1000
+# The reply waits for it: up to 0.1 s, and longer if the worker is busy with new tokens meanwhile.
+_QUICK_TOKENS, _TOKENS_PER_NEW_TOKEN = 200_000, 20
 _TELLING_CHARS = 16  # A shorter reply may be anyone's.
 _KEY = os.urandom(16)
 
@@ -36,7 +38,6 @@ class Watched:
     conversations: Conversations
     turn: Turn
     previous: Turn | None
-    is_first: bool
     shared: int = 0  # The tokens that it has in common with the previous turn,
     held: int | None = None  # and those that that turn's worker was taken to hold. None: it left.
     blame: Blame | None = None
@@ -53,8 +54,11 @@ class Watched:
             return {}
         return {HEADER: f"{self.blame.place}; lost={self.lost}; cause={self.blame.cause}"}
 
-    def computed(self, lease: Lease, reported: int | None, last: Lease) -> None:
-        """`reported` is the worker's count of cached tokens. `last` differs after a failover."""
+    def computed(self, lease: Lease, reported: int | None, last: Lease, is_split: bool) -> None:
+        """`last` differs from `lease` after a failover.
+
+        `reported` is that worker's count of cached tokens, or if `is_split` a prefill worker's.
+        """
         previous, shared = self.previous, self.shared
         self.turn.worker, self.turn.as_text = last.worker.url, last.keys.as_text
         if previous is None:
@@ -70,8 +74,8 @@ class Watched:
         missed = (predictable if reported is None else due) - cached
         if missed <= 0:
             return
-        evicted = 0
-        if (lease.worker.url, lease.keys.as_text) == (previous.worker, previous.as_text):
+        evicted, place = 0, (lease.worker.url, lease.keys.as_text)
+        if place == (previous.worker, previous.as_text) and not is_split:
             evicted = missed
         elif self.held is not None and self.held < predictable:  # Staying would not have helped.
             evicted = min(due - self.held, missed)
@@ -80,7 +84,7 @@ class Watched:
 
     def answered(self, output: Sequence[int], token_bytes: Callable[[int], bytes]) -> None:
         """`output` is without the token that stopped it."""
-        if not self.is_first:
+        if not self.conversations.needs_answer(self.turn):
             return
         text, count = "", REPLY_CHARS // 4
         while len(text) <= REPLY_CHARS and count < 16 * REPLY_CHARS:
@@ -115,9 +119,9 @@ class BreakWatch:
         scope = hashlib.blake2s(names, digest_size=16, key=_KEY).digest()
         previous = self._conversations.previous(scope, outline)
         own, fork = compare(request.token_ids, request.images, previous.print if previous else None)
-        turn = Turn(scope, outline.hashes, own, origin.date)
-        self._conversations.add(turn, outline.messages, previous)
-        watched = Watched(self._conversations, turn, previous, is_first=len(turn.anchors) == 1)
+        turn = Turn.of(scope, outline, own, origin.date)
+        self._conversations.add(turn, previous)
+        watched = Watched(self._conversations, turn, previous)
         if previous is None:
             return watched
         watched.held = self._held(previous, lease)
@@ -129,8 +133,10 @@ class BreakWatch:
         return watched
 
     def _held(self, previous: Turn, lease: Lease) -> int | None:
-        if previous.as_text != lease.keys.as_text or previous.worker == lease.worker.url:
+        if previous.as_text != lease.keys.as_text:
             return None
+        if previous.worker == lease.worker.url:  # The index holds this request's own by now.
+            return lease.overlap
         for worker in self._workers:
             if worker.url == previous.worker and worker.state is State.UP:
                 return self._index.hits(lease.keys, [worker.cache])[0]
@@ -142,20 +148,24 @@ class BreakWatch:
         changes = Changes.between(previous.hashes, turn.hashes, previous.date == turn.date)
         # Many templates do this on every turn, so it must take no render.
         if fork.start >= previous.print.length - ENDING > 0 and not any(changes):
-            return Blame(f"messages[{previous.count}]", "template")
+            is_reply = outline.messages[previous.count].role == "assistant"
+            return Blame(f"messages[{previous.count}]", "template" if is_reply else "client")
         # A clock breaks every turn in the same way, and one render has shown it.
         likeliest = by_order(changes)
         if previous.confirmed != (sign := hash((fork.start, likeliest))):
-            if not (self._can_render(turn) and (spans := await offload(outline.find_spans))):
+            spans = await offload(outline.find_spans) if self._can_render(turn, fork) else ()
+            if not spans:
                 return likeliest
             if (blame := by_position(changes, fork, spans, previous.count)) != likeliest:
                 return blame
         turn.confirmed = sign
         return likeliest
 
-    def _can_render(self, turn: Turn) -> bool:
-        now = self._clock()
-        tokens = turn.print.length + turn.count * _TOKENS_PER_MESSAGE + _TOKENS_PER_RENDER
+    def _can_render(self, turn: Turn, fork: Fork) -> bool:
+        now, length = self._clock(), turn.print.length
+        tokens = length + len(turn.hashes.messages) * _TOKENS_PER_MESSAGE + _TOKENS_PER_RENDER
+        if tokens > _QUICK_TOKENS + (length - fork.start) * _TOKENS_PER_NEW_TOKEN:
+            return False
         until = max(self._paid_until, now) + tokens / _TOKENS_PER_S
         if until - now > _BURST_TOKENS / _TOKENS_PER_S:
             return False

@@ -45,7 +45,7 @@ class Forwarder(Sender):
         if watched is None:
             return reply
         if isinstance(reply, RelayedReply):
-            watched.computed(tries.lease, None, tries.lease)
+            watched.computed(tries.lease, None, tries.lease, is_split=False)
             return dataclasses.replace(reply, headers={**reply.headers, **watched.headers})
         reply.report_to(watched)
         return reply

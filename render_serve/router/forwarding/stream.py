@@ -36,6 +36,7 @@ class ForwardedStream(Tappable, Weighted):
         self._watched: Watched | None = None
         self._prompt_at = self._attempt.lease  # Where the prompt was computed,
         self._cached: int | None = None  # and how much of it that worker reported cached.
+        self._is_split = False  # A prefill worker reported it instead.
         self._stop_tokens = 0
 
     @property
@@ -125,7 +126,7 @@ class ForwardedStream(Tappable, Weighted):
         self._attempt.close()
         watched, self._watched = self._watched, None
         if watched is not None and self._output:
-            watched.computed(self._prompt_at, self._cached, self._attempt.lease)
+            watched.computed(self._prompt_at, self._cached, self._attempt.lease, self._is_split)
             said = self._output[: len(self._output) - self._stop_tokens]
             watched.answered(said, self._tries.sender.replies.token_bytes)
 
@@ -155,7 +156,7 @@ class ForwardedStream(Tappable, Weighted):
         if self._resumed:  # The new worker's prompt held earlier output too.
             return delta._replace(cached_tokens=min(cached, len(request.token_ids)))
         if self._cached is None:
-            self._cached = cached
+            self._cached, self._is_split = cached, "x-render-prefill-worker" in attempt.headers
             attempt.count_hit(cached)
         return delta if cached == delta.cached_tokens else delta._replace(cached_tokens=cached)
 

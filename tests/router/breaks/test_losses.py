@@ -6,6 +6,7 @@ import pytest
 
 from render_serve.router.breaks import watch
 from tests.support.chats import say
+from tests.support.fake_vllm import FakeNixlVllm
 from tests.support.fake_workers import CHAT, DONE, FakeOurs, event
 from tests.support.fleet import metric, until
 
@@ -117,6 +118,17 @@ async def test_a_worker_that_fails_the_turn_is_routing(fleet, front, length):
     await caller.ask(chat(2))
     next(worker for worker in workers if worker.prompts).faults.append((0, "cut"))
     assert await caller.ask(chat(3)) == {"routing": length(chat(2)) // 16 * 16}
+
+
+async def test_a_prefill_worker_that_lacks_what_the_decode_worker_has_is_routing(
+    fleet, front, smol, length
+):
+    workers = {role: await fleet.add(FakeNixlVllm) for role in ("prefill", "decode")}
+    targets = [f"{worker.url},role={role},digest={smol.digest}" for role, worker in workers.items()]
+    caller = Caller(await front(*targets, split_min_tokens=64))
+    await caller.ask(chat(1))
+    missed = length(chat(1)) // 16 * 16 - workers["prefill"].prefill_cached
+    assert await caller.ask(chat(2)) == {"routing": missed}
 
 
 async def test_without_reports_a_prefix_that_holds_loses_nothing(fleet, front):

@@ -3,10 +3,12 @@
 import copy
 import datetime
 import gc
+import itertools
 import json
 import random
 import tracemalloc
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -16,7 +18,6 @@ from render_serve.api.server_options import ServerOptions
 from render_serve.dialects.registry import find_dialect
 from render_serve.pipeline.prepare import PrepareOptions, prepare, recall_for
 from render_serve.pipeline.sequences import generation_for
-from render_serve.render.renderer import PromptRenderer
 from render_serve.router.breaks import watch
 from render_serve.router.breaks.prints import BLOCK
 from render_serve.router.kv.predictions import PromptKeys
@@ -140,6 +141,56 @@ async def test_a_changed_first_question_is_known_by_the_reply(front):
         assert await front.send(later) == ("messages[0]", "client")
 
 
+async def test_text_that_only_the_newest_question_has_is_named_after_a_greeting(front):
+    await front.send([say("system", RULES), say("assistant", "Welcome!"), say("user", "Hi")])
+    for topic in ("nails", "bolts"):
+        system, *rest = chat(4, topic=topic)
+        messages = [system, say("assistant", "Welcome!"), *rest]
+        for at in (2, 4, 6):
+            asked = edited(messages[: at + 1], at, "From the manual: see the shelves. ")
+            found = await front.send(asked, reply=messages[at + 1]["content"])
+            assert found == (None if at == 2 else (f"messages[{at - 2}]", "client"))
+
+
+@pytest.mark.parametrize("question", ["Name colour {}.", "Name a colour."])
+async def test_a_reply_that_repeats_the_first_is_compared_with_its_own_turn(front, question):
+    messages, reply = [], "Red is a colour that I like."
+    for turn in range(4):
+        earlier = front.ids if turn else ()
+        messages += [say("assistant", reply)] * bool(turn) + [say("user", question.format(turn))]
+        await front.send([say("system", f"{turn}"), *messages], reply=reply)
+        assert not turn or front.lost == len(earlier)
+
+
+async def test_of_those_that_asked_the_same_the_one_that_got_the_reply_is_taken(front):
+    for name in ("Ann", "Bob"):
+        opening = [say("system", f"You help {name}."), say("user", "Hi")]
+        await front.send(opening, tools=TOOLS, reply=f"Hello, {name}, what shall we do?")
+    later = [say("system", "You help Ann."), opening[1]]
+    later += say("assistant", "Hello, Ann, what shall we do?"), say("user", "Count")
+    assert await front.send(later, tools=TOOLS[::-1]) == ("tools[0]", "client")
+
+
+async def test_a_clock_in_every_question_is_named(front):
+    for turns in range(2, 6):
+        messages = chat(turns)
+        for at in range(1, len(messages), 2):
+            messages = edited(messages, at, f"{len(messages) - at} minutes ago: ")
+        assert await front.send(messages) == (None if turns == 2 else ("messages[1]", "client"))
+
+
+async def test_a_cleared_result_is_named_though_agents_number_their_calls_alike(front):
+    def agent(name, steps):
+        messages = [say("user", f"Count the {name}.")]
+        for step in range(steps):
+            result = f"{step} {name} are left." if step == steps - 1 else "Cleared."
+            messages += calling(call(f'{{"{name}": 1}}', f"c{step}")), answer(result, f"c{step}")
+        return messages
+
+    found = [await front.send(agent(name, n), tools=TOOLS) for n in (1, 2) for name in "ab"]
+    assert found == [None, None, ("messages[2]", "client"), ("messages[2]", "client")]
+
+
 async def test_a_short_reply_may_be_anyones(front):
     await front.send([say("user", "Is it raining?")], reply="Yes.")
     other = [say("user", "Is it late?"), say("assistant", "Yes."), say("user", "Why?")]
@@ -239,15 +290,10 @@ async def test_a_client_that_drops_reasoning_or_rewrites_a_call_is_named(bytewis
 
 @pytest.fixture
 def renders(monkeypatch):
-    """How many second renders there have been."""
-    masked, render = [], PromptRenderer.render_prompt
-
-    def spy(self, prompt, **options):
-        masked.append(options.get("masked"))
-        return render(self, prompt, **options)
-
-    monkeypatch.setattr(PromptRenderer, "render_prompt", spy)
-    return lambda: masked.count(True)
+    """How many second renders were asked for. On a slow machine one may start twice."""
+    spy = AsyncMock(wraps=watch.offload)
+    monkeypatch.setattr(watch, "offload", spy)
+    return lambda: spy.await_count
 
 
 async def test_a_header_that_history_writes_otherwise_takes_no_second_render(bytewise, renders):
@@ -255,6 +301,21 @@ async def test_a_header_that_history_writes_otherwise_takes_no_second_render(byt
     await front.send(chat(2))
     assert await front.send(chat(3)) == ("messages[4]", "template")
     assert (front.lost <= 8, renders()) == (True, 0)
+
+
+async def test_a_message_that_is_put_before_the_reply_is_the_clients(bytewise):
+    front = Front(load(bytewise, "{% for m in messages %}{{ m.role[0] + m.content }}{% endfor %}a"))
+    await front.send(chat(2))
+    assert await front.send([*chat(2), say("user", "Well?"), *NEXT]) == ("messages[4]", "client")
+
+
+async def test_a_long_second_render_is_made_only_while_the_worker_has_much_to_do(front, renders):
+    front.model = Renderer.from_pretrained(model_folder(SMOL), max_model_len=99_999).served_as("m")
+    await front.send(chat(1000))
+    assert await front.send(edited(chat(1001), 1998)) == ("messages[1998]", "client")
+    assert renders() == 0
+    assert await front.send(edited(chat(1002), 3)) == ("messages[3]", "client")
+    assert renders() == 1
 
 
 async def test_a_clock_takes_one_second_render_for_a_conversation(front, renders):
@@ -346,6 +407,36 @@ async def test_new_conversations_that_resemble_others_have_no_header(front):
         assert await front.send(messages) is None, messages
 
 
+@pytest.mark.parametrize("shuffles", [False, True])
+async def test_questions_after_examples_with_few_labels_have_no_header(front, shuffles):
+    labels = ["This review is a friendly one.", "This review is an angry one."]
+    examples = [[say("user", f"Review {n}"), say("assistant", labels[n == 1])] for n in range(5)]
+    rng = random.Random(0)
+    for n in range(12):
+        shown = rng.sample(examples, 5) if shuffles else examples
+        messages = [*itertools.chain(*shown), say("user", f"New review {n}")]
+        assert await front.send(messages, reply=rng.choice(labels)) is None
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        ["Hi", "Hello! How can I help you?", "Question {}", "Answer {}", "Why?"],
+        ["Task {}", "token token token token", "Go on", "token token token token", "Go on"],
+        ["One task", "Plan {}", "OK", "Step {}", "OK"],
+    ],
+)
+async def test_words_that_many_share_do_not_stand_in_for_another_routers_turn(front, said):
+    def first(count, n):
+        roles = itertools.cycle(["user", "assistant"])
+        return [say(next(roles), text.format(n)) for text in said[:count]]
+
+    for n in range(2):
+        await front.send(first(1, n))
+        await front.send(first(3, n))
+    assert [await front.send(first(5, n)) for n in range(2, 6)] == [None] * 4
+
+
 async def test_retries_and_branches_are_compared_with_their_common_turn(front):
     await front.send(chat(2))
     assert await front.send(chat(3)) is None
@@ -380,6 +471,14 @@ async def test_interleaved_agents_get_only_their_own_breaks(smol):
             messages[:], expected = edited(messages, at), (f"messages[{at}]", "client")
         messages += calling(call("{}", f"c{step}")), answer("OK", f"c{step}")
         assert await front.send(messages, tools=TOOLS) == expected
+
+
+async def test_common_words_are_forgotten_with_their_turns(smol, monkeypatch):
+    monkeypatch.setattr(watch, "MAX_BYTES", 10_000)
+    front = Front(smol)
+    for n in range(40):
+        await front.send([say("user", f"Task {n}"), say("user", f"Twice {n // 2}")])
+    assert 0 < len(front.breaks._conversations._common) < 5
 
 
 async def test_memory_is_bounded_and_holds_no_text(smol, monkeypatch):
