@@ -146,8 +146,7 @@ def prepare_call(
             prepared.rendered.append(render_kept(lookup, call, partial(render, at), context))
             lookup.is_trimmed = prepared.trimmed
     for prompt, rendered in zip(call.prompts, prepared.rendered, strict=True):
-        shows_text = purpose == "inspect" or call.reply.return_prompt_text
-        if shows_text and rendered.kept_tokens and rendered.text is None:
+        if call.reply.return_prompt_text and rendered.kept_tokens and rendered.text is None:
             rendered.text = model.renderer.tokenizer.decode(rendered.token_ids)
         notices = [] if purpose == "count" else _lowered(call, len(rendered.ids), context)
         if purpose in ("generate", "render"):
