@@ -50,8 +50,6 @@ _MODES: dict[str, Literal["auto", "none", "required", "named"]] = {
     "tool": "named",
 }
 TOOL_CHANGES = ("tool_addition", "tool_removal")
-_OWN_KEYS = ("system", "stop_sequences", "output_config", "anthropic_version")
-_OWN_BLOCKS = ("tool_use", "tool_result", "redacted_thinking")
 
 
 def read_anthropic(json: Json, rules: Rules = DEFAULT_RULES) -> Call:
@@ -135,12 +133,10 @@ def is_anthropic(body: Json) -> bool:
         return [item for item in value if type(item) is dict] if type(value) is list else []
 
     parts = (part for m in objects(body.get("messages")) for part in objects(m.get("content")))
-    choice = body.get("tool_choice")
     return "messages" in body and (
-        any(body.get(key) is not None for key in _OWN_KEYS)
-        or (type(choice) is dict and choice.get("type") in tuple(_MODES))
+        body.get("system") is not None
         or any("input_schema" in tool for tool in objects(body.get("tools")))
-        or any(part.get("type") in _OWN_BLOCKS or "source" in part for part in parts)
+        or any(part.get("type") in ("tool_use", "tool_result") for part in parts)
     )
 
 
