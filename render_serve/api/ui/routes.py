@@ -78,19 +78,25 @@ def ui_routes(service: Service) -> APIRouter:
             "as_text": result.as_text,
             **(error_body(dialect.path, refusal) if refusal else {}),
         }
-        if prepared is None:
-            assert refusal is not None
-            return json_response(verdict, refusal.status)
-        if len(prepared.rendered) > 1:
-            raise RenderError("the inspector shows one prompt at a time", param="prompt")
-        return await offload(
-            lambda: json_response(verdict | _describe(prepared, result.options)), is_slow=True
-        )
+        try:
+            if prepared is not None:
+                return await offload(
+                    lambda: json_response(verdict | _describe(prepared, result.options)),
+                    is_slow=True,
+                )
+        except RenderError as error:
+            if refusal is None:  # Else the route's own error is the one that matters.
+                why = f"{verdict['route']} takes this request, but it cannot be shown: {error}"
+                raise type(error)(why, param=error.param) from None
+        assert refusal is not None
+        return json_response(verdict, refusal.status)
 
     return routes
 
 
 def _describe(prepared: Prepared, options: PrepareOptions) -> Json:
+    if len(prepared.rendered) > 1:
+        raise RenderError("the inspector shows one prompt at a time", param="prompt")
     (rendered,), renderer = prepared.rendered, prepared.model.renderer
     budget.spend(len(rendered.ids) * 2 * budget.VALUE_BYTES, "the text of each token")
     text = rendered.text

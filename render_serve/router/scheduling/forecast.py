@@ -1,6 +1,7 @@
 """What the gate would decide now, for those who only look. Nothing is booked or counted."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from render_serve.backends.profile import KV_TRANSFER, Grade, Profile
@@ -49,7 +50,6 @@ def treatment(worker: Worker, pool: Sequence[Worker], model: ServedModel, fallba
         return _sent(None, f"it {_STATES.get(worker.state, _STATES[State.STARTING])}")
     profile = worker.known.profile
     plain = Needs(digest=model.renderer.digest, length=1, features=_CHAT, has_text=True)
-    others = (w.known.profile for w in pool if w.known and w.state is State.UP)
     if profile.prefills_only:
         plain = replace(plain, prefill=True, has_text=False, capabilities=frozenset({KV_TRANSFER}))
     usual = decide(plain, profile, fallback)
@@ -58,25 +58,26 @@ def treatment(worker: Worker, pool: Sequence[Worker], model: ServedModel, fallba
         if not any(w.state is State.UP and w.acts_as("decode") for w in pool):
             return _sent(None, "it has role=prefill, and no worker that can decode for it is up")
         why = f"it has role=prefill, so it only computes long prompts for decode workers; {why}"
-    elif usual.mode == "text" and any(decide(plain, p, fallback).mode == "tokens" for p in others):
-        why += ", and is used only when no worker that takes token IDs can have the request"
+    variants = _variants(plain, bool(model.renderer.image_processor), model.manifest.escapes)
     exceptions = [
         {"feature": feature.value, "mode": decision.mode, "why": _why(decision, profile)}
-        for feature, needs in _variants(plain, model)
+        for feature, needs in variants
         if (decision := decide(needs, profile, fallback)).mode != usual.mode
     ]
     return _sent(usual.mode, why, exceptions)
 
 
-def _variants(plain: Needs, model: ServedModel) -> Iterator[tuple[Feature, Needs]]:
+@functools.lru_cache(maxsize=64)  # An open inspector asks about every worker every few seconds.
+def _variants(plain: Needs, has_images: bool, escapes: bool) -> Sequence[tuple[Feature, Needs]]:
+    variants = []
     for feature in Feature:
-        if feature is Feature.MEDIA or (
-            feature is Feature.IMAGES and not model.renderer.image_processor
-        ):
+        if feature is Feature.MEDIA or (feature is Feature.IMAGES and not has_images):
             continue
         base = {Feature.TEXT} if feature is Feature.COMPLETION else _CHAT
-        escaped = feature is Feature.CONTROL_TEXT and model.manifest.escapes
-        yield feature, replace(plain, features=frozenset({*base, feature}), escaped=escaped)
+        escaped = feature is Feature.CONTROL_TEXT and escapes
+        needs = replace(plain, features=frozenset({*base, feature}), escaped=escaped)
+        variants.append((feature, needs))
+    return variants
 
 
 def _sent(mode: str | None, why: str, exceptions: Sequence[Json] = ()) -> Json:

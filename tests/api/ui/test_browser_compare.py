@@ -160,7 +160,14 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("name", ["trl-qwen3", "mistralai-Mistral-Nemo-Instruct-2407", "GLM-4.6"])
+# The last three write the tools right after the system text. Mistral's moves that text to the end.
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("trl-qwen3", "mistralai-Mistral-Nemo-Instruct-2407", "GLM-4.6"),
+        *("MiniMax-M2", "deepseek-ai-DeepSeek-V3.2", "ibm-granite-granite-4.0"),
+    ],
+)
 def test_the_edit_is_named_under_real_templates(page, name):
     template = shared(f"templates/{name}.jinja").read_text()
     renderer = Renderer.from_pretrained(model_folder(SMOL), chat_template=template)
@@ -170,3 +177,9 @@ def test_the_edit_is_named_under_real_templates(page, name):
         for path, body in EDITS.items():
             paste(page, body, 1)
             expect(page.locator("#verdict .culprit")).to_have_text(f"{path} differs.")
+        for body, said in [
+            (AGENT | {"tools": None}, "tools[0] is only in the first request."),
+            (AGENT | {"messages": AGENT["messages"][1:]}, "messages[0] differs."),
+        ]:
+            paste(page, body, 1)
+            expect(page.locator("#verdict .culprit")).to_have_text(said)

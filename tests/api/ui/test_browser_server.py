@@ -1,6 +1,8 @@
 """What the inspector says of the server: its key, models, workers and whether it is there."""
 
 import contextlib
+import dataclasses
+import json
 import re
 import signal
 
@@ -35,14 +37,48 @@ def test_the_bare_address_asks_for_the_key(page, smol, tmp_path):
         expect(page.get_by_label("API key")).to_be_focused()
         page.screenshot(path=tmp_path / "locked.png")
         for key, said in (("“secret”", "plain ASCII"), ("wrong", "is wrong"), (" secret ", "")):
-            page.fill("#key", key)
-            page.press("#key", "Enter")
+            page.keyboard.type(key + "\n")
             expect(page.locator("#problem")).to_contain_text(said)
         expect(page.locator(".pane .token").first).to_be_visible()
         expect(page.locator("#problem")).to_be_hidden()
         page.get_by_role("link", name="Fingerprint").click()
         expect(page.locator("#fingerprint-view")).to_contain_text(smol.fingerprint.digest)
         assert "secret" not in page.url
+
+
+def test_a_changed_key_is_asked_for_and_the_old_one_is_not_tried_again(page, smol):
+    with Server(model_folder(SMOL), "--api-key=old") as server:
+        page.goto(server.url)
+        expect(page.get_by_label("API key")).to_be_focused()
+        page.keyboard.type("old\n")
+        pane = paste(page, chat("Before"))
+    with Server(model_folder(SMOL), "--api-key=new", port=server.port) as server:
+        expect(page.locator("#problem")).to_have_text("The API key is wrong.")
+        with page.expect_request("**/v1/models") as asked:
+            page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+            page.keyboard.type("new\n")
+        assert asked.value.headers["authorization"] == "Bearer new"
+        expect(pane.locator(".prompt")).to_be_visible()
+        assert shown_ids(pane) == smol.render(chat("Before")).token_ids
+
+
+def test_a_late_answer_is_dropped_and_a_choice_of_model_renders_once(page, smol, granite):
+    models = [smol.served_as("s"), granite.served_as("g")]
+    with serving(dataclasses.replace(make_service(smol), models=models)) as base:
+        page.goto(base + "/ui/")
+        pane, held = paste(page, chat("Hi")), []
+        page.route("**/inspect/**", lambda route: held.append(route), times=1)
+        with page.expect_request("**/inspect/**"):
+            pane.locator("textarea").fill(json.dumps(chat("Early")))
+        paste(page, chat("Late"))
+        held[0].continue_()
+        renders = []
+        page.on("request", lambda sent: sent.method == "POST" and renders.append(sent))
+        page.locator("#model").select_option("g")
+        expect(page.locator("#fingerprint-view")).to_contain_text(granite.digest)
+        expect(pane.locator(".stats")).to_contain_text(granite.digest[:12])
+        assert shown_ids(pane) == granite.render(chat("Late")).token_ids
+        assert len(renders) == 2  # One for each pane.
 
 
 def test_a_frozen_server_shows_as_lost_and_a_restarted_one_as_it_now_is(
@@ -136,7 +172,7 @@ def test_a_card_leads_with_what_the_worker_is_sent_and_why(page, fleet_url):
     cards = {name: card_of(page, url) for name, url in urls.items()}
     for name, lead in {
         "matched": "Gets token IDs. It has the router's render fingerprint.",
-        "mismatched": "Gets text. It has another render fingerprint, and is used only when no",
+        "mismatched": "Gets text. It has another render fingerprint. It is used only when no",
         "stranger": "Gets nothing. It serves another model.",
         "partly": "Gets token IDs, with exceptions.",
         "prefill": "Gets nothing. It has role=prefill, and no worker that can decode for it is up.",
@@ -158,6 +194,17 @@ def test_a_card_leads_with_what_the_worker_is_sent_and_why(page, fleet_url):
     expect(cards["partly"]).to_contain_text("control_text: it reads control-token text")
     expect(cards["absent"].locator(".badge.bad")).to_have_text("down")
     assert page.locator("main img").count() == 0
+
+
+def test_a_mismatched_worker_is_no_last_resort_once_it_is_alone(page, smol, odd):
+    with contextlib.ExitStack() as alive, in_background(FakeOurs(odd)) as address:
+        matched = alive.enter_context(in_background(FakeOurs(smol)))
+        with routing(smol, matched, address) as (base, _):
+            page.goto(base + "/ui/#workers")
+            sent = card_of(page, address).locator(".sent")
+            expect(sent).to_contain_text("It is used only when")
+            alive.close()
+            expect(sent).to_contain_text("No worker takes token IDs for its model now.")
 
 
 def test_a_worker_that_goes_down_no_longer_looks_matched(page, smol):

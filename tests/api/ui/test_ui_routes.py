@@ -6,6 +6,7 @@ import pytest
 
 from render_serve import Renderer
 from render_serve.api.ui.pieces import token_pieces
+from render_serve.cli.request_files import Record, request_of
 from tests.support.data import ROOT, SMOL, model_folder
 from tests.support.pictures import picture, user
 from tests.support.scripted_engine import ScriptedEngine, make_service, serving
@@ -104,6 +105,9 @@ SYSTEM = {"role": "system", "content": "Be brief."}
         (chat("Hi") | {"stop_sequences": ["."]}, ["messages"]),
         (chat("Hi") | {"tool_choice": {"type": "auto"}}, ["messages"]),
         (chat([SOURCE]), ["messages"]),
+        (chat("Hi") | {"tools": [{"type": "bash_20250124", "name": "bash"}]}, ["messages"]),
+        (chat([{"type": "text", "text": "Hi", "source": None}]), ["chat/completions", "messages"]),
+        (chat("Hi") | {"stop_sequences": ["."], "n": 1}, ["chat/completions"]),
         (chat("Hi") | {"tool_choice": "auto"}, ["chat/completions"]),
         (chat("Hi") | {"tools": [{"function": {"name": "f"}}]}, ["chat/completions"]),
         ({"messages": [SYSTEM, *chat("Hi")["messages"]]}, ["chat/completions"]),
@@ -120,6 +124,32 @@ def test_the_api_is_recognised(client, body, likely):
     reply = client.post("/inspect/auto", json=body, headers=KEY).json()
     assert reply["likely_apis"] == [f"/v1/{name}" for name in likely]
     assert reply["api"] == f"/v1/{next(iter(likely), 'chat/completions')}"
+
+
+@pytest.mark.parametrize(
+    "stray", [{"stop_sequences": ["."]}, {"output_config": {}}, {"tool_choice": {"type": "auto"}}]
+)
+def test_a_hint_that_is_enough_for_the_page_is_not_for_a_file_of_requests(stray):
+    body = chat([{"type": "text", "text": "Hi", "source": {"name": "a wiki"}}]) | stray
+    assert request_of(Record(1, body))[0] == "/v1/chat/completions"
+
+
+def test_what_cannot_be_shown_still_gets_the_routes_verdict():
+    renderer = Renderer.from_pretrained(model_folder(SMOL), max_model_len=30_000)
+    with serving(make_service(renderer, max_request_memory=4 << 20)) as url:
+        for prompt, status in [
+            ("a " * 25_000, 200),
+            ("a " * 31_000, 400),
+            (["a", "b"], 200),
+            (["a", "b " * 31_000], 400),
+        ]:
+            served = httpx.post(url + "/v1/completions/render", json={"prompt": prompt})
+            shown = httpx.post(url + "/inspect/auto", json={"prompt": prompt}).json()
+            assert (served.status_code, "token_ids" in shown) == (status, False)
+            if served.is_error:
+                assert shown["error"] == served.json()["error"]
+            else:
+                assert "/render takes this request, but" in shown["error"]["message"]
 
 
 def test_a_worker_shows_its_own_refusals_and_generates_nothing():

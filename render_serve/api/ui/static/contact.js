@@ -23,12 +23,11 @@ export function keepContact(heard) {
 
   function show(error) {
     const isLocked = error instanceof Locked;
-    const wasLocked = !byId("unlock").hidden;
     isLost = Boolean(error);
     document.body.classList.toggle("lost", isLost);
     document.body.classList.toggle("locked", isLocked);
     byId("unlock").hidden = !isLocked;
-    if (isLocked && !wasLocked) byId("key").focus();
+    if (isLocked) byId("key").focus();
     const since = heardAt ? ` What is shown is from ${heardAt.toLocaleTimeString()}.` : "";
     if (!error || isLocked) say(byId("problem"), error?.message);
     else say(byId("problem"), strong("Lost contact with the server."), ` ${error.message}${since} Trying again.`);
@@ -52,9 +51,12 @@ export function keepContact(heard) {
   byId("unlock").onsubmit = (event) => {
     event.preventDefault();
     useKey(byId("key").value);
+    byId("key").value = ""; // Nobody can correct a key that they cannot see.
     check();
   };
-  document.addEventListener("visibilitychange", () => document.hidden || check());
+  document.addEventListener("visibilitychange", () => {
+    if (!document.hidden && byId("unlock").hidden) check();
+  });
   check();
   return check;
 }

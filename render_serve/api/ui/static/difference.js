@@ -15,11 +15,13 @@ function firstChange(ones, others) {
 }
 
 // The messages around a token, as indexes into the outline's: the one that holds it, the one that
-// ends just before it, the next and the last. -1 stands for none.
+// ends just before it, the next and the last. -1 stands for none. A message's last token may also
+// hold what the template wrote next, so it does not count as `isInside`.
 function around({ message_spans: spans = [], outline }, position) {
   const inOrder = spans.toSorted((one, other) => one.start - other.start);
   const indexOf = (span) => outline.messages.findIndex(({ path, role }) => path === span?.path && role === span.role);
   return {
+    isInside: inOrder.some(({ start, end }) => start <= position && position < end - 1),
     holds: indexOf(inOrder.find(({ start, end }) => start <= position && position < end)),
     ends: indexOf(inOrder.find(({ end }) => end === position)),
     next: indexOf(inOrder.find(({ start }) => start > position)),
@@ -46,10 +48,13 @@ export function findDifference(a, b, shared) {
   const differs = (at) => ours.messages[at]?.hash !== theirs.messages[at]?.hash;
   const isInBoth = (at) => at < Math.min(ours.messages.length, theirs.messages.length);
 
-  const edited = near("holds", "ends").find((at) => isInBoth(at) && differs(at));
-  if (edited !== undefined) return item("messages", edited);
+  // A message that comes or goes makes all later ones differ, so the earlier of two is the cause.
+  for (const place of ["holds", "ends"]) {
+    const edited = near(place).filter((at) => isInBoth(at) && differs(at));
+    if (edited.length) return item("messages", Math.min(...edited));
+  }
   const tool = firstChange(ours.tools, theirs.tools);
-  const isInMessage = inA.holds >= 0 && inB.holds >= 0;
+  const isInMessage = inA.isInside && inB.isInside;
   if (tool >= 0 && !isInMessage) return item("tools", tool);
   const first = firstChange(ours.messages, theirs.messages);
   const hasSpans = both.every(({ message_spans: spans }) => spans?.length);

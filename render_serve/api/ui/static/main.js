@@ -11,6 +11,7 @@ const TABS = ["inspect", "compare", "fingerprint", "workers"];
 
 const panes = [new Pane("Request", drawPrompts), new Pane("Second request", drawPrompts)];
 let shownServer = "";
+let shownModel = "";
 
 function tab() {
   const name = location.hash.slice(1);
@@ -58,7 +59,7 @@ function essence({ models, info, fleet }) {
   const served = models.map(({ id, max_model_len: context }) => [id, context]);
   const workers = fleet?.workers.map(({ sent, max_model_len: context }) => JSON.stringify([sent, context]));
   const today = new Date().toISOString().slice(0, 10);
-  return JSON.stringify([served, info.role, info.version, info.model, info.models, [...new Set(workers)].sort(), today]);
+  return JSON.stringify([served, info.role, info.version, info.models, [...new Set(workers)].sort(), today]);
 }
 
 function showServer(state, wasLost) {
@@ -66,10 +67,11 @@ function showServer(state, wasLost) {
   const isNew = essence(state) !== shownServer;
   shownServer = essence(state);
   if (fleet) drawWorkers(byId("workers-view"), fleet);
+  if (isNew || info.model !== shownModel) drawFingerprint(byId("fingerprint-view"), info.render_fingerprint);
+  shownModel = info.model;
   if (isNew) {
     byId("workers-link").hidden = !fleet;
     byId("identity").replaceChildren(hasSeveralModels() ? "" : info.model, badge(info.role));
-    drawFingerprint(byId("fingerprint-view"), info.render_fingerprint);
     showTab();
     renderPanes();
   }

@@ -20,6 +20,7 @@ export async function ask(path, { body, signal, seconds }) {
   if (/[^ -~]/.test(key)) throw new Locked("The API key must be plain ASCII.");
   const headers = key ? { authorization: `Bearer ${key}` } : {};
   const method = body === undefined ? "GET" : "POST";
+  if (method === "GET") headers["x-render-poll"] = "1"; // Keeps it out of the access log.
   const late = AbortSignal.timeout(seconds * 1000);
   let response, text;
   try {

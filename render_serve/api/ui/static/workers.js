@@ -6,15 +6,19 @@ const WEIGHTS = {
   differs: "Its weights differ from those of most workers",
   split: "The model's workers have different weights, and no set has a majority",
 };
+const LAST_RESORT = "It is used only when no worker that takes token IDs can have the request.";
+const NO_IDS = "No worker takes token IDs for its model now.";
 
 const percent = (share) => (typeof share === "number" ? `${Math.round(share * 100)}%` : "n/a");
 const sentence = (clause) => `${clause[0].toUpperCase()}${clause.slice(1)}.`;
 
-// The router's gate has decided all of this. The page only words it.
-function lead({ sent: { mode, why, exceptions }, detail, weights }) {
+// The router's gate has decided all of this. The page only words it. `withIds` has the models for
+// which some worker takes token IDs.
+function lead({ sent: { mode, why, exceptions }, model, detail, weights }, withIds) {
   const [name, tone] = MODES[mode];
   const head = strong(`Gets ${name}${exceptions.length ? ", with exceptions" : ""}.`);
   const lines = [element("p", `sent ${tone}`, head, " ", sentence(detail ? `${why}: ${detail}` : why))];
+  if (mode === "text") lines[0].append(" ", withIds.has(model) ? LAST_RESORT : NO_IDS);
   for (const { feature, mode: own, why: cause } of exceptions) {
     lines.push(element("p", "exception", strong(`Gets ${MODES[own][0]} for ${feature}:`), ` ${cause}.`));
   }
@@ -59,14 +63,14 @@ function figures(worker) {
   return facts(entries, "figures");
 }
 
-function workerCard(worker) {
+function workerCard(worker, withIds) {
   const badges = [
     worker.engine && badge(worker.engine),
     worker.role && badge(worker.role),
     badge(worker.state, STATES[worker.state] ?? "fair"),
     worker.state === "up" && worker.grade ? badge(worker.grade.replace("_", " ")) : null,
   ];
-  return card(worker.url, badges, ...lead(worker), ...findings(worker), element("dl", "figures"));
+  return card(worker.url, badges, ...lead(worker, withIds), ...findings(worker), element("dl", "figures"));
 }
 
 let drawn = "";
@@ -74,7 +78,11 @@ let drawn = "";
 // Figures change with each request. Drawing all again would drop a selection, and close a list.
 export function drawWorkers(target, { workers, queued }) {
   const steady = JSON.stringify(workers.map(({ load, cache, forwards, ...rest }) => rest));
-  if (steady !== drawn) target.replaceChildren(element("p", "summary"), ...workers.map(workerCard));
+  if (steady !== drawn) {
+    const takers = workers.filter(({ sent, role }) => sent.mode === "tokens" && role !== "prefill");
+    const withIds = new Set(takers.map(({ model }) => model));
+    target.replaceChildren(element("p", "summary"), ...workers.map((worker) => workerCard(worker, withIds)));
+  }
   drawn = steady;
   target.querySelectorAll(".figures").forEach((old, at) => {
     const fresh = figures(workers[at]);
