@@ -78,18 +78,17 @@ def ui_routes(service: Service) -> APIRouter:
             "as_text": result.as_text,
             **(error_body(dialect.path, refusal) if refusal else {}),
         }
+        if prepared is None:
+            assert refusal is not None
+            return json_response(verdict, refusal.status)
         try:
-            if prepared is not None:
-                return await offload(
-                    lambda: json_response(verdict | _describe(prepared, result.options)),
-                    is_slow=True,
-                )
-        except RenderError as error:
-            if refusal is None:  # Else the route's own error is the one that matters.
-                why = f"{verdict['route']} takes this request, but it cannot be shown: {error}"
-                raise type(error)(why, param=error.param) from None
-        assert refusal is not None
-        return json_response(verdict, refusal.status)
+            return await offload(
+                lambda: json_response(verdict | _describe(prepared, result.options)), is_slow=True
+            )
+        except RenderError as error:  # The inspector's own limit must not pass for the route's.
+            said = f"refuses this request: {refusal}" if refusal else "takes this request"
+            why = f"POST {verdict['route']} {said.rstrip('.')}. Its tokens cannot be shown: {error}"
+            raise type(error)(why, param=error.param) from None
 
     return routes
 

@@ -162,6 +162,7 @@ def test_what_is_not_json_is_named(page, url):
             "Line 2, column 8 of the body has a trailing comma",
         ),
         ('{"prompt": "a", "echo": True}', "column 25 of the body has Python's True"),
+        ('{"prompt": "a", "temperature": NaN}', "NaN or Infinity"),
         (str(chat("Hi")), "a single quote, as Python prints"),
         ("{“prompt”: “a”}", "a curly quote"),
         ('{"prompt":\u00a0"a"}', "an invisible character"),

@@ -146,10 +146,8 @@ def test_what_cannot_be_shown_still_gets_the_routes_verdict():
             served = httpx.post(url + "/v1/completions/render", json={"prompt": prompt})
             shown = httpx.post(url + "/inspect/auto", json={"prompt": prompt}).json()
             assert (served.status_code, "token_ids" in shown) == (status, False)
-            if served.is_error:
-                assert shown["error"] == served.json()["error"]
-            else:
-                assert "/render takes this request, but" in shown["error"]["message"]
+            said = served.json()["error"]["message"] if served.is_error else "takes this request"
+            assert said in shown["error"]["message"]
 
 
 def test_a_worker_shows_its_own_refusals_and_generates_nothing():

@@ -2,6 +2,7 @@
 const FAULTS = [
   [/,(?=\s*[}\]])/, "a trailing comma, which JSON does not allow"],
   [/\b(?:True|False|None)\b/, "Python's True, False or None: JSON has true, false and null, as json.dumps writes"],
+  [/\b(?:NaN|Infinity)\b/, "NaN or Infinity, which JSON has no number for"],
   [/'/, "a single quote, as Python prints: JSON needs double quotes, as json.dumps writes"],
   [/[“”„‘’]/, 'a curly quote, as word processors write: JSON needs the straight "'],
   [/\/[/*]|#/, "a comment, which JSON does not allow"],
