@@ -3,6 +3,7 @@
 # - Routers, render services and workers share some metric names. Only routers have
 #   render_serve_router_queue_depth, so `and on (job, instance)` with it counts a request once.
 # - Each router replica sees every worker, so gauges of workers are never summed.
+# - A stream that fails has status 200, so `or` adds its error to those that have their own.
 # - In `a / (b >= N)`, N is the traffic floor: below it there is no ratio, and no alert.
 groups:
   - name: render-serve-availability
@@ -35,6 +36,8 @@ groups:
             increase(render_serve_request_seconds_count{status=~"5..",
               route=~".*/completions|.*/responses|.*/messages|.*/generate|other"}[5m])
             and on (job, instance) render_serve_router_queue_depth
+            or increase(render_serve_stream_errors_total{status=~"5.."}[5m])
+            and on (job, instance) render_serve_router_queue_depth
           ) / (sum by (namespace, job) (
             increase(render_serve_request_seconds_count{
               route=~".*/completions|.*/responses|.*/messages|.*/generate|other"}[5m])
@@ -44,8 +47,8 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $value | humanizePercentage }} of requests get a 5xx. Look for the reason in
-            render_serve_router_refusals_total, and then in GET /workers.
+            {{ $value | humanizePercentage }} of requests get a 5xx, as their status or at the end
+            of their stream. Read error_type in the router's log, and then GET /workers.
 
       - alert: RenderServeWorkersDown
         expr: |
@@ -88,6 +91,8 @@ groups:
           sum by (namespace, job) (
             increase(render_serve_request_seconds_count{status="429",
               route=~".*/completions|.*/responses|.*/messages|.*/generate|other"}[5m])
+            and on (job, instance) render_serve_router_queue_depth
+            or increase(render_serve_stream_errors_total{status="429"}[5m])
             and on (job, instance) render_serve_router_queue_depth
           ) / (sum by (namespace, job) (
             increase(render_serve_request_seconds_count{

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from render_serve.api.bodies import drain_ended, error_response
 from render_serve.api.exchange import Exchange
 from render_serve.api.logs import current_trace, read_trace, trace_headers
-from render_serve.api.metrics import observe_request, set_in_flight
+from render_serve.api.metrics import STREAM_ERRORS, observe_request, set_in_flight
 from render_serve.api.server_options import ServerOptions
 from render_serve.api.timeline import Timeline, milliseconds, request_timeline
 from render_serve.dialects.registry import DIALECTS
@@ -106,6 +106,8 @@ _UNCAPPED = HEALTH_PATHS | {
     "/ui",
 }
 _UNCAPPED_FOLDERS = ("/v1/models/", "/ui/")
+# Routers, Kubernetes and Prometheus call these all the time, which would bury the access log.
+_POLLED = HEALTH_PATHS | {LOAD_PATH, "/metrics"}
 _CLIENT_LEFT = 499
 
 
@@ -174,7 +176,7 @@ class Guard:
         except (Exception, asyncio.CancelledError) as cause:  # noqa: BLE001
             error = _reportable(cause, trace["x-request-id"])
             param = error.param
-            timeline.failure = type(cause if isinstance(cause, Exception) else error).__name__
+            timeline.fail(cause if isinstance(cause, Exception) else error)
             # Once a reply has begun, returning unfinished makes the server drop the connection.
             if not reply.status:
                 await error_response(path, error)(scope, receive, reply.send)
@@ -194,19 +196,26 @@ class Guard:
         spans: "Spans | None",
     ) -> None:
         # The route's pattern, never the path: callers must not be able to invent labels.
-        route = scope["route"].path_format if "route" in scope else "other"
-        observe_request(route, status, seconds := timeline.end - timeline.start)
-        failed = (status >= 400 or timeline.failure) and scope["path"] not in HEALTH_PATHS
+        route, path = scope["route"].path_format if "route" in scope else None, scope["path"]
+        observe_request(route or "other", status, seconds := timeline.end - timeline.start)
+        if status < 400 and timeline.error_status:
+            STREAM_ERRORS.labels(timeline.error_status).inc()
+        outcome = max(status, timeline.error_status)
+        failed = outcome >= 400 and path not in HEALTH_PATHS
         is_logged, is_traced = failed or self._options.access_log, spans and spans.are_sampled
         if not (is_logged or is_traced):
             return
         # An error's message may quote the prompt, and its `param` the keys of a schema.
-        fields = {"method": scope["method"], "path": scope["path"][:200], "status": status}
+        fields = {"method": scope["method"], "path": path[:200], "status": status}
         fields["ms"] = milliseconds(seconds)
         if param and (known := known_part(param)):
             fields["param"] = known
         fields |= timeline.summary()
+        if failed:
+            level = logging.WARNING if outcome >= 500 else logging.INFO
+        else:
+            level = logging.DEBUG if path in _POLLED else logging.INFO
         if is_logged:
-            logger.info("request", extra={"fields": fields})
+            logger.log(level, "request", extra={"fields": fields})
         if spans and is_traced:
             spans.end(timeline, route, fields | {"request_id": current_trace()["x-request-id"]})

@@ -17,6 +17,7 @@ from render_serve.fingerprint.differences import printable
 _REQUEST_ID = re.compile(rb"[!-~]{1,200}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(rb"[ -~]{1,512}")
+_NEEDS_QUOTES = re.compile(r'[\s"=]')
 _spare_ids: list[str] = []
 
 trace_headers: ContextVar[dict[str, str]] = ContextVar("trace_headers")
@@ -48,7 +49,7 @@ def current_trace() -> dict[str, str]:
 def _word(value: object) -> str:
     """In quotes if it could be read as several fields."""
     text = str(value)
-    return json.dumps(text, ensure_ascii=False) if " " in text else text
+    return json.dumps(text, ensure_ascii=False) if _NEEDS_QUOTES.search(text) else text
 
 
 class LineFormatter(logging.Formatter):

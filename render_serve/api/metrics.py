@@ -81,6 +81,13 @@ _REQUEST_SECONDS = Histogram(
     ["route", "status"],
     buckets=_SLOW,
 )
+STREAM_ERRORS = Counter(
+    "render_serve_stream_errors",
+    "Streams that began with status 200 and ended in an error, by that error's status.",
+    ["status"],
+)
+for _status in (400, 429, 500, 503):  # Prometheus' `increase` misses the event that makes a series.
+    STREAM_ERRORS.labels(_status)
 _IN_FLIGHT = Gauge(
     "render_serve_requests_in_flight", "Requests being served.", multiprocess_mode="livesum"
 )

@@ -56,7 +56,9 @@ class ServerOptions:
     log_format: Literal["auto", "text", "json"] = option(
         "auto", "'auto' is text on a terminal and JSON elsewhere."
     )
-    access_log: bool = option(False, "Log every request, not only those that fail.")
+    access_log: bool = option(
+        False, "Log requests that succeed too, except health checks and scrapes."
+    )
     otlp_traces_endpoint: str | None = option(
         None,
         "Send OpenTelemetry spans to this collector, such as grpc://localhost:4317.",

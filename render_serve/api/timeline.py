@@ -10,6 +10,7 @@ from typing import Any
 
 from render_serve.api.metrics import INTER_TOKEN_SECONDS, observe_first_token
 from render_serve.pipeline.generation import Progress
+from render_serve.protocol.errors import ServeError
 from render_serve.protocol.reply import Usage
 
 _MOST_STAGES = 2048  # A long stream may fail over, or be preempted, any number of times.
@@ -71,6 +72,7 @@ class Timeline:
     output_tokens: int | None = None
     cache_break: str | None = None
     failure: str | None = None  # The kind of error, never its message.
+    error_status = 0  # What that error stands for, which a stream's own 200 does not show.
     client_left = False
     headers_for: Callable[[Visit], Mapping[str, str]] | None = None  # Set if it is traced.
 
@@ -98,6 +100,10 @@ class Timeline:
     def decode(self) -> Decode:
         self.decodes.append(decode := Decode())
         return decode
+
+    def fail(self, error: Exception) -> None:
+        self.failure = type(error).__name__
+        self.error_status = error.status if isinstance(error, ServeError) else 500
 
     def heard_token(self, now: float) -> None:
         if not self.first_token:

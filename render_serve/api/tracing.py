@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
+from urllib.parse import urlsplit
 
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
@@ -21,6 +22,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from render_serve.api.timeline import Stage, Timeline, Visit
 from render_serve.dialects.registry import COMPLETIONS, DIALECTS
 from render_serve.dialects.tokens.reader import GENERATE_PATH
+from render_serve.fingerprint.differences import printable
 from render_serve.protocol.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ _FLUSH_S = 3.0  # A supervisor allows 5 s past the drain.
 _QUIET_S = 60.0
 _W3C = TraceContextTextMapPropagator()
 _PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+_INSECURE_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_INSECURE", "OTEL_EXPORTER_OTLP_INSECURE")
 _OPERATIONS = {
     **dict.fromkeys(DIALECTS, "chat"),
     **dict.fromkeys((COMPLETIONS.path, GENERATE_PATH), "text_completion"),
@@ -47,14 +50,24 @@ _CONVENTIONS = {
 
 
 def exporter_for(endpoint: str) -> SpanExporter:
-    """Reads the endpoint as vLLM does: gRPC by default, and with TLS only for https://."""
+    """Reads the endpoint as vLLM does: gRPC by default, and with TLS for https://."""
     name = next(filter(os.environ.get, _PROTOCOL_VARIABLES), "")
     protocol = os.environ.get(name, "grpc").strip()
+    url = urlsplit(endpoint if "://" in endpoint else f"//{endpoint}")
+    if not url.hostname or url.port == 0:  # Reading the port checks it.
+        raise ValueError("the endpoint needs a host and a port, as in grpc://collector:4317")
+    has_path = bool(url.path.strip("/"))
     if protocol == "grpc":
-        return grpc.OTLPSpanExporter(endpoint, insecure=True)
+        if has_path:
+            raise SetupError(
+                "--otlp-traces-endpoint has a path, which gRPC does not take: leave it out, or "
+                f"for an HTTP collector set {_PROTOCOL_VARIABLES[0]}=http/protobuf"
+            )
+        is_stated = any(map(os.environ.get, _INSECURE_VARIABLES))  # Then the SDK reads it.
+        return grpc.OTLPSpanExporter(endpoint.rstrip("/"), insecure=None if is_stated else True)
     if protocol != "http/protobuf":
         raise SetupError(f"{name} must be grpc or http/protobuf, not {protocol!r}")
-    if not endpoint.startswith(("http://", "https://")):
+    if not (url.scheme in ("http", "https") and has_path):
         raise SetupError(
             f"with {name}={protocol}, --otlp-traces-endpoint must be a whole URL, such as "
             "http://collector:4318/v1/traces"
@@ -119,8 +132,8 @@ class Spans:
         _W3C.inject(headers, set_span_in_context(self._span_of(stage)))
         return headers
 
-    def end(self, timeline: Timeline, route: str, fields: Mapping[str, Any]) -> None:
-        """`fields` are those of the request's line in the log."""
+    def end(self, timeline: Timeline, route: str | None, fields: Mapping[str, Any]) -> None:
+        """`fields` are those of the request's line in the log. One refused early has no `route`."""
         for stage in timeline.stages:
             span = self._span_of(stage)
             if isinstance(stage, Visit):
@@ -136,9 +149,10 @@ class Spans:
                 if decode.finish_reason:
                     span.set_attribute("gen_ai.response.finish_reasons", [decode.finish_reason])
                 span.end(self._ns(decode.end))
-        self._root.update_name(f"POST {route}")
+        if route:
+            self._root.update_name(f"POST {route}")
         self._root.set_attributes(_request_attributes(timeline, route, fields))
-        if fields["status"] >= 500 or (timeline.failure and fields["status"] < 400):
+        if max(fields["status"], timeline.error_status) >= 500:
             self._root.set_status(StatusCode.ERROR)
         self._root.end(self._ns(timeline.end))
 
@@ -160,14 +174,16 @@ class Spans:
 
 
 def _request_attributes(
-    timeline: Timeline, route: str, fields: Mapping[str, Any]
+    timeline: Timeline, route: str | None, fields: Mapping[str, Any]
 ) -> dict[str, Any]:
     attributes = {
         _CONVENTIONS.get(name, f"render_serve.{name}"): value
         for name, value in fields.items()
         if name.rpartition("_")[2] != "ms"  # The spans show the times.
     }
-    attributes["http.route"] = route
+    attributes["url.path"] = printable(fields["path"])
+    if route:
+        attributes["http.route"] = route
     if route in _OPERATIONS:
         attributes["gen_ai.operation.name"] = _OPERATIONS[route]
     if reasons := [decode.finish_reason for decode in timeline.decodes if decode.finish_reason]:

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 
 import httpx
 import pytest
@@ -9,12 +10,12 @@ from prometheus_client import REGISTRY, Histogram
 
 from render_serve.api import guard, metrics, timeline
 from render_serve.api.logs import LineFormatter
-from render_serve.protocol.errors import Overloaded, Unavailable
+from render_serve.protocol.errors import Overloaded, RenderError, Unavailable
 from tests.support.dialects import CHAT, COMPLETIONS, SIMPLE
 from tests.support.fake_workers import GENERATE
 from tests.support.processes import wait_until
 from tests.support.scripted_engine import HANG, ScriptedEngine, make_service, serving
-from tests.support.telemetry import AccessLog, client_of
+from tests.support.telemetry import AccessLog, client_of, stream_errors
 
 GAPS = "render_serve_inter_token_latency_seconds"
 COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens")
@@ -82,8 +83,18 @@ async def test_what_is_not_known_is_left_out(client, engine, log):
     assert log.last(*COUNTS, "ttft_ms", "error_type") == (prompt, None, None, None, "Overloaded")
     await client.post(f"{CHAT}/render", json=SIMPLE[CHAT])
     assert log.last("model", *COUNTS, "finish") == ("m", prompt, None, None, None)
-    await client.get("/health")
+    await client.get("/v1/models")
     assert list(log.lines[-1]) == ["method", "path", "status", "ms"]
+
+
+async def test_polls_are_logged_only_for_debugging_or_when_they_fail(smol, engine, log):
+    client = client_of(make_service(smol, engine, access_log=True, api_key="k"))
+    for level in ("INFO", "DEBUG"):
+        guard.logger.setLevel(level)
+        for path in ("/health", "/ready", "/metrics"):
+            await client.get(path, headers={"x-api-key": "k"})
+        await client.get("/metrics")
+    assert [line["status"] for line in log.lines] == [401, 200, 200, 200, 401]
 
 
 async def test_a_stream_that_fails_is_logged_without_the_flag(smol, engine, log):
@@ -94,6 +105,30 @@ async def test_a_stream_that_fails_is_logged_without_the_flag(smol, engine, log)
     await client.post(CHAT, json=SIMPLE[CHAT] | {"stream": True})
     assert log.last("status", "output_tokens", "finish") == (200, 2, "error")
     assert "SECRET" not in str(log.lines)
+
+
+@pytest.mark.parametrize(("path", "body"), [*SIMPLE.items(), (GENERATE, IDS)])
+async def test_a_streams_error_is_counted_by_the_status_that_it_hides(
+    client, engine, log, path, body
+):
+    errors = {400: RenderError("x"), 429: Overloaded("x"), 500: KeyError(), 503: Unavailable("x")}
+    for status, error in errors.items():
+        before = stream_errors()
+        assert status in before  # Or Prometheus would miss the first.
+        for script, stream in (([100, error], False), (error, True), ([100, error], True)):
+            assert stream_errors() == before
+            engine.say(script)
+            await client.post(path, json=body | {"stream": stream})
+        assert [line["status"] for line in log.lines[-3:]] == [status, status, 200]
+        assert set(log.levels[-3:]) == {"WARNING" if status >= 500 else "INFO"}
+        assert stream_errors() - before == {status: 1}
+
+
+async def test_an_overflow_that_is_told_in_a_stream_stays_the_callers_fault(client, log):
+    before, body = stream_errors(), {"input": "word " * 20_000, "stream": True}
+    await client.post("/v1/responses", json=body)
+    assert log.last("status", "error_type") == (200, "ContextOverflow")
+    assert stream_errors() - before == {400: 1}
 
 
 def test_a_client_that_leaves_is_named(smol, engine, log):
@@ -135,6 +170,13 @@ def test_the_cache_break_is_logged_as_one_field(smol, engine, caplog):
     with serving(make_service(smol, engine, access_log=True)) as url:
         httpx.post(url + CHAT, json=SIMPLE[CHAT])
     assert ' cache_break="messages[0]; lost=32; cause=client" ' in caplog.text
+
+
+@pytest.mark.parametrize("value", ['"open', "a=b", "a status=200", "a\xa0b"])
+def test_a_callers_value_cannot_pass_for_other_fields(value):
+    record = logging.makeLogRecord({"name": "render_serve", "fields": {"path": value, "ms": 1}})
+    line = LineFormatter(as_json=False).format(record)
+    assert re.fullmatch(r'[^=]* path="([^"\\]|\\.)+" ms=1', line)
 
 
 def test_a_tally_shows_what_the_librarys_histogram_would():

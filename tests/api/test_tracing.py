@@ -2,6 +2,7 @@ import logging
 import socket
 import subprocess
 import sys
+import threading
 
 import httpx
 import pytest
@@ -16,6 +17,8 @@ from tests.support.telemetry import CALLER_ID, TRACE_ID, TRACED, AccessLog, coll
 
 BODY = {"messages": [{"role": "user", "content": "SECRET"}], "stream": True}
 ROOT = f"POST {CHAT}"
+TLS = b"\x16\x03"  # How a handshake begins.
+OVER_HTTP = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}
 
 
 @pytest.fixture
@@ -29,13 +32,13 @@ def trace(smol, engine, monkeypatch):
     monkeypatch.setattr(tracing, "_FLUSH_S", 60)
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
 
-    def trace(*requests, scheme="grpc://", body=BODY):
+    def trace(*requests, scheme="grpc://", body=BODY, path=CHAT):
         with collecting() as collector, AccessLog() as collector.log:
             options = {"otlp_traces_endpoint": scheme + collector.address, "access_log": True}
             with serving(make_service(smol, engine, **options)) as url, httpx.Client() as client:
                 client.get(url + "/health")
                 for headers in requests:
-                    client.post(url + CHAT, json=body, headers=headers)
+                    client.post(url + path, json=body, headers=headers)
         return collector
 
     return trace
@@ -66,21 +69,47 @@ def test_a_request_joins_its_callers_trace_at_any_endpoint_that_vllm_takes(trace
 
 def test_a_new_trace_has_the_id_that_the_log_shows(trace):
     got = trace({}, {"traceparent": f"00-{'0' * 32}-{CALLER_ID}-01"}, body=BODY | {"n": 2})
-    logged = [each["traceparent"].split("-")[1] for each in got.log.traces[1:]]
+    logged = [each["traceparent"].split("-")[1] for each in got.log.traces]
     assert sorted((s.trace, s.parent) for s in got.named(ROOT)) == sorted((t, "") for t in logged)
     assert sorted(s.attributes["render_serve.choice"] for s in got.named("decode")) == [0, 0, 1, 1]
 
 
 def test_errors_show_their_kind_and_never_their_message(trace, engine):
-    engine.say(RenderError("SECRET"), Unavailable("SECRET"), ["a", KeyError("SECRET")])
-    got = trace({}, {}, {})
+    late = KeyError("SECRET"), RenderError("SECRET")
+    engine.say(RenderError("SECRET"), Unavailable("SECRET"), *(["a", e] for e in late))
+    got = trace({}, {}, {}, {})
     names = ("http.response.status_code", "error.type")
     assert [(*map(span.attributes.get, names), span.failed) for span in got.named(ROOT)] == [
         (400, "RenderError", False),
         (503, "Unavailable", True),
         (200, "KeyError", True),
+        (200, "RenderError", False),
     ]
     assert b"SECRET" not in got.raw
+
+
+def test_a_path_that_is_no_route_names_nothing_and_breaks_no_line(trace):
+    (span,) = trace({}, path="/a%0Ab").spans
+    assert (span.name, span.attributes["url.path"]) == ("POST", r"/a\nb")
+    assert "http.route" not in span.attributes
+
+
+@pytest.mark.parametrize(
+    ("scheme", "insecure", "first_bytes"),
+    [("", "", b"PRI"), ("", "false", TLS), ("grpc://", "false", TLS), ("https://", "true", TLS)],
+)
+def test_tls_is_used_wherever_it_is_asked_for(monkeypatch, scheme, insecure, first_bytes):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_INSECURE", insecure)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "600")
+    monkeypatch.setenv("OTEL_PYTHON_EXPORTER_OTLP_GRPC_RETRYABLE_ERROR_CODES", "ABORTED")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        exporter = tracing.exporter_for(f"{scheme}127.0.0.1:{listener.getsockname()[1]}")
+        (sender := threading.Thread(target=exporter.export, args=([],))).start()
+        with listener.accept()[0] as connection:
+            got = connection.recv(len(first_bytes), socket.MSG_WAITALL)
+    sender.join()
+    exporter.shutdown()
+    assert got == first_bytes
 
 
 def test_the_standard_variables_hold(trace, engine, monkeypatch):
@@ -116,18 +145,24 @@ def test_a_silent_collector_holds_up_nothing_and_is_named_once(smol, engine, mon
 
 
 @pytest.mark.parametrize(
-    ("variables", "error"),
+    ("endpoint", "variables", "error"),
     [
-        ({"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, "OTLP_PROTOCOL must be grpc or http/proto"),
-        ({"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}, "must be a whole URL"),
-        ({"OTEL_BSP_MAX_QUEUE_SIZE": "1"}, "OTEL_ variables"),
+        ("127.0.0.1:4317", {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, "must be grpc or http/p"),
+        ("127.0.0.1:4318/v1/traces", OVER_HTTP, "must be a whole URL"),
+        ("http://127.0.0.1:4318/", OVER_HTTP, "must be a whole URL"),
+        ("http://127.0.0.1:4318/v1/traces", {}, "PROTOCOL=http/protobuf"),
+        ("127.0.0.1:4318/v1/traces", {}, "PROTOCOL=http/protobuf"),
+        ("grpc://:4317", {}, "needs a host"),
+        ("127.0.0.1:port", {}, "check --otlp-traces-endpoint.*Port"),
+        ("127.0.0.1:4317", {"OTEL_BSP_MAX_QUEUE_SIZE": "1"}, "OTEL_ variables"),
+        ("127.0.0.1:4317", {"OTEL_EXPORTER_OTLP_COMPRESSION": "zip"}, "OTEL_ variables.*zip"),
     ],
 )
-def test_bad_settings_are_start_up_errors(monkeypatch, variables, error):
+def test_bad_settings_are_start_up_errors(monkeypatch, endpoint, variables, error):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(SetupError, match=error):
-        check_tracing(ServerOptions(otlp_traces_endpoint="127.0.0.1:4317"))
+        check_tracing(ServerOptions(otlp_traces_endpoint=endpoint))
 
 
 def test_the_sdk_is_needed_only_with_the_flag():

@@ -21,6 +21,10 @@ def requests(status, route="/v1/chat/completions"):
     return f'render_serve_request_seconds_count{{route="{route}",status="{status}"}}'
 
 
+def stream_errors(status):
+    return f'render_serve_stream_errors_total{{status="{status}"}}'
+
+
 def of_router(name, **labels):
     pairs = ",".join(f'{label}="{value}"' for label, value in labels.items())
     return f"render_serve_router_{name}{{{pairs}}}"
@@ -113,8 +117,12 @@ CASES = {
         [
             routers({requests(503): grows(8)}),
             routers({OK: None, requests(500, "/v1/messages"): grows(2)}),
+            routers({stream_errors(503): grows(8)}),
+            routers({requests(503): grows(3), stream_errors(503): grows(3)}),
         ],
         [
+            routers({stream_errors(503): grows(3), stream_errors(400): grows(50)}),
+            workers({stream_errors(500): grows(9000)}),
             routers({requests(503): grows(3), requests(400): grows(50), requests(499): grows(50)}),
             routers({requests(503): burst(2, 500)}),
             routers({requests(503, "/ready"): grows(30)}),
@@ -135,12 +143,16 @@ CASES = {
         [routers({of_router("refusals_total", reason="context_length"): grows(9)})],
     ),
     "Overloaded": (
-        [routers({requests(429): grows(8)}), routers({requests(429, "other"): grows(8)})],
+        [
+            routers({requests(429): grows(8)}),
+            routers({requests(429, "other"): grows(8)}),
+            routers({stream_errors(429): grows(8)}),
+        ],
         [
             routers({requests(429): grows(3)}),
             routers({requests(429): burst(2, 500)}),
             routers(IDLE) | one_router(IDLE | {requests(429): grows(1)}),
-            workers({requests(429): grows(9000)}),
+            workers({requests(429): grows(9000), stream_errors(429): grows(9000)}),
         ],
     ),
     "RouterQueueStays": (

@@ -10,12 +10,14 @@ import socket
 import httpx
 import pytest
 
+from tests.support.certificates import self_signed
 from tests.support.checkpoints import write_checkpoint
 from tests.support.data import SMOL, model_folder
 from tests.support.dialects import CHAT, SIMPLE
 from tests.support.fake_workers import GENERATE
 from tests.support.processes import Server, free_port, wait_until
 from tests.support.stock_servers import vllm_serve
+from tests.support.telemetry import collecting
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -106,12 +108,28 @@ def test_each_process_of_a_render_service_exports_over_http(phoenix):
 @pytest.mark.parametrize("env", [{}, OVER_HTTP])
 def test_a_collector_that_never_answers_does_not_hold_the_exit(env):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        flags = (FLAG, f"http://127.0.0.1:{silent.getsockname()[1]}")
+        flags = (FLAG, f"http://127.0.0.1:{silent.getsockname()[1]}{'/v1/traces' if env else ''}")
         env = env | {"OTEL_EXPORTER_OTLP_TIMEOUT": "100000"}
         with Server(model_folder(SMOL), *flags, env=env) as service:
             ask(service.url, f"{CHAT}/render")
             stop(service)
             assert "did not take the last spans" in service.log()
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+def test_a_tls_collector_gets_spans_or_the_log_says_why_not(tmp_path, is_trusted):
+    certificate, key = self_signed(tmp_path)
+    env = {"OTEL_EXPORTER_OTLP_CERTIFICATE": str(certificate)} if is_trusted else {}
+    with (
+        collecting(tls=(key.read_bytes(), certificate.read_bytes())) as collector,
+        Server(model_folder(SMOL), FLAG, f"https://{collector.address}", env=env) as service,
+    ):
+        ask(service.url, f"{CHAT}/render")
+        wait_until(lambda: collector.spans or "tracing:" in service.log())
+        stop(service)
+        said = [json.loads(line)["message"] for line in service.log().splitlines()]
+    assert bool(collector.spans) == is_trusted
+    assert any("CERTIFICATE_VERIFY_FAILED" in message for message in said) != is_trusted
 
 
 def test_vllm_takes_the_same_endpoint_and_its_replies_can_be_read(phoenix, tmp_path):

@@ -20,6 +20,7 @@ from tests.support.telemetry import (
     client_of,
     collecting,
     router_service,
+    stream_errors,
 )
 
 BODY = SIMPLE[CHAT] | {"max_tokens": 6}
@@ -99,12 +100,13 @@ async def test_the_wait_for_a_worker_is_queue_time(fleet, connect, log, monkeypa
 
 async def test_a_failover_shows_both_tries(fleet, connect, log, spans):
     workers = [await fleet.add(FakeOurs) for _ in range(2)]
-    client = await connect(*workers)
+    client, before = await connect(*workers), stream_errors()
     workers[1].faults = workers[0].faults
     workers[0].faults.append((2, "cut"))
     reply = await client.post(CHAT, json=STREAM, headers=TRACED)
     failed, served = sorted(workers, key=lambda w: w.url != reply.headers["x-render-worker"])
     assert log.last("worker", "tries", "output_tokens", "finish") == (served.url, 2, 6, "length")
+    assert stream_errors() == before
 
     got = spans()
     (root,), tries = got.named(f"POST {CHAT}"), got.named("try")
@@ -123,7 +125,7 @@ async def test_text_mode_says_why_and_counts_only_what_the_worker_does(
     fleet, connect, log, spans, odd
 ):
     worker = await fleet.add(FakeOurs, odd)
-    client = await connect(worker)
+    client = await connect(worker, max_retries=0)
     reply = await client.post(CHAT, json=STREAM, headers=TRACED)
     why = reply.headers["x-render-reason"]
     assert log.last("worker", "mode", "reason") == (worker.url, "text", why)
@@ -137,10 +139,22 @@ async def test_text_mode_says_why_and_counts_only_what_the_worker_does(
     assert log.last("prompt_tokens", "cached_tokens", "output_tokens") == (40, None, 2)
     await client.post(CHAT, json=BODY)
     assert log.last("mode", "ttft_ms") == ("text", None)
-    for fault in (event({"error": {"message": "SECRET", "code": 400}}), "cut"):
-        worker.faults.append((1, fault))
-        await client.post(CHAT, json=STREAM)
-        assert log.last("status", "finish") == (200, "error")
+    worker.faults.append(429)
+    await client.post(CHAT, json=BODY)
+    assert log.last("status", "mode", "prompt_tokens") == (429, "text", None)
+
+
+@pytest.mark.parametrize("status", [400, 500, 503])
+@pytest.mark.parametrize("mode", ["tokens", "text"])
+async def test_a_stream_that_a_worker_fails_is_counted_once(fleet, connect, log, odd, mode, status):
+    worker = await fleet.add(FakeOurs, *[odd] * (mode == "text"))
+    client, before = await connect(worker, max_retries=0), stream_errors()
+    fault = event({"error": {"message": "SECRET", "code": status}})
+    worker.faults.append((1, "cut" if status == 503 else fault))
+    await client.post(CHAT, json=STREAM)
+    assert log.last("status", "mode", "finish") == (200, mode, "error")
+    # Only in text mode does the client get the worker's own 500.
+    assert stream_errors() - before == {503 if (mode, status) == ("tokens", 500) else status: 1}
 
 
 async def test_a_prefill_leg_is_part_of_its_try(fleet, connect, log, spans, smol):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as stu
 
 from render_serve.api.app import create_app
 from render_serve.api.logs import current_trace
+from render_serve.api.metrics import STREAM_ERRORS
 from tests.support.scripted_engine import make_service
 
 TRACE_ID, CALLER_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -23,7 +25,7 @@ class AccessLog(logging.Handler):
     """While it is entered, `lines` gets the fields of each request that is logged."""
 
     def __enter__(self):
-        self.lines, self.traces = [], []
+        self.lines, self.traces, self.levels = [], [], []
         self._logger = logging.getLogger("render_serve.api.guard")
         self._logger.setLevel(logging.INFO)
         self._logger.addHandler(self)
@@ -36,10 +38,17 @@ class AccessLog(logging.Handler):
     def emit(self, record):
         if record.msg == "request":
             self.traces.append(current_trace())
+            self.levels.append(record.levelname)
             self.lines.append(record.fields)
 
     def last(self, *names):
         return tuple(map(self.lines[-1].get, names))
+
+
+def stream_errors():
+    """By status. Subtract an earlier result to see what has grown."""
+    samples = STREAM_ERRORS.collect()[0].samples
+    return Counter({int(s.labels["status"]): s.value for s in samples if s.name.endswith("total")})
 
 
 def client_of(service):
@@ -92,12 +101,17 @@ class Collector(stubs.TraceServiceServicer):
 
 
 @contextlib.contextmanager
-def collecting():
+def collecting(tls=None):
+    """`tls` is a key and its certificate."""
     collector = Collector()
     with ThreadPoolExecutor(1) as threads:
         server = grpc.server(threads)
         stubs.add_TraceServiceServicer_to_server(collector, server)
-        collector.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        if tls:
+            port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([tls]))
+        else:
+            port = server.add_insecure_port("127.0.0.1:0")
+        collector.address = f"127.0.0.1:{port}"
         server.start()
         try:
             yield collector

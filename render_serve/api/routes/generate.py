@@ -86,7 +86,7 @@ async def generate_from_ids(service: Service, engine: TokenEngine, request: Requ
 
 
 def _failed_stream(writer: Writer, path: str, error: ServeError) -> Response:
-    current_timeline().failure = type(error).__name__
+    current_timeline().fail(error)
     return Response(writer.open() + writer.fail(error_body(path, error)), 200, _STREAM_HEADERS)
 
 
@@ -286,7 +286,7 @@ class _Generated(Response):
     def _fail(self, path: str, error: Exception) -> bytes:
         if isinstance(error, RenderError):
             error = locate_refusal(error, self._writer.reply.call)
-        self._timeline.failure = type(error).__name__
+        self._timeline.fail(error)
         return self._writer.fail(error_body(path, _reportable(error)))
 
 

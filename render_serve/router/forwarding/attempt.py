@@ -165,6 +165,7 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     """Raises `WorkerFault` while nothing has been passed on, so that another worker can try."""
     origin, exchange = request.origin, attempt.exchange
     assert origin is not None
+    current_timeline().prompt_tokens = None  # The worker renders it, and may count otherwise.
     backend = attempt.lease.known.backend
     body = await offload(lambda: _body_for(backend, origin.body, request))
     headers = {**request.trace_headers, DATE_HEADER: origin.date.isoformat()}
@@ -181,7 +182,6 @@ async def relay(attempt: Attempt, request: TokenRequest) -> RelayedReply:
     if not first and exchange.status == 200:
         raise WorkerFault("broken", "the reply is empty")
     attempt.accepted()
-    current_timeline().prompt_tokens = None  # The worker renders it, and may count otherwise.
     if exchange.status == 200:
         attempt.first_output()
     if not streams:
@@ -232,7 +232,7 @@ class _Body:
         try:
             reader.feed(data)
         except (WorkerFault, ServeError) as error:  # The second is the caller's fault.
-            current_timeline().failure = type(error).__name__
+            current_timeline().fail(error)
             backend = self.attempt.lease.known.backend
             if isinstance(error, WorkerFault) and not backend.is_blameless(error.message):
                 self.attempt.report(error)
