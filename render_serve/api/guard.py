@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from render_serve.api.tracing import Spans, Tracing
 
 HEALTH_PATHS = frozenset({"/health", "/ready"})
-_OPEN_PATHS = HEALTH_PATHS | {"/", "/ui"}  # The last two redirect to the inspector.
+_TO_INSPECTOR = frozenset({"/", "/ui"})  # A GET of these only redirects.
 _ADMIN_PREFIXES = ("/_resource_governor/", TRUNCATE_PATH)
 _Tree: TypeAlias = dict[str, "_Tree"]
 
@@ -46,9 +46,10 @@ class Keys:
         self._api = None if api_key is None else _digest(api_key.encode())
         self._admin = None if admin_key is None else _digest(admin_key.encode())
 
-    def check(self, path: str, headers: Mapping[bytes, bytes]) -> None:
+    def check(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
         needs_admin = self._admin is not None and path.startswith(_ADMIN_PREFIXES)
-        is_open = self._api is None or path in _OPEN_PATHS or path.startswith("/ui/")
+        is_page = path.startswith("/ui/") or (method == "GET" and path in _TO_INSPECTOR)
+        is_open = self._api is None or path in HEALTH_PATHS or is_page
         if is_open and not needs_admin:
             return
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
@@ -163,7 +164,7 @@ class Guard:
         param, is_counted = None, False
         try:
             if self._keys is not None:
-                self._keys.check(path, headers)
+                self._keys.check(scope["method"], path, headers)
             if not (path in _UNCAPPED or path.startswith(_UNCAPPED_FOLDERS)):
                 if self._in_flight >= (limit := self._options.max_requests):
                     raise Overloaded(f"{limit} requests are in flight already (--max-requests)")
@@ -214,7 +215,8 @@ class Guard:
         if failed:
             level = logging.WARNING if outcome >= 500 else logging.INFO
         else:
-            level = logging.DEBUG if path in _POLLED else logging.INFO
+            by_inspector = path in _UNCAPPED and (b"x-render-poll", b"1") in scope["headers"]
+            level = logging.DEBUG if by_inspector or path in _POLLED else logging.INFO
         if is_logged:
             logger.log(level, "request", extra={"fields": fields})
         if spans and is_traced:

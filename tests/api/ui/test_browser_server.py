@@ -15,7 +15,7 @@ from tests.support.data import GRANITE, SMOL, model_folder
 from tests.support.fake_vllm import FakeVllm
 from tests.support.fake_workers import FakeOurs
 from tests.support.inspector import MARKUP, chat, paste, routing, shown_ids
-from tests.support.processes import Server, free_port
+from tests.support.processes import Server, free_port, wait_until
 from tests.support.scripted_engine import make_service, serving
 from tests.support.stock_servers import in_background
 
@@ -253,3 +253,14 @@ def test_nothing_is_cut_off_in_a_small_window(page, fleet_url, width, height, sc
     page.get_by_role("link", name="Compare").click()
     page.get_by_role("button", name="Go to the difference").click()
     expect(page.locator(".pane .parting").last).to_be_in_viewport()
+
+
+def test_an_open_page_leaves_its_renders_in_the_access_log_and_not_its_polls(page):
+    with Server(model_folder(SMOL), "--access-log") as server:
+        page.goto(server.url + "/ui/")
+        paste(page, chat("Hi"))
+        httpx.post(server.url + "/tokenize", json=chat("Hi"), headers={"x-render-poll": "1"})
+        log = wait_until(lambda: "/tokenize" in (text := server.log()) and text)
+    assert "/inspect/auto" in log
+    assert "/server_info" not in log
+    assert "/v1/models" not in log
