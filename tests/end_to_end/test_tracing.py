@@ -21,7 +21,8 @@ from tests.support.telemetry import collecting
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-BODY = {"messages": [{"role": "user", "content": "Count to ten."}], "max_tokens": 4}
+STORY = [{"role": "user", "content": "Tell a long story."}]
+BODY = {"messages": STORY, "max_tokens": 4, "temperature": 0}  # A sampled reply may end early.
 FLAG = "--otlp-traces-endpoint"
 AT_SHUTDOWN = {"OTEL_BSP_SCHEDULE_DELAY": "600000"}
 OVER_HTTP = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}
@@ -150,7 +151,7 @@ def test_vllm_takes_the_same_endpoint_and_its_replies_can_be_read(phoenix, tmp_p
             bodies = {
                 CHAT: BODY,
                 "/v1/messages": BODY,
-                "/v1/responses": {"input": BODY["messages"], "max_output_tokens": 4},
+                "/v1/responses": {"input": STORY, "max_output_tokens": 4, "temperature": 0},
             }
             for path, body in bodies.items():
                 for stream in (False, True):
