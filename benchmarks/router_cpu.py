@@ -27,6 +27,8 @@ from tests.support.processes import free_port
 
 CHAT = "/v1/chat/completions"
 TOKENS = 100  # In each stream of the cases that count tokens.
+CLOCK = "It is 12:{n:02}. {text}"
+REMINDER = "{text} Remember to keep your list of tasks up to date."  # The next turn takes it off.
 
 
 class Contestant(NamedTuple):
@@ -74,24 +76,14 @@ async def one_by_one(requests: list[Request], router: Contestant) -> Tally:
     return tally
 
 
-def with_clock(requests: list[Request]) -> list[Request]:
-    """Every turn breaks the cache at the start of the system prompt."""
-    timed = []
-    for number, request in enumerate(requests):
+def rewritten(requests: list[Request], at: int, form: str) -> list[Request]:
+    """Every turn breaks the cache: `form` gets the `text` of message `at`, and the turn's `n`."""
+    changed = []
+    for n, request in enumerate(requests):
         body = json.loads(request.body)
-        body["messages"][0]["content"] = f"It is 12:{number:02}. {body['messages'][0]['content']}"
-        timed.append(request._replace(body=json.dumps(body).encode()))
-    return timed
-
-
-def with_reminder(requests: list[Request]) -> list[Request]:
-    """Every turn breaks the cache at another place: it takes a note off its last question."""
-    noted = []
-    for request in requests:
-        body = json.loads(request.body)
-        body["messages"][-1]["content"] += " Remember to keep your list of tasks up to date."
-        noted.append(request._replace(body=json.dumps(body).encode()))
-    return noted
+        body["messages"][at]["content"] = form.format(text=body["messages"][at]["content"], n=n)
+        changed.append(request._replace(body=json.dumps(body).encode()))
+    return changed
 
 
 async def in_conversation(requests: list[Request], router: Contestant) -> Tally:
@@ -139,8 +131,8 @@ def cases(args: argparse.Namespace) -> dict[str, Callable[[], Callable]]:
     loads = Workloads("m", 0)
     return {
         "next": lambda: partial(one_by_one, loads.next_turn(20)),
-        "clock": lambda: partial(one_by_one, with_clock(loads.next_turn(20))),
-        "reminder": lambda: partial(one_by_one, with_reminder(loads.next_turn(20))),
+        "clock": lambda: partial(one_by_one, rewritten(loads.next_turn(20), 0, CLOCK)),
+        "reminder": lambda: partial(one_by_one, rewritten(loads.next_turn(20), -1, REMINDER)),
         "reply": lambda: partial(in_conversation, loads.next_turn(20)),
         "short": lambda: partial(one_by_one, loads.short(30)),
         "cold": lambda: partial(one_by_one, loads.cold(10)),

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from render_serve.protocol.call import Sources
 from render_serve.protocol.conversation import Message
 
+BREAK_HEADER = "x-render-cache-break"
+
 # The fields of a `Conversation` that a template may read, beside its messages and tools.
 SETTINGS = (
     "chat_template",

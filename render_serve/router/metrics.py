@@ -5,6 +5,7 @@ from typing import get_args
 
 from prometheus_client import Counter, Gauge
 
+from render_serve.api.metrics import Tally
 from render_serve.backends.client import FaultKind
 
 FORWARDS = Counter(
@@ -51,6 +52,9 @@ KEPT_REPLIES = Counter(
     ["outcome"],
 )
 KEPT_BYTES = Gauge("render_serve_router_kept_bytes", "The memory that sampled tokens take.")
+QUEUE_SECONDS = Tally(
+    "render_serve_router_queue_seconds", "Time that a sequence waited for a worker, for each try."
+)
 QUEUE_DEPTH = Gauge("render_serve_router_queue_depth", "Sequences that wait for a worker.")
 INDEX_BLOCKS = Gauge("render_serve_router_index_blocks", "KV blocks known from events.")
 WORKERS = Gauge("render_serve_router_workers", "Workers in the pool.", ["state", "grade"])

@@ -24,11 +24,12 @@ from render_serve.pipeline.field_paths import locate_refusal
 from render_serve.pipeline.generation import Generation, Rest
 from render_serve.pipeline.kept_tokens import Lookup, keep_reply
 from render_serve.pipeline.overflow import check_relayed
-from render_serve.pipeline.prepare import rules_for
+from render_serve.pipeline.prepare import Prepared, rules_for
 from render_serve.pipeline.sequences import generation_for, generation_from_ids
 from render_serve.protocol.call import Call
 from render_serve.protocol.engine import RelayedReply, TokenEngine, TokenStream
 from render_serve.protocol.errors import ContextOverflow, RenderError, ServeError
+from render_serve.protocol.outline import BREAK_HEADER
 from render_serve.protocol.rendered import Feature
 from render_serve.protocol.reply import Step
 from render_serve.render import budget
@@ -68,13 +69,18 @@ async def generate(
             names=TokenNames(model.replies.token_bytes),
         )
         return _failed_stream(dialect.writer(reply), path, error)
-    if not is_router and any(Feature.MEDIA in rendered.features for rendered in prepared.rendered):
-        raise RenderError("the request holds media, which this worker cannot read")
-    generation = await offload(lambda: generation_for(dialect, prepared, current_trace()))
+    generation = await plan_generation(service, dialect, prepared)
     if lookup := prepared.lookup:
         reply, rules = generation.writer.reply, rules_for(prepared.model, service.limits)
         generation.listeners = [partial(keep_reply, lookup, dialect, reply, rules)]
     return _Generated(service, engine, generation, dialect.streams_overflow, lookup)
+
+
+async def plan_generation(service: Service, dialect: Dialect, prepared: Prepared) -> Generation:
+    """The last step before the engine. It changes nothing, so the inspector takes it too."""
+    if service.role != "router" and any(Feature.MEDIA in r.features for r in prepared.rendered):
+        raise RenderError("the request holds media, which this worker cannot read")
+    return await offload(lambda: generation_for(dialect, prepared, current_trace()))
 
 
 async def generate_from_ids(service: Service, engine: TokenEngine, request: Request) -> Response:
@@ -181,7 +187,7 @@ class _Generated(Response):
             await ending[0].write(ending[1], last=True)
 
     def _admitted(self, first: TokenStream | RelayedReply) -> None:
-        self._timeline.cache_break = first.headers.get("x-render-cache-break")
+        self._timeline.cache_break = first.headers.get(BREAK_HEADER)
         if not isinstance(first, RelayedReply):
             self._generation.admitted(first)
             self._generation.progress = [

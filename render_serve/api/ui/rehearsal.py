@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 from fastapi import Request
 
 from render_serve.api.offload import offload
+from render_serve.api.routes.generate import plan_generation
 from render_serve.api.service import Service, stated_date
 from render_serve.dialects.registry import Dialect
 from render_serve.dialects.training import write_mask
@@ -16,11 +17,9 @@ from render_serve.pipeline.body import Body
 from render_serve.pipeline.field_paths import locate_refusal
 from render_serve.pipeline.model import ServedModel
 from render_serve.pipeline.prepare import Prepared, PrepareOptions, prepare, prepare_call
-from render_serve.pipeline.sequences import generation_for
 from render_serve.protocol.conversation import Conversation, Json
 from render_serve.protocol.engine import TokenRequest
 from render_serve.protocol.errors import RenderError, ServeError
-from render_serve.protocol.rendered import Feature
 from render_serve.render import budget
 
 
@@ -77,9 +76,7 @@ async def rehearse(
 
 async def _admit(service: Service, dialect: Dialect, prepared: Prepared) -> str | None:
     engine = service.engine
-    if service.role != "router" and Feature.MEDIA in prepared.rendered[0].features:
-        raise RenderError("the request holds media, which this worker cannot read")
-    generation = await offload(lambda: generation_for(dialect, prepared, {}))
+    generation = await plan_generation(service, dialect, prepared)
     try:
         first = generation.sequences[0][0]
         return engine.forecast(first) if isinstance(engine, Forecaster) else None

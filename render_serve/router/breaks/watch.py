@@ -9,7 +9,7 @@ from render_serve.api.offload import offload
 from render_serve.pipeline.field_paths import locate_path
 from render_serve.pipeline.outlines import REPLY_CHARS, reply_gist
 from render_serve.protocol.engine import TokenRequest
-from render_serve.protocol.outline import Outline
+from render_serve.protocol.outline import BREAK_HEADER, Outline
 from render_serve.router import metrics
 from render_serve.router.breaks.causes import Blame, Changes, by_order, by_position
 from render_serve.router.breaks.conversations import Conversations, Turn
@@ -19,7 +19,6 @@ from render_serve.router.kv.predictions import marked_tokens, marks_within
 from render_serve.router.pool.worker import State, Worker
 from render_serve.router.scheduling.lease import Lease
 
-HEADER = "x-render-cache-break"
 MAX_BYTES = 64 << 20
 
 # Finding the messages' places takes a render. This much of it is about a tenth of a core.
@@ -52,7 +51,7 @@ class Watched:
     def headers(self) -> dict[str, str]:
         if self.blame is None:
             return {}
-        return {HEADER: f"{self.blame.place}; lost={self.lost}; cause={self.blame.cause}"}
+        return {BREAK_HEADER: f"{self.blame.place}; lost={self.lost}; cause={self.blame.cause}"}
 
     def computed(self, lease: Lease, reported: int | None, last: Lease, is_split: bool) -> None:
         """`last` differs from `lease` after a failover.

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from render_serve.api.metrics import Tally
 from render_serve.api.timeline import current_timeline
 from render_serve.backends.client import WorkerFault
 from render_serve.backends.connections import Connections
@@ -23,10 +22,6 @@ from render_serve.router.pool.worker import Inspected, Worker
 from render_serve.router.scheduling.dispatch import Dispatcher
 from render_serve.router.scheduling.gate import Needs, capabilities_for, decide
 from render_serve.router.scheduling.lease import Lease
-
-_QUEUE_SECONDS = Tally(
-    "render_serve_router_queue_seconds", "Time that a sequence waited for a worker, for each try."
-)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -149,7 +144,7 @@ class Tries:
                 dispatcher.release(lease)
         finally:
             wait.finish()
-            _QUEUE_SECONDS.observe(wait.end - wait.start)
+            metrics.QUEUE_SECONDS.observe(wait.end - wait.start)
 
     def after_misexpansion(self, attempt: Attempt, needs: Needs) -> Needs:
         """Its peers are likely to do the same, so they get the IDs only if text will not do."""

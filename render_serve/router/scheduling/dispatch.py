@@ -17,7 +17,7 @@ from render_serve.router.kv.index import KvIndex
 from render_serve.router.kv.predictions import PromptKeys
 from render_serve.router.pool.worker import Inspected, State, Worker
 from render_serve.router.router_options import RouterOptions
-from render_serve.router.scheduling.gate import Decision, Needs, decide, fits, refusal
+from render_serve.router.scheduling.gate import Decision, Needs, decide, decide_each, fits, refusal
 from render_serve.router.scheduling.lease import Lease
 from render_serve.router.scheduling.policy import COSTS, Candidate, choose
 
@@ -240,17 +240,12 @@ class Dispatcher:
     def _time_left(self, ticket: _Ticket, waited_s: float) -> float:
         """How much longer the request may wait. Raises `ServeError` if that is no time."""
         options, needs, limit, busy = self._options, ticket.needs, 0.0, False
-        decisions: dict[Worker, Decision | None] = {}
-        for worker in self._workers:
-            if worker.state is State.DRAINING:
-                continue
+        decisions = decide_each(needs, self._workers, self._fallback)
+        for worker, decision in decisions.items():
             if worker.target.role == "prefill":  # Whatever its state, it is not waited for.
-                decisions[worker] = Decision(None, "prefill_only")
                 continue
-            decision = worker.known and decide(needs, worker.known.profile, self._fallback)
             if needs.like and self.differ(needs.like, worker):
-                decision = Decision(None, "weights")
-            decisions[worker] = decision
+                decision = decisions[worker] = Decision(None, "weights")
             usable = decision is None or decision.mode is not None
             if worker in ticket.full:
                 busy = True

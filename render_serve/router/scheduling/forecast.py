@@ -9,7 +9,14 @@ from render_serve.pipeline.model import ServedModel
 from render_serve.protocol.conversation import Json
 from render_serve.protocol.rendered import Feature
 from render_serve.router.pool.worker import State, Worker
-from render_serve.router.scheduling.gate import CAUSES, Decision, Needs, decide, refusal
+from render_serve.router.scheduling.gate import (
+    CAUSES,
+    Decision,
+    Needs,
+    decide,
+    decide_each,
+    refusal,
+)
 
 _STATES = {
     State.STARTING: "has not been inspected yet",
@@ -28,14 +35,7 @@ _CHAT = frozenset({Feature.TEXT, Feature.CHAT})
 
 def forecast(needs: Needs, workers: Sequence[Worker], fallback: bool) -> str | None:
     """Why a request would go as text, or None for token IDs. Raises the router's refusal."""
-    decisions = {
-        worker: worker.known and decide(needs, worker.known.profile, fallback)
-        for worker in workers
-        if worker.state is not State.DRAINING
-    }
-    decisions |= {
-        w: Decision(None, "prefill_only") for w in decisions if w.target.role == "prefill"
-    }
+    decisions = decide_each(needs, workers, fallback)
     usable = [d for worker, d in decisions.items() if d and d.mode and worker.in_service]
     if not usable:
         raise refusal(needs, decisions, busy=False)[1]

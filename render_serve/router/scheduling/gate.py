@@ -1,6 +1,6 @@
 """Decides what a worker may be sent for a request: token IDs, the original text, or nothing."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Literal, NamedTuple, TypeAlias
@@ -180,6 +180,19 @@ def decide(needs: Needs, profile: Profile, fallback: bool) -> Decision:
     if needs.needs_ids:
         return Decision(None, "needs_ids", needs.needs_ids)
     return objection._replace(mode="text")
+
+
+def decide_each(
+    needs: Needs, workers: Iterable[Worker], fallback: bool
+) -> dict[Worker, Decision | None]:
+    """For the workers that stay, whatever their state. None: it has yet to be inspected."""
+    return {
+        worker: Decision(None, "prefill_only")
+        if worker.target.role == "prefill"
+        else worker.known and decide(needs, worker.known.profile, fallback)
+        for worker in workers
+        if worker.state is not State.DRAINING
+    }
 
 
 def _lacking(needs: Needs, profile: Profile) -> frozenset[str]:
